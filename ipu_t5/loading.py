@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional
 
 from ipu_t5 import hub
 from ipu_t5.checkpoints import locate, sources, tokenizers, weights
+from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index
 from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, RunFolder
 from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of, step_of
@@ -37,6 +38,7 @@ class Start(NamedTuple):
     origin: dict[str, Any]  # What the run began from, as JSON values.
     resumed: Checkpoint | None
     inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
+    attachments: Attachments = {}
 
 
 def portable_name(source: PathLike) -> str:
@@ -149,7 +151,7 @@ class Loader:
             if isinstance(latest, MeshCheckpoint):  # It has no place in the data, so this is a new run of ours.
                 origin = self._origin(None, latest.folder, latest.step)
                 return Start(network, vocabulary, latest.step, origin, None, _inherited(latest))
-            return Start(network, vocabulary, latest.step, origin, latest)
+            return Start(network, vocabulary, latest.step, origin, latest, None, read_attachments(latest.folder))
 
         spec = self.model_spec
         if spec is None and initial is None:

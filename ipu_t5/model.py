@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import gin
 
 from ipu_t5 import settings
+from ipu_t5.checkpoints.attachments import read_attachments
 from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
@@ -334,7 +335,9 @@ class Model:
         source = self._loader.select_one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         network, vocabulary = self._loader.network(source), self._loader.vocabulary(source)
-        self._team.once(lambda: export_model(folder, network, vocabulary, self._lengths.targets), patient=True)
+        attachments = {} if isinstance(source, Architecture) else read_attachments(source.folder)
+        max_length = self._lengths.targets
+        self._team.once(lambda: export_model(folder, network, vocabulary, max_length, attachments), patient=True)
         return os.fspath(folder)
 
     @configurable_method

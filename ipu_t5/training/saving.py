@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Sequence
 
+from ipu_t5.checkpoints.attachments import write_attachments
 from ipu_t5.checkpoints.run import OPTIMIZER_FILE, Checkpoint, RunFolder
 from ipu_t5.checkpoints.tokenizers import write_vocabulary
 from ipu_t5.checkpoints.weights import read_architecture, read_tensors, write_network, write_tensors
@@ -68,6 +69,7 @@ class Saver(Callback):
         with self.run.writing(step, state) as folder:
             write_network(folder, network, self.max_length)
             write_vocabulary(folder, self.start.vocabulary)
+            write_attachments(folder, self.start.attachments)
             write_tensors(folder / OPTIMIZER_FILE, trainer_state.tensors)
             state["data"] = self.stream.save(folder)
         if milestone:

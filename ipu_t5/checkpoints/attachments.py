@@ -1,0 +1,26 @@
+"""Small files that a model needs beside its weights, and that follow it into every checkpoint and export."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Mapping
+
+Attachments = Mapping[str, bytes]  # By file name.
+
+ATTRIBUTES_FILE = "attributes.json"
+CLASSIFIER_FILE = "attribute_classifier.safetensors"
+_NAMES = (ATTRIBUTES_FILE, CLASSIFIER_FILE)
+
+
+def read_attachments(folder: Path) -> Attachments:
+    return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
+
+
+def write_attachments(folder: Path, attachments: Attachments) -> None:
+    for name, content in attachments.items():
+        (folder / name).write_bytes(content)
+
+
+def remove_attachments(folder: Path) -> None:
+    for name in _NAMES:
+        (folder / name).unlink(missing_ok=True)
