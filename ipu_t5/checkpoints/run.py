@@ -64,7 +64,7 @@ class RunFolder:
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
         matches = (_NAME.fullmatch(entry.name) for entry in self.path.glob("model.ckpt-*") if entry.is_dir())
-        return [self._checkpoint(step) for step in sorted(int(match[1]) for match in matches if match)]
+        return [self.at(step) for step in sorted(int(match[1]) for match in matches if match)]
 
     def latest(self) -> Checkpoint | None:
         return next(reversed(self.checkpoints()), None)
@@ -114,7 +114,7 @@ class RunFolder:
         """Yields a folder to fill, which then becomes the checkpoint all at once. `state` is written last."""
         for abandoned in self.path.glob(f"{_HIDDEN}model.ckpt-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        with appearing_whole(self._checkpoint(step).folder) as folder:
+        with appearing_whole(self.at(step).folder) as folder:
             yield folder
             write_json(folder / STATE_FILE, {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step})
 
@@ -125,7 +125,7 @@ class RunFolder:
             if state and not state.get("milestone"):
                 shutil.rmtree(checkpoint.folder.rename(_hidden(checkpoint.folder)))
 
-    def _checkpoint(self, step: int) -> Checkpoint:
+    def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"model.ckpt-{step}", step)
 
 

@@ -22,7 +22,6 @@ from ipu_t5.configuration.registry import SETTINGS_CLASSES
 from ipu_t5.estimators.ipu import IPUConfig
 from ipu_t5.metrics import metric_name
 from ipu_t5.network.architecture import Architecture
-from ipu_t5.training.loop import Callback
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
@@ -42,7 +41,7 @@ class Call:
 
 
 @dataclasses.dataclass
-class WriteRecord(Callback):
+class WriteRecord:
     """Writes the record once training is sure to start."""
 
     folder: Path
@@ -51,7 +50,7 @@ class WriteRecord(Callback):
     origin: Mapping[str, Any]
     method: str
 
-    def on_start(self, step: int, last_step: int) -> None:
+    def write(self, last_step: int) -> None:
         task = describe_task(self.tasks.provider, self.tasks.was_named)
         arguments = {"mixture_or_task_name": task, "split": self.tasks.split}
         initial, first_step = self.origin.get("init_checkpoint"), self.origin.get("first_step", 0)

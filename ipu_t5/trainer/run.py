@@ -24,7 +24,7 @@ from ipu_t5.seeds import derive_seed
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.adapter import Adapter
 from ipu_t5.trainer.data import Batches, count_rows, take_rows
-from ipu_t5.training.loop import Callback, Record, run_loop
+from ipu_t5.training.loop import Hook, Record, run_loop
 
 if TYPE_CHECKING:
     from ipu_t5.trainer.trainer import IPUTrainer
@@ -34,7 +34,7 @@ class _EpochStopped(Exception):
     """A callback has asked for the epoch, or all training, to end."""
 
 
-class Run(Callback):
+class Run(Hook):
     def __init__(self, owner: IPUTrainer, adapter: Adapter, trainer: Trainer, batches: Batches, ignore_keys: Any):
         self._owner, self._adapter, self._trainer, self._batches = owner, adapter, trainer, batches
         self._args, self._state, self._ignore_keys = owner.args, owner.state, ignore_keys

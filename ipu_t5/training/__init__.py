@@ -1,1 +1,1 @@
-"""The training job: one loop for every estimator, with saving and reporting as callbacks."""
+"""The training job: one loop for every estimator, with saving and reporting as hooks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence, Union
 
 from ipu_t5.checkpoints.run import RunFolder
 from ipu_t5.data.grouping import Grouping
@@ -21,7 +21,9 @@ from ipu_t5.processes import Team, torchrun_processes
 from ipu_t5.schedules import Schedule
 from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import Rows
-from ipu_t5.training.loop import Callback, Record, run_loop
+from ipu_t5.training.callbacks import Audience, Callback, TrainingRun
+from ipu_t5.training.changes import plain
+from ipu_t5.training.loop import Record, run_loop
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.progress import MixtureReport, Progress
 from ipu_t5.training.saving import Saver, saved_trainer_state
@@ -33,6 +35,12 @@ if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
 Stream = Union["TrainingStream", "GroupedStream"]
+
+
+class SettingsRecord(Protocol):
+    settings: Mapping[str, Any]
+
+    def write(self, last_step: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class TrainingJob:
     seed: int
     auditor: Auditor
     grouping: Grouping = False
+    callbacks: Sequence[Callback] = ()
 
     def workload(self, network: T5) -> T5Workload:
         return T5Workload(network, self.objective, self.rows, self.variable_filter)
@@ -68,7 +77,7 @@ class TrainingJob:
         network = with_rows_for(start.network, start.vocabulary, repaired, derive_seed(self.seed, "repair"))
         return start._replace(network=network, vocabulary=repaired, inherited=None)
 
-    def train(self, tasks: TaskSet, start: Start, last_step: int, record: Callback) -> list[Record]:
+    def train(self, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord) -> list[Record]:
         """Everything that can refuse comes before the first write to disk, which is `record`'s.
 
         Of several processes, the first reads the data and sends each batch to the others.
@@ -84,10 +93,20 @@ class TrainingJob:
                 predictor = self.estimator.predictor(start.network, self.rows.lengths)
                 batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
                 max_length = self.rows.lengths.targets
-                saver = Saver(self.run, self.save_every, self.keep, start, trainer, stream, max_length, team)
-                team.once(lambda: record.on_start(start.step, last_step))
-                callbacks = [Progress(), saver, MixtureReport(stream)]
-                return run_loop(trainer, batches, self.schedule, start.step, last_step, callbacks)
+                run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
+                audience = Audience(run, self.callbacks, team)
+                saver = Saver(
+                    self.run, self.save_every, self.keep, start, trainer, stream, max_length, team, run, audience
+                )
+                team.once(lambda: record.write(last_step))
+                hooks = [Progress(), audience, saver, MixtureReport(stream)]
+                history = run_loop(
+                    trainer, batches, self.schedule, start.step, last_step, hooks, lambda: run.stop_reason
+                )
+        if run.stop_reason:
+            log.info(f"Stopped at step {run.step}, which is saved, because {run.stop_reason}.")
+        audience.raise_failure()
+        return history
 
     def _check_processes(self, team: Team, first_rate: float) -> None:
         if team.size == 1 and torchrun_processes() > 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from typing import Any, Dict, Iterator, Sequence
+from typing import Any, Callable, Dict, Iterator, Sequence
 
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import StepBatch, Trainer, Update
@@ -14,7 +14,9 @@ from ipu_t5.schedules import Schedule
 Record = Dict[str, Any]
 
 
-class Callback:
+class Hook:
+    """Work that surrounds the steps, in every process. Users have `Callback` instead."""
+
     def on_start(self, step: int, last_step: int) -> None:
         """`step` steps have been made so far."""
 
@@ -31,14 +33,15 @@ def run_loop(
     schedule: Schedule,
     step: int,
     last_step: int,
-    callbacks: Sequence[Callback] = (),
+    hooks: Sequence[Hook] = (),
+    should_stop: Callable[[], object] = bool,
 ) -> list[Record]:
-    """Trains from `step` to exactly `last_step`, and returns a record of each step made."""
+    """Trains from `step` to exactly `last_step`, unless it should stop, and returns a record of each step made."""
     history: list[Record] = []
     try:
-        for callback in callbacks:
-            callback.on_start(step, last_step)
-        while step < last_step:
+        for hook in hooks:
+            hook.on_start(step, last_step)
+        while step < last_step and not should_stop():
             count = min(trainer.steps_per_call, last_step - step)
             began = time.perf_counter()
             drawn = list(itertools.islice(batches, count))
@@ -49,11 +52,11 @@ def run_loop(
             records = [_record(step + 1 + index, drawn[index], updates[index], seconds) for index in range(count)]
             step += count
             history += records
-            for callback in callbacks:
-                callback.on_steps(records)
+            for hook in hooks:
+                hook.on_steps(records)
     finally:
-        for callback in callbacks:
-            callback.on_exit()
+        for hook in hooks:
+            hook.on_exit()
     return history
 
 

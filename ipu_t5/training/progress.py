@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 from tqdm import tqdm
 
 from ipu_t5.messages import is_interactive, log, progress_bar
-from ipu_t5.training.loop import Callback, Record
+from ipu_t5.training.loop import Hook, Record
 
 if TYPE_CHECKING:
     from ipu_t5.training.job import Stream
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10
 _ATTRIBUTES_IN_A_LINE = 6
 
 
-class Progress(Callback):
+class Progress(Hook):
     def __init__(self) -> None:
         self._recent: collections.deque[Record] = collections.deque(maxlen=_WINDOW)
         self._losses: dict[Any, collections.deque[float]] = {}  # The recent ones of each attribute.
@@ -67,7 +67,7 @@ class Progress(Callback):
         )
 
 
-class MixtureReport(Callback):
+class MixtureReport(Hook):
     """Says what share each Task of a Mixture, or each attribute, should get, and afterwards what it got."""
 
     def __init__(self, stream: Stream):

@@ -17,7 +17,8 @@ from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
-from ipu_t5.training.loop import Callback, Record
+from ipu_t5.training.callbacks import Audience, TrainingRun
+from ipu_t5.training.loop import Hook, Record
 
 if TYPE_CHECKING:
     from ipu_t5.training.job import Stream
@@ -26,10 +27,10 @@ _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one chec
 
 
 @dataclass
-class Saver(Callback):
-    """Saves at the start of a new run, after each multiple of `every` steps, and at the end."""
+class Saver(Hook):
+    """Saves at the start of a new run, after each multiple of `every` steps, and wherever the run ends."""
 
-    run: RunFolder
+    folder: RunFolder
     every: int
     keep: int | None
     start: Start
@@ -37,24 +38,31 @@ class Saver(Callback):
     stream: Stream
     max_length: int
     team: Team
+    run: TrainingRun
+    audience: Audience
 
     def on_start(self, step: int, last_step: int) -> None:
-        self._last_step, self._last_milestone = last_step, time.monotonic()
+        self._last_milestone = time.monotonic()
         if not self.start.resumed:
             self._save(step)
-            is_there = self.run.latest() is not None
+            is_there = self.folder.latest() is not None
             self.team.agree(
                 "whether the first checkpoint exists", is_there, "Give them one model_dir, on a shared disk."
             )
 
     def on_steps(self, records: Sequence[Record]) -> None:
         step = records[-1]["step"]
-        if step == self._last_step or any(record["step"] % self.every == 0 for record in records):
+        if (
+            step == self.run.last_step
+            or self.run.stop_reason
+            or any(record["step"] % self.every == 0 for record in records)
+        ):
             self._save(step)
 
     def _save(self, step: int) -> None:
         trainer_state = self.trainer.state()
         self.team.once(lambda: self._write(step, trainer_state))
+        self.audience.saved(self.folder.at(step).folder)
 
     def _write(self, step: int, trainer_state: TrainerState) -> None:
         network = self.start.network
@@ -66,7 +74,7 @@ class Saver(Callback):
             )
         milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {"origin": self.start.origin, "trainer": trainer_state.settings, "milestone": milestone}
-        with self.run.writing(step, state) as folder:
+        with self.folder.writing(step, state) as folder:
             write_network(folder, network, self.max_length)
             write_vocabulary(folder, self.start.vocabulary)
             write_attachments(folder, self.start.attachments)
@@ -75,7 +83,7 @@ class Saver(Callback):
         if milestone:
             self._last_milestone = time.monotonic()
         if self.keep:
-            self.run.prune(self.keep)
+            self.folder.prune(self.keep)
 
 
 def saved_trainer_state(checkpoint: Checkpoint, network: T5) -> TrainerState | None:
