@@ -15,6 +15,7 @@ from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.model import Model
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.optimizers import LAMB, SGD, Adafactor, AdamW
+from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.objective import Objective
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "Adafactor",
     "AdamW",
     "Architecture",
+    "Callback",
     "DistributedEstimator",
     "Estimator",
     "IPUConfig",
@@ -33,6 +35,7 @@ __all__ = [
     "Prediction",
     "TextPolicy",
     "TorchEstimator",
+    "TrainingRun",
     "UserError",
     "add_mixture",
     "add_task",

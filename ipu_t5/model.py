@@ -37,6 +37,7 @@ from ipu_t5.optimizers import Optimizer, as_optimizer
 from ipu_t5.processes import Team
 from ipu_t5.schedules import ScheduleSpec, as_schedule
 from ipu_t5.settings import BatchSize, Lengths, PathLike, Rows, SequenceLength
+from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
 from ipu_t5.training.objective import Objective
@@ -72,6 +73,7 @@ class Model:
         seed: Decides the initial weights, the order of the data, dropout and sampling.
         objective: The z-loss and label smoothing.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
+        callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class Model:
         seed: int = 0,
         objective: Objective | None = None,
         text_policy: TextPolicy | None = None,
+        callbacks: Sequence[Callback] = (),
     ):
         self.model_dir = run_folder(model_dir)
         self.estimator = settings.instance_of("estimator", estimator or default_estimator(), Estimator)
@@ -109,6 +112,7 @@ class Model:
         self.group_by_attribute = group_by_attribute
         self.save_checkpoints_steps = save_checkpoints_steps
         self.keep_checkpoint_max = keep_checkpoint_max
+        self.callbacks = callbacks
         self._seed = settings.whole_number("seed", seed, minimum=0)
         self._run = RunFolder(self.model_dir)
         self._loader = Loader(self._run, model_spec, vocabulary, self._seed, self.estimator.defers_weights)
@@ -372,7 +376,7 @@ class Model:
         self._name_device()
         record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
         history = job.train(tasks, start, last_step, record)
-        self._loader.keep(self._run.exactly(last_step), start.network)
+        self._loader.keep(self._run.exactly(-1), start.network)
         return history
 
     def _training_job(self) -> TrainingJob:
@@ -394,6 +398,7 @@ class Model:
             seed=self._seed,
             auditor=self._auditor,
             grouping=checked_grouping(self.group_by_attribute),
+            callbacks=checked_callbacks(self.callbacks),
         )
 
     def _recorded_settings(self, start: Start) -> dict[str, Any]:
