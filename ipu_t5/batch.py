@@ -21,6 +21,7 @@ class Example:
     targets: np.ndarray  # [target length]
     weights: np.ndarray | None = None  # [target length]: each target token's weight in the loss. None means 1.
     prefix: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # Read by the decoder, never predicted.
+    attribute: int = 0  # The index of the attribute to write in, for a network with attribute embeddings.
 
     @property
     def decoder_length(self) -> int:

@@ -217,7 +217,7 @@ class Loader:
 def _pinned(source: PathLike | Architecture | None) -> Any:
     """A JSON value that will always mean these weights: for a run folder, today's checkpoint in it."""
     if source is None or isinstance(source, Architecture):
-        return source and dataclasses.asdict(source)
+        return source and source.settings()
     return locate.hub_name(source) or str(locate.locate_checkpoint(source).folder.absolute())
 
 

@@ -53,13 +53,16 @@ class TokenLoss(nn.Module):
         encoder_segment_ids: Tensor | None = None,
         decoder_segment_ids: Tensor | None = None,
         lengths: Sequence[tuple[int, int]] = (),
+        encoder_attributes: Tensor | None = None,
+        decoder_attributes: Tensor | None = None,
     ) -> Tensor:
         layouts: tuple[Layout, Layout]
         if encoder_segment_ids is None or decoder_segment_ids is None:
             layouts = flat_layouts(lengths, encoder_input_tokens.device)
         else:
             layouts = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
-        hidden = self.network.hidden(encoder_input_tokens, decoder_input_tokens, *layouts)
+        tokens, attributes = (encoder_input_tokens, decoder_input_tokens), (encoder_attributes, decoder_attributes)
+        hidden = self.network.hidden(*tokens, *layouts, *attributes)
         return self._finish(hidden, decoder_target_tokens, decoder_loss_weights)
 
     def of_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

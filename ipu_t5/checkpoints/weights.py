@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -18,15 +19,18 @@ from ipu_t5.batch import EOS_ID, PAD_ID
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.deferred import hollow_copy, redirect, value_of
 from ipu_t5.errors import NotFoundError, UserError, first_line
-from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.architecture import KINDS, PLAIN, Architecture
 from ipu_t5.network.t5 import T5
 
 CONFIG_FILE = "config.json"
+# Transformers' T5 classes load any model.safetensors, whatever the config says, and make up the weights that it lacks.
+_FILE_OF_KIND = {kind: f"{kind}.safetensors" for kind in KINDS if kind != PLAIN}
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    *_FILE_OF_KIND.values(),
 )
 
 _EMBEDDING, _HEAD = "shared.weight", "lm_head.weight"
@@ -39,11 +43,19 @@ def read_architecture(folder: Path) -> Architecture:
     return Architecture.from_config(read_json(folder / CONFIG_FILE))
 
 
+def kind_of(folder: Path) -> str:
+    """One of `KINDS`, as the folder's config declares it."""
+    declared = read_json(folder / CONFIG_FILE).get("model_type") if (folder / CONFIG_FILE).is_file() else None
+    return declared if declared in KINDS else PLAIN
+
+
 def weight_file(folder: Path) -> Path:
-    for name in WEIGHT_FILES:
+    own = _FILE_OF_KIND.get(kind_of(folder))
+    names = [own] if own else WEIGHT_FILES
+    for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise NotFoundError(f"{folder} has no {WEIGHT_FILES[0]}. Copy the whole model folder, or use another checkpoint.")
+    raise NotFoundError(f"{folder} has no {names[0]}. Copy the whole model folder, or use another checkpoint.")
 
 
 def shard_names(path: Path) -> list[str]:
@@ -151,23 +163,25 @@ def random_network(architecture: Architecture, seed: int, defer: bool = False) -
         return T5.random(architecture, seed)
     network = hollow_copy(T5(architecture))
     state = torch.Generator().manual_seed(seed).get_state()
-    for name, parameter in network.named_parameters():
-        layer = hollow_copy(network.get_submodule(name.rpartition(".")[0]))
-        redirect(parameter, functools.partial(_draw, layer, state.clone()))
-        _draw(layer, state, advance=True)
+    for owner, names in itertools.groupby(dict(network.named_parameters()), key=lambda name: name.rpartition(".")[0]):
+        layer, leaves = hollow_copy(network.get_submodule(owner)), [name.rpartition(".")[2] for name in names]
+        for leaf in leaves:
+            redirect(network.get_parameter(f"{owner}.{leaf}"), functools.partial(_draw, layer, leaf, state.clone()))
+        _draw(layer, leaves[0], state, advance=True)
     return network
 
 
-def _draw(layer: Any, state: Tensor, advance: bool = False) -> Tensor:
-    """A layer's initial weight, from a generator's `state`."""
+def _draw(layer: Any, name: str, state: Tensor, advance: bool = False) -> Tensor:
+    """One of a layer's initial weights, from a generator's `state`."""
     layer = hollow_copy(layer)
-    layer.weight = nn.Parameter(torch.empty(layer.weight.shape))
+    for leaf, parameter in list(layer.named_parameters(recurse=False)):
+        setattr(layer, leaf, nn.Parameter(torch.empty(parameter.shape)))
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         layer.initialize()
         if advance:
             state.copy_(torch.get_rng_state())
-    return layer.weight.detach()
+    return getattr(layer, name).detach()
 
 
 def write_network(folder: Path, network: T5, max_length: int) -> None:
@@ -176,7 +190,7 @@ def write_network(folder: Path, network: T5, max_length: int) -> None:
     if architecture.tie_word_embeddings and not architecture.scale_decoder_outputs:
         table = tensors[_EMBEDDING]  # Transformers 4 can't tie a head without scaling it.
         tensors[_HEAD] = table if table.is_meta else table.detach().clone()
-    write_tensors(folder / WEIGHT_FILES[0], tensors)
+    write_tensors(folder / _FILE_OF_KIND.get(architecture.kind, WEIGHT_FILES[0]), tensors)
     write_json(folder / CONFIG_FILE, architecture.to_config())
     special_ids = {"decoder_start_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     # Transformers counts the start token, and would otherwise stop at 20.

@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     inputs: np.ndarray
     prefix: Sequence[int] = ()  # Forced on the decoder, and left out of the output.
     seed: int = 0  # Each prompt has its own, so that its samples don't depend on the batch that it falls in.
+    attribute: int = 0  # The index of the attribute to write in, for a network with attribute embeddings.
 
 
 class Hypothesis(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 from ipu_t5.batch import EOS_ID, PAD_ID
 from ipu_t5.errors import UserError
-from ipu_t5.settings import one_of, real_number, whole_number
+from ipu_t5.settings import instance_of, one_of, real_number, whole_number
 
 _CLASS_NAMES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
 _FEED_FORWARDS = ("relu", "gelu", "silu", "gated-relu", "gated-gelu", "gated-silu")
@@ -15,6 +15,10 @@ _SIZES = (
     *("vocab_size", "d_model", "d_kv", "d_ff", "num_heads", "num_layers", "num_decoder_layers"),
     "relative_attention_num_buckets",
 )
+_CHANGES = ("cut_cross_attention", "attribute_embeddings")  # With any of these on, it is no longer Transformers' T5.
+
+PLAIN, CAE = "t5", "cae_t5"
+KINDS = (PLAIN, CAE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,11 @@ class Architecture:
     """A T5's shape, in Transformers' terms. The defaults are t5-small's.
 
     T5 1.1 has `feed_forward_proj="gated-gelu"` and `tie_word_embeddings=False`.
+
+    Args:
+        cut_cross_attention: As in CAE-T5, the decoder has no cross-attention. The encoder's output at the first token
+            goes through a dense layer, and is added to each of the decoder's inputs.
+        attribute_embeddings: The number of attributes that each stack has an embedding for. 0 means none.
     """
 
     vocab_size: int = 32128
@@ -39,6 +48,8 @@ class Architecture:
     layer_norm_epsilon: float = 1e-6
     dropout_rate: float = 0.1
     model_type: str = "t5"
+    cut_cross_attention: bool = False
+    attribute_embeddings: int = 0
 
     def __post_init__(self) -> None:
         if self.num_decoder_layers is None:
@@ -49,6 +60,13 @@ class Architecture:
             whole_number(name, getattr(self, name))
         one_of("feed_forward_proj", self.feed_forward_proj, _FEED_FORWARDS)
         real_number("dropout_rate", self.dropout_rate, below=1)
+        instance_of("cut_cross_attention", self.cut_cross_attention, bool)
+        whole_number("attribute_embeddings", self.attribute_embeddings, minimum=0)
+
+    @property
+    def kind(self) -> str:
+        """One of `KINDS`. Transformers can compute only the plain one."""
+        return CAE if any(getattr(self, name) for name in _CHANGES) else PLAIN
 
     @property
     def decoder_layers(self) -> int:
@@ -62,6 +80,11 @@ class Architecture:
     def with_dropout(self, rate: float | None) -> Architecture:
         return self if rate is None else dataclasses.replace(self, dropout_rate=rate)
 
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make it, less the changes to T5 that are off."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value or name not in _CHANGES}
+
     def differences(self, other: Architecture) -> str:
         """Describes the settings that would give `other` different parameters, or returns ""."""
         names = [name for name in (*_SIZES, "feed_forward_proj") if getattr(self, name) != getattr(other, name)]
@@ -69,19 +92,27 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Architecture:
-        """Reads the dictionary form of a `T5Config` or `MT5Config`, from Transformers 4 or 5."""
+        """Reads the dictionary form of a `T5Config` or `MT5Config`, from Transformers 4 or 5, or of `to_config`."""
         model_type = config.get("model_type", "t5")
+        if model_type in KINDS and model_type != PLAIN:
+            model_type = config.get("variant_of")
         if model_type not in _CLASS_NAMES:
             raise UserError(f"A {model_type!r} model isn't a T5. Use T5, T5 1.1, Flan-T5, mT5 or ByT5.")
         # Transformers 5 always says that the head is tied, and keeps the truth in `scale_decoder_outputs`.
         tied = model_type == "t5" and config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
         given = {field.name: config[field.name] for field in dataclasses.fields(cls) if field.name in config}
-        return cls(**{**given, "tie_word_embeddings": tied, "scale_decoder_outputs": tied})
+        return cls(**{**given, "model_type": model_type, "tie_word_embeddings": tied, "scale_decoder_outputs": tied})
 
     def to_config(self) -> dict[str, Any]:
+        # A `model_type` that Transformers doesn't know keeps it from taking a changed network for a T5.
+        identity: dict[str, Any] = (
+            {"architectures": [_CLASS_NAMES[self.model_type]]}
+            if self.kind == PLAIN
+            else {"model_type": self.kind, "variant_of": self.model_type}
+        )
         return {
-            **dataclasses.asdict(self),
-            "architectures": [_CLASS_NAMES[self.model_type]],
+            **self.settings(),
+            **identity,
             # Transformers 4 scales the decoder's output exactly when this is true.
             "tie_word_embeddings": self.scale_decoder_outputs,
             "is_encoder_decoder": True,

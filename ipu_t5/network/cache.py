@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.attention import Attention, Unprojected
+from ipu_t5.network.conditioning import Conditions
 from ipu_t5.network.layouts import Flat, flat_layouts
 from ipu_t5.network.memory import runs_within
 from ipu_t5.network.ragged import Ragged
@@ -30,32 +31,49 @@ class OutOfRoom(Exception):
 class CachedDecoder:
     """Encodes `inputs`, best given in order of length, and then serves a search as its `decoding.Decoder`.
 
-    A step raises `OutOfRoom` if the outputs' keys and values would take over `max_bytes`.
+    A step raises `OutOfRoom` if the outputs' keys and values would take over `max_bytes`. `attributes`, [inputs],
+    are for a network that embeds them.
     """
 
-    def __init__(self, network: T5, inputs: Sequence[np.ndarray], beams: int, max_bytes: float = math.inf):
+    def __init__(
+        self,
+        network: T5,
+        inputs: Sequence[np.ndarray],
+        beams: int,
+        max_bytes: float = math.inf,
+        attributes: Tensor | None = None,
+    ):
         self._network, heads = network, network.architecture.num_heads
         lengths = [len(tokens) for tokens in inputs]
-        memory = torch.cat([_encode(network, inputs[run]) for run in runs_within(lengths, _TOKENS_PER_PASS)])
+        runs, sizes = runs_within(lengths, _TOKENS_PER_PASS), torch.tensor(lengths)
+        memory = torch.cat([_encode(network, inputs[r], None if attributes is None else attributes[r]) for r in runs])
         self._own = _EarlierOutputs(len(inputs), heads, beams, max_bytes)
-        self._cross = _EncoderOutputs(network.architecture, memory, torch.tensor(lengths))
+        is_cut = network.architecture.cut_cross_attention
+        self._cross = None if is_cut else _EncoderOutputs(network.architecture, memory, sizes)
+        self._conditions = Conditions(attributes, memory[sizes.cumsum(0) - sizes] if is_cut else None)  # [live, ...]
 
     def step(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(self._own.length + 1)
         self._own.advance(self._network.decoder.position_bias(positions[-1:], positions)[:, 0])
-        self._cross.advance()
-        hidden = self._network.decoder(self._network.shared(tokens.flatten()), Context(self._own, self._cross))
+        if self._cross:
+            self._cross.advance()
+        conditions = self._conditions.map(lambda of_input: of_input.repeat_interleave(tokens.shape[1], 0))
+        context = Context(self._own, self._cross, conditions=conditions)
+        hidden = self._network.decoder(self._network.shared(tokens.flatten()), context)
         return self._network.logits(hidden).float().unflatten(0, tokens.shape)
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
         self._own.select(inputs, beams)
-        self._cross.select(inputs, beams.shape[1])
+        self._conditions = self._conditions.map(lambda of_input: of_input[inputs])
+        if self._cross:
+            self._cross.select(inputs, beams.shape[1])
 
 
-def _encode(network: T5, inputs: Sequence[np.ndarray]) -> Tensor:
+def _encode(network: T5, inputs: Sequence[np.ndarray], attributes: Tensor | None) -> Tensor:
     """Returns the encoder's output, [tokens, d_model]."""
     layout = Flat.unpadded([len(tokens) for tokens in inputs], torch.device("cpu"))
-    return network.encode(network.shared(torch.as_tensor(np.concatenate(inputs), dtype=torch.int64)), layout)
+    embedded = network.shared(torch.as_tensor(np.concatenate(inputs), dtype=torch.int64))
+    return network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
 
 
 class _EarlierOutputs:

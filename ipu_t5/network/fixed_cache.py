@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.network.attention import MASKED, Attention
+from ipu_t5.network.conditioning import Conditions, summaries
 from ipu_t5.network.kernels import weigh_values
+from ipu_t5.network.layouts import FixedRows
 from ipu_t5.network.t5 import T5, Context
 
 
@@ -20,7 +22,15 @@ class DecoderStep(nn.Module):
         shape = (rows * beams, a.num_heads, capacity, a.d_kv)
         self.caches = nn.ModuleList(_Cache(shape, network.shared.weight.dtype) for _ in range(a.decoder_layers))
 
-    def forward(self, tokens: Tensor, parents: Tensor, position: Tensor, is_input: Tensor, memory: Tensor) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        parents: Tensor,
+        position: Tensor,
+        is_input: Tensor,
+        memory: Tensor,
+        attributes: Tensor | None = None,
+    ) -> Tensor:
         """Returns float32 logits, [rows, beams, vocab_size]. Position 0 starts afresh.
 
         Args:
@@ -29,6 +39,7 @@ class DecoderStep(nn.Module):
             position: [rows], all the same. It is a tensor, since a number would be compiled in.
             is_input: [rows, inputs]: 0 for padding.
             memory: [rows, inputs, d_model]: the encoder's output.
+            attributes: [rows, 1], for a network that embeds them.
         """
         beams, last = tokens.shape[1], self._capacity - 1
         slots = torch.arange(self._capacity, device=tokens.device)
@@ -38,8 +49,13 @@ class DecoderStep(nn.Module):
         # One-hot, [rows, beams, old beams]. poptorch would merge gathers, and so stack a copy of every layer's cache.
         sources = (parents[..., None] == torch.arange(beams, device=tokens.device)).to(memory.dtype)
         own = _EarlierOutputs(self.caches, sources, (ahead < 0)[:, None], bias + (ahead > 0).float() * MASKED)
-        cross = _EncoderOutputs(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
-        return self.network.logits(self.network.decoder(self.network.shared(tokens), Context(own, cross))).float()
+        cross = summary = None
+        if self.network.architecture.cut_cross_attention:
+            summary = summaries(memory, FixedRows(is_input), FixedRows(is_input[:, :1]))  # [rows, 1, d_model]
+        else:
+            cross = _EncoderOutputs(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
+        context = Context(own, cross, conditions=Conditions(attributes, summary))
+        return self.network.logits(self.network.decoder(self.network.shared(tokens), context)).float()
 
 
 class _Cache(nn.Module):

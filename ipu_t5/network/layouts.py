@@ -84,6 +84,10 @@ class Flat:
         slots = torch.cat([block.flatten(0, 1) for block in blocks])
         return slots.index_select(0, self._slot_of_token) if self._is_padded else slots
 
+    def per_token(self, of_example: Tensor) -> Tensor:
+        """[examples, ...] -> [tokens, ...]"""
+        return of_example.index_select(0, self._example_of_token)
+
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         masks = F.dropout(x.new_ones(len(self.lengths), x.shape[1]), rate)
         return _ScaleByExample.apply(x, masks, self._example_of_token)

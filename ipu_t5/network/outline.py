@@ -58,7 +58,8 @@ def outline_of(network: T5, lengths: Lengths, prefix: str = "") -> Outline:
         cache = 2 * tokens * a.d_attention if name == "decoder" else 0
         costs = (work, received, Values(narrow, wide), tokens * a.d_model, cache)
         modules = [module for module in network.cut_points if module.startswith(name)]
-        counts = [_count(network.get_submodule(module)) for module in modules]
+        first, *others = map(network.get_submodule, modules)
+        counts = [_count(first, *getattr(network, name).entrance), *map(_count, others)]
         return [
             Part(prefix + module, name, count, trained, *costs) for module, (count, trained) in zip(modules, counts)
         ]
@@ -74,7 +75,11 @@ def outline_of(network: T5, lengths: Lengths, prefix: str = "") -> Outline:
         "decoder",
         targets,
         Values(inputs * a.d_model, targets * (a.d_model + a.num_heads * targets + inputs)),
-        [attention(targets, targets), attention(targets, inputs), feed_forward(targets)],
+        [
+            attention(targets, targets),
+            *[attention(targets, inputs)] * (not a.cut_cross_attention),
+            feed_forward(targets),
+        ],
     )
     tied, logits = a.tie_word_embeddings, targets * a.vocab_size
     embedded = Values(wide=(inputs + targets) * a.d_model)
@@ -85,6 +90,6 @@ def outline_of(network: T5, lengths: Lengths, prefix: str = "") -> Outline:
     return Outline(embedding, encoder + decoder, head, tied, a.vocab_size)
 
 
-def _count(module: nn.Module) -> tuple[int, int]:
-    parameters = list(module.parameters())
+def _count(*modules: nn.Module) -> tuple[int, int]:
+    parameters = [parameter for module in modules for parameter in module.parameters()]
     return sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)

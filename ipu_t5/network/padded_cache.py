@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_t5.network.attention import MASKED, Attention
+from ipu_t5.network.conditioning import Conditions
 from ipu_t5.network.features import send
 from ipu_t5.network.kernels import weigh_values
 from ipu_t5.network.layouts import Flat
@@ -25,11 +26,22 @@ _FIRST_CAPACITY = 32
 class PaddedDecoder:
     """Encodes `inputs`, and then serves a search as its `decoding.Decoder`. `record` may run a step to learn it."""
 
-    def __init__(self, network: T5, inputs: Sequence[np.ndarray], beams: int, record: Callable[[Step], Step]):
+    def __init__(
+        self,
+        network: T5,
+        inputs: Sequence[np.ndarray],
+        beams: int,
+        record: Callable[[Step], Step],
+        attributes: Tensor | None = None,
+    ):
         self._network, self._record, self._device = network, record, network.shared.weight.device
         layout = Flat([len(tokens) for tokens in inputs], [slice(None)], self._device)
         embedded = network.shared(send(np.concatenate(inputs).astype(np.int64), self._device))
-        self._cross = _EncoderOutputs(network.encode(embedded, layout), layout)
+        attributes = None if attributes is None else send(attributes, self._device)  # [inputs]
+        memory = network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
+        summary = layout.to_blocks(memory)[0][:, 0] if network.architecture.cut_cross_attention else None
+        self._conditions = Conditions(attributes, summary).map(lambda of_input: of_input[:, None])  # For every beam
+        self._cross = _EncoderOutputs(memory, layout)
         self._own = _EarlierOutputs(len(inputs), beams, self._device)
         self._tokens = torch.zeros(len(inputs), beams, dtype=torch.int64, device=self._device)
         self._live = torch.arange(len(inputs), device=self._device)  # The row of each input that the search still has.
@@ -52,7 +64,8 @@ class PaddedDecoder:
         """Running it twice at one position changes nothing."""
         network = self._network
         self._own.find_bias(network.decoder.position_bias)
-        return network.logits(network.decoder(network.shared(self._tokens), Context(self._own, self._cross))).float()
+        context = Context(self._own, self._cross, conditions=self._conditions)
+        return network.logits(network.decoder(network.shared(self._tokens), context)).float()
 
 
 class _EarlierOutputs:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.attention import Attention, PositionBias, SameExample, Sight, Unprojected
+from ipu_t5.network.conditioning import AttributeEmbedding, Bottleneck, Conditions, summaries
 from ipu_t5.network.layers import Dropout, Embedding, FeedForward, Projection, RMSNorm
 from ipu_t5.network.layouts import Flat, Layout
 
@@ -24,6 +25,7 @@ class Context(NamedTuple):
     own: Sight
     cross: Sight | None = None
     dropout: Dropout = no_dropout
+    conditions: Conditions = Conditions()
 
 
 class SelfAttentionLayer(nn.Module):
@@ -59,11 +61,13 @@ class FeedForwardLayer(nn.Module):
 class Block(nn.Module):
     def __init__(self, architecture: Architecture, is_decoder: bool):
         super().__init__()
-        cross = [CrossAttentionLayer(architecture)] if is_decoder else []
-        self.layer = nn.ModuleList([SelfAttentionLayer(architecture), *cross, FeedForwardLayer(architecture)])
+        self.layer = nn.ModuleDict({"0": SelfAttentionLayer(architecture)})
+        if is_decoder and not architecture.cut_cross_attention:
+            self.layer["1"] = CrossAttentionLayer(architecture)
+        self.layer["2" if is_decoder else "1"] = FeedForwardLayer(architecture)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for layer in self.layer:
+        for layer in self.layer.values():
             x = x + context.dropout(layer(x, context))
         return x
 
@@ -76,6 +80,14 @@ class Stack(nn.Module):
         self.final_layer_norm = RMSNorm(architecture)
         # The whole stack shares one table, which Transformers keeps in the first block.
         self._first_attention.add_module("relative_attention_bias", PositionBias(architecture, causal=is_decoder))
+        attributes, d_model = architecture.attribute_embeddings, architecture.d_model
+        self.attribute_embedding = AttributeEmbedding(attributes, d_model) if attributes else None
+        self.bottleneck = Bottleneck(d_model) if is_decoder and architecture.cut_cross_attention else None
+
+    @property
+    def entrance(self) -> list[nn.Module]:
+        """The modules that `enter` runs."""
+        return [module for module in (self.attribute_embedding, self.bottleneck) if module is not None]
 
     @property
     def position_bias(self) -> PositionBias:
@@ -86,10 +98,18 @@ class Stack(nn.Module):
         return self.get_submodule("block.0.layer.0.SelfAttention")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = context.dropout(x)
+        x = self.enter(x, context)
         for block in self.block:
             x = block(x, context)
         return context.dropout(self.final_layer_norm(x))
+
+    def enter(self, x: Tensor, context: Context) -> Tensor:
+        """From token embeddings to the first block's input."""
+        if self.attribute_embedding is not None:
+            x = self.attribute_embedding(x, context.conditions.attributes)
+        if self.bottleneck is not None:
+            x = x + self.bottleneck(context.conditions.summary)
+        return context.dropout(x)
 
 
 class T5(nn.Module):
@@ -113,8 +133,8 @@ class T5(nn.Module):
             torch.default_generator.manual_seed(seed)
             for module in network.modules():
                 is_tied_head = module is network.lm_head and architecture.tie_word_embeddings
-                if isinstance(module, (Projection, Embedding, RMSNorm, PositionBias)) and not is_tied_head:
-                    module.initialize()
+                if (initialize := getattr(module, "initialize", None)) and not is_tied_head:
+                    initialize()
         return network
 
     @property
@@ -126,22 +146,34 @@ class T5(nn.Module):
         """Returns logits, [..., vocab_size], for each of `decoder_tokens`."""
         return self.logits(self.hidden(encoder_tokens, decoder_tokens, encoder, decoder))
 
-    def hidden(self, encoder_tokens: Tensor, decoder_tokens: Tensor, encoder: Layout, decoder: Layout) -> Tensor:
-        """Returns the decoder's output, [..., d_model]."""
+    def hidden(
+        self,
+        encoder_tokens: Tensor,
+        decoder_tokens: Tensor,
+        encoder: Layout,
+        decoder: Layout,
+        encoder_attributes: Tensor | None = None,
+        decoder_attributes: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the decoder's output, [..., d_model]. Attribute embeddings need each token's attribute."""
         # One lookup serves both stacks, since all users of a weight must share an IPU.
         embedded = self.shared(torch.cat([encoder_tokens, decoder_tokens], -1))
         inputs, targets = embedded.split([encoder_tokens.shape[-1], decoder_tokens.shape[-1]], -2)
-        memory = self.encode(inputs, encoder)
-        context = Context(
-            own=SameExample.within(decoder, self.decoder.position_bias),
-            cross=self._cross(decoder, encoder, memory),
-            dropout=self._dropout(decoder),
-        )
-        return self.decoder(targets, context)
+        memory = self.encode(inputs, encoder, encoder_attributes)
+        return self.decoder(targets, self.decoder_context(decoder, encoder, memory, decoder_attributes))
 
-    def encode(self, embedded: Tensor, layout: Layout) -> Tensor:
+    def encode(self, embedded: Tensor, layout: Layout, attributes: Tensor | None = None) -> Tensor:
+        return self.encoder(embedded, self.encoder_context(layout, attributes))
+
+    def encoder_context(self, layout: Layout, attributes: Tensor | None) -> Context:
         own = SameExample.within(layout, self.encoder.position_bias)
-        return self.encoder(embedded, Context(own, dropout=self._dropout(layout)))
+        return Context(own, None, self._dropout(layout), Conditions(attributes))
+
+    def decoder_context(self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None) -> Context:
+        own, dropout = SameExample.within(decoder, self.decoder.position_bias), self._dropout(decoder)
+        if self.architecture.cut_cross_attention:
+            return Context(own, None, dropout, Conditions(attributes, summaries(memory, encoder, decoder)))
+        return Context(own, self._cross(decoder, encoder, memory), dropout, Conditions(attributes))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.scaled_for_head(hidden))

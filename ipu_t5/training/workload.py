@@ -26,6 +26,7 @@ class T5Workload:
         self.cut_points: Sequence[str] = [f"network.{name}" for name in network.cut_points]
         self.batch_size = rows.size
         self._network, self._lengths = network, rows.lengths
+        self._attributes = network.architecture.attribute_embeddings
 
         is_trained = as_predicate(variable_filter)
         for name, parameter in network.named_parameters():
@@ -40,7 +41,7 @@ class T5Workload:
         return {name: parameter for name, parameter in self._network.named_parameters() if parameter.requires_grad}
 
     def fixed_rows(self, batch: Batch) -> Features:
-        return fixed_row_features(batch.rows, self._lengths)
+        return fixed_row_features(batch.rows, self._lengths, self._attributes)
 
     def row_bytes(self) -> int:
         return training_bytes(self._network.architecture, *self._lengths)
@@ -51,12 +52,13 @@ class T5Workload:
     def flat_parts(self, batch: Batch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         if max_rows:
             for start in range(0, len(batch.rows), max_rows):
-                yield flat_features(sorted(Batch(batch.rows[start : start + max_rows]).examples, key=_lengths))
+                part = Batch(batch.rows[start : start + max_rows])
+                yield flat_features(sorted(part.examples, key=_lengths), self._attributes)
             return
         examples = sorted(batch.examples, key=_lengths)
         costs = [training_bytes(self._network.architecture, *_lengths(example), flat=True) for example in examples]
         for run in runs_within(costs, max_bytes):
-            yield flat_features(examples[run])
+            yield flat_features(examples[run], self._attributes)
 
 
 def as_predicate(variable_filter: VariableFilter) -> Callable[[str], object]:

@@ -5,7 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ipu_t5
-from tests.distributed.cases import TIED, UNTIED, Case
+from tests.distributed.cases import CAE, TIED, UNTIED, Case
 from tests.distributed.launch import launch, needs_new_torch, results
 
 pytestmark = [pytest.mark.slow, needs_new_torch]
@@ -29,6 +29,7 @@ CASES = {
     "clipped AdamW": Case({**MIXED, "recompute": True}, optimizer=ipu_t5.AdamW(**CLIPPED)),
     "clipped LAMB": Case(LAYOUTS["replicas x shards"], optimizer=ipu_t5.LAMB(**CLIPPED)),
     "frozen shards": Case(MIXED, variable_filter=r"^decoder\.block\.1"),
+    **{f"{name}, CAE-T5": Case(LAYOUTS[name], CAE) for name in ("replicas x shards", "stages", "replicas x stages")},
     "a change of layout": Case(MIXED, UNTIED, MOMENTUM, then={"shards": 4}, defer=False),
 }
 ROUNDED = {

@@ -1,6 +1,7 @@
 """Training runs on made-up batches, without Tasks or checkpoints."""
 
 import contextlib
+import dataclasses
 import random
 
 import torch
@@ -39,7 +40,8 @@ def workload(model, batch_size=6, lengths=LENGTHS, variable_filter=None):
 def batch(step, rows=6):
     """Packed rows with very different numbers of tokens."""
     draw = random.Random(step).randint
-    return Batch([[tiny.example(draw(2, 6), draw(1, 4), step + row) for _ in range(draw(1, 2))] for row in range(rows)])
+    made = [[tiny.example(draw(2, 6), draw(1, 4), step + row) for _ in range(draw(1, 2))] for row in range(rows)]
+    return Batch([[dataclasses.replace(example, attribute=draw(0, 2)) for example in row] for row in made])
 
 
 def train(estimator, model, steps, optimizer=ADAMW, schedule=lambda step, _: 0.01 / (step + 1), saved=None, **options):

@@ -16,7 +16,6 @@ from ipu_t5.estimators.ipu.graphs import pad_rows
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.estimators.pytorch.recompute import recomputing
 from ipu_t5.losses import TokenLoss
-from ipu_t5.network.attention import SameExample
 from ipu_t5.network.layouts import FixedRows
 from ipu_t5.network.outline import Part
 from ipu_t5.network.t5 import Context
@@ -47,12 +46,11 @@ class StageModule(nn.Module):
                 states = tuple(network.shared(features[f"{stack}_input_tokens"]) for stack in self._layers)
             inputs, targets = states
             if self._layers["encoder"]:
-                own = SameExample.within(encoder, network.encoder.position_bias)
-                inputs = self._run("encoder", inputs, Context(own, dropout=network._dropout(encoder)))
+                context = network.encoder_context(encoder, features.get("encoder_attributes"))
+                inputs = self._run("encoder", inputs, context)
             if self._layers["decoder"]:
-                own = SameExample.within(decoder, network.decoder.position_bias)
-                cross = SameExample.across(decoder, encoder, inputs)
-                targets = self._run("decoder", targets, Context(own, cross, network._dropout(decoder)))
+                context = network.decoder_context(decoder, encoder, inputs, features.get("decoder_attributes"))
+                targets = self._run("decoder", targets, context)
             if "head" not in self._groups:
                 # Copies, since a state that only passes through is still the buffer that it was received in.
                 return inputs.float().clone(), targets.float().clone()
@@ -61,7 +59,7 @@ class StageModule(nn.Module):
     def _run(self, name: str, x: Tensor, context: Context) -> Tensor:
         stack = getattr(self.loss.network, name)
         for index in self._layers[name]:
-            x = stack.block[index](x if index else context.dropout(x), context)
+            x = stack.block[index](x if index else stack.enter(x, context), context)
         return context.dropout(stack.final_layer_norm(x)) if self._ends(name) else x
 
     def _ends(self, name: str) -> bool:
@@ -71,6 +69,7 @@ class StageModule(nn.Module):
         for name, layers in self._layers.items():
             stack = getattr(self.loss.network, name)
             used += [stack.position_bias] * bool(layers) + [stack.final_layer_norm] * self._ends(name)
+            used += stack.entrance * (0 in layers)
         kept = {inner for module in used for inner in module.modules()}
         for module in self.loss.modules():
             for name, _ in list(module.named_parameters(recurse=False)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Sequence, TypeVar
+from typing import Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -82,14 +82,14 @@ class ScoringGraph(nn.Module):
 
 
 class EncoderGraph(nn.Module):
-    """[rows, inputs] twice -> [rows, inputs, d_model]"""
+    """Each of [rows, inputs] -> [rows, inputs, d_model]"""
 
     def __init__(self, network: T5):
         super().__init__()
         self.network = network
 
-    def forward(self, tokens: Tensor, is_input: Tensor) -> Tensor:
-        return self.network.encode(self.network.shared(tokens), FixedRows(is_input))
+    def forward(self, tokens: Tensor, is_input: Tensor, *attributes: Tensor) -> Tensor:
+        return self.network.encode(self.network.shared(tokens), FixedRows(is_input), *attributes)
 
 
 class DecoderGraph(nn.Module):
@@ -103,10 +103,8 @@ class DecoderGraph(nn.Module):
         if memory_shape:
             self.register_buffer("memory", torch.zeros(*memory_shape, dtype=step.network.shared.weight.dtype))
 
-    def forward(
-        self, tokens: Tensor, parents: Tensor, position: Tensor, is_input: Tensor, memory: Any = None
-    ) -> Tensor:
-        return self.step(tokens, parents, position, is_input, self.memory if memory is None else memory)
+    def forward(self, tokens: Tensor, parents: Tensor, position: Tensor, is_input: Tensor, *others: Tensor) -> Tensor:
+        return self.step(tokens, parents, position, is_input, *self.buffers(recurse=False), *others)
 
 
 def pad_rows(tensor: Tensor, rows: int) -> Tensor:

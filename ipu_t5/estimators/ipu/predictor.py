@@ -52,7 +52,7 @@ class Programs:
     def __init__(
         self, network: T5, lengths: Lengths, dtype: torch.dtype, backend: Backend, plan: Callable[[int], Plan]
     ):
-        self.lengths = lengths
+        self.lengths, self.attributes = lengths, network.architecture.attribute_embeddings
         self._network = graphs.device_copy(network, dtype).eval().requires_grad_(False)
         self._dtype, self._backend, self._plan_for_beams = dtype, backend, plan
         self._compiled: dict[Any, Compiled] = {}
@@ -64,14 +64,14 @@ class Programs:
     def scorer(self) -> Compiled:
         if "scoring" not in self._compiled:
             plan, network = self._plan_for_beams(1), graphs.sharing_weights(self._network)
-            blank = fixed_row_features([[]] * plan.rows_per_call, self.lengths)
+            blank = fixed_row_features([[]] * plan.rows_per_call, self.lengths, self.attributes)
             self._compile("scoring", graphs.ScoringGraph(network, list(blank)), network, plan, list(blank.values()))
         return self._compiled["scoring"]
 
     def encoder(self) -> Compiled:
         if "encoding" not in self._compiled:
             plan, network = self._plan_for_beams(1).without(["decoder", "head"]), graphs.sharing_weights(self._network)
-            blank = [torch.zeros(plan.rows_per_call, self.lengths.inputs, dtype=torch.int64) for _ in range(2)]
+            blank = _encoder_inputs([[]] * plan.rows_per_call, self)
             self._compile("encoding", graphs.EncoderGraph(network), network, plan, blank)
         return self._compiled["encoding"]
 
@@ -89,6 +89,7 @@ class Programs:
             graph = graphs.DecoderGraph(step, memory.shape if buffered else None)
             shapes = [(rows, beams), (rows, beams), (rows,), (rows, self.lengths.inputs)]
             blank = [torch.zeros(shape, dtype=torch.int64) for shape in shapes] + [memory] * (not buffered)
+            blank += [torch.zeros(rows, 1, dtype=torch.int64)] * bool(self.attributes)
             self._compile(name, graph, network, plan, blank, ["memory"] * buffered)
         return self._compiled[name]
 
@@ -119,7 +120,7 @@ class IPUPredictor:
         rows = scorer.plan.rows_per_call
         with scorer.attached() as program:
             for chosen in _chunks(examples, rows):
-                features = fixed_row_features([[example] for example in chosen], programs.lengths)
+                features = fixed_row_features([[example] for example in chosen], programs.lengths, programs.attributes)
                 scores += program(*(graphs.pad_rows(x, rows) for x in features.values()))[: len(chosen)].tolist()
                 if on_progress:
                     on_progress(len(chosen))
@@ -138,8 +139,8 @@ class IPUPredictor:
         for turn in _chunks(batches, max(1, _BYTES_PER_TURN // batch_bytes)):
             encoded = _encode(programs, [prompts[index] for indices in turn for index in indices])
             with decoder.attached() as program:
-                for indices, is_input, memory in zip(turn, *(x.split(list(map(len, turn))) for x in encoded)):
-                    stepper = Stepper(program, decoder.graph, decoder.plan, options.beams, is_input, memory)
+                for indices, *of_batch in zip(turn, *(x.split(list(map(len, turn))) for x in encoded)):
+                    stepper = Stepper(program, decoder.graph, decoder.plan, options.beams, *of_batch)
                     results.update(zip(indices, decode(stepper, [prompts[index] for index in indices], options)))
                     if on_progress:
                         on_progress(len(indices))
@@ -151,18 +152,27 @@ class IPUPredictor:
         return programs
 
 
-def _encode(programs: Programs, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
-    """Returns which positions hold input, [prompts, inputs], and the encoder's output, [prompts, inputs, d_model]."""
-    features = fixed_row_features(
-        [[Example(prompt.inputs, prompt.inputs[-1:])] for prompt in prompts], programs.lengths
-    )
-    tokens, is_input = features["encoder_input_tokens"], features["encoder_segment_ids"]
+def _encode(programs: Programs, prompts: Sequence[Prompt]) -> list[Tensor]:
+    """Returns what a `Stepper` needs.
+
+    That is which positions hold input, [prompts, inputs]; the encoder's output, [prompts, inputs, d_model]; and for a
+    network that embeds them, the attributes, [prompts, 1].
+    """
+    examples = [Example(prompt.inputs, prompt.inputs[-1:], attribute=prompt.attribute) for prompt in prompts]
+    inputs = _encoder_inputs([[example] for example in examples], programs)
     encoder = programs.encoder()
     rows = encoder.plan.rows_per_call
     with encoder.attached() as program:
-        calls = zip(tokens.split(rows), is_input.split(rows))
+        calls = zip(*(x.split(rows) for x in inputs))
         outputs = [program(*(graphs.pad_rows(x, rows) for x in call)) for call in calls]
-    return is_input, torch.cat(outputs)[: len(prompts)]
+    _, is_input, *attributes = inputs
+    return [is_input, torch.cat(outputs)[: len(prompts)], *(of_token[:, :1] for of_token in attributes)]
+
+
+def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: Programs) -> list[Tensor]:
+    """The tokens, their segment ids, and any attributes."""
+    features = fixed_row_features(rows, programs.lengths, programs.attributes)
+    return [tensor for name, tensor in features.items() if name.startswith("encoder_")]
 
 
 def _batches(prompts: Sequence[Prompt], rows: int) -> list[Sequence[int]]:

@@ -14,7 +14,14 @@ class Stepper:
     """A `decoding.Decoder` for one batch. An input keeps its row on the device, which idles once it has ended."""
 
     def __init__(
-        self, program: InferenceProgram, graph: DecoderGraph, plan: Plan, beams: int, is_input: Tensor, memory: Tensor
+        self,
+        program: InferenceProgram,
+        graph: DecoderGraph,
+        plan: Plan,
+        beams: int,
+        is_input: Tensor,
+        memory: Tensor,
+        attributes: Tensor | None = None,
     ):
         self._program, self._rows = program, plan.rows_per_call
         self._live = torch.arange(len(memory))  # The row of each input that the search still has.
@@ -27,6 +34,8 @@ class Stepper:
             program.send_buffers()
         else:
             self._constants.append(pad_rows(memory, self._rows))
+        if attributes is not None:
+            self._constants.append(pad_rows(attributes, self._rows))
 
     def step(self, tokens: Tensor) -> Tensor:
         beams, padded = tokens.shape[1], torch.zeros_like(self._parents)

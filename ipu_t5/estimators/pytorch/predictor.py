@@ -19,7 +19,7 @@ from ipu_t5.estimators.pytorch.packed import packed
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.losses import TokenLoss
 from ipu_t5.network.cache import CachedDecoder, OutOfRoom
-from ipu_t5.network.features import flat_features
+from ipu_t5.network.features import attribute_indices, flat_features
 from ipu_t5.network.memory import decoding_bytes, encoding_bytes, runs_within, training_bytes
 from ipu_t5.network.padded_cache import PaddedDecoder
 from ipu_t5.network.t5 import T5
@@ -33,6 +33,7 @@ class TorchPredictor:
     def __init__(self, network: T5, placement: Placement):
         self._network, self._placement = network.to(placement.device), placement
         self._is_on_cpu, self._recorder = placement.device.type == "cpu", Recorder(placement.device)
+        self._attributes = network.architecture.attribute_embeddings
 
     def generate(
         self, prompts: Sequence[Prompt], options: Decoding, on_progress: OnProgress | None = None
@@ -57,7 +58,7 @@ class TorchPredictor:
         with self._inference() as network:
             for run in runs_within(costs, self._placement.max_bytes):
                 indices = order[run]
-                features = self._placement.send(flat_features([examples[index] for index in indices]))
+                features = self._placement.send(flat_features([examples[index] for index in indices], self._attributes))
                 losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
                 results.update(zip(indices, (-float(of_example.sum()) for of_example in losses)))
                 if on_progress:
@@ -73,10 +74,11 @@ class TorchPredictor:
 
     def _decode(self, network: T5, prompts: Sequence[Prompt], options: Decoding, room: float) -> list[list[Hypothesis]]:
         inputs = [prompt.inputs for prompt in prompts]
+        attributes = attribute_indices([prompt.attribute for prompt in prompts], self._attributes)
         decoder: Decoder = (
-            CachedDecoder(network, inputs, options.beams, room)
+            CachedDecoder(network, inputs, options.beams, room, attributes)
             if self._is_on_cpu
-            else PaddedDecoder(network, inputs, options.beams, self._recorder)
+            else PaddedDecoder(network, inputs, options.beams, self._recorder, attributes)
         )
         return decode(decoder, prompts, options)
 
