@@ -6,6 +6,7 @@ import dataclasses
 import os
 import threading
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Callable, Iterable, NamedTuple, Optional
 
 from ipu_t5 import hub
@@ -38,7 +39,7 @@ class Start(NamedTuple):
     origin: dict[str, Any]  # What the run began from, as JSON values.
     resumed: Checkpoint | None
     inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
-    attachments: Attachments = {}
+    attachments: Attachments = MappingProxyType({})
 
 
 def portable_name(source: PathLike) -> str:
