@@ -61,8 +61,9 @@ class TokenLoss(nn.Module):
             layouts = flat_layouts(lengths, encoder_input_tokens.device)
         else:
             layouts = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
-        tokens, attributes = (encoder_input_tokens, decoder_input_tokens), (encoder_attributes, decoder_attributes)
-        hidden = self.network.hidden(*tokens, *layouts, *attributes)
+        hidden = self.network.hidden(
+            encoder_input_tokens, decoder_input_tokens, *layouts, encoder_attributes, decoder_attributes
+        )
         return self._finish(hidden, decoder_target_tokens, decoder_loss_weights)
 
     def of_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
