@@ -38,6 +38,7 @@ class Outline(NamedTuple):
     head: Part  # If `tied`, its parameters are counted with the embedding's.
     tied: bool
     vocab_size: int
+    rows_per_row: int = 1  # The rows that go through the chain for each row of a batch, if an objective adds some.
 
 
 def outline_of(network: T5, lengths: Lengths, prefix: str = "") -> Outline:

@@ -14,7 +14,7 @@ from ipu_t5.network.features import Features, fixed_row_features, flat_features
 from ipu_t5.network.memory import runs_within, training_bytes
 from ipu_t5.network.outline import Outline, outline_of
 from ipu_t5.network.t5 import T5
-from ipu_t5.settings import Rows
+from ipu_t5.settings import Rows, whole_number
 from ipu_t5.training.objective import Objective
 
 VariableFilter = Union[str, Callable[[str], bool], None]
@@ -26,6 +26,7 @@ class T5Workload:
         self.cut_points: Sequence[str] = [f"network.{name}" for name in network.cut_points]
         self.batch_size = rows.size
         self._network, self._lengths = network, rows.lengths
+        self._rows_per_row = whole_number("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
         self._attributes = network.architecture.attribute_embeddings
 
         is_trained = as_predicate(variable_filter)
@@ -47,7 +48,7 @@ class T5Workload:
         return training_bytes(self._network.architecture, *self._lengths)
 
     def outline(self) -> Outline:
-        return outline_of(self._network, self._lengths, prefix="network.")
+        return outline_of(self._network, self._lengths, prefix="network.")._replace(rows_per_row=self._rows_per_row)
 
     def flat_parts(self, batch: Batch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         if max_rows:

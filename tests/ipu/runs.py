@@ -32,8 +32,8 @@ def network(architecture=tiny.T5_1_0, dropout_rate=0.0, seed=0):
     return T5.random(architecture.with_dropout(dropout_rate), seed)
 
 
-def workload(model, batch_size=6, lengths=LENGTHS, variable_filter=None):
-    objective = ipu_t5.Objective(label_smoothing=0.1)
+def workload(model, batch_size=6, lengths=LENGTHS, variable_filter=None, objective=None):
+    objective = objective or ipu_t5.Objective(label_smoothing=0.1)
     return T5Workload(model, objective, Rows(batch_size, lengths._asdict(), True), variable_filter)
 
 

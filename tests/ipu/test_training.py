@@ -1,11 +1,15 @@
 """Training through the stand-in and the rehearsal, against the CPU estimator."""
 
 import contextlib
+import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
 import ipu_t5
+from ipu_t5.batch import Batch, Example
+from ipu_t5.decoding import Decoding, Prompt
 from tests import tiny
 from tests.ipu import runs
 from tests.ipu.runs import cpu, ipu, losses, network, train, weights
@@ -112,6 +116,45 @@ def test_training_and_inference_hand_over_the_ipus(poptorch):
         outcomes.append(scores)
     assert outcomes[0] == pytest.approx(outcomes[1], rel=1e-4) and len(set(outcomes[0])) == 3
     assert len(poptorch.machine.compiled) == 2
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundTrip(ipu_t5.Objective):
+    """Adds a row for each: from the model's own output, back to the input."""
+
+    rows_per_row = 2
+
+    def prepare(self, batch, predictor):
+        sources = [row[0].inputs for row in batch.rows]
+        found = predictor.generate([Prompt(source) for source in sources], Decoding(max_length=3))
+        # Weighed by the score, so that decoding with stale weights would show in the loss.
+        added = [
+            [Example(np.array(best.tokens), source, np.full(len(source), -best.score))]
+            for source, (best,) in zip(sources, found)
+        ]
+        return Batch([*batch.rows, *added])
+
+
+@pytest.mark.parametrize(
+    ("config", "rows"),
+    [
+        ({"replication_factor": 2}, "x 2 replicas = 12\n"),
+        ({"layers_per_ipu": [2, 2], "gradient_accumulation_steps": 6}, "micro-batch 1 x accumulation 12 x"),
+    ],
+)
+def test_an_objective_decodes_and_doubles_the_rows(poptorch, config, rows):
+    poptorch.machine.reset(2)
+    outcomes = []
+    for estimator in (cpu(), ipu(**config)):
+        model, objective, optimizer = network(), RoundTrip(), ipu_t5.SGD()
+        workload, predictor = runs.workload(model, objective=objective), estimator.predictor(model, runs.LENGTHS)
+        with contextlib.closing(estimator.trainer(workload, optimizer, 0, None)) as trainer:
+            updates = [trainer.run(n, [objective.prepare(runs.batch(n), predictor)], [0.05])[0] for n in range(3)]
+            trainer.state()
+        outcomes.append(([update.loss for update in updates], weights(model)))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+    assert rows in str(estimator.plan(workload, optimizer))
+    assert len(poptorch.machine.compiled) == 3  # Training, the encoder and the decoder, once each.
 
 
 def test_the_users_network_and_random_state_are_left_alone():

@@ -147,16 +147,16 @@ class Planner:
     def _batchings(self, layout: Plan, costs: Costs, batch_size: int, micro_batch_size: int | None) -> list[Plan]:
         """The ways to make a step. An accumulation left open is rounded up, and the spare rows stay empty."""
         least, replicas = minimum_accumulation(layout.stages), layout.replicas
-        given = self.config.gradient_accumulation_steps
-        if given > 1:
-            pairs = [(_rows_for(given, least, replicas, batch_size, micro_batch_size), given)]
+        given, times = self.config.gradient_accumulation_steps, self.outline.rows_per_row
+        if given > 1:  # It describes the user's batch. An objective's added rows make further micro-batches.
+            pairs = [(_rows_for(given, least, replicas, batch_size, micro_batch_size), times * given)]
         else:
-            share = math.ceil(batch_size / replicas)
+            share = math.ceil(times * batch_size / replicas)
             sizes = [micro_batch_size] if micro_batch_size else range(1, min(math.ceil(share / least), 256) + 1)
             pairs = [(rows, max(least, math.ceil(share / rows))) for rows in sizes]
         return [
-            dataclasses.replace(_with_rows(layout, costs, rows), accumulation=accumulation, batch_size=batch_size)
-            for rows, accumulation in pairs
+            dataclasses.replace(_with_rows(layout, costs, rows), accumulation=count, batch_size=times * batch_size)
+            for rows, count in pairs
         ]
 
 
