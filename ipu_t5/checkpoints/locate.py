@@ -10,7 +10,7 @@ from pathlib import Path
 from ipu_t5 import hub
 from ipu_t5.checkpoints import tokenizers, weights
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh, mesh_checkpoint_at, refuse_shards_without_index
-from ipu_t5.checkpoints.run import Checkpoint, RunFolder
+from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
 from ipu_t5.errors import NotFoundError, did_you_mean
 from ipu_t5.settings import PathLike, local_path
 from ipu_t5.vocabulary import Vocabulary
@@ -19,7 +19,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ORIGINAL_T5 = re.compile(r"t5-(small|base|large|3b|11b)")
 
 
-def locate_checkpoint(source: PathLike, step: int = -1) -> Checkpoint:
+def locate_checkpoint(source: PathLike, step: Step = -1) -> Checkpoint:
     """Finds a run folder's checkpoint at `step`, one checkpoint, a Transformers folder or a hub model.
 
     The run or the checkpoint may be Mesh's.
@@ -37,6 +37,8 @@ def locate_checkpoint(source: PathLike, step: int = -1) -> Checkpoint:
                 f"or a Transformers folder with a {weights.CONFIG_FILE}."
             )
         checkpoint = Checkpoint.at(folder)
+    if step == BEST:
+        raise NotFoundError(f"{source} holds one model, and only a run's folder has a best. Leave out the step.")
     if step not in (-1, checkpoint.step):
         raise NotFoundError(f"{source} holds one model, at step {checkpoint.step}, not {step}. Leave out the step.")
     return checkpoint

@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any, Iterator, Sequence, Union
 
 from ipu_t5.checkpoints.json_files import read_json, write_json
+from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.checkpoints.weights import weight_file
 from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.messages import log
 from ipu_t5.settings import whole_number
 
-CheckpointSteps = Union[int, Sequence[int], str, None]
+Step = Union[int, str]  # A number, -1 for the latest, or "best".
+CheckpointSteps = Union[Step, Sequence[Step], None]
 
+BEST = "best"
 FORMAT_VERSION = 1
 KIND = "t5"
 STATE_FILE = "training_state.json"
@@ -69,30 +72,42 @@ class RunFolder:
     def latest(self) -> Checkpoint | None:
         return next(reversed(self.checkpoints()), None)
 
-    def exactly(self, step: int) -> Checkpoint:
-        """The checkpoint at `step`, or for -1 the latest."""
+    def best(self) -> Checkpoint:
+        """By the validation that the run last had."""
+        standing, found = self._best()
+        if not standing or standing.best_step is None or not found:
+            raise NotFoundError(
+                f"{self.path} has no best checkpoint, because none of those in it has a validation score. "
+                "Train with validation=ipu_t5.Validation(...), or give a step."
+            )
+        if found.step != standing.best_step:
+            log.warning(
+                f"The best checkpoint of {self.path}, at step {standing.best_step}, is gone. "
+                f"Using the best of the rest, at step {found.step}."
+            )
+        return found
+
+    def exactly(self, step: Step) -> Checkpoint:
+        """The checkpoint at `step`, or for -1 the latest, or the "best"."""
+        if checked_step(step) == BEST:
+            return self.best()
         checkpoints = self.checkpoints()
         for checkpoint in reversed(checkpoints):
-            if whole_number("A checkpoint step", step, minimum=-1) in (-1, checkpoint.step):
+            if step in (-1, checkpoint.step):
                 return checkpoint
         steps = [checkpoint.step for checkpoint in checkpoints]
         raise NotFoundError(f"{self.path} has no checkpoint at step {step}. Use one of {steps}, or -1 for the latest.")
 
-    def select(self, steps: int | Sequence[int] | str) -> list[Checkpoint]:
-        """The latest for -1, the nearest for a step or for each of a list, or "all". In order, without repeats."""
-        checkpoints = self.checkpoints()
-        if isinstance(steps, str):
+    def select(self, steps: Step | Sequence[Step]) -> list[Checkpoint]:
+        """The nearest for a step or for each of a list, or "all". In order, without repeats."""
+        if isinstance(steps, str) and steps != BEST:
             if steps != "all":
-                raise UserError(f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest) or 'all'.")
-            return checkpoints
-        chosen = set()
-        for step in steps if isinstance(steps, Sequence) and steps else [steps]:
-            wanted = whole_number("A checkpoint step", step, minimum=-1)
-            nearest = checkpoints[-1] if wanted == -1 else min(checkpoints, key=lambda c: abs(c.step - wanted))
-            if wanted not in (-1, nearest.step):
-                log.warning(f"{self.path} has no checkpoint at step {wanted}. Using the nearest, {nearest.step}.")
-            chosen.add(nearest)
-        return [checkpoint for checkpoint in checkpoints if checkpoint in chosen]
+                raise UserError(
+                    f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest), 'best' or 'all'."
+                )
+            return self.checkpoints()
+        wanted = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
+        return sorted({self._nearest(checked_step(step)) for step in wanted}, key=lambda checkpoint: checkpoint.step)
 
     def follow(self, timeout: float | None) -> Iterator[Checkpoint]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout` seconds."""
@@ -119,14 +134,44 @@ class RunFolder:
             write_json(folder / STATE_FILE, {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step})
 
     def prune(self, keep: int) -> None:
-        """Deletes our own checkpoints but the newest `keep`, and those saved as milestones."""
+        """Deletes our own checkpoints but the newest `keep`, the best, and those saved as milestones."""
+        _, best = self._best()
         for checkpoint in self.checkpoints()[:-keep]:
             state = checkpoint.state()
-            if state and not state.get("milestone"):
+            if state and not state.get("milestone") and checkpoint != best:
                 shutil.rmtree(checkpoint.folder.rename(_hidden(checkpoint.folder)))
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"model.ckpt-{step}", step)
+
+    def _nearest(self, step: Step) -> Checkpoint:
+        if isinstance(step, str) or step == -1:
+            return self.exactly(step)
+        nearest = min((checkpoint.step for checkpoint in self.checkpoints()), key=lambda other: abs(other - step))
+        if nearest != step:
+            log.warning(f"{self.path} has no checkpoint at step {step}. Using the nearest, {nearest}.")
+        return self.exactly(nearest)
+
+    def _best(self) -> tuple[Standing | None, Checkpoint | None]:
+        """The latest standing, and its best checkpoint or, if that has gone, the best of those that are left."""
+        latest = self.latest()
+        standing = Standing.of(latest.state()) if latest else None
+        if not standing:
+            return None, None
+        checkpoints, scores = self.checkpoints(), {}
+        if named := next((each for each in checkpoints if each.step == standing.best_step), None):
+            return standing, named
+        for checkpoint in checkpoints:
+            own = Standing.of(checkpoint.state())
+            if own and (own.goal, own.step) == (standing.goal, checkpoint.step) and own.score is not None:
+                scores[checkpoint] = own.goal["sign"] * own.score
+        return standing, max(scores, key=scores.__getitem__, default=None)
+
+
+def checked_step(step: Any) -> Step:
+    if isinstance(step, str) and step != BEST:
+        raise UserError(f"A checkpoint step must be a whole number, -1 (the latest) or 'best', not {step!r}.")
+    return step if isinstance(step, str) else whole_number("A checkpoint step", step, minimum=-1)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
 
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Decoding, Hypothesis
@@ -39,6 +39,34 @@ def audit(model: LoadedModel, data: EvalSet, cap: int | None = None) -> None:
         model.audit(f"the examples of {data.name!r}", data.texts("inputs"), data.texts("targets"), cap)
 
 
+def check_rank_labels(given: Any) -> None:
+    is_words = isinstance(given, (list, tuple)) and all(isinstance(word, str) for word in given)
+    if not isinstance(given, bool) and not is_words:
+        raise UserError(f"rank_labels must be True, False or a list of label words, not {given!r}.")
+
+
+def decoded_texts(
+    model: LoadedModel, data: EvalSet, options: Decoding, seed: int, words: Sequence[str]
+) -> tuple[list[str], list[Hypothesis]]:
+    """The best output for each example, as text and as ids. With `words`, it is the likeliest of those."""
+    inputs = [example.inputs for example in data.examples]
+    if words:
+        ranked = model.rank(inputs, words)
+        return [text for text, _ in ranked], [output for _, output in ranked]
+    outputs = [best for best, *_ in model.generate(inputs, options, seed)]
+    return [model.vocabulary.decode(output.tokens) for output in outputs], outputs
+
+
+class Outcome(NamedTuple):
+    """One Task's evaluation. The lists have an item for each example, or none if nothing was decoded."""
+
+    result: dict[str, Any]  # What `eval` returns for it.
+    data: EvalSet
+    texts: Sequence[str]  # As decoded.
+    scores: Sequence[float]  # Of those outputs.
+    predictions: Sequence[Any]  # Postprocessed.
+
+
 @dataclass(frozen=True)
 class Evaluation:
     options: Decoding
@@ -46,12 +74,10 @@ class Evaluation:
     folder: Path
     rank_labels: bool | Sequence[str] = False
     team: Team = field(default_factory=Team)
+    on_outcome: Callable[[Outcome], None] | None = None  # Called on the first process only.
 
     def __post_init__(self) -> None:
-        if isinstance(self.rank_labels, bool):
-            return
-        if not isinstance(self.rank_labels, (list, tuple)) or not all(isinstance(w, str) for w in self.rank_labels):
-            raise UserError(f"rank_labels must be True, False or a list of label words, not {self.rank_labels!r}.")
+        check_rank_labels(self.rank_labels)
 
     def run(self, model: LoadedModel, eval_sets: Sequence[EvalSet]) -> list[dict[str, Any]]:
         # Whatever can refuse does so before the first Task is decoded.
@@ -60,20 +86,13 @@ class Evaluation:
         words = [data.label_words(self.rank_labels) if self.rank_labels else () for data in eval_sets]
         return [self._evaluate(model, *each) for each in zip(eval_sets, words)]
 
-    def _predict(self, model: LoadedModel, data: EvalSet, words: Sequence[str]) -> list[tuple[str, Hypothesis]]:
-        inputs = [example.inputs for example in data.examples]
-        if words:
-            return model.rank(inputs, words)
-        return [
-            (model.vocabulary.decode(best.tokens), best) for best, *_ in model.generate(inputs, self.options, self.seed)
-        ]
-
     def _evaluate(self, model: LoadedModel, data: EvalSet, words: Sequence[str]) -> dict[str, Any]:
         files = {"inputs": data.texts("inputs"), "targets": data.targets}
         outputs: list[Any] = []
+        texts: list[str] = []
         predictions, scores = [], []
         if data.needs_predictions:
-            texts, outputs = map(list, zip(*self._predict(model, data, words)))
+            texts, outputs = decoded_texts(model, data, self.options, self.seed, words)
             predictions = data.postprocess(texts)
             files.update({f"{model.step}_outputs": texts, f"{model.step}_predictions": predictions})
         if data.needs_scores:
@@ -84,7 +103,11 @@ class Evaluation:
         metrics = data.metrics(outputs, predictions, scores)
         if not metrics:
             log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {self.folder}.")
-        return {"step": model.step, "task": data.name, **metrics}
+        result = {"step": model.step, "task": data.name, **metrics}
+        if listener := self.on_outcome:
+            outcome = Outcome(result, data, texts, [score for _, score in outputs], predictions)
+            self.team.once(lambda: listener(outcome), patient=True)
+        return result
 
     def _write(self, task: str, files: Mapping[str, Sequence[Any]]) -> None:
         for suffix, values in files.items():
