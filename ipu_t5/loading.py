@@ -13,7 +13,7 @@ from ipu_t5 import hub
 from ipu_t5.checkpoints import locate, sources, tokenizers, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index
-from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, RunFolder
+from ipu_t5.checkpoints.run import BEST, Checkpoint, CheckpointSteps, RunFolder, Step, checked_step
 from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of, step_of
 from ipu_t5.deferred import is_hollow
 from ipu_t5.errors import NotFoundError, UserError, did_you_mean
@@ -21,7 +21,7 @@ from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.messages import log
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.t5 import T5
-from ipu_t5.settings import PathLike, local_path, real_number, whole_number
+from ipu_t5.settings import PathLike, local_path, real_number
 from ipu_t5.vocabulary import Vocabulary
 
 __all__ = ["Loader", "Start", "Weights", "step_of"]
@@ -87,8 +87,8 @@ class Loader:
             log.info(f"{self._run.path} has no checkpoint. Using model_spec's weights as step 0.")
         return [found]
 
-    def select_one(self, step: int, exact: bool = False) -> Weights:
-        whole_number("The checkpoint step", step, minimum=-1)
+    def select_one(self, step: Step, exact: bool = False) -> Weights:
+        checked_step(step)
         return self._run.exactly(step) if exact and self.latest() else next(iter(self.select(step)))
 
     def network(self, source: Weights, dropout_rate: float | None = None) -> T5:
@@ -179,11 +179,12 @@ class Loader:
         if wanted:
             sources.refuse_another_size(checkpoint, architecture_of(wanted))
 
-    def finetuned_from(self, source: PathLike, step: int) -> int | None:
+    def finetuned_from(self, source: PathLike, step: Step) -> int | None:
         """The step at which the run began, if it began from this model, which may since have moved on or gone."""
         latest = self.latest()
         origin = latest.state().get("origin", {}) if latest else {}
-        return origin["first_step"] if _began_from(origin, source) and step in (-1, origin["first_step"]) else None
+        is_ours = _began_from(origin, source) and step in (-1, BEST, origin["first_step"])
+        return origin["first_step"] if is_ours else None
 
     def _origin(self, spec: PathLike | Architecture | None, initial: PathLike | None, step: int) -> dict[str, Any]:
         origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": step}
