@@ -17,6 +17,7 @@ from ipu_t5.network.architecture import Architecture
 from ipu_t5.optimizers import LAMB, SGD, Adafactor, AdamW
 from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.validation import Validation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "TorchEstimator",
     "TrainingRun",
     "UserError",
+    "Validation",
     "add_mixture",
     "add_task",
     "add_unsupervised_task",

@@ -14,7 +14,7 @@ from ipu_t5.checkpoints.attachments import read_attachments
 from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
-from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder
+from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
 from ipu_t5.configuration.files import MODULE
 from ipu_t5.configuration.record import WriteRecord
 from ipu_t5.configuration.registry import configurable_method, current_bindings, default_estimator
@@ -41,6 +41,7 @@ from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.validation import Validation
 from ipu_t5.training.workload import VariableFilter, as_predicate
 from ipu_t5.vocabulary import Vocabulary
 
@@ -73,6 +74,7 @@ class Model:
         seed: Decides the initial weights, the order of the data, dropout and sampling.
         objective: The z-loss and label smoothing.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
+        validation: Measures the model as it trains, keeps its best checkpoint, and can stop it early.
         callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.
     """
 
@@ -96,6 +98,7 @@ class Model:
         seed: int = 0,
         objective: Objective | None = None,
         text_policy: TextPolicy | None = None,
+        validation: Validation | None = None,
         callbacks: Sequence[Callback] = (),
     ):
         self.model_dir = run_folder(model_dir)
@@ -112,6 +115,8 @@ class Model:
         self.group_by_attribute = group_by_attribute
         self.save_checkpoints_steps = save_checkpoints_steps
         self.keep_checkpoint_max = keep_checkpoint_max
+        # Binding one of its settings asks for validation.
+        self.validation = Validation() if validation is None and gin.get_bindings(Validation) else validation
         self.callbacks = callbacks
         self._seed = settings.whole_number("seed", seed, minimum=0)
         self._run = RunFolder(self.model_dir)
@@ -179,7 +184,7 @@ class Model:
         mixture_or_task_name: Any,
         finetune_steps: int,
         pretrained_model_dir: PathLike,
-        pretrained_checkpoint_step: int = -1,
+        pretrained_checkpoint_step: Step = -1,
         split: str = "train",
     ) -> list[Record]:
         """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes. Returns as `train`."""
@@ -217,8 +222,8 @@ class Model:
         """Computes each Task's own metrics, and writes its predictions to `summary_dir`.
 
         Args:
-            checkpoint_steps: -1 for the latest, a step or a list (the nearest are used), or "all". None evaluates
-                the latest and then waits for new ones, until none has come for `timeout` seconds.
+            checkpoint_steps: -1 for the latest, "best", a step or a list (the nearest are used), or "all". None
+                evaluates the latest and then waits for new ones, until none has come for `timeout` seconds.
             summary_dir: None means `<model_dir>/<split>_eval`.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
             max_examples: Uses only the first so many of each Task. The other options are `predict`'s.
@@ -303,7 +308,7 @@ class Model:
         mixture_or_task_name: Any = None,
         mixture_or_task_split: str = "validation",
         scores_file: PathLike | None = None,
-        checkpoint_steps: int = -1,
+        checkpoint_steps: Step = -1,
     ) -> tuple[list[float], list[str]]:
         """Returns `(scores, targets)`, a score being a target's summed log-probability, EOS included.
 
@@ -334,7 +339,7 @@ class Model:
         return scores, target_texts
 
     @configurable_method
-    def export(self, export_dir: PathLike | None = None, checkpoint_step: int = -1) -> str:
+    def export(self, export_dir: PathLike | None = None, checkpoint_step: Step = -1) -> str:
         """Writes a folder that Transformers loads, by default `<model_dir>/export-<step>`, and returns its path."""
         source = self._loader.select_one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
@@ -376,13 +381,16 @@ class Model:
         self._name_device()
         record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
         history = job.train(tasks, start, last_step, record)
-        self._loader.keep(self._run.exactly(-1), start.network)
+        if history:
+            self._loader.keep(self._run.exactly(-1), start.network)
         return history
 
     def _training_job(self) -> TrainingJob:
         rate, keep = self.learning_rate_schedule, self.keep_checkpoint_max
         if self.dropout_rate is not None:
             settings.real_number("dropout_rate", self.dropout_rate, below=1)
+        if self.validation is not None:
+            settings.instance_of("validation", self.validation, Validation)
         as_predicate(self.variable_filter)
         self.optimizer = as_optimizer(self.optimizer)
         return TrainingJob(
@@ -399,6 +407,7 @@ class Model:
             auditor=self._auditor,
             grouping=checked_grouping(self.group_by_attribute),
             callbacks=checked_callbacks(self.callbacks),
+            validation=self.validation,
         )
 
     def _recorded_settings(self, start: Start) -> dict[str, Any]:
@@ -416,6 +425,7 @@ class Model:
             "dropout_rate": start.network.architecture.dropout_rate,
             "seed": self._seed,
             "text_policy": self._auditor.policy,
+            **({"validation": self.validation} if self.validation else {}),
         }
 
     def _load(self, source: Weights, vocabulary: Vocabulary) -> LoadedModel:

@@ -21,11 +21,15 @@ class Flag(NamedTuple):
 TRAINING_COMMANDS = ("train", "finetune", "plan", "compile")
 
 
-def checkpoint_steps(text: str) -> int | list[int] | str | None:
+def checkpoint_steps(text: str) -> int | list[int | str] | str | None:
     if text in ("all", "follow"):
         return text
-    steps = [int(step) for step in text.split(",")]
+    steps = list(map(checkpoint_step, text.split(",")))
     return steps if len(steps) > 1 else steps[0]
+
+
+def checkpoint_step(text: str) -> int | str:
+    return text if text == "best" else int(text)
 
 
 def share_or_count(text: str) -> float:
@@ -34,7 +38,7 @@ def share_or_count(text: str) -> float:
 
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")
 _SPLIT = Flag("split", "the Task's split")
-_CHECKPOINTS = Flag("checkpoint_steps", "a step, several with commas between, all, or follow", checkpoint_steps)
+_CHECKPOINTS = Flag("checkpoint_steps", "a step, best, several with commas between, all, or follow", checkpoint_steps)
 _DECODING = (
     Flag("beam_size", "above 1, use beam search", int),
     Flag("temperature", "above 0, sample", float),
@@ -51,6 +55,12 @@ _MODEL_FLAGS = (
 _TRAINING_FLAGS = (
     Flag("batch_size", "rows in a step", int),
     Flag("learning_rate", "a constant rate", float, "learning_rate_schedule"),
+)
+_VALIDATION_FLAGS = (
+    Flag("validate_every", "steps between validations", int, "every"),
+    Flag("validation_examples", "validate on a sample of so many", int, "max_examples"),
+    Flag("best_metric", "what chooses the best checkpoint, by default loss", argument="metric"),
+    Flag("patience", "stop after so many validations without an improvement", int),
 )
 _READING_FLAGS = [Flag(field.name, "only if the file leaves it in doubt") for field in dataclasses.fields(Options)]
 _FILE_FLAGS = (
@@ -77,7 +87,7 @@ _METHODS = {
             _TASK,
             Flag("steps", "steps to add", int, "finetune_steps"),
             Flag("pretrained_model_dir", "a run folder, a Transformers folder or a hub name"),
-            Flag("pretrained_checkpoint_step", "its step, by default the latest", int),
+            Flag("pretrained_checkpoint_step", "its step, or best; by default the latest", checkpoint_step),
             _SPLIT,
         ],
     ),
@@ -110,12 +120,15 @@ _METHODS = {
             _TASK,
             _SPLIT._replace(argument="mixture_or_task_split"),
             Flag("scores_file", "also write <scores_file>.scores, .targets and .lengths"),
-            Flag("checkpoint_steps", "one step", int),
+            Flag("checkpoint_steps", "one step, or best", checkpoint_step),
         ],
     ),
     "export": (
         "Write a folder that Transformers loads, and print its path.",
-        [Flag("export_dir", "the folder to write"), Flag("checkpoint_step", "by default the latest", int)],
+        [
+            Flag("export_dir", "the folder to write"),
+            Flag("checkpoint_step", "a step, or best; by default the latest", checkpoint_step),
+        ],
     ),
     "plan": ("Print how a model would be spread over IPUs.", []),
     "compile": (
@@ -146,6 +159,7 @@ def make_parser() -> argparse.ArgumentParser:
             _add_switch(command, "TextPolicy.strict", "refuse text that would be cut or lost")
         if name in ("train", "finetune"):
             _add_switch(command, "TextPolicy.repair_vocabulary", "add the characters that the vocabulary lacks")
+            _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
         if name == "eval":
             _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         if name == "predict":

@@ -44,7 +44,7 @@ def is_in_cloud(path: Any) -> bool:
     return isinstance(path, (str, os.PathLike)) and os.fspath(path).startswith("gs:/")
 
 
-def released_model(path: Any, step: int = -1) -> Released | None:
+def released_model(path: Any, step: int | str = -1) -> Released | None:
     """None for a local path. Any other in the cloud is refused."""
     if not is_in_cloud(path):
         return None
@@ -55,7 +55,7 @@ def released_model(path: Any, step: int = -1) -> Released | None:
             "Copy it to this machine, as with `gcloud storage cp -r`, and give that path."
         )
     model = _MODELS[match[1]]
-    if int(match[2] or step) not in (-1, model.step):
+    if (int(match[2]) if match[2] else step) not in (-1, model.step):
         raise UserError(
             f"The hub's {model.repository} is step {model.step} of {_url(path)}, not step {match[2] or step}. "
             "Use that step, or copy the checkpoint to this machine and give its path."

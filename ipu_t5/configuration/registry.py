@@ -24,6 +24,7 @@ from ipu_t5.optimizers import OPTIMIZERS
 from ipu_t5.processes import under_torchrun
 from ipu_t5.torch_defaults import torch_defaults
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.validation import Validation
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -33,6 +34,7 @@ SETTINGS_CLASSES: tuple[type, ...] = (
     *(Objective, TextPolicy, TorchEstimator, DistributedEstimator, IPUEstimator, IPUConfig, *OPTIMIZERS.values()),
     *(schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay),
     schedules.LinearDecayRate,
+    Validation,
 )
 
 for _class in SETTINGS_CLASSES:

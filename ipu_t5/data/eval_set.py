@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
+import random
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -32,6 +34,18 @@ class EvalSet:
         self.examples = [to_example(features) for features in self._features]
         # seqio lists its wrappers of the plain functions last.
         self._metric_objects = task.metric_objs[: len(task.metric_objs) - len(task.metric_fns)]
+
+    def sample(self, count: int) -> EvalSet:
+        """At most `count` of the examples, in their order. It is the same choice every time."""
+        chosen = sorted(random.Random(_SEED).sample(range(len(self.examples)), min(count, len(self.examples))))
+        part = copy.copy(self)
+        part._features, part.examples = [self._features[i] for i in chosen], [self.examples[i] for i in chosen]
+        vars(part).pop("targets", None)
+        return part
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._task.metric_objs)
 
     @property
     def needs_scores(self) -> bool:

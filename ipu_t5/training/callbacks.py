@@ -23,6 +23,7 @@ class TrainingRun:
         step: The step that the weights are at.
         settings: The `Model`'s, as JSON values.
         stop_reason: Why it is stopping early, or None.
+        best_step: The step of the best validation so far, or None.
     """
 
     model_dir: Path
@@ -31,6 +32,7 @@ class TrainingRun:
     step: int
     settings: Mapping[str, Any] = field(default_factory=dict)
     stop_reason: str | None = None
+    best_step: int | None = None
 
     def stop(self, reason: str = "a callback asked for it") -> None:
         """Has the run save a checkpoint and return, without making another step."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence, Union
 
 from ipu_t5.checkpoints.run import RunFolder
+from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.data.grouping import Grouping
 from ipu_t5.deferred import defer, fill
+from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Estimator
+from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.inspection.audit import Auditor
 from ipu_t5.inspection.training_text import audit_training_text, repaired_vocabulary, with_rows_for
 from ipu_t5.loading import Start
@@ -27,6 +30,9 @@ from ipu_t5.training.loop import Record, run_loop
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.progress import MixtureReport, Progress
 from ipu_t5.training.saving import Saver, saved_trainer_state
+from ipu_t5.training.scorers import OpenScorers, task_scorers
+from ipu_t5.training.validation import Validation
+from ipu_t5.training.validator import Referee, Validator
 from ipu_t5.training.workload import T5Workload, VariableFilter
 
 if TYPE_CHECKING:
@@ -58,6 +64,8 @@ class TrainingJob:
     auditor: Auditor
     grouping: Grouping = False
     callbacks: Sequence[Callback] = ()
+    validation: Validation | None = None
+    open_scorers: OpenScorers = task_scorers
 
     def workload(self, network: T5) -> T5Workload:
         return T5Workload(network, self.objective, self.rows, self.variable_filter)
@@ -87,26 +95,55 @@ class TrainingJob:
         team, workload = self.estimator.team(), self.workload(start.network)
         self._check_processes(team, self.schedule(start.step, last_step))
         trainer_state = saved_trainer_state(start.resumed, start.network) if start.resumed else start.inherited
-        with closing(self._stream(tasks, start)) as stream:
+        referee = Referee(Standing.of(start.resumed.state()) if start.resumed else None)
+        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
+        audience = Audience(run, self.callbacks, team)
+        with ExitStack() as stack:
+            stream = stack.enter_context(closing(self._stream(tasks, start)))
             team.once(lambda: self._open(stream, tasks, start))
-            with closing(self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)) as trainer:
-                predictor = self.estimator.predictor(start.network, self.rows.lengths)
-                batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
-                max_length = self.rows.lengths.targets
-                run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
-                audience = Audience(run, self.callbacks, team)
-                saver = Saver(
-                    self.run, self.save_every, self.keep, start, trainer, stream, max_length, team, run, audience
+            trainer = self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)
+            stack.callback(trainer.close)
+            predictor = self.estimator.predictor(start.network, self.rows.lengths)
+            model = LoadedModel(start.step, predictor, start.vocabulary, self.rows.lengths, self.auditor)
+            validators = self._validators(tasks, start, model, referee, run, audience)
+            if verdict := referee.verdict(self.validation.patience if self.validation else None):
+                log.warning(
+                    f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
+                    "To go on, raise Validation's patience."
                 )
-                team.once(lambda: record.write(last_step))
-                hooks = [Progress(), audience, saver, MixtureReport(stream)]
-                history = run_loop(
-                    trainer, batches, self.schedule, start.step, last_step, hooks, lambda: run.stop_reason
-                )
+                return []
+            run.best_step = referee.standing.best_step if referee.standing else None
+            max_length = self.rows.lengths.targets
+            saver = Saver(
+                self.run, self.save_every, self.keep, start, trainer, stream, max_length, team, run, audience, referee
+            )
+            team.once(lambda: record.write(last_step))
+            batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
+            hooks = [Progress(), audience, *validators, saver, MixtureReport(stream)]
+            history = run_loop(trainer, batches, self.schedule, start.step, last_step, hooks, lambda: run.stop_reason)
         if run.stop_reason:
             log.info(f"Stopped at step {run.step}, which is saved, because {run.stop_reason}.")
         audience.raise_failure()
         return history
+
+    def _validators(
+        self, tasks: TaskSet, start: Start, model: LoadedModel, referee: Referee, run: TrainingRun, audience: Audience
+    ) -> list[Validator]:
+        """None or one. It reads its data now, so that a broken file shows before the first step."""
+        from ipu_t5.data.task_set import TaskSet
+
+        settings, team = self.validation, self.estimator.team()
+        if settings is None:
+            return []
+        try:
+            held_out = TaskSet(tasks.provider if settings.task is None else settings.task, settings.split)
+        except UserError as error:
+            raise UserError(
+                f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size."
+            ) from None
+        scorers = self.open_scorers(held_out, settings, model, start, self.rows.feature_lengths)
+        referee.aim(settings, scorers)
+        return [Validator(settings, settings.every or self.save_every, scorers, model, referee, team, run, audience)]
 
     def _check_processes(self, team: Team, first_rate: float) -> None:
         if team.size == 1 and torchrun_processes() > 1:

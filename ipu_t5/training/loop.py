@@ -23,6 +23,9 @@ class Hook:
     def on_steps(self, records: Sequence[Record]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
 
+    def on_stop(self, step: int) -> None:
+        """Follows the last step, whether or not that is the one planned, unless something has raised."""
+
     def on_exit(self) -> None:
         """Runs however the loop ends."""
 
@@ -54,6 +57,8 @@ def run_loop(
             history += records
             for hook in hooks:
                 hook.on_steps(records)
+        for hook in hooks:
+            hook.on_stop(step)
     finally:
         for hook in hooks:
             hook.on_exit()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Sequence
 
 from ipu_t5.checkpoints.attachments import write_attachments
@@ -19,6 +19,7 @@ from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
 from ipu_t5.training.loop import Hook, Record
+from ipu_t5.training.validator import Referee
 
 if TYPE_CHECKING:
     from ipu_t5.training.job import Stream
@@ -28,7 +29,7 @@ _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one chec
 
 @dataclass
 class Saver(Hook):
-    """Saves at the start of a new run, after each multiple of `every` steps, and wherever the run ends."""
+    """Saves at the start of a new run, at each multiple of `every`, at each new best, and where the run ends."""
 
     folder: RunFolder
     every: int
@@ -40,9 +41,10 @@ class Saver(Hook):
     team: Team
     run: TrainingRun
     audience: Audience
+    referee: Referee
 
     def on_start(self, step: int, last_step: int) -> None:
-        self._last_milestone = time.monotonic()
+        self._last_milestone, self._saved_step = time.monotonic(), step
         if not self.start.resumed:
             self._save(step)
             is_there = self.folder.latest() is not None
@@ -52,16 +54,17 @@ class Saver(Hook):
 
     def on_steps(self, records: Sequence[Record]) -> None:
         step = records[-1]["step"]
-        if (
-            step == self.run.last_step
-            or self.run.stop_reason
-            or any(record["step"] % self.every == 0 for record in records)
-        ):
+        if step == self.run.best_step or any(record["step"] % self.every == 0 for record in records):
+            self._save(step)
+
+    def on_stop(self, step: int) -> None:
+        if step != self._saved_step:
             self._save(step)
 
     def _save(self, step: int) -> None:
         trainer_state = self.trainer.state()
         self.team.once(lambda: self._write(step, trainer_state))
+        self._saved_step = step
         self.audience.saved(self.folder.at(step).folder)
 
     def _write(self, step: int, trainer_state: TrainerState) -> None:
@@ -74,6 +77,8 @@ class Saver(Hook):
             )
         milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {"origin": self.start.origin, "trainer": trainer_state.settings, "milestone": milestone}
+        if self.referee.standing:
+            state["validation"] = asdict(self.referee.standing)
         with self.folder.writing(step, state) as folder:
             write_network(folder, network, self.max_length)
             write_vocabulary(folder, self.start.vocabulary)

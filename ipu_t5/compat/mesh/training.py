@@ -13,7 +13,7 @@ from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
 from ipu_t5.checkpoints.mesh.architecture import disagreements
 from ipu_t5.checkpoints.mesh.bindings import Binding, Macro, statements
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
-from ipu_t5.checkpoints.run import Checkpoint
+from ipu_t5.checkpoints.run import Checkpoint, Step
 from ipu_t5.checkpoints.sources import architecture_of
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.files import SAVED_FILE
@@ -58,7 +58,7 @@ def train(
         write_scalars(folder, ((row["step"], {tag: row[tag] for tag in ("loss", "learning_rate")}) for row in history))
 
 
-def with_its_step(source: Any, step: int = -1) -> tuple[Any, int]:
+def with_its_step(source: Any, step: Step = -1) -> tuple[Any, int]:
     """A name for one checkpoint of a model, and that checkpoint's step."""
     if released := released_model(source, step):
         return released.repository, released.step

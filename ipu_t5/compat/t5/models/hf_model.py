@@ -16,7 +16,7 @@ from ipu_t5 import settings
 from ipu_t5.checkpoints import tokenizers, weights
 from ipu_t5.checkpoints.json_files import write_json
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.run import Checkpoint, RunFolder
+from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
 from ipu_t5.checkpoints.sources import Weights, architecture_of
 from ipu_t5.compat import live_model
 from ipu_t5.compat.lacking import module_getattr
@@ -88,7 +88,7 @@ class HfPyTorchModel:
     def get_latest_checkpoint_step(self, model_dir: PathLike | None = None) -> int | None:
         return max(self.get_all_checkpoint_steps(model_dir), default=None)
 
-    def load_checkpoint(self, step: int, model_dir: PathLike | None = None) -> None:
+    def load_checkpoint(self, step: Step, model_dir: PathLike | None = None) -> None:
         self._load(self._find(step, settings.local_path(model_dir or self._folder)))
 
     def load_latest_checkpoint(self) -> None:
@@ -142,7 +142,7 @@ class HfPyTorchModel:
         mixture_or_task_name: Any,
         finetune_steps: int,
         pretrained_model_dir: PathLike,
-        pretrained_checkpoint_step: int = -1,
+        pretrained_checkpoint_step: Step = -1,
         **train_kwargs: Any,
     ) -> None:
         self.load_checkpoint(pretrained_checkpoint_step, pretrained_model_dir)
@@ -226,14 +226,16 @@ class HfPyTorchModel:
             estimator=self._estimator,
         )
 
-    def _find(self, step: int, folder: Path) -> Checkpoint:
+    def _find(self, step: Step, folder: Path) -> Checkpoint:
+        if step == BEST:
+            return RunFolder(folder.absolute()).best()
         steps = self.get_all_checkpoint_steps(folder)
         step = steps[-1] if step == -1 and steps else step
         if step not in steps:
             raise NotFoundError(f"{folder} has no checkpoint at step {step}. Those that it has are at {steps}.")
         if (folder / f"model.ckpt-{step}").is_dir():
             return RunFolder(folder.absolute()).exactly(step)
-        return self._as_a_folder(folder.absolute() / f"model-{step}.checkpoint", step)
+        return self._as_a_folder(folder.absolute() / f"model-{step}.checkpoint", int(step))
 
     def _as_a_folder(self, state_dict: Path, step: int) -> Checkpoint:
         """One of the T5 library's files, with the model_spec's config and vocabulary beside a link to it."""

@@ -10,7 +10,7 @@ import gin
 from ipu_t5 import settings
 from ipu_t5.checkpoints.mesh.bindings import Binding
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
-from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder
+from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
 from ipu_t5.compat.lacking import module_getattr
 from ipu_t5.compat.mesh import live_gin, training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
@@ -101,7 +101,7 @@ class MtfModel:
         mixture_or_task_name: Any,
         finetune_steps: int,
         pretrained_model_dir: PathLike,
-        pretrained_checkpoint_step: int = -1,
+        pretrained_checkpoint_step: Step = -1,
         split: str = "train",
     ) -> None:
         settings.whole_number("finetune_steps", finetune_steps, minimum=0)
@@ -158,7 +158,7 @@ class MtfModel:
     def export(
         self,
         export_dir: PathLike | None = None,
-        checkpoint_step: int = -1,
+        checkpoint_step: Step = -1,
         beam_size: int = 1,
         temperature: float = 1.0,
         keep_top_k: int = -1,

@@ -1,0 +1,102 @@
+"""The settings for validating during training, and how they rank one result against another."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import statistics
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
+
+from ipu_t5.decoding import Decoding
+from ipu_t5.errors import UserError, did_you_mean
+from ipu_t5.evaluation.evaluate import check_rank_labels
+from ipu_t5.settings import instance_of, real_number, whole_number
+
+_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(errors?|ppl|nll|wer|cer|ter|mse|rmse|mae|distance)($|[\W_])")
+_NOT_METRICS = ("step", "task", "split")
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Measures the model as it trains, keeps its best checkpoint, and can stop it early.
+
+    Args:
+        every: Steps between validations. None means `save_checkpoints_steps`. The last step is validated too.
+        task: The Task or Mixture to validate on. None means the one being trained.
+        split: Its split.
+        max_examples: Uses a random sample of so many from each Task, the same one every time.
+        metric: What makes a checkpoint the best: "loss" or one of the Task's metrics. For a Mixture it is the mean
+            over the Tasks that have it, or with "<task>/<metric>" one Task's.
+        higher_is_better: None means True, unless the metric is named like a loss, an error or a perplexity.
+        patience: Stops after so many validations in a row without an improvement. None never stops.
+        min_delta: The least gain that counts as an improvement for `patience`. Any gain makes a new best checkpoint.
+        loss_only: Leaves out the Task's metrics, and so the time that decoding takes.
+        beam_size: As for `eval`.
+        max_length: Likewise.
+        rank_labels: Likewise.
+    """
+
+    every: int | None = None
+    task: Any = None
+    split: str = "validation"
+    max_examples: int | None = None
+    metric: str = "loss"
+    higher_is_better: bool | None = None
+    patience: int | None = None
+    min_delta: float = 0.0
+    loss_only: bool = False
+    beam_size: int = 1
+    max_length: int | None = None
+    rank_labels: bool | Sequence[str] = False
+
+    def __post_init__(self) -> None:
+        for name in ("every", "max_examples", "patience", "max_length"):
+            if getattr(self, name) is not None:
+                whole_number(f"Validation's {name}", getattr(self, name))
+        for name, example in (("split", "validation"), ("metric", "accuracy")):
+            if not isinstance(value := getattr(self, name), str) or not value:
+                raise UserError(f"Validation's {name} must be a name, such as {example!r}, not {value!r}.")
+        if self.higher_is_better is not None:
+            instance_of("Validation's higher_is_better", self.higher_is_better, bool)
+        real_number("Validation's min_delta", self.min_delta)
+        if instance_of("Validation's loss_only", self.loss_only, bool) and self.metric.rpartition("/")[2] != "loss":
+            raise UserError(f"With loss_only, there is no {self.metric!r} to choose by. Leave out one of the two.")
+        check_rank_labels(self.rank_labels)
+        self.decoding(1)  # Refuses a bad beam_size.
+
+    @property
+    def sign(self) -> int:
+        """A score times this is higher when it is better."""
+        if self.higher_is_better is None:
+            return -1 if _LOWER_IS_BETTER.search(self.metric.rpartition("/")[2].lower()) else 1
+        return 1 if self.higher_is_better else -1
+
+    def decoding(self, target_length: int) -> Decoding:
+        return Decoding(self.beam_size, max_length=self.max_length or target_length)
+
+    def score(self, results: Sequence[Mapping[str, Any]]) -> float | None:
+        """The value of `metric`, or None where it is undefined, as a correlation is for constant predictions."""
+        found: dict[str, list[float]] = {}
+        for result in results:
+            for name, value in measures(result).items():
+                found.setdefault(name, []).append(value)
+                found.setdefault(f"{result['task']}/{name}", []).append(value)
+        if self.metric not in found:
+            names = sorted({name for result in results for name in measures(result)})
+            raise UserError(
+                f"Validation's metric is {self.metric!r}, but the results have {names}. Choose one of those, and run "
+                f"it again to go on.{did_you_mean(self.metric, found)}"
+            )
+        values = found[self.metric]
+        return statistics.fmean(values) if all(map(math.isfinite, values)) else None
+
+
+def measures(result: Mapping[str, Any]) -> dict[str, float]:
+    """The loss and those metrics that are numbers. seqio's may also be text or images."""
+    return {
+        name: float(value)
+        for name, value in result.items()
+        if name not in _NOT_METRICS and isinstance(value, numbers.Real)
+    }
