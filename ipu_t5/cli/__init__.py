@@ -22,6 +22,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.evaluation.texts import as_json, as_line
 from ipu_t5.model import Model
 from ipu_t5.processes import is_first_process
+from ipu_t5.reports.page import write_report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,6 +56,10 @@ def _print(lines: Iterable[str]) -> None:
 def _run(arguments: argparse.Namespace) -> Iterable[str]:
     """Returns the lines for stdout."""
     command = arguments.command
+    if command == "report":
+        return (
+            [write_report([*arguments.runs, *arguments.model_dir], arguments.output_file)] if is_first_process() else []
+        )
     bind_users_settings(arguments)
     if command == "tasks":
         return task_lines()

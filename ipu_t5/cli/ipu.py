@@ -128,7 +128,7 @@ def _workload(network: T5) -> T5Workload:
 
 
 def _examples() -> list[Example]:
-    return [Example(*(np.array([*side.encode(), EOS_ID]) for side in (text, text[::-1]))) for text in _TEXTS]
+    return [Example(np.array([*text.encode(), EOS_ID]), np.array([*text[::-1].encode(), EOS_ID])) for text in _TEXTS]
 
 
 def _text(tokens: list[int]) -> str:

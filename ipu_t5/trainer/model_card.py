@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers.modelcard import TrainingSummary, parse_log_history
 
+from ipu_t5.reports.hyperparameters import Hyperparameters
+
 if TYPE_CHECKING:
     from ipu_t5.trainer.trainer import IPUTrainer
 
@@ -44,21 +46,21 @@ def _settings(trainer: IPUTrainer) -> dict[str, Any]:
     group, accumulation = optimizer.param_groups[0], config.gradient_accumulation_steps
     moments = f" with betas={group['betas']} and epsilon={group['eps']}".replace(", ", ",") if "betas" in group else ""
     own_schedule = trainer.given_scheduler
-    settings = {
-        "learning_rate": group.get("initial_lr", group["lr"]),
-        "train_batch_size": args.train_batch_size,
-        "eval_batch_size": args.eval_batch_size,
-        "seed": args.seed,
-        "distributed_type": "IPU" if trainer.ran_on_ipu else None,
-        "gradient_accumulation_steps": accumulation if accumulation > 1 else None,
-        "total_train_batch_size": args.train_batch_size * config.batch_size_factor(),
-        "total_eval_batch_size": args.eval_batch_size * config.batch_size_factor(for_inference=True),
-        "optimizer": type(optimizer).__name__ + moments,
-        "lr_scheduler_type": type(own_schedule).__name__ if own_schedule else args.to_dict()["lr_scheduler_type"],
-        "lr_scheduler_warmup_ratio": None if own_schedule else args.warmup_ratio or None,
-        "lr_scheduler_warmup_steps": None if own_schedule else args.warmup_steps or None,
-        **({"training_steps": args.max_steps} if args.max_steps > 0 else {"num_epochs": args.num_train_epochs}),
-        "training precision": "Mixed Precision" if trainer.mixed_precision else "Full Precision",
-        "label_smoothing_factor": args.label_smoothing_factor or None,
-    }
-    return {name: value for name, value in settings.items() if value is not None}
+    return Hyperparameters(
+        learning_rate=group.get("initial_lr", group["lr"]),
+        train_batch_size=args.train_batch_size,
+        eval_batch_size=args.eval_batch_size,
+        seed=args.seed,
+        distributed_type="IPU" if trainer.ran_on_ipu else None,
+        gradient_accumulation_steps=accumulation if accumulation > 1 else None,
+        total_train_batch_size=args.train_batch_size * config.batch_size_factor(),
+        total_eval_batch_size=args.eval_batch_size * config.batch_size_factor(for_inference=True),
+        optimizer=type(optimizer).__name__ + moments,
+        lr_scheduler_type=type(own_schedule).__name__ if own_schedule else args.to_dict()["lr_scheduler_type"],
+        lr_scheduler_warmup_ratio=None if own_schedule else args.warmup_ratio or None,
+        lr_scheduler_warmup_steps=None if own_schedule else args.warmup_steps or None,
+        training_steps=args.max_steps if args.max_steps > 0 else None,
+        num_epochs=None if args.max_steps > 0 else args.num_train_epochs,
+        training_precision="Mixed Precision" if trainer.mixed_precision else "Full Precision",
+        label_smoothing_factor=args.label_smoothing_factor or None,
+    ).listed()

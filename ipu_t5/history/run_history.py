@@ -1,0 +1,160 @@
+"""The logs in a run's folder. A trainer and any number of evaluators may write to them at once."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import time
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+from ipu_t5.history.events import EventFile, Scalars
+from ipu_t5.history.lines import Entry, StepLines
+
+METRICS_FILE = "metrics.jsonl"
+SETTINGS_FILE = "settings.jsonl"
+REVIEWS_FILE = "reviews.jsonl"
+_DESCRIPTION = ("settings", "origin", "data", "hyperparameters", "versions")
+_IDENTITY = ("kind", "step", "task", "split", "folder")
+_LOCK_FILE = ".history.lock"
+_LOCK_SECONDS = 60
+
+
+class History:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self._metrics, self._settings, self._reviews = (
+            StepLines(folder / name) for name in (METRICS_FILE, SETTINGS_FILE, REVIEWS_FILE)
+        )
+
+    def metrics(self) -> list[Entry]:
+        """Entries of the kinds "train", "validation" and "eval", in order of step."""
+        return sorted(self._metrics.read(_is_sound), key=lambda entry: entry["step"])
+
+    def settings(self) -> list[Entry]:
+        """An entry for each call to `train`. It describes the steps after its own, up to the next entry's."""
+        return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _DESCRIPTION))
+
+    def reviews(self) -> list[Entry]:
+        return self._reviews.read(lambda entry: {"task", "split", "folder", "examples", "worst"} <= entry.keys())
+
+    def rewind(self, step: int, is_new_run: bool) -> None:
+        """Forgets what came after `step`, which is about to be done again, and for a new run, any run before it."""
+
+        def is_stale(at: int, is_eval: bool) -> bool:
+            return at > step or (is_new_run and not (is_eval and at == step))  # An eval before training is a baseline.
+
+        with self._locked():
+            reviews = self.reviews()
+            for name in {review["folder"] for review in reviews if is_stale(review["step"], True)}:
+                if not Path(name).is_absolute() and ".." not in Path(name).parts:  # Outside, it may serve other runs.
+                    EventFile(self.folder / name).amend(lambda at, _: is_stale(at, True))
+            EventFile(self.folder).amend(lambda at, tag: is_stale(at, tag.startswith("eval/")))
+            self._metrics.drop(lambda entry: _is_sound(entry) and is_stale(entry["step"], entry["kind"] == "eval"))
+            self._settings.drop(lambda entry: is_new_run or entry["step"] >= step)
+            self._reviews.drop(lambda entry: is_stale(entry["step"], True))
+
+    def set_settings(self, step: int, description: Mapping[str, Any]) -> None:
+        with self._locked():
+            self._settings.drop(lambda entry: entry["step"] == step)
+            self._settings.append([{"step": step, "time": _now(), **description}])
+
+    def add(self, entries: Sequence[Entry], may_repeat: bool = False) -> None:
+        """Takes training and validation entries. Those that `may_repeat` earlier ones replace them."""
+        with self._locked():
+            self._add(entries, may_repeat, self.folder)
+
+    def add_eval(self, entry: Entry, review: Mapping[str, Any], summary_dir: Path) -> None:
+        """Replaces an earlier result whose prediction files this one has overwritten."""
+        inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
+        name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
+        entry = {**entry, "folder": name}
+        with self._locked():
+            # The review comes first, since `rewind` finds the folders by them.
+            self._reviews.drop(lambda other: _identity(other) == _identity(entry))
+            self._reviews.append([{**{key: entry[key] for key in _IDENTITY}, **review}])
+            self._add([entry], True, summary_dir)
+
+    def _add(self, entries: Sequence[Entry], may_repeat: bool, events_folder: Path) -> None:
+        if may_repeat:
+            identities = set(map(_identity, entries))
+            self._metrics.drop(lambda entry: _identity(entry) in identities)
+        self._metrics.append(entries)
+        add_events(events_folder, entries, may_repeat)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        from filelock import FileLock
+
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(NotImplementedError):  # Some network file systems have no locks.
+                stack.enter_context(FileLock(self.folder / _LOCK_FILE, timeout=_LOCK_SECONDS))
+            yield
+
+
+def training_entry(record: Mapping[str, Any]) -> Entry:
+    plain = {name: value if isinstance(value, str) else _number(value) for name, value in record.items()}
+    return {"kind": "train", **plain, "time": _now()}
+
+
+def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
+    """From what `eval` returns. Metrics that aren't numbers are left out, and undefined ones become None."""
+    values = {name: value for name, value in result.items() if name not in ("step", "task", *details)}
+    metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+    return {"kind": kind, "step": result["step"], "task": result["task"], "metrics": metrics, **details, "time": _now()}
+
+
+def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) -> None:
+    events, rows = EventFile(folder), list(map(_scalars, entries))
+    if may_repeat:
+        groups = {(entry["step"], _tag_group(entry)) for entry in entries}
+        events.amend(lambda step, tag: (step, "/".join(tag.split("/")[:2]) if _is_result(tag) else "") in groups, rows)
+    else:
+        events.append(rows)
+
+
+def _identity(entry: Entry) -> str:
+    return repr([entry.get(key) for key in _IDENTITY])
+
+
+def _tag_group(entry: Entry) -> str:
+    return "" if entry["kind"] == "train" else f"{entry['kind']}/{entry['task']}"
+
+
+def _is_result(tag: str) -> bool:
+    return tag.startswith(("validation/", "eval/"))
+
+
+def _scalars(entry: Entry) -> Scalars:
+    """Where the T5 library has a tag, it is used."""
+    if entry["kind"] == "train":
+        values = {name: entry[name] for name in ("loss", "learning_rate")}
+        values["tokens_per_second"] = entry["tokens"] / entry["seconds"] if entry["seconds"] else None
+        if "attribute" in entry:
+            values[f"loss/{entry['attribute']}"] = entry["loss"]
+    else:
+        values = {f"{_tag_group(entry)}/{name}": value for name, value in entry["metrics"].items()}
+    return entry["step"], {tag: value for tag, value in values.items() if value is not None}
+
+
+def _is_sound(entry: Entry) -> bool:
+    if entry.get("kind") == "train":
+        values = [entry.get(name, "") for name in ("loss", "learning_rate", "examples", "tokens", "seconds")]
+    elif entry.get("kind") in ("validation", "eval") and isinstance(entry.get("metrics"), dict):
+        values = [*entry["metrics"].values(), None if isinstance(entry.get("task"), str) else ""]
+    else:
+        return False
+    return all(value is None or isinstance(value, (int, float)) for value in values)
+
+
+def _number(value: Any) -> int | float | None:
+    """As strict JSON can hold it."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+
+
+def _now() -> float:
+    return round(time.time(), 3)

@@ -1,0 +1,109 @@
+"""A run's history, read for showing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Sequence
+
+from ipu_t5.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.history import History
+from ipu_t5.history.lines import Entry
+from ipu_t5.history.run_history import METRICS_FILE
+from ipu_t5.settings import PathLike, local_path
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    steps: Sequence[Entry]
+    results: Sequence[Entry]  # Of validation and of `eval`, in order of step.
+    calls: Sequence[Entry]  # A description of each call to `train`.
+    reviews: Sequence[Entry]
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> Run:
+        history = History(folder)
+        metrics = history.metrics()
+        steps = [entry for entry in metrics if entry["kind"] == "train"]
+        results = [entry for entry in metrics if entry["kind"] != "train"]
+        return cls(name, steps, results, history.settings(), history.reviews())
+
+    def until(self, step: int) -> Run:
+        """What led to the checkpoint of `step`."""
+        steps, results, reviews = (
+            [entry for entry in entries if entry["step"] <= step]
+            for entries in (self.steps, self.results, self.reviews)
+        )
+        return Run(self.name, steps, results, [call for call in self.calls if call["step"] < step], reviews)
+
+    def phases(self) -> list[Phase]:
+        """The stretches of steps that were made, with calls that only went on as before joined together."""
+        phases: list[Phase] = []
+        for call, following in zip(self.calls, [*self.calls[1:], None]):
+            end = following["step"] if following else float("inf")
+            steps = [entry for entry in self.steps if call["step"] < entry["step"] <= end]
+            if steps and phases and _essence(phases[-1].call) == _essence(call):
+                phases[-1] = Phase(call, [*phases[-1].steps, *steps])
+            elif steps:
+                phases.append(Phase(call, steps))
+        return phases
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    call: Entry
+    steps: Sequence[Entry]
+
+    @property
+    def span(self) -> str:
+        first, last = self.steps[0]["step"], self.steps[-1]["step"]
+        return f"Step {first}" if first == last else f"Steps {first} to {last}"
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """The learning rate is the highest that was used."""
+        rate = max(entry["learning_rate"] or 0.0 for entry in self.steps)
+        return {"learning_rate": rate, **self.call["hyperparameters"], "training_steps": len(self.steps)}
+
+
+def read_runs(model_dirs: PathLike | Sequence[PathLike]) -> list[Run]:
+    """Each is named by as much of its path as tells it from the others."""
+    given = model_dirs if isinstance(model_dirs, (list, tuple)) else [model_dirs]
+    paths = [local_path(getattr(each, "model_dir", each)) for each in given]
+    if not paths:
+        raise UserError("There are no runs to show. Give one run's folder, or several.")
+    folders = list(dict.fromkeys(Path(os.path.normpath(path.absolute())) for path in paths))
+    depth = next(n for n in range(1, 4096) if len({folder.parts[-n:] for folder in folders}) == len(folders))
+    runs = [Run.read(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]
+    for folder, run in zip(folders, runs):
+        if not run.steps and not run.results:
+            raise NotFoundError(_nothing_recorded(folder))
+    return runs
+
+
+def decoding_of(result: Entry) -> str:
+    """How an evaluation's outputs were made, in a few words."""
+    options = result.get("decoding")
+    if not isinstance(options, dict):
+        return ""
+    if options.get("rank_labels"):
+        return "ranked labels"
+    return ", ".join(f"{name} {value}" for name, value in options.items() if name != "max_length") or "greedy"
+
+
+def _essence(call: Entry) -> list[Any]:
+    shaping = {name: value for name, value in call["settings"].items() if name not in _BOOKKEEPING}
+    return [shaping, call["data"], call["hyperparameters"], call.get("device")]
+
+
+_BOOKKEEPING = ("model_dir", "save_checkpoints_steps", "keep_checkpoint_max", "validation", "estimator")
+
+
+def _nothing_recorded(folder: Path) -> str:
+    if not folder.exists():
+        hint = did_you_mean(folder.name, (entry.name for entry in folder.parent.glob("*")))
+        return f"There is no run at {folder}.{hint or ' Check the path, or train first.'}"
+    if inner := sorted(path.parent.name for path in folder.glob(f"*/{METRICS_FILE}")):
+        return f"{folder} holds runs, but isn't one. Name them, as in {folder / inner[0]} or {folder / '*'}."
+    return f"{folder} has nothing in {METRICS_FILE}. Give a run's folder, in which a model was trained or evaluated."
