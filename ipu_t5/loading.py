@@ -96,7 +96,8 @@ class Loader:
         with _LOADING:
             if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
-                self._networks[key] = sources.network_of(source, dropout_rate, self._seed, self._defer)
+                base = None if isinstance(self.model_spec, Architecture) else self.model_spec
+                self._networks[key] = sources.network_of(source, dropout_rate, self._seed, self._defer, base)
             return self._networks[key]
 
     def vocabulary(self, source: Weights, of_task: TaskVocabulary = lambda: None) -> Vocabulary:
@@ -104,7 +105,7 @@ class Loader:
         key = identity_of(source)
         if key in self._vocabularies:
             return self._vocabularies[key]
-        own = tokenizers.read_vocabulary(source.folder) if isinstance(source, Checkpoint) else None
+        own = tokenizers.read_vocabulary(sources.vocabulary_folder(source)) if isinstance(source, Checkpoint) else None
         given = self._read_given_vocabulary()
         if given and own and not given.agrees_with(own):
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
@@ -161,8 +162,12 @@ class Loader:
         given = None if initial is None else locate.locate_checkpoint(initial)
         base = given if given and spec is None else self._spec_weights(spec or hub.T5_SMALL)
         vocabulary = self.vocabulary(given if given and tokenizers.has_vocabulary(given.folder) else base, of_task)
+        if given and weights.is_adapter(given.folder):
+            wanted = architecture_of(base).with_dropout(dropout_rate)
+            if wanted == architecture_of(given).with_dropout(wanted.dropout_rate):  # So the adapter can train on.
+                base, dropout_rate = given, wanted.dropout_rate
         network = self._take(base, dropout_rate)
-        if given and spec is not None:
+        if given and base is not given:
             sources.overlay(network, given)
         _check_fit(vocabulary, network.architecture)
         inherited = _inherited(given) if isinstance(given, MeshCheckpoint) and initial_step else None

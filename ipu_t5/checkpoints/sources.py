@@ -1,20 +1,24 @@
-"""What a model's weights can come from: a folder in Transformers' format, a Mesh checkpoint, or chance."""
+"""What a model's weights can come from: a Transformers folder, an adapter, a Mesh checkpoint, or chance."""
 
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Mapping, Union
 
 from torch import Tensor
 
-from ipu_t5.checkpoints import tokenizers, weights
+from ipu_t5.checkpoints import adapters, peft_format, tokenizers, weights
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
 from ipu_t5.checkpoints.run import Checkpoint
+from ipu_t5.deferred import value_of
 from ipu_t5.errors import UserError
 from ipu_t5.messages import log
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.t5 import T5
 from ipu_t5.seeds import derive_seed
+from ipu_t5.settings import PathLike
 
 Weights = Union[Checkpoint, Architecture]  # An architecture stands for its random initial weights.
 
@@ -30,17 +34,39 @@ def identity_of(source: Weights) -> Any:
 def architecture_of(source: Weights) -> Architecture:
     if isinstance(source, Architecture):
         return source
-    return source.architecture() if isinstance(source, MeshCheckpoint) else weights.read_architecture(source.folder)
+    if isinstance(source, MeshCheckpoint):
+        return source.architecture()
+    return weights.read_architecture(_base_if_peft(source).folder)
 
 
-def network_of(source: Weights, dropout_rate: float | None, seed: int, defer: bool = False) -> T5:
-    """With `defer`, weights may be fetched later, for an estimator that can't hold them all. Mesh's never are."""
+def vocabulary_folder(source: Checkpoint) -> Path:
+    """PEFT doesn't save a tokenizer with an adapter."""
+    return source.folder if tokenizers.has_vocabulary(source.folder) else _base_if_peft(source).folder
+
+
+def network_of(
+    source: Weights, dropout_rate: float | None, seed: int, defer: bool = False, base: PathLike | None = None
+) -> T5:
+    """With `defer`, weights may be fetched later, for an estimator that can't hold them all. Mesh's never are.
+
+    `base` is a second place to look for the weights that an adapter belongs to.
+    """
     if isinstance(source, Architecture):
         return weights.random_network(source.with_dropout(dropout_rate), derive_seed(seed, "weights"), defer)
     if isinstance(source, MeshCheckpoint):
         return source.network(dropout_rate)
     source.state()  # Refuses a kind or format that this release doesn't know.
+    if weights.is_peft(source.folder):
+        return peft_format.read_peft_adapter(source.folder, dropout_rate, defer)
+    if weights.is_adapter(source.folder):
+        return adapters.read_adapter(source.folder, dropout_rate, defer, base)
     return weights.read_network(source.folder, dropout_rate, defer)
+
+
+def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:
+    """All that training changes: with LoRA, just the adapters."""
+    write = adapters.write_adapter if network.lora else weights.write_network
+    write(checkpoint, network, max_length)
 
 
 def overlay(network: T5, checkpoint: Checkpoint) -> None:
@@ -63,7 +89,14 @@ def refuse_another_size(checkpoint: Checkpoint, wanted: Architecture) -> None:
         )
 
 
+def _base_if_peft(source: Checkpoint) -> Checkpoint:
+    return peft_format.base_checkpoint(source.folder) if weights.is_peft(source.folder) else source
+
+
 def _tensors(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     if isinstance(checkpoint, MeshCheckpoint):
         return checkpoint.tensors()
+    if weights.is_adapter(checkpoint.folder):
+        network = merged(network_of(checkpoint, None, seed=0, defer=True))
+        return {name: value_of(parameter) for name, parameter in network.named_parameters()}
     return weights.read_weights(checkpoint.folder)[1]

@@ -19,18 +19,20 @@ from ipu_t5.batch import EOS_ID, PAD_ID
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.deferred import hollow_copy, redirect, value_of
 from ipu_t5.errors import NotFoundError, UserError, first_line
-from ipu_t5.network.architecture import KINDS, PLAIN, Architecture
+from ipu_t5.network.adapters import merged
+from ipu_t5.network.architecture import KINDS, LORA, PLAIN, Architecture
 from ipu_t5.network.t5 import T5
 
 CONFIG_FILE = "config.json"
+PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Transformers' T5 classes load any model.safetensors, whatever the config says, and make up the weights that it lacks.
-_FILE_OF_KIND = {kind: f"{kind}.safetensors" for kind in KINDS if kind != PLAIN}
+FILE_OF_KIND = {kind: f"{kind}.safetensors" for kind in KINDS if kind != PLAIN}
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-    *_FILE_OF_KIND.values(),
+    *FILE_OF_KIND.values(),
 )
 
 _EMBEDDING, _HEAD = "shared.weight", "lm_head.weight"
@@ -49,8 +51,17 @@ def kind_of(folder: Path) -> str:
     return declared if declared in KINDS else PLAIN
 
 
+def is_peft(folder: Path) -> bool:
+    return (folder / PEFT_CONFIG_FILE).is_file() and not (folder / CONFIG_FILE).is_file()
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds only an addition to another model's weights, in our format or in PEFT's."""
+    return is_peft(folder) or kind_of(folder) == LORA
+
+
 def weight_file(folder: Path) -> Path:
-    own = _FILE_OF_KIND.get(kind_of(folder))
+    own = PEFT_WEIGHTS_FILE if is_peft(folder) else FILE_OF_KIND.get(kind_of(folder))
     names = [own] if own else WEIGHT_FILES
     for name in names:
         if (folder / name).is_file():
@@ -185,12 +196,13 @@ def _draw(layer: Any, name: str, state: Tensor, advance: bool = False) -> Tensor
 
 
 def write_network(folder: Path, network: T5, max_length: int) -> None:
+    """Writes whole weights, with any adapters merged into them."""
     architecture = network.architecture
-    tensors: dict[str, Tensor] = dict(network.named_parameters())
+    tensors: dict[str, Tensor] = dict(merged(network).named_parameters())
     if architecture.tie_word_embeddings and not architecture.scale_decoder_outputs:
         table = tensors[_EMBEDDING]  # Transformers 4 can't tie a head without scaling it.
         tensors[_HEAD] = table if table.is_meta else table.detach().clone()
-    write_tensors(folder / _FILE_OF_KIND.get(architecture.kind, WEIGHT_FILES[0]), tensors)
+    write_tensors(folder / FILE_OF_KIND.get(architecture.kind, WEIGHT_FILES[0]), tensors)
     write_json(folder / CONFIG_FILE, architecture.to_config())
     special_ids = {"decoder_start_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     # Transformers counts the start token, and would otherwise stop at 20.

@@ -17,8 +17,8 @@ _SIZES = (
 )
 _CHANGES = ("cut_cross_attention", "attribute_embeddings")  # With any of these on, it is no longer Transformers' T5.
 
-PLAIN, CAE = "t5", "cae_t5"
-KINDS = (PLAIN, CAE)
+PLAIN, CAE, LORA = "t5", "cae_t5", "lora_t5"
+KINDS = (PLAIN, CAE, LORA)  # Of saved models. The last holds only adapters, for either of the others.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Architecture:
 
     @property
     def kind(self) -> str:
-        """One of `KINDS`. Transformers can compute only the plain one."""
+        """`PLAIN`, which Transformers can compute, or `CAE`."""
         return CAE if any(getattr(self, name) for name in _CHANGES) else PLAIN
 
     @property
@@ -103,12 +103,13 @@ class Architecture:
         given = {field.name: config[field.name] for field in dataclasses.fields(cls) if field.name in config}
         return cls(**{**given, "model_type": model_type, "tie_word_embeddings": tied, "scale_decoder_outputs": tied})
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self, kind: str | None = None) -> dict[str, Any]:
+        kind = kind or self.kind
         # A `model_type` that Transformers doesn't know keeps it from taking a changed network for a T5.
         identity: dict[str, Any] = (
             {"architectures": [_CLASS_NAMES[self.model_type]]}
-            if self.kind == PLAIN
-            else {"model_type": self.kind, "variant_of": self.model_type}
+            if kind == PLAIN
+            else {"model_type": kind, "variant_of": self.model_type}
         )
         return {
             **self.settings(),

@@ -145,7 +145,7 @@ class Unprojected:
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         queries = attention.queries(x)  # [tokens, heads, d_kv]
-        to_keys, to_values = (p.weight.unflatten(0, queries.shape[1:]) for p in (attention.k, attention.v))
+        to_keys, to_values = (p.matrix().unflatten(0, queries.shape[1:]) for p in (attention.k, attention.v))
         wide = torch.einsum("thk,hkm->thm", queries, to_keys)
         mixed = []
         for block, memory, mask in zip(self._decoder.to_blocks(wide), self._memories, self._masks):

@@ -42,7 +42,7 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # A frozen weight needs no input kept.
         return onednn_linear(x, weight)
 
     @staticmethod
@@ -84,10 +84,10 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, scale = ctx.saved_tensors
+        (x, weight, scale), wanted = ctx.saved_tensors, [True, ctx.needs_input_grad[1], False]
         # LayerNorm's fused kernel, given a mean of 0, differs in one way: it centres the gradient. That is added back.
         of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+            gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
         return of_x.add_((gradient @ weight)[:, None] * scale, alpha=1 / len(weight)), of_weight, None
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ipu_t5 import versions
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.kernels import linear, rms_norm
+from ipu_t5.network.lora import LowRank
 from ipu_t5.network.sparse import Firing, SparseFeedForward
 
 Dropout = Callable[[Tensor], Tensor]
@@ -26,6 +27,7 @@ class Projection(nn.Module):
     def __init__(self, d_in: int, d_out: int, std: float | None = None):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(d_out, d_in))
+        self.lora: LowRank | None = None
         self._std = std
 
     def initialize(self) -> None:
@@ -36,7 +38,16 @@ class Projection(nn.Module):
             nn.init.trunc_normal_(self.weight, std=std, a=-2 * std, b=2 * std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight)
+        return linear(x, self.weight) if self.lora is None else linear(x, self.weight) + self.lora(x)
+
+    @property
+    def has_matrix(self) -> bool:
+        """False while an adapter's dropout makes it treat each token differently."""
+        return self.lora is None or not self.lora.drops
+
+    def matrix(self) -> Tensor:
+        """The whole map, [d_out, d_in]. Fast paths read this, since `weight` leaves out an adapter."""
+        return self.weight if self.lora is None else self.weight + self.lora.B @ (self.lora.A * self.lora.scale)
 
 
 class OutputProjection(Projection):
@@ -111,7 +122,7 @@ class FeedForward(nn.Module):
             if self.wo_by_neuron is not None:
                 return firing.by_token.times(firing.values, self.wo_by_neuron)
             keep = firing.pick(dropout(x.new_ones(()).expand(hidden.shape)))
-            return SparseFeedForward.apply(x, self.wi.weight, self.wo.weight, firing, keep)
+            return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), firing, keep)
         if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
             hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.
         hidden = self._activation(hidden) * self.wi_1(x) if self._gated else self._activation(hidden)
@@ -127,4 +138,6 @@ class FeedForward(nn.Module):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
             return False
-        return self.wo_by_neuron is not None or len(hidden) >= _TOKENS_TO_TRANSPOSE
+        if self.wo_by_neuron is not None:
+            return True
+        return len(hidden) >= _TOKENS_TO_TRANSPOSE and self.wi.has_matrix and self.wo.has_matrix

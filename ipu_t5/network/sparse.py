@@ -85,7 +85,7 @@ class SparseFeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, wi: Tensor, wo: Tensor, firing: Firing, keep: Tensor) -> Tensor:
         ctx.firing = firing
-        ctx.save_for_backward(x, wi, wo, keep)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, wi, wo, keep)
         return firing.by_token.times(firing.values * keep, wo.t().contiguous())
 
     @staticmethod
@@ -93,9 +93,12 @@ class SparseFeedForward(torch.autograd.Function):
         (x, wi, wo, keep), firing, gradient = ctx.saved_tensors, ctx.firing, gradient.contiguous()
         for_x, for_wi, for_wo = ctx.needs_input_grad[:3]
         of_values = firing.by_token.dots(gradient, wo.t().contiguous()).mul_(keep)
+        of_x = firing.by_token.times(of_values, wi) if for_x else None
+        if not (for_wi or for_wo):
+            return of_x, None, None, None, None
         by_neuron, order = firing.by_neuron()
         return (
-            firing.by_token.times(of_values, wi) if for_x else None,
+            of_x,
             by_neuron.times(of_values[order], x.contiguous()) if for_wi else None,
             by_neuron.times((firing.values * keep)[order], gradient).t().contiguous() if for_wo else None,
             None,

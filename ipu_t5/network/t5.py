@@ -13,6 +13,7 @@ from ipu_t5.network.attention import Attention, PositionBias, SameExample, Sight
 from ipu_t5.network.conditioning import AttributeEmbedding, Bottleneck, Conditions, summaries
 from ipu_t5.network.layers import Dropout, Embedding, FeedForward, Projection, RMSNorm
 from ipu_t5.network.layouts import Flat, Layout
+from ipu_t5.network.lora import Base, LoRA
 
 
 def no_dropout(x: Tensor) -> Tensor:
@@ -124,6 +125,8 @@ class T5(nn.Module):
         self.lm_head = Projection(architecture.d_model, architecture.vocab_size)
         if architecture.tie_word_embeddings:
             self.lm_head.weight = self.shared.weight
+        self.lora: LoRA | None = None  # With adapters: their settings, and what they are added to.
+        self.base: Base | None = None
 
     @classmethod
     def random(cls, architecture: Architecture, seed: int) -> T5:
@@ -136,6 +139,14 @@ class T5(nn.Module):
                 if (initialize := getattr(module, "initialize", None)) and not is_tied_head:
                     initialize()
         return network
+
+    def share_weights(self, other: T5) -> T5:
+        """Takes the very parameters of `other`, where their names agree."""
+        parameters = dict(other.named_parameters(remove_duplicate=False))
+        for name in dict(self.named_parameters(remove_duplicate=False)).keys() & parameters.keys():
+            owner, _, leaf = name.rpartition(".")
+            setattr(self.get_submodule(owner), leaf, parameters[name])
+        return self.train(other.training)
 
     @property
     def cut_points(self) -> list[str]:
@@ -185,6 +196,7 @@ class T5(nn.Module):
         is_for_labels = (
             isinstance(encoder, Flat)
             and isinstance(decoder, Flat)
+            and not (self.training and self.lora and self.lora.dropout)  # It needs each projection as one matrix.
             and Unprojected.pays(self.architecture, zip(encoder.lengths, decoder.lengths))
         )
         return (Unprojected if is_for_labels else SameExample.across)(decoder, encoder, memory)

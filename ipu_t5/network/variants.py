@@ -7,9 +7,9 @@ import dataclasses
 import torch
 from torch import nn
 
-from ipu_t5.deferred import defer, is_hollow, value_of
+from ipu_t5.deferred import value_of
 from ipu_t5.errors import UserError
-from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.adapters import merged, placed_like
 from ipu_t5.network.t5 import T5
 
 # Of a token embedding's size. The source is heard from the first step, and the decoder can still read its tokens.
@@ -32,7 +32,7 @@ def with_changes(
     if new == old:
         return network
 
-    changed, token_size = sharing_weights(network, new), _size(network.shared.weight)
+    changed, token_size = T5(new).share_weights(merged(network)), _size(network.shared.weight)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         for stack in (changed.encoder, changed.decoder):
@@ -42,24 +42,6 @@ def with_changes(
                 # In t5-small, embeddings are a hundred times the size of the encoder's output.
                 stack.bottleneck.initialize(_SUMMARY_SIZE * token_size / _size(network.encoder.final_layer_norm.weight))
     return placed_like(changed, network)
-
-
-def sharing_weights(network: T5, architecture: Architecture) -> T5:
-    """A network that has the very parameters of `network` where their names agree. Its others are empty."""
-    other, parameters = T5(architecture), dict(network.named_parameters(remove_duplicate=False))
-    for name, _ in list(other.named_parameters(remove_duplicate=False)):
-        if name in parameters:
-            owner, _, leaf = name.rpartition(".")
-            setattr(other.get_submodule(owner), leaf, parameters[name])
-    return other.train(network.training)
-
-
-def placed_like(network: T5, original: T5) -> T5:
-    """Puts the parameters that are new where those of `original` are."""
-    if is_hollow(original):
-        defer(network)
-        return network
-    return network.to(original.shared.weight.device)
 
 
 def _size(parameter: nn.Parameter) -> float:

@@ -10,6 +10,7 @@ from torch import nn
 from ipu_t5.batch import Batch, Example
 from ipu_t5.errors import UserError
 from ipu_t5.losses import SummedLoss
+from ipu_t5.network.adapters import tunable
 from ipu_t5.network.features import Features, fixed_row_features, flat_features
 from ipu_t5.network.memory import runs_within, training_bytes
 from ipu_t5.network.outline import Outline, outline_of
@@ -29,9 +30,14 @@ class T5Workload:
         self._rows_per_row = whole_number("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
         self._attributes = network.architecture.attribute_embeddings
 
-        is_trained = as_predicate(variable_filter)
+        is_trained, candidates = as_predicate(variable_filter), tunable(network)
         for name, parameter in network.named_parameters():
-            parameter.requires_grad_(bool(is_trained(name)))
+            parameter.requires_grad_(name in candidates and bool(is_trained(name)))
+        if not self.trained_parameters() and network.lora:
+            raise UserError(
+                f"variable_filter {variable_filter!r} matches no parameter of the adapters, and LoRA trains no others. "
+                f"Their names are like {next(iter(candidates))!r}."
+            )
         if not self.trained_parameters():
             raise UserError(
                 f"variable_filter {variable_filter!r} matches no parameter. Names are those of Transformers, such as "

@@ -19,6 +19,7 @@ from ipu_t5.estimators.ipu.plan import Plan
 from ipu_t5.estimators.ipu.stepper import Stepper
 from ipu_t5.estimators.ipu.trainer import free_ipus
 from ipu_t5.messages import log
+from ipu_t5.network.adapters import base_of, merged
 from ipu_t5.network.features import fixed_row_features
 from ipu_t5.network.fixed_cache import DecoderStep
 from ipu_t5.network.t5 import T5
@@ -47,19 +48,22 @@ class Compiled:
 
 
 class Programs:
-    """The programs for one architecture and pair of lengths. Each is compiled once, and serves any weights."""
+    """The programs for one architecture and pair of lengths. Each is compiled once, and serves any weights.
+
+    Adapters are merged on the host, and so cost the device nothing.
+    """
 
     def __init__(
         self, network: T5, lengths: Lengths, dtype: torch.dtype, backend: Backend, plan: Callable[[int], Plan]
     ):
         self.lengths, self.attributes = lengths, network.architecture.attribute_embeddings
-        self._network = graphs.device_copy(network, dtype).eval().requires_grad_(False)
+        self._network = graphs.device_copy(base_of(network), dtype).eval().requires_grad_(False)
         self._dtype, self._backend, self._plan_for_beams = dtype, backend, plan
         self._compiled: dict[Any, Compiled] = {}
 
     def load(self, network: T5) -> None:
         free_ipus()  # First, since a trainer may hold newer weights than its network does.
-        self._network.load_state_dict(network.state_dict())
+        self._network.load_state_dict(merged(network).state_dict())
 
     def scorer(self) -> Compiled:
         if "scoring" not in self._compiled:

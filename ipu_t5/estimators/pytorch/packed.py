@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5 import versions
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.attention import Attention
 from ipu_t5.network.kernels import onednn_linear
 from ipu_t5.network.layers import FeedForward, Projection
@@ -40,7 +41,7 @@ def packed(network: T5, precision: str) -> T5 | None:
     with _LOCK:
         if network not in _COPIES or _COPIES[network].stamp != stamp:
             forget_copies(network)
-            _COPIES[network] = _Copy(_pack(network, precision), stamp)
+            _COPIES[network] = _Copy(_pack(merged(network), precision), stamp)
         return _COPIES[network].network
 
 
@@ -87,6 +88,9 @@ class _Packed(nn.Module):
         if self._product is None:
             self._product = self._product_with(torch.cat(self._weights) if self._weights[1:] else self.weight)
         return self._product(x)
+
+    def matrix(self) -> Tensor:
+        return self.weight
 
 
 def _float32_product(weight: Tensor) -> Product:

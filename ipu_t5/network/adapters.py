@@ -1,0 +1,110 @@
+"""Putting LoRA's adapters on a network, and folding them into its weights. The network given is never changed."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.deferred import Fetch, defer, is_hollow, redirect, value_of
+from ipu_t5.network.layers import Projection
+from ipu_t5.network.lora import LoRA, LowRank
+from ipu_t5.network.t5 import T5
+
+
+def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
+    """A network that computes the same, and shares the weights that it keeps.
+
+    Adapters of this shape are kept. Any others are merged, and new ones start.
+    """
+    if lora is None:
+        return merged(network)
+    if network.lora == lora:
+        return network
+    is_kept = has_shape_of(network, lora)
+    source = network if is_kept else merged(network)
+    adapted, generator = T5(network.architecture), torch.Generator().manual_seed(seed)
+    for adapter in attach(adapted, lora):
+        adapter.start(generator)
+    adapted.share_weights(source)
+    adapted.base = source.base
+    return placed_like(adapted, network)
+
+
+def attach(network: T5, lora: LoRA) -> list[LowRank]:
+    """Adds empty adapters, in place."""
+    projections, adapters = _projections(network), []
+    for name in lora.choose(list(projections)):
+        d_out, d_in = projections[name].weight.shape
+        projections[name].lora = adapter = LowRank(d_in, d_out, lora)
+        adapters.append(adapter)
+    network.lora = lora
+    return adapters
+
+
+def has_shape_of(network: T5, lora: LoRA) -> bool:
+    """Whether its adapters differ from these in dropout at most."""
+    own, names = network.lora, projection_names(network)
+    return own is not None and (own.rank, own.alpha, own.choose(names)) == (lora.rank, lora.alpha, lora.choose(names))
+
+
+def projection_names(network: T5) -> list[str]:
+    """Of those that can have an adapter."""
+    return list(_projections(network))
+
+
+def adapted_names(network: T5) -> list[str]:
+    return [name for name, projection in _projections(network).items() if projection.lora is not None]
+
+
+def tunable(network: T5) -> dict[str, nn.Parameter]:
+    """The parameters that training may change. With LoRA, CAE-T5's are among them, since they start untrained."""
+    if network.lora is None:
+        return dict(network.named_parameters())
+    adapters = [module for module in network.modules() if isinstance(module, LowRank)]
+    modules = [*adapters, *network.encoder.entrance, *network.decoder.entrance]
+    own = {parameter for module in modules for parameter in module.parameters()}
+    return {name: parameter for name, parameter in network.named_parameters() if parameter in own}
+
+
+def base_of(network: T5) -> T5:
+    """The network without its adapters."""
+    return T5(network.architecture).share_weights(network)
+
+
+def merged(network: T5) -> T5:
+    """A network with no adapters that computes the same. Only the adapted matrices take new memory."""
+    if network.lora is None:
+        return network
+    plain, projections = base_of(network), _projections(network)
+    for name in adapted_names(network):
+        weight, add_up = projections[name].weight, _adding_up(projections[name])
+        parameter = nn.Parameter(torch.empty_like(weight) if weight.is_meta else add_up())
+        if parameter.is_meta:
+            redirect(parameter, add_up)
+        plain.get_submodule(name).weight = parameter
+    return plain
+
+
+def placed_like(network: T5, original: T5) -> T5:
+    """Puts the parameters that are new where those of `original` are."""
+    if is_hollow(original):
+        defer(network)
+        return network
+    return network.to(original.shared.weight.device)
+
+
+def _adding_up(projection: Projection) -> Fetch:
+    adapter = projection.lora
+    assert adapter is not None
+
+    def add_up() -> Tensor:
+        weight, left, right = (value_of(tensor).float() for tensor in (projection.weight, adapter.B, adapter.A))
+        return torch.addmm(weight, left.to(weight.device), right.to(weight.device), alpha=adapter.scale)
+
+    return add_up
+
+
+def _projections(network: T5) -> dict[str, Projection]:
+    """Not the head, which is often the embedding table too."""
+    modules = network.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Projection) and name != "lm_head"}
