@@ -56,13 +56,14 @@ class TokenLoss(nn.Module):
         encoder_attributes: Tensor | None = None,
         decoder_attributes: Tensor | None = None,
     ) -> Tensor:
-        layouts: tuple[Layout, Layout]
+        encoder: Layout
+        decoder: Layout
         if encoder_segment_ids is None or decoder_segment_ids is None:
-            layouts = flat_layouts(lengths, encoder_input_tokens.device)
+            encoder, decoder = flat_layouts(lengths, encoder_input_tokens.device)
         else:
-            layouts = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
+            encoder, decoder = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
         hidden = self.network.hidden(
-            encoder_input_tokens, decoder_input_tokens, *layouts, encoder_attributes, decoder_attributes
+            encoder_input_tokens, decoder_input_tokens, encoder, decoder, encoder_attributes, decoder_attributes
         )
         return self._finish(hidden, decoder_target_tokens, decoder_loss_weights)
 

@@ -33,14 +33,19 @@ _UNDERSTOOD = {
 _REMEDY = "Merge it with PEFT's merge_and_unload, and give the folder that you save."
 
 
-def write_peft_adapter(folder: Path, network: T5, checkpoint: Path) -> None:
-    """Writes `FILES`. `network` has been read from `checkpoint`."""
-    lora, base = network.lora, network.base
-    if lora is None or base is None:
+def peft_base(network: T5, source: object) -> str:
+    """Where PEFT will find the base of a `network` that was read from `source`. Refuses one that PEFT can't run."""
+    if network.base is None or not isinstance(source, Checkpoint):
         raise UserError("This model has no adapter to export. Leave out adapter, or train with lora=ipu_t5.LoRA().")
     if network.architecture.kind != PLAIN:
         raise UserError("PEFT can't run CAE-T5's changes to the network. Leave out adapter, to export it merged.")
-    place = base.name or str(adapters.kept_copy(checkpoint, base))
+    return network.base.name or str(adapters.kept_copy(source.folder, network.base))
+
+
+def write_peft_adapter(folder: Path, network: T5, place: str, max_length: int) -> None:
+    """Writes `FILES`, and the defaults for decoding. `place` is the `peft_base`."""
+    lora, base = network.lora, network.base
+    assert lora and base
     if not locate.hub_name(place):
         log.info(f"The adapter's base is {place}, a folder on this machine. Whoever uses the adapter needs it too.")
     tensors = {
@@ -55,6 +60,7 @@ def write_peft_adapter(folder: Path, network: T5, checkpoint: Path) -> None:
     weights.write_tensors(folder / PEFT_WEIGHTS_FILE, tensors)
     write_json(folder / PEFT_CONFIG_FILE, config)
     write_json(folder / _FINGERPRINT_FILE, base.fingerprint)
+    weights.write_generation_config(folder, max_length)
 
 
 def base_checkpoint(folder: Path) -> Checkpoint:

@@ -204,6 +204,10 @@ def write_network(folder: Path, network: T5, max_length: int) -> None:
         tensors[_HEAD] = table if table.is_meta else table.detach().clone()
     write_tensors(folder / FILE_OF_KIND.get(architecture.kind, WEIGHT_FILES[0]), tensors)
     write_json(folder / CONFIG_FILE, architecture.to_config())
+    write_generation_config(folder, max_length)
+
+
+def write_generation_config(folder: Path, max_length: int) -> None:
     special_ids = {"decoder_start_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     # Transformers counts the start token, and would otherwise stop at 20.
     write_json(folder / "generation_config.json", {**special_ids, "max_length": max_length + 1})

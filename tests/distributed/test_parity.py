@@ -5,6 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ipu_t5
+from ipu_t5.network.lora import LoRA
 from tests.distributed.cases import CAE, TIED, UNTIED, Case
 from tests.distributed.launch import launch, needs_new_torch, results
 
@@ -21,6 +22,7 @@ LAYOUTS = {
 CLIPPED = {"eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "no_decay": ("layer_norm.weight",)}
 MOMENTUM = ipu_t5.Adafactor(beta1=0.9, min_dim_size_to_factor=18, weight_decay=5.0, max_grad_norm=0.5)
 MIXED = LAYOUTS["shards x stages"]
+ADAPTED = {"optimizer": ipu_t5.AdamW(**CLIPPED), "lora": LoRA(rank=3, targets=["q", "EncDecAttention.v", "wo"])}
 CASES = {
     **{f"{name}, tied": Case(layout, TIED) for name, layout in LAYOUTS.items()},
     # SGD, unlike the others, shows a gradient that is off by a constant factor.
@@ -30,11 +32,15 @@ CASES = {
     "clipped LAMB": Case(LAYOUTS["replicas x shards"], optimizer=ipu_t5.LAMB(**CLIPPED)),
     "frozen shards": Case(MIXED, variable_filter=r"^decoder\.block\.1"),
     **{f"{name}, CAE-T5": Case(LAYOUTS[name], CAE) for name in ("replicas x shards", "stages", "replicas x stages")},
+    **{f"{name}, LoRA": Case(LAYOUTS[name], **ADAPTED) for name in ("replicas", "stages", "replicas x shards")},
+    "LoRA, changing layout": Case(MIXED, UNTIED, then={"shards": 4}, defer=False, **ADAPTED),
+    "LoRA in the last stage": Case({"stages": 4}, optimizer=ipu_t5.SGD(0.9), lora=LoRA(targets="decoder.block.1.*")),
     "a change of layout": Case(MIXED, UNTIED, MOMENTUM, then={"shards": 4}, defer=False),
 }
 ROUNDED = {
     "bfloat16": Case(MIXED, optimizer=ipu_t5.SGD(), precision="bfloat16"),
     "bfloat16, flat": Case({"shards": 4}, optimizer=ipu_t5.SGD(), precision="bfloat16"),
+    "bfloat16, LoRA": Case({"shards": 4}, optimizer=ipu_t5.SGD(), precision="bfloat16", lora=LoRA(3, 3)),
     "float16": Case(MIXED, optimizer=ipu_t5.SGD(), precision="float16"),
 }
 
