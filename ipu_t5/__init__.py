@@ -4,6 +4,7 @@ import os
 
 from ipu_t5 import compat
 from ipu_t5.configuration.files import parse_gin
+from ipu_t5.configuration.notebooks import allow_rerunning_cells
 from ipu_t5.data.mixtures import add_mixture
 from ipu_t5.data.unsupervised import add_unsupervised_task
 from ipu_t5.data.user_tasks import add_task
@@ -15,6 +16,7 @@ from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.model import Model
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.optimizers import LAMB, SGD, Adafactor, AdamW
+from ipu_t5.reports.page import write_report
 from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
@@ -45,7 +47,9 @@ __all__ = [
     "compat",
     "parse_gin",
     "read_texts",
+    "write_report",
 ]
 
 # TensorFlow only reads data here, and its errors still arrive as exceptions. It looks at this when it is imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+allow_rerunning_cells()

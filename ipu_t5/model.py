@@ -11,7 +11,7 @@ import gin
 
 from ipu_t5 import settings
 from ipu_t5.checkpoints.attachments import read_attachments
-from ipu_t5.checkpoints.export import export_model
+from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
@@ -35,6 +35,9 @@ from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.t5 import T5
 from ipu_t5.optimizers import Optimizer, as_optimizer
 from ipu_t5.processes import Team
+from ipu_t5.reports.card import model_card
+from ipu_t5.reports.recorders import EvalRecorder, recorded
+from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
 from ipu_t5.settings import BatchSize, Lengths, PathLike, Rows, SequenceLength
 from ipu_t5.training.callbacks import Callback, checked_callbacks
@@ -46,6 +49,8 @@ from ipu_t5.training.workload import VariableFilter, as_predicate
 from ipu_t5.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from ipu_t5.data.eval_set import EvalSet
     from ipu_t5.data.task_set import TaskSet
 
@@ -234,11 +239,12 @@ class Model:
         options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
         limit = None if max_examples is None else settings.whole_number("max_examples", max_examples)
         folder = settings.writable_folder(summary_dir or self.model_dir / f"{split}_eval")
-        evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team)
+        recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels)
+        evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
         sources = self._team.following(self._loader.select(checkpoint_steps, timeout))
         tasks = _open_tasks(mixture_or_task_name, split)
         eval_sets: dict[int, list[EvalSet]] = {}  # By the vocabulary's size, which a repair changes within a run.
-        results = []
+        results = Results()
         for source in sources:
             vocabulary = self._loader.vocabulary(source, tasks.own_vocabulary)
             if vocabulary.size not in eval_sets:
@@ -339,15 +345,37 @@ class Model:
         return scores, target_texts
 
     @configurable_method
-    def export(self, export_dir: PathLike | None = None, checkpoint_step: Step = -1) -> str:
-        """Writes a folder that Transformers loads, by default `<model_dir>/export-<step>`, and returns its path."""
+    def export(
+        self,
+        export_dir: PathLike | None = None,
+        checkpoint_step: Step = -1,
+        *,
+        beam_size: int = 1,
+        temperature: float = 0.0,
+        keep_top_k: int = -1,
+        top_p: float = 1.0,
+        alpha: float = 0.6,
+        max_length: int | None = None,
+    ) -> str:
+        """Writes a folder that Transformers loads, by default `<model_dir>/export-<step>`, and returns its path.
+
+        It gets a model card. The decoding options are `predict`'s, and become the defaults of `generate`.
+        """
+        options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
         source = self._loader.select_one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         network, vocabulary = self._loader.network(source), self._loader.vocabulary(source)
         attachments = {} if isinstance(source, Architecture) else read_attachments(source.folder)
-        max_length = self._lengths.targets
-        self._team.once(lambda: export_model(folder, network, vocabulary, max_length, attachments), patient=True)
+        spec, kind = self._loader.model_spec, network.architecture.kind
+        self._team.once(lambda: export_model(folder, network, vocabulary, options, attachments), patient=True)
+        self._team.once(lambda: write_card(folder, model_card(source, spec, folder, options, kind)), patient=True)
         return os.fspath(folder)
+
+    def plot(self, output_file: PathLike | None = None) -> Figure:
+        """Draws the run's losses and metrics so far. `output_file` is a .png, .svg or .pdf to write as well."""
+        from ipu_t5.reports.charts import plot  # Loads matplotlib.
+
+        return plot(self.model_dir, output_file)
 
     @configurable_method
     def plan(self) -> str:
@@ -380,10 +408,10 @@ class Model:
         start = job.with_repaired_vocabulary(tasks, start)
         self._name_device()
         record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
-        history = job.train(tasks, start, last_step, record)
+        history = recorded(job, tasks, start, self.learning_rate_schedule).train(tasks, start, last_step, record)
         if history:
             self._loader.keep(self._run.exactly(-1), start.network)
-        return history
+        return Results(history)
 
     def _training_job(self) -> TrainingJob:
         rate, keep = self.learning_rate_schedule, self.keep_checkpoint_max

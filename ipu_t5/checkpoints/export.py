@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from pathlib import Path
 
 from ipu_t5.checkpoints import tokenizers, weights
 from ipu_t5.checkpoints.attachments import Attachments, remove_attachments, write_attachments
+from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
 from ipu_t5.checkpoints.run import STATE_FILE
+from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
+from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.settings import writable_folder
 from ipu_t5.vocabulary import Vocabulary
 
+CARD_FILE = "README.md"
+SPARE_CARD_FILE = "README.generated.md"
+_GENERATION_FILE = "generation_config.json"
+_SEAL = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
 
-def export_model(folder: Path, network: T5, vocabulary: Vocabulary, max_length: int, attachments: Attachments) -> None:
+
+def export_model(
+    folder: Path, network: T5, vocabulary: Vocabulary, decoding: Decoding, attachments: Attachments
+) -> None:
     """Replaces an earlier export's files, and leaves any others in the folder alone."""
     writable_folder(folder)
     if (folder / STATE_FILE).exists() or RunWithMesh(folder).latest():
@@ -24,12 +35,43 @@ def export_model(folder: Path, network: T5, vocabulary: Vocabulary, max_length: 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete-") as name:
         staging = Path(name)
         staging.chmod(folder.stat().st_mode)
-        weights.write_network(staging, network, max_length)
+        weights.write_network(staging, network, decoding.max_length)
+        add_decoding(staging, decoding)
         tokenizers.write_vocabulary(staging, vocabulary)
         tokenizers.add_fast_tokenizer(staging)
         write_attachments(staging, attachments)
         remove_attachments(folder)
-        for stale in tokenizers.PIECE_FILES:  # An earlier export may have had another kind of vocabulary.
-            (folder / stale).unlink(missing_ok=True)
+        # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
+        for stale in (*tokenizers.PIECE_FILES, *weights.WEIGHT_FILES):
+            if not (staging / stale).exists():
+                (folder / stale).unlink(missing_ok=True)
         for path in list(staging.iterdir()):
             path.replace(folder / path.name)
+
+
+def add_decoding(folder: Path, decoding: Decoding) -> None:
+    """Sets the defaults of Transformers' `generate`, which refuses or warns of options that its mode doesn't use."""
+    config = read_json(folder / _GENERATION_FILE)
+    if decoding.beam_size > 1:
+        config.update(num_beams=int(decoding.beam_size), length_penalty=float(decoding.alpha))
+    if decoding.temperature:
+        top_k = max(int(decoding.keep_top_k), 0)  # Left out, it would be 50.
+        config.update(do_sample=True, temperature=float(decoding.temperature), top_k=top_k, top_p=float(decoding.top_p))
+    write_json(folder / _GENERATION_FILE, config)
+
+
+def write_card(folder: Path, card: str) -> None:
+    """People add to a model card, and their words mustn't be lost to the next export."""
+    path = folder / CARD_FILE
+    if path.exists() and not (path.is_file() and _is_sealed(path.read_bytes())):
+        log.warning(f"Keeping {path}, which has been edited. The new model card is {SPARE_CARD_FILE}, beside it.")
+        path = folder / SPARE_CARD_FILE
+    path.write_bytes(_sealed(card.encode(errors="replace")))
+
+
+def _sealed(card: bytes) -> bytes:
+    return card + _SEAL + hashlib.sha256(card).hexdigest()[:12].encode() + b" -->\n"
+
+
+def _is_sealed(content: bytes) -> bool:
+    return content == _sealed(content.rpartition(_SEAL)[0])

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any, Callable, NamedTuple, Sequence
 
 import ipu_t5
-from ipu_t5.cli import ipu
+from ipu_t5.cli import ipu, report
 from ipu_t5.data.tables import Options
 
 
@@ -128,6 +128,7 @@ _METHODS = {
         [
             Flag("export_dir", "the folder to write"),
             Flag("checkpoint_step", "a step, or best; by default the latest", checkpoint_step),
+            *_DECODING,
         ],
     ),
     "plan": ("Print how a model would be spread over IPUs.", []),
@@ -168,6 +169,7 @@ def make_parser() -> argparse.ArgumentParser:
         if _TASK in flags:
             _add_flags(command.add_argument_group("your own files"), "add_task", _FILE_FLAGS)
     ipu.add_check_flags(add_command("ipu-check", ipu.CHECK_SUMMARY))
+    report.add_report_command(commands)
     add_command("tasks", "List the registered Tasks and Mixtures.")
     demo = add_command("demo", "Teach t5-small to normalize dates, in a minute or two.")
     _add_flags(demo, "Model", [Flag("model_dir", "where to keep the run, by default nowhere")])
