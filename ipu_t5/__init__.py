@@ -15,6 +15,7 @@ from ipu_t5.evaluation.texts import read_texts
 from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.model import Model
 from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.lora import LoRA
 from ipu_t5.optimizers import LAMB, SGD, Adafactor, AdamW
 from ipu_t5.reports.page import write_report
 from ipu_t5.training.callbacks import Callback, TrainingRun
@@ -33,6 +34,7 @@ __all__ = [
     "Estimator",
     "IPUConfig",
     "IPUEstimator",
+    "LoRA",
     "Model",
     "Objective",
     "Prediction",

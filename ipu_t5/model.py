@@ -31,7 +31,9 @@ from ipu_t5.inspection.report import check_tasks
 from ipu_t5.inspection.report_text import DataReport
 from ipu_t5.loading import Loader, Start, Weights, step_of
 from ipu_t5.messages import log
+from ipu_t5.network.adapters import with_lora
 from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.lora import LoRA
 from ipu_t5.network.t5 import T5
 from ipu_t5.optimizers import Optimizer, as_optimizer
 from ipu_t5.processes import Team
@@ -40,6 +42,7 @@ from ipu_t5.reports.recorders import EvalRecorder, recorded
 from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
 from ipu_t5.settings import BatchSize, Lengths, PathLike, Rows, SequenceLength
+from ipu_t5.training import adapting
 from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
@@ -71,6 +74,7 @@ class Model:
         optimizer: `Adafactor`, `AdamW`, `LAMB` or `SGD`, as an object or by name. None means the estimator's own.
         dropout_rate: None means the model's own.
         variable_filter: A regular expression or a predicate. Only parameters whose names match are trained.
+        lora: Trains small adapters on a frozen model, by default with AdamW. Checkpoints then hold only those.
         group_by_attribute: Gives each step one value of the examples' `attribute` feature. They take turns equally,
             or with "proportional" by their sizes, or by weights such as {"formal": 2, "casual": 1}.
         estimator: Where to run. None picks the best device present.
@@ -96,6 +100,7 @@ class Model:
         optimizer: Optimizer | str | None = None,
         dropout_rate: float | None = None,
         variable_filter: VariableFilter = None,
+        lora: LoRA | None = None,
         group_by_attribute: Grouping = False,
         estimator: Estimator | None = None,
         save_checkpoints_steps: int = 1000,
@@ -112,7 +117,10 @@ class Model:
         self.batch_size = batch_size
         self.pack = settings.instance_of("pack", pack, bool)
         self.learning_rate_schedule = learning_rate_schedule
-        self.optimizer = self.estimator.default_optimizer() if optimizer is None else as_optimizer(optimizer)
+        self.lora = LoRA() if lora is None and gin.get_bindings(LoRA) else lora  # Binding a setting asks for it.
+        self.optimizer = as_optimizer(
+            adapting.default_optimizer(self.estimator, self.lora) if optimizer is None else optimizer
+        )
         self.objective = settings.instance_of("objective", objective or Objective(), Objective)
         self._auditor = Auditor(settings.instance_of("text_policy", text_policy or TextPolicy(), TextPolicy))
         self.dropout_rate = dropout_rate
@@ -389,7 +397,7 @@ class Model:
         self.estimator.compile(self._training_job().workload(network), self.optimizer, network, self._lengths, options)
 
     def _starting_network(self) -> T5:
-        return self._loader.network(self._loader.training_weights(), self.dropout_rate)
+        return with_lora(self._loader.network(self._loader.training_weights(), self.dropout_rate), self.lora)
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
@@ -406,6 +414,7 @@ class Model:
         settings.writable_folder(self.model_dir)
         start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
         start = job.with_repaired_vocabulary(tasks, start)
+        start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
         self._name_device()
         record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
         history = recorded(job, tasks, start, self.learning_rate_schedule).train(tasks, start, last_step, record)
@@ -420,6 +429,7 @@ class Model:
         if self.validation is not None:
             settings.instance_of("validation", self.validation, Validation)
         as_predicate(self.variable_filter)
+        adapting.check_lora(self.lora, self._auditor.policy)
         self.optimizer = as_optimizer(self.optimizer)
         return TrainingJob(
             run=self._run,
@@ -453,6 +463,7 @@ class Model:
             "dropout_rate": start.network.architecture.dropout_rate,
             "seed": self._seed,
             "text_policy": self._auditor.policy,
+            **({"lora": self.lora} if self.lora else {}),
             **({"validation": self.validation} if self.validation else {}),
         }
 

@@ -30,7 +30,7 @@ def locate_checkpoint(source: PathLike, step: Step = -1) -> Checkpoint:
         folder = _download_model(repository) if repository else _existing(source)
         if RunWithMesh(folder).checkpoints():
             return RunWithMesh(folder).exactly(step)
-        if not (folder / weights.CONFIG_FILE).is_file():
+        if not ((folder / weights.CONFIG_FILE).is_file() or weights.is_peft(folder)):
             refuse_shards_without_index(folder)
             raise NotFoundError(
                 f"{folder} holds no model. Give a run folder, one of its model.ckpt-<step> checkpoints, "

@@ -32,6 +32,10 @@ def checkpoint_step(text: str) -> int | str:
     return text if text == "best" else int(text)
 
 
+def lora_targets(text: str) -> str | list[str]:
+    return text if text == "all-linear" else text.split(",")
+
+
 def share_or_count(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
@@ -61,6 +65,10 @@ _VALIDATION_FLAGS = (
     Flag("validation_examples", "validate on a sample of so many", int, "max_examples"),
     Flag("best_metric", "what chooses the best checkpoint, by default loss", argument="metric"),
     Flag("patience", "stop after so many validations without an improvement", int),
+)
+_LORA_FLAGS = (
+    Flag("lora_rank", "train LoRA adapters of this rank, not the whole model", int, "rank"),
+    Flag("lora_targets", "the matrices to adapt, such as q,v or all-linear", lora_targets, "targets"),
 )
 _READING_FLAGS = [Flag(field.name, "only if the file leaves it in doubt") for field in dataclasses.fields(Options)]
 _FILE_FLAGS = (
@@ -161,6 +169,8 @@ def make_parser() -> argparse.ArgumentParser:
         if name in ("train", "finetune"):
             _add_switch(command, "TextPolicy.repair_vocabulary", "add the characters that the vocabulary lacks")
             _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
+        if name in TRAINING_COMMANDS:
+            _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
         if name == "eval":
             _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         if name == "predict":

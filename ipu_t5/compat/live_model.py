@@ -12,6 +12,7 @@ from torch import Tensor
 from ipu_t5.checkpoints import tokenizers, weights
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.sources import Weights, network_of
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.t5 import T5
 from ipu_t5.settings import DEFAULT_LENGTH
 
@@ -42,7 +43,7 @@ class LiveModel:
 
 def network(source: Weights) -> T5:
     """Random weights are those that `Model` draws by default."""
-    return network_of(source, dropout_rate=None, seed=0)
+    return merged(network_of(source, dropout_rate=None, seed=0))
 
 
 def has_weights(ours: T5, tensors: Mapping[str, Tensor]) -> bool:

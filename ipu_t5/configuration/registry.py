@@ -20,6 +20,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.estimators import DistributedEstimator, Estimator, IPUConfig, IPUEstimator, TorchEstimator, best_estimator
 from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.lora import LoRA
 from ipu_t5.optimizers import OPTIMIZERS
 from ipu_t5.processes import under_torchrun
 from ipu_t5.torch_defaults import torch_defaults
@@ -34,6 +35,7 @@ SETTINGS_CLASSES: tuple[type, ...] = (
     *(Objective, TextPolicy, TorchEstimator, DistributedEstimator, IPUEstimator, IPUConfig, *OPTIMIZERS.values()),
     *(schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay),
     schedules.LinearDecayRate,
+    LoRA,
     Validation,
 )
 

@@ -10,6 +10,7 @@ import torch
 from ipu_t5.errors import UserError
 from ipu_t5.inspection.audit import Audit, Auditor
 from ipu_t5.messages import log
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.t5 import T5
 from ipu_t5.settings import Rows
 from ipu_t5.vocabulary import SentencePieceVocabulary, Vocabulary
@@ -58,7 +59,7 @@ def repaired_vocabulary(tasks: TaskSet, vocabulary: Vocabulary, rows: Rows) -> S
 
 def with_rows_for(network: T5, old: Vocabulary, new: SentencePieceVocabulary, seed: int) -> T5:
     """A copy of `network` that can read and write the pieces which `new` adds to `old`."""
-    size = network.architecture.vocab_size
+    network, size = merged(network), network.architecture.vocab_size
     needed = size if new.size <= size else -(-new.size // _ROWS_MULTIPLE) * _ROWS_MULTIPLE
     grown = T5(dataclasses.replace(network.architecture, vocab_size=needed))
     generator = torch.Generator().manual_seed(seed)

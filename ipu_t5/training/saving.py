@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from ipu_t5.checkpoints.attachments import write_attachments
 from ipu_t5.checkpoints.run import OPTIMIZER_FILE, Checkpoint, RunFolder
+from ipu_t5.checkpoints.sources import write_weights
 from ipu_t5.checkpoints.tokenizers import write_vocabulary
-from ipu_t5.checkpoints.weights import read_architecture, read_tensors, write_network, write_tensors
+from ipu_t5.checkpoints.weights import read_architecture, read_tensors, write_tensors
 from ipu_t5.deferred import value_of
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Trainer, TrainerState
@@ -80,7 +81,7 @@ class Saver(Hook):
         if self.referee.standing:
             state["validation"] = asdict(self.referee.standing)
         with self.folder.writing(step, state) as folder:
-            write_network(folder, network, self.max_length)
+            write_weights(folder, network, self.max_length)
             write_vocabulary(folder, self.start.vocabulary)
             write_attachments(folder, self.start.attachments)
             write_tensors(folder / OPTIMIZER_FILE, trainer_state.tensors)
