@@ -14,6 +14,7 @@ from ipu_t5.checkpoints.attachments import read_attachments
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
+from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
 from ipu_t5.configuration.files import MODULE
 from ipu_t5.configuration.record import WriteRecord
@@ -32,7 +33,7 @@ from ipu_t5.inspection.report_text import DataReport
 from ipu_t5.loading import Loader, Start, Weights, step_of
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import with_lora
-from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.architecture import LORA, Architecture
 from ipu_t5.network.lora import LoRA
 from ipu_t5.network.t5 import T5
 from ipu_t5.optimizers import Optimizer, as_optimizer
@@ -358,6 +359,7 @@ class Model:
         export_dir: PathLike | None = None,
         checkpoint_step: Step = -1,
         *,
+        adapter: bool = False,
         beam_size: int = 1,
         temperature: float = 0.0,
         keep_top_k: int = -1,
@@ -368,14 +370,16 @@ class Model:
         """Writes a folder that Transformers loads, by default `<model_dir>/export-<step>`, and returns its path.
 
         It gets a model card. The decoding options are `predict`'s, and become the defaults of `generate`.
+        LoRA's adapters are merged into the weights, or with `adapter`, written alone for PEFT.
         """
         options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
         source = self._loader.select_one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         network, vocabulary = self._loader.network(source), self._loader.vocabulary(source)
         attachments = {} if isinstance(source, Architecture) else read_attachments(source.folder)
-        spec, kind = self._loader.model_spec, network.architecture.kind
-        self._team.once(lambda: export_model(folder, network, vocabulary, options, attachments), patient=True)
+        base = peft_base(network, source) if settings.instance_of("adapter", adapter, bool) else None
+        spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
+        self._team.once(lambda: export_model(folder, network, vocabulary, options, attachments, base), patient=True)
         self._team.once(lambda: write_card(folder, model_card(source, spec, folder, options, kind)), patient=True)
         return os.fspath(folder)
 

@@ -63,6 +63,14 @@ def kept_copy(checkpoint: Path, base: Base) -> Path:
     return checkpoint.resolve().parent / f"base-{base.fingerprint.partition(':')[2][:12]}"
 
 
+def protect_base(folder: Path, network: T5) -> None:
+    """Refuses to write into the folder of the network's base, without which no checkpoint of its run would load."""
+    if base := network.base:
+        place = Path(base.name) if base.name else kept_copy(folder, base)
+        if place.is_dir() and place.resolve() == folder.resolve():
+            raise UserError(f"{folder} holds this adapter's base, which an export would replace. Use another folder.")
+
+
 def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewhere: PathLike | None) -> T5:
     """`elsewhere` is where the base may be, if it is no longer where the checkpoint says."""
     lora, base = read_settings(folder)

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 from pathlib import Path
 
-from ipu_t5.checkpoints import tokenizers, weights
+from ipu_t5.checkpoints import adapters, peft_format, tokenizers, weights
 from ipu_t5.checkpoints.attachments import Attachments, remove_attachments, write_attachments
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
@@ -25,24 +25,31 @@ _SEAL = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't b
 
 
 def export_model(
-    folder: Path, network: T5, vocabulary: Vocabulary, decoding: Decoding, attachments: Attachments
+    folder: Path, network: T5, vocabulary: Vocabulary, decoding: Decoding, attachments: Attachments, base: str | None
 ) -> None:
-    """Replaces an earlier export's files, and leaves any others in the folder alone."""
+    """Replaces an earlier export's files, and leaves any others in the folder alone.
+
+    Given the `base` for PEFT to load, it writes only the network's adapters. Otherwise they are merged.
+    """
     writable_folder(folder)
+    adapters.protect_base(folder, network)
     if (folder / STATE_FILE).exists() or RunWithMesh(folder).latest():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete-") as name:
         staging = Path(name)
         staging.chmod(folder.stat().st_mode)
-        weights.write_network(staging, network, decoding.max_length)
+        if base:
+            peft_format.write_peft_adapter(staging, network, base, decoding.max_length)
+        else:
+            weights.write_network(staging, network, decoding.max_length)
         add_decoding(staging, decoding)
         tokenizers.write_vocabulary(staging, vocabulary)
         tokenizers.add_fast_tokenizer(staging)
         write_attachments(staging, attachments)
         remove_attachments(folder)
         # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
-        for stale in (*tokenizers.PIECE_FILES, *weights.WEIGHT_FILES):
+        for stale in (*tokenizers.PIECE_FILES, *weights.WEIGHT_FILES, weights.CONFIG_FILE, *peft_format.FILES):
             if not (staging / stale).exists():
                 (folder / stale).unlink(missing_ok=True)
         for path in list(staging.iterdir()):

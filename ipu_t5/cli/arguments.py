@@ -171,6 +171,8 @@ def make_parser() -> argparse.ArgumentParser:
             _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
         if name in TRAINING_COMMANDS:
             _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
+        if name == "export":
+            _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
         if name == "eval":
             _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         if name == "predict":

@@ -12,7 +12,7 @@ from ipu_t5.checkpoints.sources import Weights
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
 from ipu_t5.history.lines import Entry
-from ipu_t5.network.architecture import PLAIN
+from ipu_t5.network.architecture import LORA, PLAIN
 from ipu_t5.reports.description import library_versions
 from ipu_t5.reports.results import shown
 from ipu_t5.reports.runs import Phase, Run, decoding_of
@@ -31,6 +31,13 @@ _USAGE = {  # By the library that loads the export.
 
 {_NAME}
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name)
+{_GENERATING}""",
+    "peft": f"""from peft import AutoPeftModelForSeq2SeqLM
+from transformers import AutoTokenizer, GenerationConfig
+
+{_NAME}
+tokenizer, model = AutoTokenizer.from_pretrained(name), AutoPeftModelForSeq2SeqLM.from_pretrained(name)
+model.generation_config = GenerationConfig.from_pretrained(name)  # PEFT would use the base model's.
 {_GENERATING}""",
     "ipu_t5": f"""import ipu_t5
 
@@ -57,7 +64,7 @@ def model_card(source: Weights, spec: Any, folder: Path, decoding: Decoding, kin
         run, step = Run(folder.absolute().name, [], [], [], []), None
         start = source.folder if spec is None and isinstance(source, Checkpoint) else spec
     ancestry, results = _ancestry(start), _final_results(run, step)
-    library = "transformers" if kind == PLAIN else "ipu_t5"
+    library = {PLAIN: "transformers", LORA: "peft"}.get(kind, "ipu_t5")
     metadata = ModelCardData(
         library_name=library,
         base_model=ancestry.hub_name,
