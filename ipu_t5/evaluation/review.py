@@ -23,11 +23,11 @@ class Case(NamedTuple):
     output_value: Any
 
 
-def review(cases: Sequence[Case], label_words: Sequence[str] = ()) -> dict[str, Any]:
+def review(cases: Sequence[Case]) -> dict[str, Any]:
     """Returns JSON values. `ranked_by` names the `measure` by which the `worst` were chosen."""
     wrong = [(index, case) for index, case in enumerate(cases) if not _is_right(case)]
     found: dict[str, Any] = {"examples": len(cases), "wrong": len(wrong)}
-    if labels := _labels(cases, label_words):
+    if labels := _labels(cases):
         found.update(labels=labels, confusion=_confusion(cases, labels), ranked_by="score")
         measured = [(case.score, index, case) for index, case in wrong]
     elif cases and all(_as_number(case.target_value) is not None for case in cases):
@@ -67,19 +67,17 @@ def _is_right(case: Case) -> bool:
     return str(_value(case.output_value)) in map(str, _references(case))
 
 
-def _labels(cases: Sequence[Case], declared: Sequence[str]) -> list[str]:
+def _labels(cases: Sequence[Case]) -> list[str]:
     targets = {str(case.target).strip() for case in cases}
-    if declared:
-        return list(declared) if targets <= set(declared) else []  # A test split's targets are hidden.
     are_plain = not any(isinstance(_value(case.target_value), (float, list, tuple)) for case in cases)
-    are_few = len(targets) <= min(_MOST_LABELS, 2 * len(cases) // 3)
+    are_few = 1 < len(targets) <= min(_MOST_LABELS, 2 * len(cases) // 3)
     if not (are_plain and are_few and all(len(target) <= _LONGEST_LABEL for target in targets)):
         return []
     return sorted(targets, key=lambda target: (_as_number(target) or 0, target))
 
 
 def _confusion(cases: Sequence[Case], labels: Sequence[str]) -> list[list[int]]:
-    """A row for each target, and a column for each prediction. The last column is for outputs that are no label."""
+    """A row for each target, and a column for each prediction. The last column is for any other output."""
     position = {label: index for index, label in enumerate(labels)}
     by_value = {str(_value(case.target_value)): position[str(case.target).strip()] for case in cases}
     counts = [[0] * (len(labels) + 1) for _ in labels]

@@ -101,7 +101,7 @@ def training_entry(record: Mapping[str, Any]) -> Entry:
 
 def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
     """From what `eval` returns. Metrics that aren't numbers are left out, and undefined ones become None."""
-    values = {name: value for name, value in result.items() if name not in ("step", "task", *details)}
+    values = {name: value for name, value in result.items() if name != "step"}
     metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
     return {"kind": kind, "step": result["step"], "task": result["task"], "metrics": metrics, **details, "time": _now()}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from ipu_t5.history.lines import Entry
 from ipu_t5.network.architecture import LORA, PLAIN
 from ipu_t5.reports.description import library_versions
 from ipu_t5.reports.results import shown
-from ipu_t5.reports.runs import Phase, Run, decoding_of
+from ipu_t5.reports.runs import Phase, Run, decoding_of, examples_of
 
 _MOST_VALIDATIONS = 20
 _LONGEST_ANCESTRY = 20
@@ -126,10 +127,15 @@ def _usage(run: Run, folder: Path, decoding: Decoding, library: str) -> list[str
 
 
 def _final_results(run: Run, step: int | None) -> list[Entry]:
-    """Of these very weights, one for each Task and split: that with most examples, and of those the last made."""
+    """Of these very weights, one for each Task, split and metric: that on most examples, and then the last made."""
     entries = [entry for entry in run.results if entry["step"] == step and entry["metrics"]]
-    entries.sort(key=lambda entry: (entry["kind"] == "eval", entry.get("examples") or 0, entry.get("time") or 0))
-    return list({(entry["task"], entry.get("split")): entry for entry in entries}.values())
+    entries.sort(key=lambda entry: (_coverage(entry), entry["kind"] == "eval", entry.get("time") or 0))
+    best = {(entry["task"], entry.get("split"), name): entry for entry in entries for name in entry["metrics"]}
+    return [{**entry, "metrics": {name: entry["metrics"][name]}} for (_, _, name), entry in best.items()]
+
+
+def _coverage(entry: Entry) -> float:
+    return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 
 def _eval_results(results: Sequence[Entry]) -> list[Any]:
@@ -154,7 +160,7 @@ def _results(results: Sequence[Entry], step: int | None) -> list[str]:
     if not results:
         return ["## Results", "These weights weren't evaluated before they were exported."]
     rows = [
-        [entry["task"], entry.get("split", ""), entry.get("examples", ""), decoding_of(entry) or "in training", *metric]
+        [entry["task"], entry.get("split", ""), examples_of(entry), decoding_of(entry), *metric]
         for entry in results
         for metric in entry["metrics"].items()
     ]

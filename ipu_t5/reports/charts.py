@@ -88,6 +88,9 @@ def _draw(axes: Any, panel: Panel) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     if max(curve.steps.max() for curve in panel.curves) >= 100_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if all(curve.kind == "exact" for curve in panel.curves):
+        axes.update_datalim([(panel.curves[0].steps[0], 0)])  # Or a constant rate would sit among meaningless digits.
+        axes.autoscale_view()
     axes.ticklabel_format(axis="y", useOffset=False)
     if any(curve.label for curve in panel.curves):
         # The space, because matplotlib hides a label that begins with an underscore.
@@ -99,7 +102,7 @@ def _draw(axes: Any, panel: Panel) -> None:
 def _draw_curve(axes: Any, curve: Curve) -> Any:
     colour = COLOURS[curve.colour % len(COLOURS)]
     if curve.kind == "eval":  # Not joined up, since each may have had other options.
-        return axes.plot(curve.steps, curve.values, "D", color=colour, markersize=5, markeredgecolor="white")[0]
+        return axes.plot(curve.steps, curve.values, "D", color=colour, markersize=6.5, markeredgecolor="white")[0]
     if curve.kind == "validation":
         marker = "o" if len(curve.steps) <= 40 else ""
         return axes.plot(curve.steps, curve.values, f"{marker}--", color=colour, markersize=3.5, linewidth=1.3)[0]

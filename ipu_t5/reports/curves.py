@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_t5.history.lines import Entry
 from ipu_t5.reports.runs import Run
+
+_FIRST_COLOUR = {"validation": 1, "eval": 2}  # So that a colour means the same in each panel.
 
 
 class Curve(NamedTuple):
@@ -33,7 +36,9 @@ def panels_of(runs: Sequence[Run]) -> list[Panel]:
     def add(title: str, index: int, detail: str, points: Sequence[tuple[int, Any]], kind: str) -> None:
         label = ", ".join(filter(None, [runs[index].name * compared, detail]))
         if points:
-            panels[title].append(_curve(label, points, index if compared else len(panels[title]), kind))
+            taken = {curve.colour for curve in panels[title]}
+            own = next(colour for colour in itertools.count(_FIRST_COLOUR.get(kind, 0)) if colour not in taken)
+            panels[title].append(_curve(label, points, index if compared else own, kind))
 
     for index, run in enumerate(runs):
         add("Loss", index, "training", [(entry["step"], entry["loss"]) for entry in run.steps], "noisy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import datetime
 import json
@@ -13,7 +14,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.history.lines import Entry
 from ipu_t5.reports.curves import panels_of
 from ipu_t5.reports.results import shown
-from ipu_t5.reports.runs import Run, decoding_of, read_runs
+from ipu_t5.reports.runs import Run, decoding_of, examples_of, read_runs
 from ipu_t5.settings import PathLike, local_path, writable_file
 
 FILE_NAME = "report.html"
@@ -63,12 +64,14 @@ def _page(runs: Sequence[Run]) -> str:
     from ipu_t5.reports import charts  # Loads matplotlib.
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(shown=shown, decoding=decoding_of)
+    environment.filters.update(shown=shown, decoding=decoding_of, examples=examples_of)
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    # A lone point says no more than the table above it.
+    panels = [panel for panel in panels_of(runs) if sum(len(curve.steps) for curve in panel.curves) > 1]
     return template.render(
         runs=[_overview(run, charts.COLOURS[index % len(charts.COLOURS)]) for index, run in enumerate(runs)],
         results=_results(runs),
-        charts=[(panel.title, base64.b64encode(charts.as_svg(panel)).decode()) for panel in panels_of(runs)],
+        charts=[(panel.title, base64.b64encode(charts.as_svg(panel)).decode()) for panel in panels],
         reviews=[(run.name, review) for run in runs for review in _latest_reviews(run)],
         **_settings(runs),
     )
@@ -90,11 +93,13 @@ def _overview(run: Run, colour: str) -> dict[str, Any]:
         facts["Time in steps"] = str(datetime.timedelta(seconds=round(seconds)))
         if losses := [entry["loss"] for entry in run.steps[-_LAST_STEPS:] if entry["loss"] is not None]:
             facts[f"Loss, last {len(losses)} steps"] = shown(sum(losses) / len(losses))
+    if run.best_step is not None:
+        facts["Best in validation"] = f"step {run.best_step:,}"
     return {"name": run.name, "colour": colour, "facts": facts}
 
 
 def _results(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """A table for each Task, of each run's evaluations and last validation."""
+    """A table for each Task, of each run's evaluations and its best and last validations."""
     tables = []
     for task in dict.fromkeys(entry["task"] for run in runs for entry in run.results):
         rows = []
@@ -103,8 +108,10 @@ def _results(runs: Sequence[Run]) -> list[dict[str, Any]]:
                 [entry for entry in run.results if (entry["task"], entry["kind"]) == (task, kind)]
                 for kind in ("validation", "eval")
             )
-            rows += [(run.name, entry) for entry in [*evaluations[-_MOST_RESULTS:], *validations[-1:]]]
-        metrics = list(dict.fromkeys(name for _, entry in rows for name in entry["metrics"]))
+            best = [entry for entry in validations[:-1] if entry["step"] == run.best_step]
+            chosen = sorted([*evaluations[-_MOST_RESULTS:], *best, *validations[-1:]], key=lambda entry: entry["step"])
+            rows += [(run.name, entry, entry["step"] == run.best_step) for entry in chosen]
+        metrics = list(dict.fromkeys(name for _, entry, _ in rows for name in entry["metrics"]))
         tables.append({"task": task, "rows": rows, "metrics": metrics})
     return tables
 
@@ -124,7 +131,26 @@ def _settings(runs: Sequence[Run]) -> dict[str, Any]:
             columns.append((name, _flat(phase.call)))
     names = dict.fromkeys(name for _, values in columns for name in values)
     settings = [Setting(name, [values.get(name, "") for _, values in columns]) for name in names]
+    settings = [part for setting in settings for part in _narrowed(setting)]
     return {"columns": [name for name, _ in columns], "settings": sorted(settings, key=lambda row: not row.differs)}
+
+
+def _narrowed(setting: Setting) -> list[Setting]:
+    """Of objects of one class, such as "AdamW(eps=1e-08, ...)", the arguments that differ get rows of their own."""
+    try:
+        calls: list[Any] = [ast.parse(value, mode="eval").body for value in setting.values]
+        (kind,) = {call.func.id for call in calls}
+    except (SyntaxError, ValueError, AttributeError):
+        return [setting]
+    arguments = [
+        {keyword.arg: ast.get_source_segment(value, keyword.value) or "" for keyword in call.keywords}
+        for value, call in zip(setting.values, calls)
+    ]
+    names = dict.fromkeys(name for each in arguments for name in each)
+    parts = {name: Setting(f"{setting.name}.{name}", [each.get(name, "") for each in arguments]) for name in names}
+    common = ", ".join(f"{name}={part.values[0]}" for name, part in parts.items() if not part.differs)
+    differing = [part for part in parts.values() if part.differs]
+    return [*differing, Setting(setting.name, [f"{kind}({common})"] * len(calls))] if differing else [setting]
 
 
 def _flat(call: Entry) -> dict[str, str]:

@@ -30,15 +30,24 @@ if TYPE_CHECKING:
 
 def recorded(job: TrainingJob, tasks: TaskSet, start: Start, schedule: Any) -> TrainingJob:
     """The job, with a recorder ahead of the user's callbacks, so that those find each step already on disk."""
-    recorder = Recorder(functools.partial(describe_call, job, tasks, start, schedule), not start.resumed)
+    details = {}
+    if validation := job.validation:
+        decoding = _decoding(validation.decoding(job.rows.lengths.targets), validation.rank_labels)
+        details = {"max_examples": plain(validation.max_examples), **({} if validation.loss_only else decoding)}
+    recorder = Recorder(functools.partial(describe_call, job, tasks, start, schedule), not start.resumed, details)
     return dataclasses.replace(job, callbacks=(recorder, *job.callbacks))
 
 
 class Recorder(Callback):
     """Writes each step before it can be saved, so that a checkpoint is never ahead of the history."""
 
-    def __init__(self, describe: Callable[[TrainingRun, Mapping[str, Any]], dict[str, Any]], is_new_run: bool):
-        self._describe, self._is_new_run = describe, is_new_run
+    def __init__(
+        self,
+        describe: Callable[[TrainingRun, Mapping[str, Any]], dict[str, Any]],
+        is_new_run: bool,
+        validation_details: Mapping[str, Any],
+    ):
+        self._describe, self._is_new_run, self._validation_details = describe, is_new_run, validation_details
         self._description: dict[str, Any] = {}
         self._has_warned = False
 
@@ -52,10 +61,8 @@ class Recorder(Callback):
             history.add([training_entry(record)])
 
     def on_validation(self, run: TrainingRun, results: Sequence[Record]) -> None:
-        entries = [
-            result_entry("validation", result, **{key: result[key] for key in ("split", "examples") if key in result})
-            for result in results
-        ]
+        details = {**self._validation_details, "best_step": run.best_step}
+        entries = [result_entry("validation", result, split=result["split"], **details) for result in results]
         with self._writing(run) as history:
             history.add(entries, may_repeat=run.step == run.first_step)
 
@@ -93,11 +100,16 @@ class EvalRecorder:
     split: str
     options: Decoding
     rank_labels: bool | Sequence[str]
+    max_examples: int | None = None
 
     def __call__(self, outcome: Outcome) -> None:
-        decoding = {"rank_labels": True} if self.rank_labels else _changed_options(self.options)
-        details = {"split": self.split, "examples": len(outcome.data.examples), "decoding": decoding}
-        entry = result_entry("eval", outcome.result, **details)
+        count = len(outcome.data.examples)
+        details = {
+            "split": self.split,
+            "examples": count,
+            "max_examples": count if count == self.max_examples else None,
+        }
+        entry = result_entry("eval", outcome.result, **details, **_decoding(self.options, self.rank_labels))
         try:
             if os.access(self.model_dir, os.W_OK):
                 History(self.model_dir).add_eval(entry, _review(outcome), self.summary_dir)
@@ -109,10 +121,12 @@ class EvalRecorder:
             )
 
 
-def _changed_options(options: Decoding) -> dict[str, Any]:
+def _decoding(options: Decoding, rank_labels: bool | Sequence[str]) -> dict[str, Any]:
+    if rank_labels:
+        return {"decoding": {"rank_labels": True}}
     usual = dataclasses.asdict(Decoding(max_length=options.max_length))
     changed = {name: value for name, value in dataclasses.asdict(options).items() if value != usual[name]}
-    return plain({**changed, "max_length": options.max_length})
+    return {"decoding": plain({**changed, "max_length": options.max_length})}
 
 
 def _review(outcome: Outcome) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from ipu_t5.history.lines import Entry
 from ipu_t5.history.run_history import METRICS_FILE
 from ipu_t5.settings import PathLike, local_path
 
+# Settings that leave the weights as they are, or whose effect the hyperparameters show.
+_BOOKKEEPING = ("model_dir", "save_checkpoints_steps", "keep_checkpoint_max", "validation", "estimator")
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -29,6 +32,11 @@ class Run:
         steps = [entry for entry in metrics if entry["kind"] == "train"]
         results = [entry for entry in metrics if entry["kind"] != "train"]
         return cls(name, steps, results, history.settings(), history.reviews())
+
+    @property
+    def best_step(self) -> int | None:
+        steps = [entry.get("best_step") for entry in self.results if entry["kind"] == "validation"]
+        return steps[-1] if steps and isinstance(steps[-1], int) else None
 
     def until(self, step: int) -> Run:
         """What led to the checkpoint of `step`."""
@@ -92,12 +100,14 @@ def decoding_of(result: Entry) -> str:
     return ", ".join(f"{name} {value}" for name, value in options.items() if name != "max_length") or "greedy"
 
 
+def examples_of(result: Entry) -> str:
+    limit = result.get("max_examples")
+    return str(result.get("examples") or (f"up to {limit}" if limit else "all"))
+
+
 def _essence(call: Entry) -> list[Any]:
     shaping = {name: value for name, value in call["settings"].items() if name not in _BOOKKEEPING}
     return [shaping, call["data"], call["hyperparameters"], call.get("device")]
-
-
-_BOOKKEEPING = ("model_dir", "save_checkpoints_steps", "keep_checkpoint_max", "validation", "estimator")
 
 
 def _nothing_recorded(folder: Path) -> str:

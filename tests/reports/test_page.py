@@ -21,7 +21,8 @@ def read(path):
 
 
 def test_a_report_has_the_runs_numbers_and_a_comparison_its_differences(make_model, tmp_path, capsys, monkeypatch):
-    task, models = labelled_task(), [make_model("a/run"), make_model("b/run", batch_size=2)]
+    slower = ipu_t5.Adafactor(beta1=0.5)
+    task, models = labelled_task(), [make_model("a/run"), make_model("b/run", batch_size=2, optimizer=slower)]
     for model in models:
         history = model.train(task, 3)
     (result,) = model.eval(task, rank_labels=True)
@@ -46,7 +47,8 @@ def test_a_report_has_the_runs_numbers_and_a_comparison_its_differences(make_mod
     capsys.readouterr()
     assert cli.main(["report", "a/run", "b/run"]) == 0
     assert capsys.readouterr().out == "report.html\n"
-    assert read("report.html").table("settings")[:2] == [["", "a/run", "b/run"], ["batch_size", "4", "2"]]
+    differences = [["", "a/run", "b/run"], ["batch_size", "4", "2"], ["optimizer.beta1", "0.0", "0.5"]]
+    assert read("report.html").table("settings")[:3] == differences
 
 
 @pytest.fixture

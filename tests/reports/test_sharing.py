@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 import ipu_t5
 from ipu_t5 import schedules
 from tests import tiny
-from tests.reports.reading import MARKUP, Page, labelled_task
+from tests.reports.reading import MARKUP, Page, labelled_task, lines
 
 
 def card_of(folder):
@@ -50,7 +50,8 @@ def test_the_card_says_what_led_to_those_weights(make_model, task, tmp_path):
     assert {name: found[name] for name in expected} == expected
     assert found["optimizer"].startswith("AdamW(betas=[0.9, 0.999], eps=1e-06")
     assert "LinearWarmup" in found["lr_scheduler_type"] and torch.__version__.startswith(found["torch"])
-    (score,) = card.data.eval_results
+    loss, score = card.data.eval_results
+    assert (loss.metric_type, loss.metric_value) == ("loss", lines(first.model_dir, "validation")[1]["metrics"]["loss"])
     assert (score.dataset_name, score.metric_type, score.metric_value) == ("words", "accuracy", result["accuracy"])
     assert "random weights" in card.text and "`labels`" not in card.text and str(tmp_path) not in card.content
 
