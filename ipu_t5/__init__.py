@@ -3,8 +3,12 @@
 import os
 
 from ipu_t5 import compat
+from ipu_t5.attributes.cycle import Cycle
+from ipu_t5.attributes.infilling import Infilling
+from ipu_t5.attributes.judges import Judges
 from ipu_t5.configuration.files import parse_gin
 from ipu_t5.configuration.notebooks import allow_rerunning_cells
+from ipu_t5.data.attribute_texts import add_attribute_task
 from ipu_t5.data.mixtures import add_mixture
 from ipu_t5.data.unsupervised import add_unsupervised_task
 from ipu_t5.data.user_tasks import add_task
@@ -30,10 +34,13 @@ __all__ = [
     "AdamW",
     "Architecture",
     "Callback",
+    "Cycle",
     "DistributedEstimator",
     "Estimator",
     "IPUConfig",
     "IPUEstimator",
+    "Infilling",
+    "Judges",
     "LoRA",
     "Model",
     "Objective",
@@ -43,6 +50,7 @@ __all__ = [
     "TrainingRun",
     "UserError",
     "Validation",
+    "add_attribute_task",
     "add_mixture",
     "add_task",
     "add_unsupervised_task",

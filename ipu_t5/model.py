@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any, Sequence
 import gin
 
 from ipu_t5 import settings
-from ipu_t5.checkpoints.attachments import read_attachments
+from ipu_t5.attributes import rewriting
+from ipu_t5.attributes.evaluation import transfer_evaluation
+from ipu_t5.attributes.judges import Judges
+from ipu_t5.attributes.training import as_planned, with_recipe
+from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
@@ -19,7 +23,7 @@ from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
 from ipu_t5.configuration.files import MODULE
 from ipu_t5.configuration.record import WriteRecord
 from ipu_t5.configuration.registry import configurable_method, current_bindings, default_estimator
-from ipu_t5.data.grouping import Grouping, checked_grouping
+from ipu_t5.data.grouping import Attribute, Grouping, checked_grouping
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
@@ -82,7 +86,7 @@ class Model:
         save_checkpoints_steps: Steps between checkpoints. The first and last steps are saved too.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling.
-        objective: The z-loss and label smoothing.
+        objective: The z-loss and label smoothing, or for an attribute Task a recipe: `Infilling` or `Cycle`.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
         validation: Measures the model as it trains, keeps its best checkpoint, and can stop it early.
         callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.
@@ -232,6 +236,8 @@ class Model:
         rank_labels: bool | Sequence[str] = False,
         max_examples: int | None = None,
         timeout: float | None = None,
+        judges: Judges | None = None,
+        strength: float | None = None,
     ) -> list[dict[str, Any]]:
         """Computes each Task's own metrics, and writes its predictions to `summary_dir`.
 
@@ -240,7 +246,8 @@ class Model:
                 evaluates the latest and then waits for new ones, until none has come for `timeout` seconds.
             summary_dir: None means `<model_dir>/<split>_eval`.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
-            max_examples: Uses only the first so many of each Task. The other options are `predict`'s.
+            max_examples: Uses only the first so many of each Task, or so many of each attribute, evenly spread.
+            judges: The models that judge an attribute Task's rewrites. The other options are `predict`'s.
 
         Returns:
             For each checkpoint and Task: step, task and the metrics.
@@ -252,6 +259,9 @@ class Model:
         evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
         sources = self._team.following(self._loader.select(checkpoint_steps, timeout))
         tasks = _open_tasks(mixture_or_task_name, split)
+        if transfer := transfer_evaluation(tasks, evaluation, limit, judges, strength):
+            models = (self._load(source, self._loader.vocabulary(source)) for source in sources)
+            return Results(row for model in models for row in transfer.run(model))
         eval_sets: dict[int, list[EvalSet]] = {}  # By the vocabulary's size, which a repair changes within a run.
         results = Results()
         for source in sources:
@@ -281,6 +291,8 @@ class Model:
         return_scores: bool = False,
         inputs: int | str | None = None,
         json_lines: bool = False,
+        attribute: Attribute | Sequence[Attribute] | None = None,
+        strength: float | None = None,
     ) -> list[Any]:
         """Returns one string for each input, in order. It decodes greedily unless asked otherwise.
 
@@ -296,6 +308,8 @@ class Model:
             return_scores: Returns `Prediction(text, score)` in place of each string.
             inputs: Reads `input_file` as a table, and takes this column or template, as `add_task` does.
             json_lines: Writes each output as JSON, so that its tabs and line breaks survive.
+            attribute: For a model trained on an attribute Task: what to rewrite toward, or a list with one for each.
+            strength: How much such a rewrite may change to get there. None means 1, and 0 copies.
         """
         count = 1 if n_best is None else n_best
         options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length), count)
@@ -307,7 +321,7 @@ class Model:
         outputs = []
         for source in self._team.following(sources):
             model = self._load(source, self._loader.vocabulary(source))
-            predictions = model.predict(input_texts, options, self._sampling_seed(seed))
+            predictions = rewriting.predict(model, input_texts, options, self._sampling_seed(seed), attribute, strength)
             outputs = texts.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
                 lines = map(texts.as_json if json_lines else texts.as_line, outputs)
@@ -376,7 +390,7 @@ class Model:
         source = self._loader.select_one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         network, vocabulary = self._loader.network(source), self._loader.vocabulary(source)
-        attachments = {} if isinstance(source, Architecture) else read_attachments(source.folder)
+        attachments = _attachments(source)
         base = peft_base(network, source) if settings.instance_of("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
         self._team.once(lambda: export_model(folder, network, vocabulary, options, attachments, base), patient=True)
@@ -401,7 +415,8 @@ class Model:
         self.estimator.compile(self._training_job().workload(network), self.optimizer, network, self._lengths, options)
 
     def _starting_network(self) -> T5:
-        return with_lora(self._loader.network(self._loader.training_weights(), self.dropout_rate), self.lora)
+        network = self._loader.network(self._loader.training_weights(), self.dropout_rate)
+        return with_lora(as_planned(self.objective, network), self.lora)
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
@@ -417,7 +432,7 @@ class Model:
             return []
         settings.writable_folder(self.model_dir)
         start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
-        start = job.with_repaired_vocabulary(tasks, start)
+        job, start = with_recipe(job, tasks, job.with_repaired_vocabulary(tasks, start))
         start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
         self._name_device()
         record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
@@ -475,7 +490,7 @@ class Model:
         network = self._loader.network(source)
         self._name_device()
         predictor = self.estimator.predictor(network, self._lengths)
-        return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor)
+        return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor, _attachments(source))
 
     def _name_device(self) -> None:
         if not self._has_named_device:
@@ -499,6 +514,10 @@ class Model:
 
     def _sampling_seed(self, seed: int | None) -> int:
         return self._seed if seed is None else settings.whole_number("seed", seed, minimum=0)
+
+
+def _attachments(source: Weights) -> Attachments:
+    return {} if isinstance(source, Architecture) else read_attachments(source.folder)
 
 
 def _open_tasks(mixture_or_task: Any, split: str) -> TaskSet:

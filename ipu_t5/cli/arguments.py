@@ -50,6 +50,12 @@ _DECODING = (
     Flag("top_p", "sample from so much probability", float),
     Flag("max_length", "the most tokens to write", int),
 )
+_STRENGTH = Flag("strength", "how much a rewrite may change: 0 copies, and 1 is usual", float)
+_JUDGES = (
+    Flag("classifier", "for accuracy; by default a quick one is fitted on the training split"),
+    Flag("language_model", "for perplexity"),
+    Flag("similarity", "a sentence encoder"),
+)
 _MODEL_FLAGS = (
     Flag("model_dir", "the run's folder"),
     Flag("model_spec", "a hub name or folder to start from"),
@@ -108,6 +114,7 @@ _METHODS = {
             _SPLIT,
             Flag("max_examples", "use only the first so many", int),
             *_DECODING,
+            _STRENGTH,
         ],
     ),
     "predict": (
@@ -118,6 +125,8 @@ _METHODS = {
             Flag("output_file", "write <output_file>-<step> instead of printing"),
             _CHECKPOINTS,
             *_DECODING,
+            Flag("attribute", "rewrite toward this, with a model trained on an attribute Task"),
+            _STRENGTH,
         ],
     ),
     "score": (
@@ -175,6 +184,7 @@ def make_parser() -> argparse.ArgumentParser:
             _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
         if name == "eval":
             _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
+            _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGES)
         if name == "predict":
             _add_switch(command, "Model.predict.json_lines", "write each output as JSON, keeping its line breaks")
             _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)

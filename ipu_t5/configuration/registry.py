@@ -12,7 +12,11 @@ from typing import Any, Callable, Iterator, TypeVar, cast
 import gin
 
 from ipu_t5 import schedules
+from ipu_t5.attributes.cycle import Cycle
+from ipu_t5.attributes.infilling import Infilling
+from ipu_t5.attributes.judges import Judges
 from ipu_t5.configuration.files import MODULE, gin_errors
+from ipu_t5.data.attribute_texts import add_attribute_task
 from ipu_t5.data.mixtures import add_mixture
 from ipu_t5.data.unsupervised import add_unsupervised_task
 from ipu_t5.data.user_tasks import add_task
@@ -33,6 +37,7 @@ _SWAP_LOCK = threading.RLock()
 # Dataclasses, whose fields are their whole state. A run's record relies on that.
 SETTINGS_CLASSES: tuple[type, ...] = (
     *(Objective, TextPolicy, TorchEstimator, DistributedEstimator, IPUEstimator, IPUConfig, *OPTIMIZERS.values()),
+    *(Infilling, Cycle, Judges),
     *(schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay),
     schedules.LinearDecayRate,
     LoRA,
@@ -46,6 +51,7 @@ for _class in SETTINGS_CLASSES:
 gin.register(module=MODULE)(Architecture)
 gin.register(module=MODULE)(add_task)
 gin.register(module=MODULE)(add_mixture)
+gin.register(module=MODULE)(add_attribute_task)
 gin.register(module=MODULE)(add_unsupervised_task)
 gin.register("ipu_config_from_pretrained", module=MODULE)(IPUConfig.from_pretrained)
 

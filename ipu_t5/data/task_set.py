@@ -15,7 +15,7 @@ import numpy as np
 
 from ipu_t5.batch import EOS_ID, PAD_ID, Example
 from ipu_t5.data.backend import quiet_seqio, seqio, tf
-from ipu_t5.data.text_task import UserSource
+from ipu_t5.data.text_task import CheckedSource
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
 from ipu_t5.errors import UserError, did_you_mean
 from ipu_t5.messages import log
@@ -62,10 +62,14 @@ class TaskSet:
             if "targets" not in task.output_features:
                 raise UserError(f"The Task {task.name!r} has no 'targets'. Add that to its output_features.")
 
+    @property
+    def members(self) -> list[Any]:
+        return list(self._members.values())
+
     def check_files(self) -> None:
-        """Reads all splits that were given to `add_task`, so that a broken validation file shows before training."""
-        for task in self._members.values():
-            if isinstance(task.source, UserSource):
+        """Reads all of a user's own splits, so that a broken validation file shows before training."""
+        for task in self.members:
+            if _is_users_own(task):
                 task.source.check()
 
     def fingerprints(self) -> dict[str, str]:
@@ -177,8 +181,12 @@ def _has_split(task: Any, split: str) -> bool:
 
 def current_task(task: Any) -> Any:
     """A Mixture holds on to its Task objects, even after `add_task` has replaced one."""
-    replaceable = isinstance(task.source, UserSource) and task.name in seqio.TaskRegistry.names()
+    replaceable = _is_users_own(task) and task.name in seqio.TaskRegistry.names()
     return seqio.TaskRegistry.get(task.name) if replaceable else task
+
+
+def _is_users_own(task: Any) -> bool:
+    return isinstance(task.source, CheckedSource)
 
 
 def _prepared(original: Any, vocabulary: Vocabulary) -> Any:

@@ -71,7 +71,15 @@ def _streamed(pairs: RowsOnDisk, share: range, shuffle: bool, seed: int | None) 
     return tf.data.Dataset.range(0, len(share), BLOCK_ROWS).map(features).unbatch()
 
 
-class UserSource(PairSource):
+class CheckedSource(PairSource):
+    """One that a user may register again, and whose splits are all read before training."""
+
+    def check(self) -> None:
+        for split in self.splits:
+            self._read(split)
+
+
+class UserSource(CheckedSource):
     """The files and lists that were given to `add_task`."""
 
     def __init__(self, splits: UserSplits):
@@ -81,10 +89,6 @@ class UserSource(PairSource):
     def arguments(self) -> dict[str, Any] | None:
         """`add_task`'s arguments other than `name` and `metrics`, or None if a source is in memory."""
         return self._user_splits.arguments()
-
-    def check(self) -> None:
-        for split in self.splits:
-            self._read(split)
 
 
 def register_text_task(

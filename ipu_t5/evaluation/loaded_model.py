@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.checkpoints.attachments import Attachments
 from ipu_t5.decoding import Decoding, Hypothesis, Prompt
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.inspection.audit import Audit, Auditor
@@ -31,6 +32,7 @@ class LoadedModel:
     vocabulary: Vocabulary
     lengths: Lengths
     auditor: Auditor
+    attachments: Attachments = field(default_factory=dict)
 
     def predict(self, texts: Sequence[str], options: Decoding, seed: int) -> list[list[Prediction]]:
         """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
@@ -46,8 +48,15 @@ class LoadedModel:
 
     def generate(self, inputs: Sequence[np.ndarray], options: Decoding, seed: int) -> list[list[Hypothesis]]:
         prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
+        return self.answer(prompts, options)
+
+    def search(self, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
-            results = self.predictor.generate(prompts, options, bar.update)
+            return self.predictor.generate(prompts, options, bar.update)
+
+    def answer(self, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
+        """As `search`, for outputs that reach the user, who must hear if any was cut off."""
+        results = self.search(prompts, options)
         capped = sum(best.tokens[-1] != EOS_ID for best, *_ in results)
         if capped:
             log.warning(

@@ -20,6 +20,11 @@ class Objective:
         real_number("z_loss", self.z_loss)
         real_number("label_smoothing", self.label_smoothing, below=1)
 
+    @property
+    def rows_per_row(self) -> int:
+        """The most rows that `prepare` returns for each that it is given. Fixed shapes are planned for them."""
+        return 1
+
     def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
         """Runs before each step. A subclass may decode with the current weights, add rows, and weigh tokens."""
         return batch

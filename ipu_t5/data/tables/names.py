@@ -34,7 +34,7 @@ def is_usual_name(cell: str) -> bool:
 
 def usual_pair(columns: Sequence[str]) -> tuple[int, int] | None:
     """The inputs and targets columns of a table whose user named neither."""
-    for names in (("inputs", "targets"), ("input", "target")):
+    for names in (("inputs", "targets"), ("input", "target"), ("text", "attribute")):
         inputs, targets = (positions(name, columns) for name in names)
         if len(inputs) == len(targets) == 1:
             return inputs[0], targets[0]

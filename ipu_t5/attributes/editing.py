@@ -1,0 +1,118 @@
+"""Rewriting by infilling: opens gaps where a text goes against the attribute, fills them, and ranks the results."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from ipu_t5.attributes import words
+from ipu_t5.attributes.infilling import MOST_GAPS, QUESTION
+from ipu_t5.attributes.recipe import ended
+from ipu_t5.attributes.skill import Skill
+from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
+from ipu_t5.seeds import derive_seed
+
+_FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
+_FINALISTS = 12  # The drafts of a text that the network is asked about.
+_CONVICTION, _CHANGE = 3.0, 1.0
+
+
+class _Draft(NamedTuple):
+    text: str
+    cost: float  # For what it changes, and for how unlikely its fills are.
+    by_words: float  # The word classifier's log-odds that it has the attribute.
+
+
+@dataclasses.dataclass(frozen=True)
+class Editor:
+    model: LoadedModel
+    skill: Skill
+    options: Decoding
+    seed: int
+    strength: float
+
+    def edit(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+        """For each text and attribute, some rewrites, best first. The text itself is among those considered."""
+        drafts = [self._finalists(own) for own in self._drafts(asked)]
+        questions = [self._question(draft.text, target) for own, (_, target) in zip(drafts, asked) for draft in own]
+        by_network = iter(self.model.score(questions))
+        ranked = [
+            [Prediction(draft.text, self._merit(draft, _log_odds(next(by_network)))) for draft in own] for own in drafts
+        ]
+        return [sorted(own, key=lambda prediction: -prediction.score) for own in ranked]
+
+    def _drafts(self, asked: Sequence[tuple[str, int]]) -> list[list[_Draft]]:
+        classifier, vocabulary = self.skill.classifier, self.model.vocabulary
+        assert classifier
+        split = [words.split_words(text) for text, _ in asked]
+        plans = [
+            (index, gaps)
+            for index, (own, (_, target)) in enumerate(zip(split, asked))
+            for gaps in _gap_choices(-classifier.support(own, target))
+        ]
+        prompts = [
+            Prompt(
+                self._encode(self.skill.codes[asked[index][1]] + words.with_sentinels(split[index], gaps)),
+                seed=derive_seed(self.seed, "sample", number),
+            )
+            for number, (index, gaps) in enumerate(plans)
+        ]
+        likelihoods = [{text: 0.0} for text, _ in asked]
+        for (index, gaps), found in zip(plans, self.model.search(prompts, self._decoding())):
+            for tokens, score in found:
+                fills = words.read_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == EOS_ID else None
+                if fills is not None:
+                    text = words.filled(split[index], gaps, fills)
+                    likelihoods[index][text] = max(score, likelihoods[index].get(text, -math.inf))
+        return [
+            [self._draft(own, text, target, likelihood) for text, likelihood in found.items() if text.strip()]
+            for own, (_, target), found in zip(split, asked, likelihoods)
+        ]
+
+    def _draft(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Draft:
+        assert self.skill.classifier
+        own = words.split_words(text)
+        return _Draft(text, _CHANGE * _change(source, own) - likelihood, self.skill.classifier.log_odds(own, target))
+
+    def _finalists(self, drafts: Sequence[_Draft]) -> list[_Draft]:
+        count = max(_FINALISTS, self.options.n_best)
+        return sorted(drafts, key=lambda draft: -self._merit(draft, draft.by_words))[:count]
+
+    def _merit(self, draft: _Draft, by_network: float) -> float:
+        doubt = float(np.logaddexp(0, -(draft.by_words + by_network) / 2))
+        return -self.strength * _CONVICTION * doubt - draft.cost
+
+    def _decoding(self) -> Decoding:
+        options, cap = self.options, min(self.options.max_length, 2 * self.skill.longest)
+        count = options.beam_size if options.beam_size > 1 else max(_FILLS, options.n_best)
+        beams = 1 if options.temperature else count
+        return dataclasses.replace(options, beam_size=beams, n_best=count, alpha=0.0, max_length=cap)
+
+    def _question(self, text: str, target: int) -> Example:
+        return Example(self._encode(QUESTION + text), self._encode(str(self.skill.attributes[target])))
+
+    def _encode(self, text: str) -> np.ndarray:
+        return ended(self.model.vocabulary.encode(text), self.model.lengths.inputs)
+
+
+def _gap_choices(against: np.ndarray) -> list[words.Gaps]:
+    """Takes how far each word goes against the attribute."""
+    order = np.argsort(-against, kind="stable").tolist()
+    choices = [order[:count] for count in (1, 2, 3, 4)]
+    gaps = (words.gaps_over(place for place in places if 0 <= place < len(order))[:MOST_GAPS] for places in choices)
+    return list(dict.fromkeys(filter(None, gaps)))
+
+
+def _change(source: Sequence[str], rewrite: Sequence[str]) -> float:
+    before, after = (collections.Counter(word.strip() for word in own) for own in (source, rewrite))
+    return sum(((before - after) + (after - before)).values())
+
+
+def _log_odds(log_probability: float) -> float:
+    return log_probability - math.log(max(-math.expm1(log_probability), 1e-6))

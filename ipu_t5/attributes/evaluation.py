@@ -1,0 +1,118 @@
+"""`eval` for attribute Tasks: rewrites each text toward every other attribute, and has the rewrites judged."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Sequence
+
+from ipu_t5.attributes.corpus import evenly
+from ipu_t5.attributes.judges import Judges
+from ipu_t5.attributes.rewriting import Rewriter
+from ipu_t5.attributes.scores import Panel, Rewrite
+from ipu_t5.attributes.skill import Skill
+from ipu_t5.data.text_files import write_lines
+from ipu_t5.decoding import Decoding
+from ipu_t5.errors import UserError
+from ipu_t5.evaluation.evaluate import Evaluation
+from ipu_t5.evaluation.loaded_model import LoadedModel
+from ipu_t5.evaluation.texts import as_line
+from ipu_t5.processes import Team
+from ipu_t5.settings import instance_of
+
+if TYPE_CHECKING:
+    from ipu_t5.data.attribute_task import AttributeSource
+    from ipu_t5.data.task_set import TaskSet
+
+_COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
+
+
+def transfer_evaluation(
+    tasks: TaskSet, plain: Evaluation, limit: int | None, judges: Judges | None, strength: float | None
+) -> TransferEvaluation | None:
+    """None for ordinary Tasks."""
+    from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
+
+    sources = attribute_sources(tasks)
+    if not sources:
+        if judges is not None or strength is not None:
+            raise UserError(f"judges and strength are for attribute Tasks, and {tasks.name!r} isn't. Leave them out.")
+        return None
+    if plain.rank_labels:
+        raise UserError(f"{tasks.name!r} is an attribute Task, and has no labels to rank. Leave out rank_labels.")
+    return TransferEvaluation(
+        sources, tasks.split, limit, plain.options, plain.seed, plain.folder, plain.team, judges or Judges(), strength
+    )
+
+
+@dataclass(frozen=True)
+class TransferEvaluation:
+    sources: dict[str, AttributeSource]  # By Task.
+    split: str
+    limit: int | None  # Of each attribute's texts.
+    options: Decoding
+    seed: int
+    folder: Path | None
+    team: Team
+    judges: Judges = field(default_factory=Judges)
+    strength: float | None = None
+    _panels: dict[str, Panel] = field(default_factory=dict)  # Loaded once, for all checkpoints.
+
+    def __post_init__(self) -> None:
+        instance_of("judges", self.judges, Judges)
+
+    def run(self, model: LoadedModel) -> list[dict[str, Any]]:
+        skill = Skill.read(model.attachments)
+        if skill is None:
+            raise UserError(
+                f"The model at step {model.step} wasn't trained to rewrite, and {next(iter(self.sources))!r} is an "
+                "attribute Task. Train on it first."
+            )
+        return [{"step": model.step, "task": task, **scores} for task, scores in self.scores(model, skill).items()]
+
+    def open(self, skill: Skill, with_judges: bool = True) -> dict[str, list[Rewrite]]:
+        """Does whatever can refuse, and returns each Task's rows, still to be rewritten."""
+        return {task: self.team.once(functools.partial(self._open, task, skill, with_judges)) for task in self.sources}
+
+    def scores(self, model: LoadedModel, skill: Skill) -> dict[str, dict[str, float]]:
+        rewriter, results = Rewriter(model, skill, self.options, self.seed, self.strength), {}
+        for task, rows in self.open(skill).items():
+            found = rewriter.rewrite([row.source for row in rows], [skill.index(row.target) for row in rows])
+            rows = [row._replace(rewrite=best.text) for row, (best, *_) in zip(rows, found)]
+            results[task] = self.team.once(functools.partial(self._score, task, model.step, rows))
+        return results
+
+    def _open(self, task: str, skill: Skill, with_judges: bool) -> list[Rewrite]:
+        source = self.sources[task]
+        texts, references = source.texts(self.split), source.references(self.split)
+        training = source.texts("train") if "train" in source.splits else None
+        attributes = [str(skill.attributes[skill.index(name)]) for name in training or skill.attributes]
+        by_name = {(str(origin), str(target)): own for (origin, target), own in references.items()}
+        rows = []
+        for origin, own in texts.items():
+            skill.index(origin)
+            for direction in ((str(origin), target) for target in attributes if target != str(origin)):
+                pairs = list(itertools.zip_longest(own, by_name.get(direction, ())))
+                rows += [Rewrite(*direction, text, "", known) for text, known in evenly(pairs, self.limit or len(own))]
+        if not rows:
+            raise UserError(f"The {self.split!r} split of {task!r} has no texts. Check its files.")
+        if with_judges and task not in self._panels:
+            self._panels[task] = Panel(self.judges, attributes, training)
+        return rows
+
+    def _score(self, task: str, step: int, rows: Sequence[Rewrite]) -> dict[str, float]:
+        self._write(task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
+        judged = self._panels[task].judge(rows)
+        self._write(task, step, judged)
+        return self._panels[task].scores(judged)
+
+    def _write(self, task: str, step: int, rows: Sequence[Rewrite]) -> None:
+        if self.folder is None:
+            return
+        columns = [name for name in _COLUMNS if any(getattr(row, name) is not None for row in rows)]
+        cells = [["" if getattr(row, name) is None else getattr(row, name) for name in columns] for row in rows]
+        write_lines(self.folder / f"{task}_{step}_rewrites.tsv", map(as_line, [columns, *cells]))
+        write_lines(self.folder / f"{task}_targets", (row.source for row in rows), final_newline=False)
+        write_lines(self.folder / f"{task}_{step}_predictions", (row.rewrite for row in rows), final_newline=False)

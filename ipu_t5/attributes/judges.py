@@ -1,0 +1,172 @@
+"""The models that judge rewrites. None of them has any part in training or in ranking."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
+
+import numpy as np
+import torch
+
+from ipu_t5.attributes.corpus import evenly
+from ipu_t5.data.grouping import Attribute
+from ipu_t5.errors import NotFoundError, UserError, first_line
+from ipu_t5.messages import progress_bar
+from ipu_t5.settings import PathLike
+
+_BATCH, _MOST_TOKENS = 16, 512
+_MOST_TEXTS = 20_000  # Of each attribute, for the quick classifier.
+_HELD_OUT_ONE_IN = 10
+
+
+@dataclass(frozen=True)
+class Judges:
+    """Each is a hub name or a Transformers folder.
+
+    Args:
+        classifier: A sequence classifier, for accuracy. None fits a quick one on the Task's training split.
+        labels: {attribute: the classifier's label}, where their names differ.
+        language_model: A causal one, for perplexity. None leaves that out.
+        similarity: A sentence encoder whose tokens are averaged, such as MiniLM. None leaves that out.
+    """
+
+    classifier: PathLike | None = None
+    labels: Mapping[Any, str] | None = None
+    language_model: PathLike | None = None
+    similarity: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.labels is not None and (self.classifier is None or not isinstance(self.labels, Mapping)):
+            raise UserError("labels is a dict from attributes to a classifier's labels. Give both, or leave it out.")
+
+
+class Classifier(Protocol):
+    held_out_accuracy: float | None
+
+    def attributes(self, texts: Sequence[str]) -> list[str]:
+        """As text, since 1 and "1" are one attribute."""
+
+
+class QuickClassifier:
+    """A linear one on runs of characters, so that it doesn't share the features that rewrites are ranked by."""
+
+    def __init__(self, texts: Mapping[Attribute, Sequence[str]]):
+        from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+        from sklearn.pipeline import make_pipeline
+        from sklearn.svm import LinearSVC
+
+        kept: list[tuple[str, str]] = []
+        held_out: list[tuple[str, str]] = []
+        for name, own in texts.items():
+            # A repeated line on both sides would flatter it.
+            for place, text in enumerate(evenly(list(dict.fromkeys(own)), _MOST_TEXTS), start=1):
+                (kept if place % _HELD_OUT_ONE_IN else held_out).append((text, str(name)))
+        runs = HashingVectorizer(analyzer="char", ngram_range=(3, 5), alternate_sign=False, norm=None)
+        classifier = LinearSVC(C=0.5, class_weight="balanced", dual=True, random_state=0)
+        self._pipeline = make_pipeline(runs, TfidfTransformer(sublinear_tf=True), classifier).fit(*zip(*kept))
+        self.held_out_accuracy = 100 * float(self._pipeline.score(*zip(*held_out))) if held_out else None
+
+    def attributes(self, texts: Sequence[str]) -> list[str]:
+        return [str(name) for name in self._pipeline.predict(texts)]
+
+
+class HubClassifier:
+    held_out_accuracy: float | None = None
+
+    def __init__(self, name: PathLike, attributes: Sequence[Attribute], labels: Mapping[Any, str] | None):
+        self._judge = _Judge(name, "AutoModelForSequenceClassification", "classifier")
+        own = {str(label).casefold(): int(index) for index, label in self._judge.model.config.id2label.items()}
+        given = {str(attribute): label for attribute, label in (labels or {}).items()}
+        self._attributes: dict[int, str] = {}
+        for attribute in map(str, attributes):
+            label = str(given.get(attribute, attribute)).casefold()
+            index = own.get(label, int(label) if label.isdecimal() else -1)
+            if index not in own.values() or index in self._attributes:
+                raise UserError(
+                    f"The classifier {name} has the labels {list(self._judge.model.config.id2label.values())!s:.300}, "
+                    f"and none for {attribute!r} alone. Match them up with Judges(labels={{attribute: label}})."
+                )
+            self._attributes[index] = attribute
+
+    def attributes(self, texts: Sequence[str]) -> list[str]:
+        indices = self._judge.run(texts, lambda _, output: output.logits.argmax(-1))
+        return [self._attributes.get(int(index), "") for index in indices]
+
+
+class LanguageModel:
+    def __init__(self, name: PathLike):
+        self._judge = _Judge(name, "AutoModelForCausalLM", "language_model")
+
+    def perplexities(self, texts: Sequence[str]) -> np.ndarray:
+        """Each text is read after a start token, so that its first word counts. A blank one's is infinite."""
+
+        def perplexity(batch: Any, output: Any) -> torch.Tensor:
+            tokens, is_real = batch["input_ids"][:, 1:], batch["attention_mask"][:, 1:]  # [texts, length] each
+            logits = output.logits[:, :-1].float()
+            losses = logits.logsumexp(-1) - logits.gather(-1, tokens[..., None])[..., 0]
+            return ((losses * is_real).sum(1) / is_real.sum(1)).exp().nan_to_num(np.inf, np.inf)
+
+        tokenizer = self._judge.tokenizer
+        start = tokenizer.bos_token or tokenizer.eos_token
+        return self._judge.run([start + text for text in texts], perplexity, add_special_tokens=False)
+
+
+class SentenceEncoder:
+    def __init__(self, name: PathLike):
+        self._judge = _Judge(name, "AutoModel", "similarity")
+
+    def similarities(self, first: Sequence[str], second: Sequence[str]) -> np.ndarray:
+        """Cosines."""
+
+        def direction(batch: Any, output: Any) -> torch.Tensor:
+            return torch.nn.functional.normalize((output[0] * batch["attention_mask"][..., None]).sum(1).float())
+
+        return np.einsum("ij,ij->i", self._judge.run(first, direction), self._judge.run(second, direction))
+
+
+class _Judge:
+    def __init__(self, name: PathLike, kind: str, role: str):
+        import transformers
+
+        try:
+            with _without_transformers_output():
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                model, report = getattr(transformers, kind).from_pretrained(
+                    name, trust_remote_code=False, output_loading_info=True
+                )
+        except (OSError, ValueError) as error:
+            raise NotFoundError(
+                f"Can't load {name} as the judges' {role} ({first_line(error):.200}). Give a hub name or a folder."
+            ) from None
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            raise UserError(f"{name} isn't a trained {role}: it has no {missing[0]}. Name one that is.")
+        self.model, self._role = model.eval().to("cuda" if torch.cuda.is_available() else "cpu"), role
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.tokenizer.padding_side = "right"
+
+    def run(self, texts: Sequence[str], read: Callable[[Any, Any], torch.Tensor], **options: Any) -> np.ndarray:
+        """`read(batch, output)` for each text, in batches of similar length."""
+        order, parts = np.argsort([len(text) for text in texts]), []
+        most = min(self.tokenizer.model_max_length, _MOST_TOKENS)
+        options.update(padding=True, truncation=True, max_length=most, return_tensors="pt")
+        for start in progress_bar(iterable=range(0, len(order), _BATCH), desc=self._role, leave=False, delay=2):
+            batch = self.tokenizer([texts[i] for i in order[start : start + _BATCH]], **options).to(self.model.device)
+            with torch.inference_mode():
+                parts.append(read(batch, self.model(**batch)).cpu().numpy())
+        return np.concatenate(parts)[np.argsort(order)]
+
+
+@contextlib.contextmanager
+def _without_transformers_output() -> Iterator[None]:
+    from transformers.utils import logging
+
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()

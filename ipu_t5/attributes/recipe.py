@@ -1,0 +1,95 @@
+"""What the recipes share. A recipe turns a batch of plain texts into examples to learn from."""
+
+from __future__ import annotations
+
+import abc
+import zlib
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.skill import Skill
+from ipu_t5.batch import EOS_ID, Batch, Example
+from ipu_t5.estimators.interface import Predictor
+from ipu_t5.network.t5 import T5
+from ipu_t5.settings import Lengths
+from ipu_t5.training.objective import Objective
+from ipu_t5.vocabulary import Vocabulary
+
+
+class Text(NamedTuple):
+    tokens: np.ndarray  # Without EOS.
+    attribute: int
+
+
+class Classroom(NamedTuple):
+    """What stays the same from step to step."""
+
+    skill: Skill
+    corpus: Corpus
+    vocabulary: Vocabulary
+    lengths: Lengths
+
+
+@dataclass(frozen=True)
+class Recipe(Objective, abc.ABC):
+    """An objective for attribute Tasks."""
+
+    @abc.abstractmethod
+    def skill(self, corpus: Corpus, vocabulary: Vocabulary, saved: Skill | None) -> Skill:
+        """`saved` is that of the checkpoint that the run resumes from."""
+
+    def network(self, network: T5, attributes: int, seed: int) -> T5:
+        return network
+
+    @abc.abstractmethod
+    def examples(
+        self, texts: Sequence[Text], room: Classroom, predictor: Predictor, random: np.random.Generator
+    ) -> list[list[Example]]:
+        """`rows_per_row` lists, each with an example for every text."""
+
+
+@dataclass(frozen=True)
+class Lessons(Objective):
+    """A recipe, as the objective of one call to `train`."""
+
+    teach: Callable[[Batch, Predictor], Batch] = lambda batch, _: batch
+    rows: int = 1
+
+    @classmethod
+    def of(cls, recipe: Recipe, room: Classroom, seed: int) -> Lessons:
+        names = room.corpus.attributes_by_tokens(room.vocabulary, room.lengths.inputs)
+
+        def teach(batch: Batch, predictor: Predictor) -> Batch:
+            texts = [Text(example.targets[:-1], names[tuple(example.inputs[:-1])]) for example in batch.examples]
+            # Seeded by the batch itself, so that a resumed run and every process draw the same noise.
+            content = zlib.crc32(np.concatenate([example.targets for example in batch.examples]).astype("<i8").data)
+            lists = recipe.examples(texts, room, predictor, np.random.default_rng([seed, content]))
+            return Batch(_in_rows(lists, [len(row) for row in batch.rows], room.lengths), batch.attribute)
+
+        return cls(recipe.z_loss, recipe.label_smoothing, teach, recipe.rows_per_row)
+
+    @property
+    def rows_per_row(self) -> int:
+        return self.rows
+
+    def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
+        return self.teach(batch, predictor)
+
+
+def ended(tokens: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
+    """Cuts before adding EOS, as the Tasks do."""
+    return np.array([*tokens[: length - 1], EOS_ID], np.int64)
+
+
+def _in_rows(lists: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:
+    """A packed row whose examples have grown leaves its last texts for another epoch."""
+    rows = []
+    for end, size in zip(np.cumsum(sizes), sizes):
+        owns = [examples[end - size : end] for examples in lists]
+        used = np.cumsum([[(len(each.inputs), each.decoder_length) for each in own] for own in owns], axis=1)
+        kept = int((used <= lengths).all(axis=(0, 2)).sum())  # `used` is [lists, size, 2].
+        rows += [list(own[:kept]) for own in owns]
+    return rows

@@ -1,0 +1,134 @@
+"""`predict` for a model that rewrites: which attribute each text asks for, and the pieces that it is rewritten in."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Iterator, Sequence
+
+from ipu_t5.attributes.editing import Editor
+from ipu_t5.attributes.recipe import ended
+from ipu_t5.attributes.skill import INFILLING, Skill
+from ipu_t5.attributes.words import leading_space, split_words
+from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.errors import UserError
+from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
+from ipu_t5.seeds import derive_seed
+from ipu_t5.settings import real_number
+
+_MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
+_SENTENCE_END = re.compile("[.!?\u2026\u3002\uff01\uff1f\u0964]")
+_ROOM_FOR_GAPS = 0.8  # A sentinel may stand for less than a token's worth of text.
+
+
+def predict(
+    model: LoadedModel, texts: Sequence[str], options: Decoding, seed: int, attribute: object, strength: float | None
+) -> list[list[Prediction]]:
+    """Rewrites if the model was trained to, and otherwise decodes as usual."""
+    skill = Skill.read(model.attachments)
+    if skill is None:
+        if attribute is not None or strength is not None:
+            raise UserError(
+                "This model wasn't trained to rewrite, so it takes no attribute or strength. "
+                "Train it on a Task from ipu_t5.add_attribute_task, or leave those out."
+            )
+        return model.predict(texts, options, seed)
+    plain, targets = _requests(skill, texts, attribute)
+    return Rewriter(model, skill, options, seed, strength).rewrite(plain, targets)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+    model: LoadedModel
+    skill: Skill
+    options: Decoding
+    seed: int
+    strength: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.strength is not None:
+            real_number("strength", self.strength)
+            if self.skill.recipe != INFILLING:
+                raise UserError("CAE-T5's recipe has no strength. Leave it out, or train with the default recipe.")
+
+    def rewrite(self, texts: Sequence[str], targets: Sequence[int]) -> list[list[Prediction]]:
+        """The `n_best` for each text. A blank text has no pieces, and so keeps its place."""
+        pieces = [list(self._pieces(text)) for text in texts]
+        asked = [(piece, target) for own, target in zip(pieces, targets) for piece in own]
+        self.model.audit("the texts to rewrite", [piece.strip() for piece, _ in asked])
+        found = iter(self._edit(asked) if self.skill.recipe == INFILLING else self._decode(asked))
+        results = []
+        for own in pieces:
+            bests = [next(found) for _ in own]
+            ranks = [[best[min(rank, len(best) - 1)] for best in bests] for rank in range(self.options.n_best)]
+            results.append(
+                [Prediction("".join(p.text for p in rank), sum((p.score for p in rank), 0.0)) for rank in ranks]
+            )
+        return results
+
+    def _edit(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+        strength = 1.0 if self.strength is None else self.strength
+        return Editor(self.model, self.skill, self.options, self.seed, strength).edit(asked)
+
+    def _decode(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+        vocabulary, length = self.model.vocabulary, self.model.lengths.inputs
+        codes = [vocabulary.encode(code) for code in self.skill.codes]
+        prompts = [
+            Prompt(ended(vocabulary.encode(text.strip()), length), codes[to], derive_seed(self.seed, "sample", i), to)
+            for i, (text, to) in enumerate(asked)
+        ]
+        room = max(1, self.model.lengths.targets - max(map(len, codes)))
+        options = self.options
+        if options.max_length == self.model.lengths.targets:  # The code takes some of it, as it did in training.
+            options = dataclasses.replace(options, max_length=room)
+        return [
+            [Prediction(leading_space(text) + vocabulary.decode(tokens), score) for tokens, score in best]
+            for (text, _), best in zip(asked, self.model.answer(prompts, options))
+        ]
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """A text much longer than those of training is cut at the ends of sentences, or failing that, of words."""
+        vocabulary, words = self.model.vocabulary, split_words(text)
+        room = min(self.model.lengths) - max(vocabulary.lengths(self.skill.codes))
+        most = max(1, int(min(2 * self.skill.longest, _ROOM_FOR_GAPS * room)))
+        sizes = [length - 1 for length in vocabulary.lengths(words)]
+        if words and len(vocabulary.encode(text)) <= min(1.5 * self.skill.longest, most):
+            yield "".join(words)
+            return
+        start, size = 0, 0
+        for place, word in enumerate(words):
+            is_after_sentence = word[0].isspace() and _SENTENCE_END.search("".join(words[max(0, place - 2) : place]))
+            if place > start and (size + sizes[place] > most or (is_after_sentence and 4 * size > self.skill.longest)):
+                yield "".join(words[start:place])
+                start, size = place, 0
+            size += sizes[place]
+        if words:
+            yield "".join(words[start:])
+
+
+def _requests(skill: Skill, texts: Sequence[str], attribute: object) -> tuple[list[str], list[int]]:
+    """Each text without CAE-T5's marker, and the place of the attribute that it asks for."""
+    given = attribute if isinstance(attribute, (list, tuple)) else [attribute] * len(texts)
+    if len(given) != len(texts):
+        raise UserError(f"There are {len(texts)} texts and {len(given)} attributes. Give one, or one for each text.")
+    if not texts and attribute is not None and not isinstance(attribute, (list, tuple)):
+        skill.index(attribute)
+    plain, targets = [], []
+    for number, (text, name) in enumerate(zip(texts, given), start=1):
+        target = None if name is None else skill.index(name)
+        if marker := _MARKER.search(text):
+            text, target = text[: marker.start()], _marked(skill, marker[1])
+        if target is None and text.strip():
+            raise UserError(
+                f"This model rewrites toward an attribute, and text {number} asks for none. Pass attribute, one of "
+                f"{list(skill.attributes)}, or end each text with |dst_attribute:N."
+            )
+        plain.append(text)
+        targets.append(target or 0)
+    return plain, targets
+
+
+def _marked(skill: Skill, value: str) -> int:
+    """An attribute's name, or else its place from 0."""
+    is_place = value.isdecimal() and value not in map(str, skill.attributes) and int(value) < len(skill.attributes)
+    return int(value) if is_place else skill.index(value)

@@ -1,0 +1,95 @@
+"""How good a set of rewrites is, overall and in each direction."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from ipu_t5.attributes.judges import Classifier, HubClassifier, Judges, LanguageModel, QuickClassifier, SentenceEncoder
+from ipu_t5.data.grouping import Attribute
+from ipu_t5.errors import UserError
+from ipu_t5.metrics.text import bleu
+
+_CLITIC = re.compile(r" (n't|'s|'re|'ve|'ll|'d|'m)\b", re.IGNORECASE)
+
+
+class Rewrite(NamedTuple):
+    origin: str
+    target: str
+    source: str
+    rewrite: str
+    reference: str | None = None
+    judged: str | None = None  # The attribute that the classifier finds in the rewrite.
+    perplexity: float | None = None
+    similarity: float | None = None
+    source_judged: str | None = None
+    source_perplexity: float | None = None
+
+
+class Panel:
+    """The judges, loaded. `training_texts` are for the quick classifier."""
+
+    def __init__(
+        self, judges: Judges, attributes: Sequence[Attribute], training_texts: Mapping[Attribute, Sequence[str]] | None
+    ):
+        self._classifier: Classifier
+        if judges.classifier is not None:
+            self._classifier = HubClassifier(judges.classifier, attributes, judges.labels)
+        elif training_texts:
+            self._classifier = QuickClassifier(training_texts)
+        else:
+            raise UserError("With no 'train' split to fit a judge on, name one: judges=ipu_t5.Judges(classifier=...).")
+        self._language_model = None if judges.language_model is None else LanguageModel(judges.language_model)
+        self._encoder = None if judges.similarity is None else SentenceEncoder(judges.similarity)
+
+    def judge(self, rows: Sequence[Rewrite]) -> list[Rewrite]:
+        sources, rewrites = [joined(row.source) for row in rows], [joined(row.rewrite) for row in rows]
+        classify = self._classifier.attributes
+        verdicts: dict[str, Any] = {"judged": classify(rewrites), "source_judged": classify(sources)}
+        if self._language_model:
+            verdicts["perplexity"] = self._language_model.perplexities(rewrites).tolist()
+            verdicts["source_perplexity"] = self._language_model.perplexities(sources).tolist()
+        if self._encoder:
+            verdicts["similarity"] = self._encoder.similarities(sources, rewrites).tolist()
+        return [row._replace(**{name: own[i] for name, own in verdicts.items()}) for i, row in enumerate(rows)]
+
+    def scores(self, rows: Sequence[Rewrite]) -> dict[str, float]:
+        """Takes judged rows. A direction's scores have names such as "negative_to_positive/accuracy"."""
+        found = _scores(rows)
+        if self._classifier.held_out_accuracy is not None:
+            found["judge_held_out_accuracy"] = self._classifier.held_out_accuracy
+        for direction in dict.fromkeys((row.origin, row.target) for row in rows):
+            own = _scores([row for row in rows if (row.origin, row.target) == direction])
+            found.update({f"{'_to_'.join(direction)}/{name}": value for name, value in own.items()})
+        return found
+
+
+def joined(text: str) -> str:
+    """Undoes a tokenizer's "do n't", which judges have never seen and people's references don't have."""
+    return _CLITIC.sub(r"\1", text)
+
+
+def _scores(rows: Sequence[Any]) -> dict[str, float]:
+    found = {
+        "accuracy": 100 * statistics.fmean(row.judged == row.target for row in rows),
+        "copy_accuracy": 100 * statistics.fmean(row.source_judged == row.target for row in rows),
+        "self_bleu": _bleu([(row.source, row.rewrite) for row in rows]),
+    }
+    if referenced := [(row.reference, row.rewrite) for row in rows if row.reference is not None]:
+        found["reference_bleu"] = _bleu(referenced)
+    for name in ("perplexity", "source_perplexity"):
+        if getattr(rows[0], name) is not None:
+            found[name] = statistics.median(getattr(row, name) for row in rows)
+    if rows[0].similarity is not None:
+        found["similarity"] = 100 * statistics.fmean(row.similarity for row in rows)
+    found["geometric_mean"] = (found["accuracy"] * found["self_bleu"]) ** 0.5
+    if "perplexity" in found and "similarity" in found:
+        fluency = 100 * min(1.0, found["source_perplexity"] / found["perplexity"])
+        found["judges_geometric_mean"] = (found["accuracy"] * max(0.0, found["similarity"]) * fluency) ** (1 / 3)
+    return found
+
+
+def _bleu(pairs: Sequence[tuple[str, str]]) -> float:
+    references, rewrites = ([joined(text).lower() for text in texts] for texts in zip(*pairs))
+    return bleu(references, rewrites, tokenizer="13a")["bleu"]

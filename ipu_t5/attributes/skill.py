@@ -1,0 +1,61 @@
+"""What a model that rewrites needs besides its weights. It travels in each checkpoint and export."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+from ipu_t5.attributes.word_classifier import WordClassifier
+from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, CLASSIFIER_FILE, Attachments
+from ipu_t5.data.grouping import Attribute
+from ipu_t5.errors import UserError, did_you_mean, first_line
+
+FORMAT_VERSION = 1
+INFILLING, CYCLE = "infilling", "cycle"
+
+
+@dataclass(frozen=True)
+class Skill:
+    recipe: str  # INFILLING or CYCLE.
+    attributes: Sequence[Attribute]
+    codes: Sequence[str]  # The text that asks the model for each attribute.
+    longest: int  # In tokens. Training saw few longer texts, so those are rewritten in pieces.
+    data: Any  # Changes with the training text.
+    classifier: WordClassifier | None = None
+
+    @classmethod
+    def read(cls, attachments: Attachments) -> Skill | None:
+        """None for a model that wasn't trained to rewrite."""
+        if ATTRIBUTES_FILE not in attachments:
+            return None
+        try:
+            fields = json.loads(attachments[ATTRIBUTES_FILE])
+            version = fields.pop("format_version")
+            if version <= FORMAT_VERSION:
+                has_one = fields["recipe"] == INFILLING
+                classifier = WordClassifier.from_bytes(attachments[CLASSIFIER_FILE]) if has_one else None
+                return cls(**fields, classifier=classifier)
+        except Exception as error:  # safetensors has an error type of its own.
+            raise UserError(
+                f"The model's {ATTRIBUTES_FILE} or {CLASSIFIER_FILE} is missing or damaged ({first_line(error)}). "
+                "Copy both again from the run's checkpoint."
+            ) from None
+        raise UserError(f"The model's {ATTRIBUTES_FILE} has format {version}, from a later release. Upgrade ipu_t5.")
+
+    def attachments(self) -> Attachments:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        classifier = fields.pop("classifier")
+        text = json.dumps({"format_version": FORMAT_VERSION, **fields}, ensure_ascii=False, indent=2)
+        return {ATTRIBUTES_FILE: text.encode(), **({CLASSIFIER_FILE: classifier.to_bytes()} if classifier else {})}
+
+    def index(self, attribute: object) -> int:
+        """A command line or a table gives 1 as "1", so names are compared as text."""
+        names = [str(name) for name in self.attributes]
+        if str(attribute) not in names:
+            raise UserError(
+                f"The model has no attribute {attribute!r:.80}. Use one of {list(self.attributes)}."
+                + did_you_mean(str(attribute), names)
+            )
+        return names.index(str(attribute))

@@ -1,0 +1,87 @@
+"""Readies a call to `train` for an attribute Task."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.infilling import Infilling
+from ipu_t5.attributes.recipe import Classroom, Lessons, Recipe
+from ipu_t5.attributes.skill import Skill
+from ipu_t5.attributes.validation import transfer_scorers
+from ipu_t5.errors import UserError
+from ipu_t5.loading import Start
+from ipu_t5.messages import log
+from ipu_t5.network.t5 import T5
+from ipu_t5.seeds import derive_seed
+from ipu_t5.training.job import TrainingJob
+from ipu_t5.training.objective import Objective
+
+if TYPE_CHECKING:
+    from ipu_t5.data.task_set import TaskSet
+
+_LOPSIDED = 10
+
+
+def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[TrainingJob, Start]:
+    """An ordinary Task, or an objective of the user's own, needs nothing, and leaves a model that doesn't rewrite."""
+    recipe = _recipe(job.objective, tasks)
+    if recipe is None:
+        return job, start._replace(attachments={})
+    corpus, skill = job.estimator.team().once(lambda: _study(recipe, job, tasks, start))
+    room = Classroom(skill, corpus, start.vocabulary, job.rows.lengths)
+    scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.team())
+    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.seed), open_scorers=scorers)
+    network = recipe.network(start.network, len(skill.attributes), derive_seed(job.seed, "recipe"))
+    if network is not start.network:
+        if start.resumed:
+            raise UserError(
+                f"{job.run.path} began without these changes to the network, so it can't resume with them. "
+                "Use a new model_dir, with this one as init_checkpoint."
+            )
+        start = start._replace(network=network, inherited=None)
+    return job, start._replace(attachments=skill.attachments())
+
+
+def as_planned(objective: Objective, network: T5) -> T5:
+    """The network that training would use. A plan reads no Task, so a new run is taken to have two attributes."""
+    if not isinstance(objective, Recipe):
+        return network
+    return objective.network(network, network.architecture.attribute_embeddings or 2, seed=0)
+
+
+def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
+    from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
+
+    if attribute_sources(tasks):
+        if type(objective) is Objective:
+            return Infilling(objective.z_loss, objective.label_smoothing)
+        return objective if isinstance(objective, Recipe) else None
+    if isinstance(objective, Recipe):
+        raise UserError(
+            f"{type(objective).__name__} learns from texts with attributes, and {tasks.name!r} isn't such a Task. "
+            "Register it with ipu_t5.add_attribute_task, or leave out the objective."
+        )
+    return None
+
+
+def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Corpus, Skill]:
+    tasks.check_files()
+    parts = [task.source.texts(tasks.split) for task, rate in zip(tasks.members, tasks.rates) if rate]
+    corpus = Corpus.of(parts, tasks.fingerprints())
+    corpus.attributes_by_tokens(start.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
+    sizes = {name: len(texts) for name, texts in zip(corpus.attributes, corpus.texts)}
+    rarest = min(sizes, key=sizes.__getitem__)
+    if not job.grouping and max(sizes.values()) > _LOPSIDED * sizes[rarest]:
+        log.warning(f"{rarest!r} has few of the texts, and will seldom be seen. Set group_by_attribute=True.")
+    saved = Skill.read(start.attachments)
+    skill = recipe.skill(corpus, start.vocabulary, saved)
+    if saved and (saved.recipe, list(saved.attributes)) != (skill.recipe, list(skill.attributes)):
+        raise UserError(
+            f"{job.run.path} is learning the {saved.recipe} recipe for {list(saved.attributes)}, and this call asks "
+            f"for the {skill.recipe} recipe for {list(skill.attributes)}. "
+            "Give the same objective and attributes as before, or use a new model_dir."
+        )
+    return corpus, skill

@@ -1,0 +1,64 @@
+"""Validation during training, for attribute Tasks."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from typing import TYPE_CHECKING, Any, Mapping
+
+import numpy as np
+
+from ipu_t5.attributes.corpus import Corpus, evenly
+from ipu_t5.attributes.evaluation import TransferEvaluation
+from ipu_t5.attributes.recipe import Classroom, Recipe, Text
+from ipu_t5.evaluation.loaded_model import LoadedModel
+from ipu_t5.loading import Start
+from ipu_t5.processes import Team
+from ipu_t5.training.scorers import Scorer, task_scorers
+from ipu_t5.training.validation import Validation
+
+if TYPE_CHECKING:
+    from ipu_t5.data.task_set import TaskSet
+
+
+def transfer_scorers(
+    recipe: Recipe,
+    room: Classroom,
+    team: Team,
+    tasks: TaskSet,
+    settings: Validation,
+    model: LoadedModel,
+    start: Start,
+    lengths: Mapping[str, int],
+) -> Mapping[str, Scorer]:
+    """The recipe's loss, with the same noise every time, and `eval`'s scores by the quick classifier."""
+    from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
+
+    scorers = {}
+    for task, source in attribute_sources(tasks).items():
+        whole = source.texts(tasks.split)
+        limit = settings.max_examples and -(-settings.max_examples // max(1, len(whole)))
+        held_out = {room.skill.index(name): evenly(own, limit or len(own)) for name, own in whole.items()}
+        options = settings.decoding(model.lengths.targets)
+        evaluation = TransferEvaluation({task: source}, tasks.split, limit, options, 0, None, team)
+        evaluation.open(room.skill, with_judges=not settings.loss_only)
+        measure = functools.partial(_measure, recipe, room, held_out, None if settings.loss_only else evaluation)
+        scorers[task] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
+    return scorers or task_scorers(tasks, settings, model, start, lengths)
+
+
+def _measure(
+    recipe: Recipe,
+    room: Classroom,
+    held_out: Mapping[int, list[str]],
+    evaluation: TransferEvaluation | None,
+    model: LoadedModel,
+) -> dict[str, Any]:
+    random, encode, most = np.random.default_rng(0), room.vocabulary.encode, room.lengths.targets - 1
+    texts = [Text(np.array(encode(text)[:most], np.int64), index) for index, own in held_out.items() for text in own]
+    pools = [held_out.get(index, trained_on) for index, trained_on in enumerate(room.corpus.texts)]
+    room = room._replace(corpus=Corpus(room.corpus.attributes, pools, None))
+    terms = recipe.examples([texts[index] for index in random.permutation(len(texts))], room, model.predictor, random)
+    examples = [example for term in terms for example in term]
+    loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
+    return {"loss": loss, **(evaluation.scores(model, room.skill).popitem()[1] if evaluation else {})}

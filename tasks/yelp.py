@@ -1,0 +1,76 @@
+"""Yelp's review sentences for sentiment transfer, in the layout of Li, Jia, He and Liang (2018)."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ipu_t5.data import public
+from ipu_t5.data.attribute_task import AttributeSource, register_attribute_task
+from ipu_t5.data.attribute_texts import References, Texts
+from ipu_t5.data.text_files import read_lines
+from ipu_t5.data.text_task import is_registered
+from ipu_t5.errors import NotFoundError, UserError
+
+NAME = "yelp"
+_ATTRIBUTES = ("negative", "positive")  # Their files end in .0 and .1.
+_FILES = {"train": "sentiment.train", "validation": "sentiment.dev", "test": "sentiment.test"}
+
+
+def register() -> None:
+    if not is_registered(NAME):
+        register_attribute_task(NAME, _Splits(), _Source)
+
+
+class _Source(AttributeSource):
+    def is_at_hand(self, split: str) -> bool:
+        return _is_at_hand(_FILES[split])
+
+    def check(self) -> None:
+        """A split that isn't there matters only to a call that asks for it."""
+
+
+class _Splits:
+    names = tuple(_FILES)
+
+    def texts(self, split: str) -> Texts:
+        """Training leaves out the sentences that the other splits have too."""
+        others = [stem for stem in _FILES.values() if split == "train" and stem != _FILES[split] and _is_at_hand(stem)]
+        held_out = {line for stem in others for path in _paths(stem) for line in _lines(path)}
+        return {
+            name: [line for line in _lines(path) if line not in held_out]
+            for name, path in zip(_ATTRIBUTES, _paths(_FILES[split]))
+        }
+
+    def references(self, split: str) -> References:
+        if split != "test" or not _is_at_hand("reference"):
+            return {}
+        texts = self.texts(split)
+        found: References = {}
+        for source, target, path in zip(_ATTRIBUTES, reversed(_ATTRIBUTES), _paths("reference")):
+            rows = [line.partition("\t") for line in _lines(path)]
+            if [text.strip() for text, _, _ in rows] != texts[source]:
+                raise UserError(f"The first column of {path} isn't the test file's text. Use both as published.")
+            found[source, target] = [rewrite for _, _, rewrite in rows]
+        return found
+
+
+def _is_at_hand(stem: str) -> bool:
+    folder = public.data_dir()
+    return folder is not None and all((folder / NAME / f"{stem}.{digit}").is_file() for digit in (0, 1))
+
+
+def _paths(stem: str) -> list[Path]:
+    folder = public.data_dir()
+    if folder is None or not _is_at_hand(stem):
+        raise NotFoundError(
+            f"Found no {NAME}/{stem}.0 and .1 under {public.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            "Put them there, from data/yelp in github.com/lijuncen/Sentiment-and-Style-Transfer."
+        )
+    return [folder / NAME / f"{stem}.{digit}" for digit in (0, 1)]
+
+
+def _lines(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_lines(path) if line.strip()]
+    if not lines:
+        raise UserError(f"{path} has no text. Use the file as it was published.")
+    return lines

@@ -1,0 +1,33 @@
+import random
+
+import pytest
+
+import ipu_t5
+from tests import tiny
+
+# An attribute shows in one word of each sentence.
+MARKS = {"warm": ["red", "orange"], "cold": ["blue", "grey"], "leafy": ["green"]}
+ANIMALS, ACTS, PLACES = ["cat", "dog", "bird"], ["runs", "sleeps", "sings"], ["here", "there"]
+
+
+def sentences(attribute, count, seed=0):
+    pick = random.Random(f"{attribute}{seed}").choice
+    return [f"the {pick(MARKS[attribute])} {pick(ANIMALS)} {pick(ACTS)} {pick(PLACES)} ." for _ in range(count)]
+
+
+def splits(attributes=("warm", "cold")):
+    return {
+        split: {name: sentences(name, count, split) for name in attributes}
+        for split, count in (("train", 150), ("validation", 6))
+    }
+
+
+@pytest.fixture(scope="session")
+def pieces(tmp_path_factory):
+    words = [*MARKS, *(word for marks in MARKS.values() for word in marks), *ANIMALS, *ACTS, *PLACES]
+    return tiny.write_pieces(tmp_path_factory.mktemp("pieces") / "tiny.model", [*words, "the", ".", ":", "WCL01"])
+
+
+@pytest.fixture
+def colours():
+    return ipu_t5.add_attribute_task("colours", splits()).name

@@ -1,0 +1,55 @@
+import math
+
+import pytest
+import sacrebleu
+import torch
+import transformers
+
+from ipu_t5 import Judges, UserError
+from ipu_t5.attributes.scores import Panel, Rewrite
+
+SST_2, GPT_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+ROWS = [
+    Rewrite("bad", "good", "i do n't like the soup here .", "i do like the soup here .", "I like the soup here."),
+    Rewrite("bad", "good", "it 's awful and cold inside .", "it 's awful and cold inside .", "It's lovely inside."),
+    Rewrite("good", "bad", "what a great little place !", "what a nasty little place !", "What a nasty place!"),
+]
+WORDS = {"bad": [f"awful nasty don't {n}" for n in range(20)], "good": [f"great lovely do {n}" for n in range(20)]}
+
+
+def test_bleu_is_sacrebleus_on_lower_case_with_clitics_joined():
+    panel = Panel(Judges(), list(WORDS), WORDS)
+    scores = panel.scores(panel.judge(ROWS))
+    rewrites = ["i do like the soup here .", "it's awful and cold inside .", "what a nasty little place !"]
+    expected = sacrebleu.corpus_bleu(rewrites, [[row.reference for row in ROWS]], lowercase=True).score
+    assert scores["reference_bleu"] == pytest.approx(expected)
+    assert scores["good_to_bad/accuracy"] == scores["judge_held_out_accuracy"] == 100
+    assert scores["geometric_mean"] == pytest.approx(math.sqrt(scores["accuracy"] * scores["self_bleu"]))
+
+
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_named_judges_agree_with_transformers():
+    labels = {"bad": "negative", "good": "POSITIVE"}
+    panel = Panel(Judges(SST_2, labels, GPT_2, MINI_LM), list(labels), None)
+    rows = panel.judge(ROWS)
+    assert [row.judged for row in rows] == ["good", "bad", "bad"]
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(GPT_2).encode(f"<|endoftext|>{ROWS[2].rewrite}")])
+    loss = transformers.AutoModelForCausalLM.from_pretrained(GPT_2)(tokens, labels=tokens).loss
+    assert rows[2].perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
+    assert rows[1].similarity == pytest.approx(1, abs=1e-4)
+    assert 0.3 < rows[2].similarity < 0.9
+    assert panel.scores(rows)["accuracy"] == pytest.approx(200 / 3)
+
+    with pytest.raises(UserError, match=r"\['NEGATIVE', 'POSITIVE'\].*labels="):
+        Panel(Judges(SST_2), list(labels), None)
+    with pytest.raises(UserError, match="isn't a trained classifier"):
+        Panel(Judges(MINI_LM), [0, 1], None)
+
+
+def test_a_judge_that_isnt_there_is_named(tmp_path):
+    with pytest.raises(UserError, match="language_model"):
+        Panel(Judges(language_model=tmp_path), list(WORDS), WORDS)
+    with pytest.raises(UserError, match="no 'train' split"):
+        Panel(Judges(), list(WORDS), None)

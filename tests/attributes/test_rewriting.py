@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given, strategies
+
+import ipu_t5
+from ipu_t5 import UserError
+from ipu_t5.attributes import words
+from ipu_t5.cli import main
+from tests import tiny
+from tests.attributes.conftest import MARKS, splits
+
+SOURCE = "the red cat sleeps here ."
+IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
+IN_GREEN = "the green cat sleeps here ."
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, pieces):
+    settings = {"batch_size": 24, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
+    model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, **settings)
+    model.train(ipu_t5.add_attribute_task("three", splits(MARKS)), 150)
+    return model
+
+
+@given(strategies.text(), strategies.sets(strategies.integers(0, 12)))
+def test_gaps_filled_with_their_own_words_give_the_text_back(text, places):
+    own = words.split_words(text)
+    gaps = words.gaps_over(place for place in places if place < len(own))
+    assert words.filled(own, gaps, ["".join(own[start:end]) for start, end in gaps]) == text.rstrip()
+
+
+def test_only_the_telling_word_changes(trained):
+    cold, leafy, warm = trained.predict([SOURCE] * 3, attribute=["cold", "leafy", "warm"])
+    assert cold in IN_BLUE
+    assert (leafy, warm) == (IN_GREEN, SOURCE)
+
+
+def test_what_the_vocabulary_lacks_survives_outside_the_gaps(trained):
+    assert trained.predict(["the red cat  sleeps here \u2603"], attribute="leafy") == [
+        "the green cat  sleeps here \u2603"
+    ]
+
+
+def test_no_strength_copies(trained):
+    assert trained.predict([SOURCE], attribute="leafy", strength=0) == [SOURCE]
+
+
+def test_a_long_text_is_rewritten_whole(trained):
+    assert trained.predict(["\n".join([SOURCE] * 12)], attribute="leafy") == ["\n".join([IN_GREEN] * 12)]
+    (unbroken,) = trained.predict([" ".join(["the red cat"] * 40)], attribute="leafy")
+    assert unbroken.count("cat") > 30
+
+
+def test_beams_and_samples(trained):
+    (best,) = trained.predict([SOURCE], attribute="cold", beam_size=6, n_best=2, return_scores=True)
+    assert {prediction.text for prediction in best} == IN_BLUE
+    assert best[0].score >= best[1].score
+    first, again = (trained.predict([SOURCE] * 4, attribute="cold", temperature=1.0, seed=1) for _ in range(2))
+    assert first == again
+    assert set(first) <= IN_BLUE
+
+
+def test_cae_t5s_lines_and_blank_ones_on_the_command_line(trained, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text(f"{SOURCE}|dst_attribute:2\n\n{IN_GREEN}\n{SOURCE}|dst_attribute:leafy\n")
+    command = ["predict", "--model_dir", str(trained.model_dir), "--input_file", str(tmp_path / "in.txt")]
+    assert main([*command, "--attribute", "leafy", "--strength", "1.5"]) == 0
+    assert capsys.readouterr().out.split("\n") == [IN_GREEN, "", IN_GREEN, IN_GREEN, ""]
+
+
+def test_an_export_rewrites_in_a_new_process_without_seqio(trained, tmp_path, run_python):
+    trained.export(tmp_path / "shared")
+    script = f"""
+import sys, ipu_t5
+print(ipu_t5.Model("nowhere", "shared").predict([{SOURCE!r}], attribute="leafy")[0])
+assert "seqio" not in sys.modules and "sklearn" not in sys.modules
+"""
+    assert run_python("-c", script).stdout.strip() == IN_GREEN
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (SOURCE, {"attribute": "colt"}, r"\['warm', 'cold', 'leafy'\].*Did you mean 'cold'"),
+        (f"{SOURCE}|dst_attribute:3", {}, r"no attribute '3'"),
+        (SOURCE, {}, "text 1 asks for none"),
+        (SOURCE, {"attribute": ["cold", "warm"]}, "1 texts and 2 attributes"),
+        (SOURCE, {"attribute": "cold", "strength": -1}, "strength"),
+    ],
+)
+def test_bad_requests_are_refused(trained, text, options, message):
+    with pytest.raises(UserError, match=message):
+        trained.predict([text], **options)
+
+
+def test_a_plain_model_takes_no_attribute(make_model):
+    with pytest.raises(UserError, match="wasn't trained to rewrite"):
+        make_model().predict([SOURCE], attribute="cold")
+
+
+def test_damaged_and_newer_files_are_named(trained, tmp_path):
+    folder = tmp_path / "shared"
+    trained.export(folder)
+    shutil.copytree(folder, tmp_path / "newer")
+    (tmp_path / "newer" / "attributes.json").write_text(json.dumps({"format_version": 2}))
+    (folder / "attribute_classifier.safetensors").write_bytes(b"cut short")
+    for name, message in (("shared", "damaged"), ("newer", "Upgrade")):
+        with pytest.raises(UserError, match=message):
+            ipu_t5.Model(tmp_path / "nowhere", tmp_path / name).predict([SOURCE], attribute="cold")
+
+
+def test_eval_scores_all_six_directions_and_writes_them_side_by_side(trained):
+    (result,) = trained.eval(ipu_t5.add_attribute_task("three", splits(MARKS)))
+    directions = [f"{origin}_to_{target}" for origin in MARKS for target in MARKS if origin != target]
+    assert [result[f"{direction}/accuracy"] for direction in directions] == [100] * 6
+    assert (result["accuracy"], result["copy_accuracy"], result["judge_held_out_accuracy"]) == (100, 0, 100)
+    header, *rows = (trained.model_dir / "validation_eval" / "three_150_rewrites.tsv").read_text().splitlines()
+    assert header.split("\t") == ["origin", "target", "source", "rewrite", "judged"]
+    assert len(rows) == 36
