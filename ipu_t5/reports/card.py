@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
+from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE
+from ipu_t5.checkpoints.json_files import read_json
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.sources import Weights
 from ipu_t5.decoding import Decoding
@@ -66,8 +68,9 @@ def model_card(source: Weights, spec: Any, folder: Path, decoding: Decoding, kin
         start = source.folder if spec is None and isinstance(source, Checkpoint) else spec
     ancestry, results = _ancestry(start), _final_results(run, step)
     library = {PLAIN: "transformers", LORA: "peft"}.get(kind, "ipu_t5")
+    attributes = read_json(folder / ATTRIBUTES_FILE)["attributes"] if (folder / ATTRIBUTES_FILE).is_file() else None
     metadata = ModelCardData(
-        library_name=library,
+        library_name="ipu_t5" if attributes else library,
         base_model=ancestry.hub_name,
         tags=["text2text-generation", "ipu_t5"],
         metrics=sorted({name for entry in results for name in entry["metrics"]} - {"loss"}) or None,
@@ -78,7 +81,7 @@ def model_card(source: Weights, spec: Any, folder: Path, decoding: Decoding, kin
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_text(run.name)}",
         _introduction(run, step, ancestry),
-        *_usage(run, folder, decoding, library),
+        *(_rewriting(folder, attributes) if attributes else _usage(run, folder, decoding, library)),
         *_results(results, step),
         *_training(run),
         *_versions(run),
@@ -124,6 +127,16 @@ def _usage(run: Run, folder: Path, decoding: Decoding, library: str) -> list[str
     defaults = f"By default `generate` {how}, for up to {decoding.max_length} tokens."
     notes = " ".join([*forms, *[defaults] * (library != "ipu_t5")])
     return ["## Use", f"```python\n{_USAGE[library].format(name=folder.absolute().name)}\n```", *filter(None, [notes])]
+
+
+def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
+    """Its inputs aren't plain text, and only ipu_t5 makes them."""
+    code = (
+        f"import ipu_t5\n\n{_NAME.format(name=folder.absolute().name)}\n"
+        f'print(ipu_t5.Model("runs/new", name).predict(["Your text"], attribute={attributes[0]!r}))'
+    )
+    targets = ", ".join(map(_code, attributes))
+    return ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
 
 
 def _final_results(run: Run, step: int | None) -> list[Entry]:

@@ -73,6 +73,7 @@ def _page(runs: Sequence[Run]) -> str:
         results=_results(runs),
         charts=[(panel.title, base64.b64encode(charts.as_svg(panel)).decode()) for panel in panels],
         reviews=[(run.name, review) for run in runs for review in _latest_reviews(run)],
+        is_evaluated=any(run.reviews for run in runs),
         **_settings(runs),
     )
 

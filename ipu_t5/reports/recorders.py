@@ -103,16 +103,16 @@ class EvalRecorder:
     max_examples: int | None = None
 
     def __call__(self, outcome: Outcome) -> None:
-        count = len(outcome.data.examples)
-        details = {
-            "split": self.split,
-            "examples": count,
-            "max_examples": count if count == self.max_examples else None,
-        }
-        entry = result_entry("eval", outcome.result, **details, **_decoding(self.options, self.rank_labels))
+        self.add(outcome.result, len(outcome.data.examples), _review(outcome))
+
+    def add(self, result: Mapping[str, Any], examples: int, mistakes: Mapping[str, Any] | None = None) -> None:
+        """Records one Task's result. `mistakes` is what `review` returns."""
+        is_sample = self.max_examples is not None and examples >= self.max_examples
+        details = {"split": self.split, "examples": examples, "max_examples": self.max_examples if is_sample else None}
+        entry = result_entry("eval", result, **details, **_decoding(self.options, self.rank_labels))
         try:
             if os.access(self.model_dir, os.W_OK):
-                History(self.model_dir).add_eval(entry, _review(outcome), self.summary_dir)
+                History(self.model_dir).add_eval(entry, mistakes or review([]), self.summary_dir)
             else:  # It is someone else's run, or there is none.
                 add_events(self.summary_dir, [entry])
         except OSError as error:

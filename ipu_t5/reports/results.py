@@ -6,6 +6,7 @@ import html
 import numbers
 from typing import Any, Dict, List, Mapping
 
+_MOST_COLUMNS = 12  # A wider table is turned on its side.
 _MOST_ROWS = 30
 _ROWS_AT_EACH_END = 5
 
@@ -24,8 +25,10 @@ class Results(List[Dict[str, Any]]):
         is_long = len(self) > _MOST_ROWS
         gap = dict.fromkeys(columns, "…")
         rows = [*self[:_ROWS_AT_EACH_END], gap, *self[-_ROWS_AT_EACH_END:]] if is_long else self
-        head = _row("th", columns)
-        body = "".join(_row("td", [row.get(name, "") for name in columns]) for row in rows)
+        cells = [columns, *([row.get(name, "") for name in columns] for row in rows)]
+        if len(columns) > max(_MOST_COLUMNS, len(rows)):
+            cells = list(map(list, zip(*cells)))
+        head, body = _row("th", cells[0]), "".join(_row("td", values) for values in cells[1:])
         count = f"<p>{len(self):,} rows</p>" if is_long else ""
         # The classes keep MathJax from typesetting what stands between two dollar signs.
         table = f'<table class="dataframe tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody>'

@@ -30,7 +30,7 @@ class Run:
         history = History(folder)
         metrics = history.metrics()
         steps = [entry for entry in metrics if entry["kind"] == "train"]
-        results = [entry for entry in metrics if entry["kind"] != "train"]
+        results = [_overall(entry) for entry in metrics if entry["kind"] != "train"]
         return cls(name, steps, results, history.settings(), history.reviews())
 
     @property
@@ -103,6 +103,13 @@ def decoding_of(result: Entry) -> str:
 def examples_of(result: Entry) -> str:
     limit = result.get("max_examples")
     return str(result.get("examples") or (f"up to {limit}" if limit else "all"))
+
+
+def _overall(result: Entry) -> Entry:
+    """Leaves out a breakdown, such as "formal_to_casual/accuracy", where there is a total, such as "accuracy"."""
+    metrics = result["metrics"]
+    is_part = {name for name in metrics if "/" in name and name.rpartition("/")[2] in metrics}
+    return {**result, "metrics": {name: value for name, value in metrics.items() if name not in is_part}}
 
 
 def _essence(call: Entry) -> list[Any]:

@@ -23,6 +23,8 @@ def test_a_long_table_shows_its_ends_and_text_stays_text():
     rows = Page(results._repr_html_()).table("dataframe")
     assert len(rows) == 12 and (rows[0], rows[1], rows[-1]) == (["step", MARKUP], ["0", ""], ["1000", MARKUP])
     assert len(Page(results[-3:]._repr_html_()).table("dataframe")) == 4
+    wide = {f"metric{number}": number for number in range(20)}
+    assert Page(Results([wide])._repr_html_()).table("dataframe") == [[name, str(wide[name])] for name in wide]
 
 
 CELLS = [
