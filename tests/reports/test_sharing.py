@@ -100,12 +100,12 @@ def test_users_text_stays_text_and_their_edits_are_kept(make_model, capsys):
 
 @pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1], ids=["1.0", "1.1"])
 def test_transformers_and_ctranslate2_write_our_long_outputs(make_model, architecture, tmp_path):
-    rows = [(word, " ".join([word, *tiny.WORDS[:5]] * 4)) for word in tiny.WORDS[5:9]]
+    rows = [(word, " ".join([word, *tiny.WORDS[:5]] * 10)) for word in tiny.WORDS[5:9]]
     task = ipu_t5.add_task("long", {"train": rows}).name
-    model = make_model(model_spec=architecture, sequence_length=30, learning_rate_schedule=0.03, dropout_rate=0)
+    model = make_model(model_spec=architecture, sequence_length=64, learning_rate_schedule=0.03, dropout_rate=0)
     model.train(task, 25)
-    texts, folder = [text for text, _ in rows], model.export()
-    ours = model.predict(texts)
+    texts, folder = [text for text, _ in rows], model.export(max_length=30)
+    ours = model.predict(texts, max_length=30)
     assert min(len(text.split()) for text in ours) > 20
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -138,3 +138,16 @@ def test_an_export_leaves_no_weights_of_another_kind_behind(make_model, tmp_path
     make_model("cut", ipu_t5.Architecture(**tiny.SIZES, cut_cross_attention=True)).export(tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").glob("*.safetensors")] == ["cae_t5.safetensors"]
     assert card_of(tmp_path / "out").data.library_name == "ipu_t5"
+
+
+def test_a_rewriters_card_has_code_that_runs_and_only_the_overall_scores(make_model, monkeypatch, capsys):
+    texts = {"cat's": ["red cat runs", "cat sleeps here"] * 4, "dog": ["blue dog sings", "dog runs there"] * 4}
+    task = ipu_t5.add_attribute_task("pets", {"train": texts, "validation": texts}).name
+    model = make_model(validation=ipu_t5.Validation(metric="accuracy", max_examples=2, max_length=2))
+    model.train(task, 1)
+    card = card_of(model.export())
+    assert any("/" in name for name in lines(model.model_dir, "validation")[0]["metrics"])
+    assert "accuracy" in card.data.metrics and not any("/" in name for name in card.data.metrics)
+    monkeypatch.chdir(model.model_dir)
+    exec(re.search("```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert capsys.readouterr().out.startswith("[")
