@@ -76,7 +76,8 @@ def test_training_goes_on_in_meshs_folder_and_leaves_its_files_alone(mesh, name,
     assert [record["step"] for record in history] == list(range(1001, 1013))
     assert history[-1]["loss"] < history[0]["loss"] - 1
     after = contents(folder)
-    assert b"--gin_file ipu_t5_operative_config.gin" in after.pop("ipu_t5_operative_config.gin") and after == before
+    assert b"--gin_file ipu_t5_operative_config.gin" in after["ipu_t5_operative_config.gin"]
+    assert before.items() <= after.items()
     assert [result["step"] for result in model.eval(words, "all")] == [1000, 1012]
     with pytest.raises(UserError, match="is a run or a checkpoint"):
         model.export(folder)

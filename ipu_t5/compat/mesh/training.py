@@ -18,7 +18,6 @@ from ipu_t5.checkpoints.sources import architecture_of
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.files import SAVED_FILE
 from ipu_t5.compat.mesh.rules import NOT_FOR_THE_RECORD
-from ipu_t5.compat.mesh.summaries import write_scalars
 from ipu_t5.compat.released import released_model
 from ipu_t5.compat.tasks import open_tasks
 from ipu_t5.configuration.record import record_path
@@ -53,9 +52,7 @@ def train(
         spec = Architecture(**{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embeddings(config, own))
     model = Model(folder, spec, vocabulary=vocabulary, **config.training_settings())
     with _saving(config, folder):
-        history = model.train(task, steps, initial or None, split, first_step=first_step)
-    if history:
-        write_scalars(folder, ((row["step"], {tag: row[tag] for tag in ("loss", "learning_rate")}) for row in history))
+        model.train(task, steps, initial or None, split, first_step=first_step)
 
 
 def with_its_step(source: Any, step: Step = -1) -> tuple[Any, int]:
