@@ -14,6 +14,25 @@ class NotFoundError(UserError, FileNotFoundError):
     """A file, folder, checkpoint or hub model that isn't there."""
 
 
+class WriteError(UserError, OSError):
+    """A file of a run that couldn't be written, as on a full disk."""
+
+
+class NotFiniteError(UserError):
+    """A loss, gradient or weight that is infinite or NaN."""
+
+    finding = ""  # What isn't finite, and at which step.
+
+    @classmethod
+    def unsaved(cls, finding: str) -> NotFiniteError:
+        error = cls(
+            f"{finding}, so training stopped without saving. "
+            "Resume from the last checkpoint with a lower learning rate, or with precision='float32'."
+        )
+        error.finding = finding
+        return error
+
+
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """Returns a sentence with the choices nearest to `name`, led by a space, or "" if none is near."""
     near = difflib.get_close_matches(name, list(choices), n=3)

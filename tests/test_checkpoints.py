@@ -231,9 +231,12 @@ def test_pickled_weights_load_only_where_that_is_safe(make_model, tmp_path):
         ("training_state.json", lambda data: data.replace(b'version": 1', b'version": 2'), "Upgrade ipu_t5"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused(make_model, task, file, change, message):
+def test_a_damaged_checkpoint_without_checksums_is_refused(make_model, task, file, change, message):
     model = make_model()
     model.train(task, 1)
+    state = json.loads((model.model_dir / "model.ckpt-1" / run.STATE_FILE).read_text())
+    del state["checksums"]
+    (model.model_dir / "model.ckpt-1" / run.STATE_FILE).write_text(json.dumps(state))
     path = model.model_dir / "model.ckpt-1" / file
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(UserError, match=message):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import json
 import os
 import re
 import shutil
@@ -11,10 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Sequence, Union
 
+from safetensors import SafetensorError
+
+from ipu_t5.checkpoints import checksums
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.checkpoints.weights import weight_file
-from ipu_t5.errors import NotFoundError, UserError
+from ipu_t5.errors import NotFoundError, UserError, WriteError, first_line
 from ipu_t5.messages import log
 from ipu_t5.settings import whole_number
 
@@ -28,6 +34,7 @@ STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 _NAME = re.compile(r"model\.ckpt-(0|[1-9][0-9]*)")
 _HIDDEN = ".incomplete-"  # Marks a folder that is being written or deleted.
+_SET_ASIDE = "damaged-"
 _POLL_SECONDS = 1.0
 
 
@@ -40,19 +47,50 @@ class Checkpoint:
 
     @classmethod
     def at(cls, folder: Path) -> Checkpoint:
-        return cls(folder, cls(folder).state().get("step", 0))
+        return cls(folder, cls(folder).verified().state().get("step", 0))
 
     def state(self) -> dict[str, Any]:
         """What training needs to go on from here. It is empty for a folder of weights alone."""
-        if not (self.folder / STATE_FILE).exists():
+        try:
+            state = read_json(self.folder / STATE_FILE)
+        except (NotFoundError, NotADirectoryError):
             return {}
-        state = read_json(self.folder / STATE_FILE)
+        if not isinstance(state, dict):
+            raise UserError(
+                f"{self.folder / STATE_FILE} isn't a training state. Restore it, or use another checkpoint."
+            )
         if state.get("format_version") != FORMAT_VERSION or state.get("kind") != KIND:
             raise UserError(
                 f"{self.folder} is a {state.get('kind')!r} checkpoint of format {state.get('format_version')}, and "
                 f"this release reads {KIND!r} checkpoints of format {FORMAT_VERSION}. Upgrade ipu_t5."
             )
         return state
+
+    def damage(self, to_resume: bool = False) -> str | None:
+        """What is wrong with the files that inference needs, or `to_resume`, with any. A later format raises."""
+        try:
+            state = json.loads((self.folder / STATE_FILE).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return f"{STATE_FILE} is missing" if to_resume and (self.folder / OPTIMIZER_FILE).exists() else None
+        except ValueError:
+            state = None
+        if not isinstance(state, dict):
+            return f"{STATE_FILE} is unreadable"
+        if isinstance(version := state.get("format_version"), int) and version > FORMAT_VERSION:
+            self.state()  # Its checksums may be of a kind that we don't know, so it mustn't be taken for damaged.
+        return checksums.find_damage(state, self.folder, lambda name: to_resume or _is_of_model(name), afresh=to_resume)
+
+    def verified(self, to_resume: bool = False) -> Checkpoint:
+        """A folder that is pruned meanwhile isn't damaged. Whoever reads it next finds it gone."""
+        if (damage := self.damage(to_resume)) and not self.is_gone():
+            raise UserError(
+                f"{self.folder} is damaged: {damage}. Restore it, or use another checkpoint. If you changed it on "
+                f'purpose, delete "{checksums.KEY}" from its {STATE_FILE}.'
+            )
+        return self
+
+    def is_gone(self) -> bool:
+        return not os.path.lexists(self.folder)
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Changes when the weights do, even if a run is deleted and trained to the same step again."""
@@ -66,11 +104,37 @@ class RunFolder:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        matches = (_NAME.fullmatch(entry.name) for entry in self.path.glob("model.ckpt-*") if entry.is_dir())
-        return [self.at(step) for step in sorted(int(match[1]) for match in matches if match)]
+        matches = (_NAME.fullmatch(entry.name) for entry in self.path.glob("model.ckpt-*"))
+        listed = [self.at(step) for step in sorted(int(match[1]) for match in matches if match)]
+        found = [checkpoint for checkpoint in listed if checkpoint.folder.is_dir()]
+        if found != listed and any(checkpoint.is_gone() for checkpoint in listed):
+            return self.checkpoints()  # One was pruned meanwhile, so the list may lack the one that replaced it.
+        return found
 
     def latest(self) -> Checkpoint | None:
-        return next(reversed(self.checkpoints()), None)
+        """The newest that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
+        sound, damaged = self._newest_sound(to_resume=False)
+        for checkpoint, damage in damaged.items():
+            _warn_once(f"{checkpoint.folder} is damaged: {damage}. Using step {sound and sound.step} instead.")
+        return sound
+
+    def set_aside_damaged(self) -> None:
+        """Renames those that are newer than the newest sound one, so that training can save their steps again."""
+        sound, damaged = self._newest_sound(to_resume=True)
+        for checkpoint, damage in damaged.items():
+            names = (f"{_SET_ASIDE}{checkpoint.folder.name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
+            aside = checkpoint.folder.rename(
+                next(self.path / name for name in names if not (self.path / name).exists())
+            )
+            log.warning(
+                f"{checkpoint.folder} is damaged: {damage}. It is set aside as {aside.name}, for you to inspect or "
+                f"delete. Training goes on from step {sound and sound.step}."
+            )
+
+    def clear_unfinished(self) -> None:
+        """Deletes what a killed trainer was writing or deleting."""
+        for abandoned in self.path.glob(f"{_HIDDEN}model.ckpt-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
 
     def best(self) -> Checkpoint:
         """By the validation that the run last had."""
@@ -85,16 +149,18 @@ class RunFolder:
                 f"The best checkpoint of {self.path}, at step {standing.best_step}, is gone. "
                 f"Using the best of the rest, at step {found.step}."
             )
-        return found
+        return found.verified()
 
     def exactly(self, step: Step) -> Checkpoint:
         """The checkpoint at `step`, or for -1 the latest, or the "best"."""
         if checked_step(step) == BEST:
             return self.best()
+        if step == -1 and (latest := self.latest()):
+            return latest
         checkpoints = self.checkpoints()
-        for checkpoint in reversed(checkpoints):
-            if step in (-1, checkpoint.step):
-                return checkpoint
+        for checkpoint in checkpoints:
+            if step == checkpoint.step:
+                return checkpoint.verified()
         steps = [checkpoint.step for checkpoint in checkpoints]
         raise NotFoundError(f"{self.path} has no checkpoint at step {step}. Use one of {steps}, or -1 for the latest.")
 
@@ -105,7 +171,7 @@ class RunFolder:
                 raise UserError(
                     f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest), 'best' or 'all'."
                 )
-            return self.checkpoints()
+            return list(filter(_is_usable, self.checkpoints()))
         wanted = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
         return sorted({self._nearest(checked_step(step)) for step in wanted}, key=lambda checkpoint: checkpoint.step)
 
@@ -117,7 +183,7 @@ class RunFolder:
         while True:
             checkpoint = next((c for c in self.checkpoints() if c.step >= next_step), None)
             if checkpoint:
-                yield checkpoint
+                yield from filter(_is_usable, [checkpoint])
                 next_step, waiting_since = checkpoint.step + 1, time.monotonic()
             elif timeout is not None and time.monotonic() - waiting_since >= timeout:
                 return
@@ -127,19 +193,24 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
         """Yields a folder to fill, which then becomes the checkpoint all at once. `state` is written last."""
-        for abandoned in self.path.glob(f"{_HIDDEN}model.ckpt-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with appearing_whole(self.at(step).folder) as folder:
+        self.clear_unfinished()
+        steps = [checkpoint.step for checkpoint in self.checkpoints()]
+        kept = f"The earlier checkpoints are untouched, and the latest is at step {steps[-1]}." if steps else ""
+        with write_errors(f"step {step}", self.path, kept), appearing_whole(self.at(step).folder) as folder:
             yield folder
-            write_json(folder / STATE_FILE, {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step})
+            whole = {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step}
+            write_json(folder / STATE_FILE, checksums.with_checksums(whole, folder))
 
     def prune(self, keep: int) -> None:
         """Deletes our own checkpoints but the newest `keep`, the best, and those saved as milestones."""
         _, best = self._best()
         for checkpoint in self.checkpoints()[:-keep]:
-            state = checkpoint.state()
-            if state and not state.get("milestone") and checkpoint != best:
-                shutil.rmtree(checkpoint.folder.rename(_hidden(checkpoint.folder)))
+            try:
+                state = checkpoint.state()
+                if state and not state.get("milestone") and checkpoint != best:
+                    delete_whole(checkpoint.folder)
+            except (UserError, OSError) as error:  # No reason to stop training.
+                _warn_once(f"Not pruning {checkpoint.folder}: {first_line(error)}")
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"model.ckpt-{step}", step)
@@ -147,21 +218,36 @@ class RunFolder:
     def _nearest(self, step: Step) -> Checkpoint:
         if isinstance(step, str) or step == -1:
             return self.exactly(step)
-        nearest = min((checkpoint.step for checkpoint in self.checkpoints()), key=lambda other: abs(other - step))
-        if nearest != step:
-            log.warning(f"{self.path} has no checkpoint at step {step}. Using the nearest, {nearest}.")
-        return self.exactly(nearest)
+        nearest = min(self.checkpoints(), key=lambda checkpoint: abs(checkpoint.step - step))
+        if nearest.step != step:
+            log.warning(f"{self.path} has no checkpoint at step {step}. Using the nearest, {nearest.step}.")
+        return nearest.verified()
+
+    def _newest_sound(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
+        """Also returns what is wrong with each newer one. If none is sound, it raises."""
+        damaged: dict[Checkpoint, str] = {}
+        for checkpoint in reversed(self.checkpoints()):
+            damage = checkpoint.damage(to_resume)
+            if checkpoint.is_gone():  # Pruned meanwhile, so there is a newer one.
+                return self._newest_sound(to_resume)
+            if not damage:
+                return checkpoint, damaged
+            damaged[checkpoint] = damage
+        for checkpoint in damaged:
+            checkpoint.verified(to_resume)  # Starting afresh would hide the loss of a whole run.
+        return None, {}
 
     def _best(self) -> tuple[Standing | None, Checkpoint | None]:
         """The latest standing, and its best checkpoint or, if that has gone, the best of those that are left."""
-        latest = self.latest()
-        standing = Standing.of(latest.state()) if latest else None
+        while (latest := self.latest()) and not (state := latest.state()) and latest.is_gone():
+            pass  # Pruned meanwhile.
+        standing = Standing.of(state) if latest else None
         if not standing:
             return None, None
         checkpoints, scores = self.checkpoints(), {}
         if named := next((each for each in checkpoints if each.step == standing.best_step), None):
             return standing, named
-        for checkpoint in checkpoints:
+        for checkpoint in (each for each in checkpoints if not each.damage()):
             own = Standing.of(checkpoint.state())
             if own and (own.goal, own.step) == (standing.goal, checkpoint.step) and own.score is not None:
                 scores[checkpoint] = own.goal["sign"] * own.score
@@ -188,6 +274,46 @@ def appearing_whole(destination: Path) -> Iterator[Path]:
         _flush(destination.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def delete_whole(folder: Path) -> None:
+    """Renames it first, so that no reader, and no run after a kill, sees a part of it."""
+    doomed = _hidden(folder.with_name(f"{folder.name}-deleted"))
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+@contextlib.contextmanager
+def write_errors(subject: str, folder: Path, kept: str = "") -> Iterator[None]:
+    """Says what couldn't be saved, why, and what is `kept`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, SafetensorError) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        remedy = "Free some space or repair the disk, and run it again to resume."
+        with contextlib.suppress(OSError):
+            remedy = f"Its disk has {shutil.disk_usage(folder).free / 2**30:,.2f} GB free. {remedy}"
+        raise WriteError(
+            " ".join(filter(None, [f"Can't save {subject} in {folder}: {cause}.", kept, remedy]))
+        ) from error
+
+
+def _is_of_model(name: str) -> bool:
+    return name != OPTIMIZER_FILE and not name.startswith("data_")
+
+
+def _is_usable(checkpoint: Checkpoint) -> bool:
+    if (damage := checkpoint.damage()) and not checkpoint.is_gone():
+        log.warning(f"Passing over {checkpoint.folder}, which is damaged: {damage}.")
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _hidden(folder: Path) -> Path:

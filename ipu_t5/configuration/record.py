@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import gin
 
 from ipu_t5.checkpoints.locate import hub_name
+from ipu_t5.checkpoints.mesh.bindings import read_text
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
 from ipu_t5.configuration.files import gin_errors, is_ours
 from ipu_t5.configuration.registry import SETTINGS_CLASSES
+from ipu_t5.configuration.trust import refuse_code
 from ipu_t5.estimators.ipu import IPUConfig
 from ipu_t5.metrics import metric_name
 from ipu_t5.network.architecture import Architecture
@@ -112,11 +114,12 @@ def parse_record(folder: Path, for_training: bool, for_tasks: bool) -> None:
     path = record_path(folder)
     if not path.is_file():
         return
-    lines = path.read_text(encoding="utf-8").split("\n")
+    lines = read_text(path).split("\n")
     # Checkpoints hold their vocabulary, so the file that it came from may have gone.
     lines = ["" if line.startswith("Model.vocabulary = ") and _PLACEHOLDER not in line else line for line in lines]
     if not for_training:
         lines = [line if _serves_inference(line, for_tasks) else "" for line in lines]
+    refuse_code("\n".join(lines), path)
     with gin_errors(str(path)):
         gin.parse_config("\n".join(lines))
 

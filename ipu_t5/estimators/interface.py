@@ -89,7 +89,10 @@ class Trainer(Protocol):
     steps_per_call: int
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
-        """Makes one step for each batch. There are at most `steps_per_call`, and fewer at the end of a run."""
+        """Makes one step for each batch. There are at most `steps_per_call`, and fewer at the end of a run.
+
+        A `NotFiniteError` promises that the weights and the optimizer's state are as they were before the call.
+        """
 
     def state(self) -> TrainerState:
         """Also brings the module's weights up to date, ready for saving."""

@@ -9,22 +9,25 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import shutil
 import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import transformers
 
-from ipu_t5.checkpoints.run import appearing_whole
+from ipu_t5.checkpoints.run import appearing_whole, delete_whole, write_errors
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import StepBatch, Trainer
+from ipu_t5.messages import log
 from ipu_t5.network.features import Features
+from ipu_t5.processes import Team
 from ipu_t5.seeds import derive_seed
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.adapter import Adapter
 from ipu_t5.trainer.data import Batches, count_rows, take_rows
+from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Hook, Record, run_loop
+from ipu_t5.training.saving import check_finite
 
 if TYPE_CHECKING:
     from ipu_t5.trainer.trainer import IPUTrainer
@@ -48,8 +51,15 @@ class Run(Hook):
         self._score: float | None = None  # At the last evaluation.
         self.losses: list[float] = []
         self.examples = 0
+        self._interrupts = Interrupts(Team())
 
     def train(self) -> None:
+        """A signal waits for a checkpoint, unless the arguments ask for none."""
+        with contextlib.nullcontext() if self._args.save_strategy == "no" else self._interrupts.held_back():
+            self._train_epochs()
+        self._interrupts.deliver()
+
+    def _train_epochs(self) -> None:
         self._owner.fire("on_train_begin")
         if self._args.eval_on_start:
             self._owner.evaluate(ignore_keys=self._ignore_keys)
@@ -106,7 +116,11 @@ class Run(Hook):
         self._state.global_step += 1
         self._state.epoch = self._epoch + self._done / self._epoch_steps
         self._owner.fire("on_step_end")
+        if reason := self._interrupts.reason_to_stop():
+            self._owner.control.should_save = self._owner.control.should_training_stop = True
         self._act()
+        if reason:
+            log.info(f"Stopped at step {self._state.global_step}, which is saved, because {reason}.")
 
     def _act(self) -> None:
         """Does what the callbacks have asked for."""
@@ -151,19 +165,17 @@ class Run(Hook):
 
     def _save(self, is_best: bool) -> None:
         state, optimizer = self._state, self._trainer.state()
-        if not all(parameter.sum().isfinite() for parameter in self._owner.model.parameters()):
-            raise UserError(
-                f"The weights at step {state.global_step} aren't finite, so training stopped without saving. "
-                "Resume from the last checkpoint with a lower learning rate."
-            )
+        check_finite(state.global_step, self._owner.model.parameters(), optimizer)
         destination = Path(self._args.output_dir) / f"checkpoint-{state.global_step}"
         if is_best:
             state.best_model_checkpoint = str(destination)
-        with appearing_whole(destination) as folder:
+        errors = write_errors(destination.name, destination.parent, "The earlier checkpoints are untouched.")
+        with errors, appearing_whole(destination) as folder:
             self._owner.save_model(str(folder))
             state.save_to_json(str(folder / saving.STATE_FILE))
             if not self._args.save_only_model:
                 saving.write_optimizer(folder, optimizer)
-            shutil.rmtree(destination, ignore_errors=True)  # An earlier run's, or this step's before its evaluation.
+            if destination.exists():  # An earlier run's, or this step's before its evaluation.
+                delete_whole(destination)
         best = [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
         saving.prune(self._args.output_dir, self._args.save_total_limit, [destination, *best])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import transformers
 from torch import nn
 
 from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.checkpoints.run import OPTIMIZER_FILE
+from ipu_t5.checkpoints.run import OPTIMIZER_FILE, delete_whole
 from ipu_t5.checkpoints.weights import WEIGHT_FILES, read_tensors, shard_names, weight_file, write_tensors
 from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.estimators.interface import TrainerState
@@ -47,7 +46,7 @@ def prune(output_dir: str, limit: int | None, spared: list[Path]) -> None:
     found = sorted(checkpoints(output_dir), key=lambda path: path.stat().st_mtime_ns)
     kept = {path.resolve() for path in spared}
     for path in [path for path in found if path.resolve() not in kept][: max(0, len(found) - limit) if limit else 0]:
-        shutil.rmtree(path)
+        delete_whole(path)
 
 
 def write_model(folder: Path, model: Any) -> None:

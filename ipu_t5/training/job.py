@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence, Union
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Protocol, Sequence, Union
 
-from ipu_t5.checkpoints.run import RunFolder
+from ipu_t5.checkpoints.run import RunFolder, write_errors
 from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.data.grouping import Grouping
 from ipu_t5.deferred import defer, fill
 from ipu_t5.errors import UserError
-from ipu_t5.estimators.interface import Estimator
+from ipu_t5.estimators.interface import Estimator, Trainer
 from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.inspection.audit import Auditor
 from ipu_t5.inspection.training_text import audit_training_text, repaired_vocabulary, with_rows_for
@@ -25,10 +25,13 @@ from ipu_t5.schedules import Schedule
 from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import Rows
 from ipu_t5.training.callbacks import Audience, Callback, TrainingRun
-from ipu_t5.training.changes import plain
+from ipu_t5.training.changes import plain, report_changes
+from ipu_t5.training.claim import Claim
+from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Record, run_loop
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.progress import MixtureReport, Progress
+from ipu_t5.training.rescue import Rescue
 from ipu_t5.training.saving import Saver, saved_trainer_state
 from ipu_t5.training.scorers import OpenScorers, task_scorers
 from ipu_t5.training.validation import Validation
@@ -66,6 +69,7 @@ class TrainingJob:
     callbacks: Sequence[Callback] = ()
     validation: Validation | None = None
     open_scorers: OpenScorers = task_scorers
+    claim: Claim = field(default_factory=Claim)
 
     def workload(self, network: T5) -> T5Workload:
         return T5Workload(network, self.objective, self.rows, self.variable_filter)
@@ -85,46 +89,68 @@ class TrainingJob:
         network = with_rows_for(start.network, start.vocabulary, repaired, derive_seed(self.seed, "repair"))
         return start._replace(network=network, vocabulary=repaired, inherited=None)
 
-    def train(self, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord) -> list[Record]:
-        """Everything that can refuse comes before the first write to disk, which is `record`'s.
+    def claimed(self) -> ContextManager[None]:
+        """Locks the run and sets aside a damaged newest checkpoint. Choose the `Start` inside this."""
+        return self.claim.held(self.run, self.estimator.team())
 
-        Of several processes, the first reads the data and sends each batch to the others.
-        """
+    def train(self, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord) -> list[Record]:
+        """Of several processes, the first reads the data and sends each batch to the others."""
         if self.estimator.defers_weights:
             defer(start.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
         team, workload = self.estimator.team(), self.workload(start.network)
         self._check_processes(team, self.schedule(start.step, last_step))
         trainer_state = saved_trainer_state(start.resumed, start.network) if start.resumed else start.inherited
-        referee = Referee(Standing.of(start.resumed.state()) if start.resumed else None)
-        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
-        audience = Audience(run, self.callbacks, team)
-        with ExitStack() as stack:
-            stream = stack.enter_context(closing(self._stream(tasks, start)))
+        with self.claimed(), closing(self._stream(tasks, start)) as stream:
             team.once(lambda: self._open(stream, tasks, start))
-            trainer = self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)
-            stack.callback(trainer.close)
-            predictor = self.estimator.predictor(start.network, self.rows.lengths)
-            model = LoadedModel(start.step, predictor, start.vocabulary, self.rows.lengths, self.auditor)
-            validators = self._validators(tasks, start, model, referee, run, audience)
-            if verdict := referee.verdict(self.validation.patience if self.validation else None):
-                log.warning(
-                    f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
-                    "To go on, raise Validation's patience."
-                )
-                return []
-            run.best_step = referee.standing.best_step if referee.standing else None
-            max_length = self.rows.lengths.targets
-            saver = Saver(
-                self.run, self.save_every, self.keep, start, trainer, stream, max_length, team, run, audience, referee
+            with closing(self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)) as trainer:
+                return self._run(trainer, stream, tasks, start, last_step, record)
+
+    def _run(
+        self, trainer: Trainer, stream: Stream, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord
+    ) -> list[Record]:
+        """Everything that can refuse comes before the first write to disk, which is `record`'s."""
+        team, lengths, saved = self.estimator.team(), self.rows.lengths, start.resumed.state() if start.resumed else {}
+        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
+        audience, referee = Audience(run, self.callbacks, team), Referee(Standing.of(saved))
+        predictor = self.estimator.predictor(start.network, lengths)
+        model = LoadedModel(start.step, predictor, start.vocabulary, lengths, self.auditor)
+        validators = self._validators(tasks, start, model, referee, run, audience)
+        if verdict := referee.verdict(self.validation.patience if self.validation else None):
+            log.warning(
+                f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
+                "To go on, raise Validation's patience."
             )
-            team.once(lambda: record.write(last_step))
-            batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
-            hooks = [Progress(), audience, *validators, saver, MixtureReport(stream)]
-            history = run_loop(trainer, batches, self.schedule, start.step, last_step, hooks, lambda: run.stop_reason)
-        if run.stop_reason:
+            return []
+        run.best_step = referee.standing.best_step if referee.standing else None
+        report_changes(saved.get("settings", {}), run.settings)
+        team.once(lambda: self._begin(record, last_step))
+
+        saver = Saver(
+            self.run, self.save_every, self.keep, start, trainer, stream, lengths.targets, team, run, audience, referee
+        )
+        rescue, interrupts = Rescue(saver, predictor), Interrupts(team)
+        hooks = [Progress(), audience, *validators, saver, rescue, MixtureReport(stream)]
+        batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
+
+        def should_stop() -> str | None:
+            if reason := interrupts.reason_to_stop():
+                run.stop(reason)
+            return run.stop_reason
+
+        with interrupts.held_back():
+            history = run_loop(
+                trainer, rescue.watching(batches), self.schedule, start.step, last_step, hooks, should_stop
+            )
+        if should_stop():
             log.info(f"Stopped at step {run.step}, which is saved, because {run.stop_reason}.")
         audience.raise_failure()
+        interrupts.deliver()
         return history
+
+    def _begin(self, record: SettingsRecord, last_step: int) -> None:
+        with write_errors("the run's settings", self.run.path):
+            self.claim.before_writing(self.run)
+            record.write(last_step)
 
     def _validators(
         self, tasks: TaskSet, start: Start, model: LoadedModel, referee: Referee, run: TrainingRun, audience: Audience

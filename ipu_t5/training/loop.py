@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any, Callable, Dict, Iterator, Sequence
 
-from ipu_t5.errors import UserError
+from ipu_t5.errors import NotFiniteError, UserError
 from ipu_t5.estimators.interface import StepBatch, Trainer, Update
 from ipu_t5.schedules import Schedule
 
@@ -22,6 +22,9 @@ class Hook:
 
     def on_steps(self, records: Sequence[Record]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
+
+    def on_refused_step(self, step: int, error: NotFiniteError) -> None:
+        """The estimator has stopped short of an update, so the weights are still at `step`. The loop then raises."""
 
     def on_stop(self, step: int) -> None:
         """Follows the last step, whether or not that is the one planned, unless something has raised."""
@@ -44,13 +47,18 @@ def run_loop(
     try:
         for hook in hooks:
             hook.on_start(step, last_step)
-        while step < last_step and not should_stop():
+        while not should_stop() and step < last_step:
             count = min(trainer.steps_per_call, last_step - step)
             began = time.perf_counter()
             drawn = list(itertools.islice(batches, count))
             if len(drawn) < count:
                 raise UserError(f"The batches ran out at step {step + len(drawn)} of {last_step}. Repeat them.")
-            updates = trainer.run(step, drawn, [schedule(step + index, last_step) for index in range(count)])
+            try:
+                updates = trainer.run(step, drawn, [schedule(step + index, last_step) for index in range(count)])
+            except NotFiniteError as error:
+                for hook in hooks:
+                    hook.on_refused_step(step, error)
+                raise
             seconds = (time.perf_counter() - began) / count
             records = [_record(step + 1 + index, drawn[index], updates[index], seconds) for index in range(count)]
             step += count
@@ -66,10 +74,7 @@ def run_loop(
 
 
 def _record(step: int, batch: StepBatch, update: Update, seconds: float) -> Record:
-    if not math.isfinite(update.loss):
-        raise UserError(
-            f"The loss at step {step} is {update.loss}, so training stopped without saving. "
-            "Resume from the last checkpoint with a lower learning rate, or with precision='float32'."
-        )
+    if not math.isfinite(update.loss):  # An IPU has made the update already.
+        raise NotFiniteError.unsaved(f"The loss at step {step} is {update.loss}")
     record = {"step": step, **update._asdict(), "examples": batch.num_examples, "tokens": batch.num_tokens}
     return {**record, "seconds": seconds, **({} if batch.attribute is None else {"attribute": batch.attribute})}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
+
+import torch
 
 from ipu_t5.checkpoints.attachments import write_attachments
 from ipu_t5.checkpoints.run import OPTIMIZER_FILE, Checkpoint, RunFolder
@@ -12,13 +14,14 @@ from ipu_t5.checkpoints.sources import write_weights
 from ipu_t5.checkpoints.tokenizers import write_vocabulary
 from ipu_t5.checkpoints.weights import read_architecture, read_tensors, write_tensors
 from ipu_t5.deferred import value_of
-from ipu_t5.errors import UserError
+from ipu_t5.errors import NotFiniteError
 from ipu_t5.estimators.interface import Trainer, TrainerState
 from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
+from ipu_t5.training.changes import plain
 from ipu_t5.training.loop import Hook, Record
 from ipu_t5.training.validator import Referee
 
@@ -44,10 +47,14 @@ class Saver(Hook):
     audience: Audience
     referee: Referee
 
+    def __post_init__(self) -> None:
+        # A copy, which no callback can change. The folder may be moved.
+        self._settings = {name: plain(value) for name, value in self.run.settings.items() if name != "model_dir"}
+
     def on_start(self, step: int, last_step: int) -> None:
-        self._last_milestone, self._saved_step = time.monotonic(), step
+        self._last_milestone, self.saved_step = time.monotonic(), step
         if not self.start.resumed:
-            self._save(step)
+            self.save(step)
             is_there = self.folder.latest() is not None
             self.team.agree(
                 "whether the first checkpoint exists", is_there, "Give them one model_dir, on a shared disk."
@@ -56,28 +63,24 @@ class Saver(Hook):
     def on_steps(self, records: Sequence[Record]) -> None:
         step = records[-1]["step"]
         if step == self.run.best_step or any(record["step"] % self.every == 0 for record in records):
-            self._save(step)
+            self.save(step)
 
     def on_stop(self, step: int) -> None:
-        if step != self._saved_step:
-            self._save(step)
+        if step != self.saved_step:
+            self.save(step)
 
-    def _save(self, step: int) -> None:
+    def save(self, step: int) -> None:
         trainer_state = self.trainer.state()
         self.team.once(lambda: self._write(step, trainer_state))
-        self._saved_step = step
+        self.saved_step = step
         self.audience.saved(self.folder.at(step).folder)
 
     def _write(self, step: int, trainer_state: TrainerState) -> None:
         network = self.start.network
-        # A step's loss is computed before its update, so the loop's own check can't vouch for these.
-        if not all(value_of(parameter).sum().isfinite() for parameter in network.parameters()):
-            raise UserError(
-                f"The weights at step {step} aren't finite, so training stopped without saving. "
-                "Resume from the last checkpoint with a lower learning rate."
-            )
+        check_finite(step, network.parameters(), trainer_state)
         milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {"origin": self.start.origin, "trainer": trainer_state.settings, "milestone": milestone}
+        state["settings"] = self._settings
         if self.referee.standing:
             state["validation"] = asdict(self.referee.standing)
         with self.folder.writing(step, state) as folder:
@@ -90,6 +93,13 @@ class Saver(Hook):
             self._last_milestone = time.monotonic()
         if self.keep:
             self.folder.prune(self.keep)
+
+
+def check_finite(step: int, weights: Iterable[torch.Tensor], optimizer: TrainerState) -> None:
+    """A step's loss is computed before its update, and an IPU's gradients are never seen, so nothing else vouches."""
+    for subject, tensors in (("weights", weights), ("optimizer's averages", optimizer.tensors.values())):
+        if not all(value_of(tensor).sum(dtype=torch.float32).isfinite() for tensor in tensors):
+            raise NotFiniteError.unsaved(f"The {subject} at step {step} aren't finite")
 
 
 def saved_trainer_state(checkpoint: Checkpoint, network: T5) -> TrainerState | None:

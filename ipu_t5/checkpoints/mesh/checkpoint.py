@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any, Iterator
@@ -40,6 +41,9 @@ class MeshCheckpoint(Checkpoint):
 
     def state(self) -> dict[str, Any]:
         return {}
+
+    def is_gone(self) -> bool:
+        return not os.path.lexists(index_file(self.folder))
 
     def fingerprint(self) -> tuple[Any, ...]:
         stat = index_file(self.folder).stat()

@@ -49,7 +49,8 @@ class GinReader:
             return _of_our_run(path)
         text = read_text(path) if path else built_in_text(name)
         # An operative config lists the modules of the process that wrote it, which are no business of this one.
-        return self.text(text, name, (*within, name), run_imports=not name.endswith((CONFIG_FILE, SAVED_FILE)))
+        is_saved = any(file.endswith((CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
+        return self.text(text, name, (*within, name), run_imports=not is_saved)
 
     def text(self, text: str, source: str, within: tuple[str, ...] = (), run_imports: bool = True) -> list[Binding]:
         bindings = []

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 
 from ipu_t5.deferred import value_of
+from ipu_t5.errors import UserError
 from ipu_t5.estimators.distributed.data_parallel import Passes
 from ipu_t5.estimators.distributed.holdings import Holdings
 from ipu_t5.estimators.distributed.optimizers import build_for_shards, is_cut_by_rows
 from ipu_t5.estimators.distributed.sharding import own_rows
+from ipu_t5.estimators.finite import refuse_unless_finite
 from ipu_t5.estimators.interface import StepBatch, TrainerState, Update
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
 from ipu_t5.optimizers import Optimizer
@@ -46,17 +48,16 @@ class DistributedTrainer:
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
         (batch,), (learning_rate,) = batches, learning_rates
         mesh, count = self._mesh, max(batch.loss_tokens, 1)
-        with mesh.team.watching():
+        with mesh.team.watching(), self._stepping(steps_made + 1):
             with self._placement.seeded(derive_seed(self._seed, "dropout", steps_made, mesh.team.rank)):
                 # Gradients are averaged over the shares, and what is wanted is their sum.
                 loss = self._passes.run(batch, self._loss_scale.get("scale", 1.0) * mesh.ways / count)
             self._holdings.collect_gradients()
-            if self._settle_gradients():
+            dist.all_reduce(loss, group=mesh.world)
+            if self._settle_gradients(steps_made + 1, float(loss)):
                 for group in self._optimizer.param_groups:
                     group["lr"] = learning_rate
                 self._optimizer.step()
-            self._optimizer.zero_grad()
-            dist.all_reduce(loss, group=mesh.world)
         return [Update(float(loss) / count, learning_rate)]
 
     def state(self) -> TrainerState:
@@ -90,12 +91,24 @@ class DistributedTrainer:
         shapes = {part: self._holdings.originals[name].shape for name, part in parts.items()}
         return build_for_shards(optimizer, optimizer.groups(parts), shapes, self._mesh.groups["shards"])
 
-    def _settle_gradients(self) -> bool:
-        """Unscales and clips them. Returns False if they have overflowed, on any process."""
-        if not self._loss_scale and self._max_norm is None:
-            return True
-        self._scale_gradients(1 / self._loss_scale.get("scale", 1.0))
+    @contextlib.contextmanager
+    def _stepping(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except torch.cuda.OutOfMemoryError as error:  # The others are inside an exchange, so it can't try again.
+            raise UserError(
+                f"Rank {self._mesh.team.rank} ran out of GPU memory at step {step}. Resume with a lower memory_gb or "
+                "micro_batch_size in DistributedEstimator, with recompute=True, or with more shards."
+            ) from error
+        finally:
+            self._optimizer.zero_grad()
+
+    def _settle_gradients(self, step: int, loss: float) -> bool:
+        """Unscales, checks and clips them. Returns False if they have overflowed in float16, on any process."""
+        if self._loss_scale:
+            self._scale_gradients(1 / self._loss_scale["scale"])
         norm = self._holdings.gradient_norm()
+        refuse_unless_finite(step, loss, float(norm), self._loss_scale.get("scale"))
         if self._max_norm is not None:
             self._scale_gradients((self._max_norm / (norm + 1e-6)).clamp(max=1))
         return self._adapt_loss_scale(bool(norm.isfinite())) if self._loss_scale else True

@@ -105,7 +105,7 @@ class PipelineTrainer:
         if (rows := max(len(x) for step in steps for x in step.values())) > plan.rows_per_step:
             raise UserError(
                 f"A step has {rows} rows, but an IPU's shapes are fixed, and this plan holds {plan.rows_per_step}. "
-                "On an IPU, have the objective's prepare replace rows instead of adding them."
+                "Set the objective's rows_per_row to the most rows that its prepare makes of one."
             )
         features = [torch.cat([pad_rows(step[name], plan.rows_per_step) for step in steps]) for name in steps[0]]
         # The device averages micro-batches equally. Scaled like this, their sums average to the mean over tokens.

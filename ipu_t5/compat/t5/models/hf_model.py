@@ -115,6 +115,8 @@ class HfPyTorchModel:
                 "To go on from them, call load_latest_checkpoint(). To go on from the current weights, first "
                 f"call save_checkpoint({latest.step + 1}), or use a new model_dir."
             )
+        if latest:
+            latest.verified(to_resume=True)  # `Model` would go back to an earlier one, and these steps count from it.
         optimizer = FromFactory(optimizer, learning_rate_scheduler)
         rates = optimizer.rates(settings.whole_number("steps", steps, minimum=0))
         model = Model(

@@ -1,0 +1,62 @@
+"""Ctrl-C, a notebook's interrupt and SIGTERM, held back until the step is finished and saved."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from typing import Any, Iterator
+
+from ipu_t5.messages import log
+from ipu_t5.processes import Team
+
+_REASONS: dict[int, str] = {signal.SIGINT: "it was interrupted", signal.SIGTERM: "it was sent SIGTERM"}
+
+
+class Interrupts:
+    def __init__(self, team: Team):
+        self._team, self._process = team, os.getpid()
+        self._received = 0
+        self._usual: dict[int, Any] = {}
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Python lets only the main thread hear signals. In another, this does nothing."""
+        try:
+            for number in _REASONS if threading.current_thread() is threading.main_thread() else ():
+                if (usual := signal.getsignal(number)) not in (None, signal.SIG_IGN):  # None was set outside Python.
+                    self._usual[number] = usual
+                    signal.signal(number, self._hear)
+            yield
+        finally:
+            for number, usual in self._usual.items():
+                signal.signal(number, usual)
+
+    def reason_to_stop(self) -> str | None:
+        """Every process must ask at the same step, since a signal reaches them at different times, or only one."""
+        agreed = max(self._team.gather(self._received))
+        self._received = self._received or agreed
+        return _REASONS.get(agreed)
+
+    def deliver(self) -> None:
+        """Does what the signal would have done, so that a script doesn't go on as if training had finished."""
+        if self._received:
+            self._as_usual(self._received, None)
+
+    def _hear(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # A fork, such as a worker of the user's metric, has nothing to save.
+            signal.signal(number, self._usual[number])
+            signal.raise_signal(number)
+        elif not self._received:
+            self._received = number
+            with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another write.
+                log.warning("Finishing this step and saving it. Press Ctrl-C again to stop at once, without saving.")
+        elif number == signal.SIGINT:  # Schedulers repeat SIGTERM without meaning more by it.
+            self._as_usual(number, frame)
+
+    def _as_usual(self, number: int, frame: Any) -> None:
+        if callable(usual := self._usual.get(number)):
+            usual(number, frame)
+        else:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
