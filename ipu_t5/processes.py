@@ -87,6 +87,8 @@ class Team:
 
     def each(self, job: Callable[[], T]) -> list[T]:
         """Runs `job` on every process, and returns all the results. If it raises on any, it raises on all."""
+        if self._is_alone:  # The others are waiting for the end of a job in `once`, and would never answer.
+            return [job()]
         try:
             result = job()
         except Exception as error:
