@@ -255,11 +255,11 @@ class Model:
         options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
         limit = None if max_examples is None else settings.whole_number("max_examples", max_examples)
         folder = settings.writable_folder(summary_dir or self.model_dir / f"{split}_eval")
-        recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels)
+        recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels, limit)
         evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
         sources = self._team.following(self._loader.select(checkpoint_steps, timeout))
         tasks = _open_tasks(mixture_or_task_name, split)
-        if transfer := transfer_evaluation(tasks, evaluation, limit, judges, strength):
+        if transfer := transfer_evaluation(tasks, evaluation, limit, judges, strength, recorder.add):
             models = (self._load(source, self._loader.vocabulary(source)) for source in sources)
             return Results(row for model in models for row in transfer.run(model))
         eval_sets: dict[int, list[EvalSet]] = {}  # By the vocabulary's size, which a repair changes within a run.

@@ -12,20 +12,30 @@ import numpy as np
 from ipu_t5.attributes import words
 from ipu_t5.attributes.infilling import MOST_GAPS, QUESTION
 from ipu_t5.attributes.recipe import ended
-from ipu_t5.attributes.skill import Skill
+from ipu_t5.attributes.skill import Lexicon, Skill
 from ipu_t5.batch import EOS_ID, Example
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
 from ipu_t5.seeds import derive_seed
 
 _FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
-_FINALISTS = 12  # The drafts of a text that the network is asked about.
-_CONVICTION, _CHANGE = 3.0, 1.0
+_FINALISTS = 10  # The drafts of a text that the network is asked about.
+
+# What a rewrite pays for, chosen on Yelp's development sentences. `strength` multiplies the first two.
+_DOUBT = 12.0  # -log p(attribute), by the network and the word classifier together.
+_LEFTOVER = 0.4  # The log-odds of the words that still go against the attribute. It makes a rewrite go all the way.
+_UNLIKELY = 0.5  # -log p(fills)
+_ODD = 0.4  # `Phrases.oddness`
+_CHANGED = 0.3  # Each word, pair or triple that comes or goes, averaged over those three sizes.
+_LOST = 0.7  # Each word that goes.
+
+_NETWORKS_SAY = 0.75  # Its share of the verdict. The word classifier chose the gaps, and so is easily satisfied.
+_HARMLESS = 0.5  # A word may go against the attribute by these log-odds without counting as left over.
 
 
 class _Draft(NamedTuple):
     text: str
-    cost: float  # For what it changes, and for how unlikely its fills are.
+    cost: float  # All but the doubt.
     by_words: float  # The word classifier's log-odds that it has the attribute.
 
 
@@ -48,8 +58,7 @@ class Editor:
         return [sorted(own, key=lambda prediction: -prediction.score) for own in ranked]
 
     def _drafts(self, asked: Sequence[tuple[str, int]]) -> list[list[_Draft]]:
-        classifier, vocabulary = self.skill.classifier, self.model.vocabulary
-        assert classifier
+        classifier, vocabulary = self._lexicon.classifier, self.model.vocabulary
         split = [words.split_words(text) for text, _ in asked]
         plans = [
             (index, gaps)
@@ -76,17 +85,24 @@ class Editor:
         ]
 
     def _draft(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Draft:
-        assert self.skill.classifier
-        own = words.split_words(text)
-        return _Draft(text, _CHANGE * _change(source, own) - likelihood, self.skill.classifier.log_odds(own, target))
+        (classifier, phrases), own = self._lexicon, words.split_words(text)
+        runs = [(_runs(source, size), _runs(own, size)) for size in (1, 2, 3)]
+        cost = (
+            self.strength * _LEFTOVER * float((-classifier.support(own, target) - _HARMLESS).clip(min=0).sum())
+            - _UNLIKELY * likelihood
+            + _ODD * phrases.oddness(source, own, target)
+            + _CHANGED * sum(_missing(old, new) + _missing(new, old) for old, new in runs) / len(runs)
+            + _LOST * _missing(*runs[0])
+        )
+        return _Draft(text, cost, classifier.log_odds(own, target))
 
     def _finalists(self, drafts: Sequence[_Draft]) -> list[_Draft]:
         count = max(_FINALISTS, self.options.n_best)
         return sorted(drafts, key=lambda draft: -self._merit(draft, draft.by_words))[:count]
 
     def _merit(self, draft: _Draft, by_network: float) -> float:
-        doubt = float(np.logaddexp(0, -(draft.by_words + by_network) / 2))
-        return -self.strength * _CONVICTION * doubt - draft.cost
+        doubt = float(np.logaddexp(0, -(_NETWORKS_SAY * by_network + (1 - _NETWORKS_SAY) * draft.by_words)))
+        return -self.strength * _DOUBT * doubt - draft.cost
 
     def _decoding(self) -> Decoding:
         options, cap = self.options, min(self.options.max_length, 2 * self.skill.longest)
@@ -97,6 +113,11 @@ class Editor:
     def _question(self, text: str, target: int) -> Example:
         return Example(self._encode(QUESTION + text), self._encode(str(self.skill.attributes[target])))
 
+    @property
+    def _lexicon(self) -> Lexicon:
+        assert self.skill.lexicon
+        return self.skill.lexicon
+
     def _encode(self, text: str) -> np.ndarray:
         return ended(self.model.vocabulary.encode(text), self.model.lengths.inputs)
 
@@ -104,15 +125,28 @@ class Editor:
 def _gap_choices(against: np.ndarray) -> list[words.Gaps]:
     """Takes how far each word goes against the attribute."""
     order = np.argsort(-against, kind="stable").tolist()
-    choices = [order[:count] for count in (1, 2, 3, 4)]
+    counts = {1, 2, 3, 4, *(round(share * len(order)) for share in (0.3, 0.45))}
+    choices = [
+        *(order[:count] for count in sorted(counts)),
+        *(order[1:2], order[0:3:2]),  # The most telling word may be fine once another has changed.
+        *([order[0], order[0] + side] for side in (-1, 1)),  # Neighbours give room to mend the grammar.
+        *([place + side for place in order[:count] for side in (-1, 0, 1)] for count in (1, 2)),
+        [place + side for place in order[:2] for side in (-1, 0)],
+    ]
     gaps = (words.gaps_over(place for place in places if 0 <= place < len(order))[:MOST_GAPS] for places in choices)
     return list(dict.fromkeys(filter(None, gaps)))
 
 
-def _change(source: Sequence[str], rewrite: Sequence[str]) -> float:
-    before, after = (collections.Counter(word.strip() for word in own) for own in (source, rewrite))
-    return sum(((before - after) + (after - before)).values())
+def _runs(own: Sequence[str], size: int) -> collections.Counter[tuple[str, ...]]:
+    """The text's edges count in pairs and triples."""
+    edge = [""] * (size > 1)
+    padded = [*edge, *(word.strip() for word in own), *edge]
+    return collections.Counter(zip(*(padded[start:] for start in range(size))))
+
+
+def _missing(old: collections.Counter[tuple[str, ...]], new: collections.Counter[tuple[str, ...]]) -> int:
+    return sum((old - new).values())
 
 
 def _log_odds(log_probability: float) -> float:
-    return log_probability - math.log(max(-math.expm1(log_probability), 1e-6))
+    return log_probability - math.log(max(-math.expm1(log_probability), 1e-4))

@@ -6,7 +6,7 @@ import functools
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
 
 from ipu_t5.attributes.corpus import evenly
 from ipu_t5.attributes.judges import Judges
@@ -26,11 +26,18 @@ if TYPE_CHECKING:
     from ipu_t5.data.attribute_task import AttributeSource
     from ipu_t5.data.task_set import TaskSet
 
+OnResult = Callable[[Dict[str, Any], int], None]  # Also takes the number of rewrites.
+
 _COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
 
 
 def transfer_evaluation(
-    tasks: TaskSet, plain: Evaluation, limit: int | None, judges: Judges | None, strength: float | None
+    tasks: TaskSet,
+    plain: Evaluation,
+    limit: int | None,
+    judges: Judges | None,
+    strength: float | None,
+    on_result: OnResult,
 ) -> TransferEvaluation | None:
     """None for ordinary Tasks."""
     from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
@@ -42,9 +49,8 @@ def transfer_evaluation(
         return None
     if plain.rank_labels:
         raise UserError(f"{tasks.name!r} is an attribute Task, and has no labels to rank. Leave out rank_labels.")
-    return TransferEvaluation(
-        sources, tasks.split, limit, plain.options, plain.seed, plain.folder, plain.team, judges or Judges(), strength
-    )
+    as_for_any = (plain.options, plain.seed, plain.folder, plain.team)
+    return TransferEvaluation(sources, tasks.split, limit, *as_for_any, judges or Judges(), strength, on_result)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class TransferEvaluation:
     team: Team
     judges: Judges = field(default_factory=Judges)
     strength: float | None = None
+    on_result: OnResult | None = None
     _panels: dict[str, Panel] = field(default_factory=dict)  # Loaded once, for all checkpoints.
 
     def __post_init__(self) -> None:
@@ -70,18 +77,18 @@ class TransferEvaluation:
                 f"The model at step {model.step} wasn't trained to rewrite, and {next(iter(self.sources))!r} is an "
                 "attribute Task. Train on it first."
             )
-        return [{"step": model.step, "task": task, **scores} for task, scores in self.scores(model, skill).items()]
+        return self.results(model, skill)
 
     def open(self, skill: Skill, with_judges: bool = True) -> dict[str, list[Rewrite]]:
         """Does whatever can refuse, and returns each Task's rows, still to be rewritten."""
         return {task: self.team.once(functools.partial(self._open, task, skill, with_judges)) for task in self.sources}
 
-    def scores(self, model: LoadedModel, skill: Skill) -> dict[str, dict[str, float]]:
-        rewriter, results = Rewriter(model, skill, self.options, self.seed, self.strength), {}
+    def results(self, model: LoadedModel, skill: Skill) -> list[dict[str, Any]]:
+        rewriter, results = Rewriter(model, skill, self.options, self.seed, self.strength), []
         for task, rows in self.open(skill).items():
             found = rewriter.rewrite([row.source for row in rows], [skill.index(row.target) for row in rows])
             rows = [row._replace(rewrite=best.text) for row, (best, *_) in zip(rows, found)]
-            results[task] = self.team.once(functools.partial(self._score, task, model.step, rows))
+            results.append(self.team.once(functools.partial(self._score, task, model.step, rows)))
         return results
 
     def _open(self, task: str, skill: Skill, with_judges: bool) -> list[Rewrite]:
@@ -102,11 +109,14 @@ class TransferEvaluation:
             self._panels[task] = Panel(self.judges, attributes, training)
         return rows
 
-    def _score(self, task: str, step: int, rows: Sequence[Rewrite]) -> dict[str, float]:
+    def _score(self, task: str, step: int, rows: Sequence[Rewrite]) -> dict[str, Any]:
         self._write(task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
         judged = self._panels[task].judge(rows)
         self._write(task, step, judged)
-        return self._panels[task].scores(judged)
+        result = {"step": step, "task": task, **self._panels[task].scores(judged)}
+        if self.on_result:
+            self.on_result(result, len(rows))
+        return result
 
     def _write(self, task: str, step: int, rows: Sequence[Rewrite]) -> None:
         if self.folder is None:

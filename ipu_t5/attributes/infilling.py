@@ -9,8 +9,9 @@ import numpy as np
 
 from ipu_t5.attributes import words
 from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.phrases import Phrases
 from ipu_t5.attributes.recipe import Classroom, Recipe, Text, ended
-from ipu_t5.attributes.skill import INFILLING, Skill
+from ipu_t5.attributes.skill import INFILLING, Lexicon, Skill
 from ipu_t5.attributes.word_classifier import WordClassifier
 from ipu_t5.batch import Example
 from ipu_t5.errors import UserError
@@ -55,8 +56,9 @@ class Infilling(Recipe):
         if saved and saved.recipe == INFILLING and saved.data == corpus.fingerprint:
             return saved
         log.info("Finding the words that mark each attribute.")
-        codes, classifier = [f"{name}: " for name in corpus.attributes], WordClassifier.fit(corpus.texts)
-        return Skill(INFILLING, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint, classifier)
+        codes = [f"{name}: " for name in corpus.attributes]
+        lexicon = Lexicon(WordClassifier.fit(corpus.texts), Phrases.count(corpus.texts))
+        return Skill(INFILLING, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint, lexicon)
 
     def examples(
         self, texts: Sequence[Text], room: Classroom, predictor: Predictor, random: np.random.Generator
@@ -68,9 +70,9 @@ class Infilling(Recipe):
         return [asked + [self._gapped(text, room, random) for text in texts[questions:]]]
 
     def _gapped(self, text: Text, room: Classroom, random: np.random.Generator) -> Example:
-        assert room.skill.classifier
+        assert room.skill.lexicon
         own = words.split_words(room.vocabulary.decode(text.tokens)) or ["."]
-        telling = room.skill.classifier.support(own, text.attribute) + _JITTER * random.gumbel(size=len(own))
+        telling = room.skill.lexicon.classifier.support(own, text.attribute) + _JITTER * random.gumbel(size=len(own))
         count = max(1, round(len(own) * random.uniform(min(_LEAST_MASKED, self.most_masked), self.most_masked)))
         places = np.argsort(-telling)[:count]
         beside = np.concatenate([places - 1, places + 1]).clip(0, len(own) - 1)

@@ -5,15 +5,34 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
+from safetensors import numpy as safetensors
+
+from ipu_t5.attributes.phrases import Phrases
 from ipu_t5.attributes.word_classifier import WordClassifier
-from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, CLASSIFIER_FILE, Attachments
+from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, Attachments
 from ipu_t5.data.grouping import Attribute
 from ipu_t5.errors import UserError, did_you_mean, first_line
 
 FORMAT_VERSION = 1
 INFILLING, CYCLE = "infilling", "cycle"
+
+
+class Lexicon(NamedTuple):
+    """What the default recipe knows of each attribute's words."""
+
+    classifier: WordClassifier
+    phrases: Phrases
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Lexicon:
+        saved = safetensors.load(content)
+        classifier = WordClassifier(saved["weights"], saved["biases"])
+        return cls(classifier, Phrases(saved["keys"], saved["counts"], saved["totals"]))
+
+    def to_bytes(self) -> bytes:
+        return safetensors.save({**vars(self.classifier), **vars(self.phrases)})
 
 
 @dataclass(frozen=True)
@@ -23,7 +42,7 @@ class Skill:
     codes: Sequence[str]  # The text that asks the model for each attribute.
     longest: int  # In tokens. Training saw few longer texts, so those are rewritten in pieces.
     data: Any  # Changes with the training text.
-    classifier: WordClassifier | None = None
+    lexicon: Lexicon | None = None
 
     @classmethod
     def read(cls, attachments: Attachments) -> Skill | None:
@@ -35,20 +54,19 @@ class Skill:
             version = fields.pop("format_version")
             if version <= FORMAT_VERSION:
                 has_one = fields["recipe"] == INFILLING
-                classifier = WordClassifier.from_bytes(attachments[CLASSIFIER_FILE]) if has_one else None
-                return cls(**fields, classifier=classifier)
+                return cls(**fields, lexicon=Lexicon.from_bytes(attachments[LEXICON_FILE]) if has_one else None)
         except Exception as error:  # safetensors has an error type of its own.
             raise UserError(
-                f"The model's {ATTRIBUTES_FILE} or {CLASSIFIER_FILE} is missing or damaged ({first_line(error)}). "
+                f"The model's {ATTRIBUTES_FILE} or {LEXICON_FILE} is missing or damaged ({first_line(error)}). "
                 "Copy both again from the run's checkpoint."
             ) from None
         raise UserError(f"The model's {ATTRIBUTES_FILE} has format {version}, from a later release. Upgrade ipu_t5.")
 
     def attachments(self) -> Attachments:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        classifier = fields.pop("classifier")
+        lexicon = fields.pop("lexicon")
         text = json.dumps({"format_version": FORMAT_VERSION, **fields}, ensure_ascii=False, indent=2)
-        return {ATTRIBUTES_FILE: text.encode(), **({CLASSIFIER_FILE: classifier.to_bytes()} if classifier else {})}
+        return {ATTRIBUTES_FILE: text.encode(), **({LEXICON_FILE: lexicon.to_bytes()} if lexicon else {})}
 
     def index(self, attribute: object) -> int:
         """A command line or a table gives 1 as "1", so names are compared as text."""

@@ -15,7 +15,7 @@ from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.loading import Start
 from ipu_t5.processes import Team
 from ipu_t5.training.scorers import Scorer, task_scorers
-from ipu_t5.training.validation import Validation
+from ipu_t5.training.validation import Validation, measures
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
@@ -61,4 +61,5 @@ def _measure(
     terms = recipe.examples([texts[index] for index in random.permutation(len(texts))], room, model.predictor, random)
     examples = [example for term in terms for example in term]
     loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
-    return {"loss": loss, **(evaluation.scores(model, room.skill).popitem()[1] if evaluation else {})}
+    (result,) = evaluation.results(model, room.skill) if evaluation else ({},)
+    return {"loss": loss, **measures(result)}

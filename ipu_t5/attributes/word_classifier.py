@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import warnings
-import zlib
 from dataclasses import dataclass
 from typing import Sequence
 
 import numpy as np
-from safetensors import numpy as safetensors
 
-from ipu_t5.attributes.words import split_words
+from ipu_t5.attributes.words import hashed, plain, split_words
 
-_BUCKETS = 2**19  # Features are hashed, so that a shared model carries none of its training text.
+_BUCKETS = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +38,6 @@ class WordClassifier:
         weights[used] = fitted.coef_.T @ spread
         return cls(weights, (fitted.intercept_ @ spread).astype(np.float32))
 
-    @classmethod
-    def from_bytes(cls, content: bytes) -> WordClassifier:
-        return cls(**safetensors.load(content))
-
-    def to_bytes(self) -> bytes:
-        return safetensors.save({"weights": self.weights, "biases": self.biases})
-
     def log_odds(self, words: Sequence[str], attribute: int) -> float:
         return float(_log_odds(self._of_features(words).sum(0) + self.biases, attribute))
 
@@ -63,9 +54,8 @@ class WordClassifier:
 
 def _features(words: Sequence[str]) -> np.ndarray:
     """Each word, and then each pair. The text's two edges count in the pairs."""
-    plain = [word.strip().casefold() for word in words]
-    pairs = [f"{first} {second}" for first, second in zip(["", *plain], [*plain, ""])]
-    return np.array([zlib.crc32(feature.encode(errors="replace")) % _BUCKETS for feature in (*plain, *pairs)])
+    own = plain(words)
+    return hashed([*own, *(f"{first} {second}" for first, second in zip(["", *own], [*own, ""]))]) % _BUCKETS
 
 
 def _log_odds(logits: np.ndarray, attribute: int) -> np.ndarray:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import zlib
 from typing import Iterable, Sequence, Tuple
+
+import numpy as np
 
 Gaps = Tuple[Tuple[int, int], ...]  # The start and the end of each, as places among the words, in order.
 
@@ -16,6 +19,15 @@ _SENTINEL = re.compile(r" ?<extra_id_(\d+)>")
 def split_words(text: str) -> list[str]:
     """Words and punctuation marks, each with the space before it. Joined, they are `text.rstrip()`."""
     return _WORD.findall(text.rstrip())
+
+
+def plain(words: Sequence[str]) -> list[str]:
+    return [word.strip().casefold() for word in words]
+
+
+def hashed(phrases: Iterable[str]) -> np.ndarray:
+    """Phrases are stored as 32 bits each, so that a shared model doesn't spell out its training text."""
+    return np.array([zlib.crc32(phrase.encode(errors="replace")) for phrase in phrases], np.uint32)
 
 
 def gaps_over(places: Iterable[int]) -> Gaps:

@@ -8,8 +8,8 @@ from typing import Mapping
 Attachments = Mapping[str, bytes]  # By file name.
 
 ATTRIBUTES_FILE = "attributes.json"
-CLASSIFIER_FILE = "attribute_classifier.safetensors"
-_NAMES = (ATTRIBUTES_FILE, CLASSIFIER_FILE)
+LEXICON_FILE = "attribute_lexicon.safetensors"
+_NAMES = (ATTRIBUTES_FILE, LEXICON_FILE)
 
 
 def read_attachments(folder: Path) -> Attachments:

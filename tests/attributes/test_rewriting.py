@@ -104,7 +104,7 @@ def test_damaged_and_newer_files_are_named(trained, tmp_path):
     trained.export(folder)
     shutil.copytree(folder, tmp_path / "newer")
     (tmp_path / "newer" / "attributes.json").write_text(json.dumps({"format_version": 2}))
-    (folder / "attribute_classifier.safetensors").write_bytes(b"cut short")
+    (folder / "attribute_lexicon.safetensors").write_bytes(b"cut short")
     for name, message in (("shared", "damaged"), ("newer", "Upgrade")):
         with pytest.raises(UserError, match=message):
             ipu_t5.Model(tmp_path / "nowhere", tmp_path / name).predict([SOURCE], attribute="cold")
