@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 import gin
 
@@ -30,11 +31,12 @@ from ipu_t5.errors import UserError
 from ipu_t5.estimators import Estimator
 from ipu_t5.evaluation import texts
 from ipu_t5.evaluation.evaluate import Evaluation, audit, read_eval_sets
+from ipu_t5.evaluation.live_runs import surviving
 from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.inspection.audit import Auditor, TextPolicy
 from ipu_t5.inspection.report import check_tasks
 from ipu_t5.inspection.report_text import DataReport
-from ipu_t5.loading import Loader, Start, Weights, step_of
+from ipu_t5.loading import Loader, Start, TaskVocabulary, Weights, step_of
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import with_lora
 from ipu_t5.network.architecture import LORA, Architecture
@@ -257,20 +259,21 @@ class Model:
         folder = settings.writable_folder(summary_dir or self.model_dir / f"{split}_eval")
         recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels, limit)
         evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
-        sources = self._team.following(self._loader.select(checkpoint_steps, timeout))
+        sources = self._loader.select(checkpoint_steps, timeout)
         tasks = _open_tasks(mixture_or_task_name, split)
         if transfer := transfer_evaluation(tasks, evaluation, limit, judges, strength, recorder.add):
-            models = (self._load(source, self._loader.vocabulary(source)) for source in sources)
+            models = self._load_each(sources, checkpoint_steps, timeout)
             return Results(row for model in models for row in transfer.run(model))
         eval_sets: dict[int, list[EvalSet]] = {}  # By the vocabulary's size, which a repair changes within a run.
         results = Results()
-        for source in sources:
-            vocabulary = self._loader.vocabulary(source, tasks.own_vocabulary)
+        for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
+            vocabulary = model.vocabulary
             if vocabulary.size not in eval_sets:
                 eval_sets = {
                     vocabulary.size: read_eval_sets(tasks, vocabulary, self.sequence_length, limit, scored=True)
                 }
-            results += evaluation.run(self._load(source, vocabulary), eval_sets[vocabulary.size])
+            results += evaluation.run(model, eval_sets[vocabulary.size])
+            del model  # Frees these weights before the next are read.
         return results
 
     @configurable_method
@@ -319,8 +322,7 @@ class Model:
         if prefix is None and not (isinstance(sources, list) and len(sources) == 1):
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
         outputs = []
-        for source in self._team.following(sources):
-            model = self._load(source, self._loader.vocabulary(source))
+        for model in self._load_each(sources, checkpoint_steps):
             predictions = rewriting.predict(model, input_texts, options, self._sampling_seed(seed), attribute, strength)
             outputs = texts.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
@@ -421,24 +423,26 @@ class Model:
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
     ) -> list[Record]:
-        job, latest = self._training_job(), self._loader.latest()
-        reached = latest.step if latest else first_step
-        self._team.agree("the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk.")
-        if reached >= last_step:
-            log.warning(
-                f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step {last_step}. "
-                "Ask for more steps in total, or use a new model_dir."
-            )
-            return []
-        settings.writable_folder(self.model_dir)
-        start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
-        job, start = with_recipe(job, tasks, job.with_repaired_vocabulary(tasks, start))
-        start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
-        self._name_device()
-        record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
-        history = recorded(job, tasks, start, self.learning_rate_schedule).train(tasks, start, last_step, record)
-        if history:
-            self._loader.keep(self._run.exactly(-1), start.network)
+        job = self._training_job()
+        with job.claimed():
+            latest = self._loader.latest()
+            reached = latest.step if latest else first_step
+            self._team.agree("the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk.")
+            if reached >= last_step:
+                log.warning(
+                    f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step "
+                    f"{last_step}. Ask for more steps in total, or use a new model_dir."
+                )
+                return []
+            settings.writable_folder(self.model_dir)
+            start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
+            job, start = with_recipe(job, tasks, job.with_repaired_vocabulary(tasks, start))
+            start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
+            self._name_device()
+            record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
+            history = recorded(job, tasks, start, self.learning_rate_schedule).train(tasks, start, last_step, record)
+            if history:
+                self._loader.keep(self._run.exactly(-1), start.network)
         return Results(history)
 
     def _training_job(self) -> TrainingJob:
@@ -486,11 +490,28 @@ class Model:
             **({"validation": self.validation} if self.validation else {}),
         }
 
+    def _load_each(
+        self,
+        sources: Iterable[Weights],
+        steps: CheckpointSteps,
+        timeout: float | None = None,
+        of_task: TaskVocabulary = lambda: None,
+    ) -> Iterator[LoadedModel]:
+        """A live run may prune `sources`, which are the selection for `steps`."""
+
+        def read(source: Weights) -> tuple[Any, ...]:
+            return source, self._loader.vocabulary(source, of_task), _attachments(source), self._loader.network(source)
+
+        found = surviving(sources, lambda: self._loader.select(steps, timeout), read, self._team)
+        return itertools.starmap(self._ready, found)
+
     def _load(self, source: Weights, vocabulary: Vocabulary) -> LoadedModel:
-        network = self._loader.network(source)
+        return self._ready(source, vocabulary, _attachments(source), self._loader.network(source))
+
+    def _ready(self, source: Weights, vocabulary: Vocabulary, attachments: Attachments, network: T5) -> LoadedModel:
         self._name_device()
         predictor = self.estimator.predictor(network, self._lengths)
-        return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor, _attachments(source))
+        return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor, attachments)
 
     def _name_device(self) -> None:
         if not self._has_named_device:
