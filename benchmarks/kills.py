@@ -113,7 +113,9 @@ def outcome(folder: Path) -> dict[str, Any]:
         for name in ("model", "optimizer")
     ]
     debris = [path.name for pattern in (".incomplete-model*", "damaged-*") for path in folder.glob(pattern)]
-    found = {"validation": state["validation"], "data": state["data"], "debris": debris}
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    metrics = [(line["kind"], line["step"], line["loss"]) for line in lines]
+    found = {"metrics": metrics, "validation": state["validation"], "data": state["data"], "debris": debris}
     return {**found, **{name: (folder / name).read_bytes() for name in files}}
 
 
