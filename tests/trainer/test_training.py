@@ -103,6 +103,18 @@ def test_resuming_is_exact(make, kind, changes, data):
     assert not [path for path in Path(latest).iterdir() if path.suffix not in (".json", ".safetensors")]
 
 
+def test_sigterm_waits_for_a_checkpoint(make):
+    class Preempts(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    trainer = make("vit", callbacks=[Preempts()], max_steps=6, **SAVING)
+    with pytest.raises(SystemExit, match="143"):
+        trainer.train()
+    assert saved_steps(trainer) == [2, 3]
+
+
 def test_each_epoch_reads_every_example_in_a_new_order_and_workers_change_nothing(make):
     alone, helped = (make("vit", train_dataset=Noisy(), dataloader_num_workers=count) for count in (0, 1))
     alone.train(), helped.train()
