@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that CI tests with. Any from 2.0.1 on works.
 TORCH ?= torch==2.13.0
 
-.PHONY: install demo test test-slow lint benchmark
+.PHONY: install demo test test-slow lint api benchmark
 
 install: $(VENV)/installed
 
@@ -21,6 +21,9 @@ lint: $(VENV)/installed-for-development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(VENV)/installed-for-development
+	$(BIN)/python docs/write_api.py
 
 benchmark: $(VENV)/installed-for-development
 	$(BIN)/pip install --quiet ctranslate2
