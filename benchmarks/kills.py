@@ -3,8 +3,8 @@
     python benchmarks/kills.py --kills 50
 
 The run has dropout, packing, a mixture, validation and pruning, and saves at every step. Half of the kills come at a
-random time. The others come at a random one of the run's operations on its folder, since a prune is too brief for
-chance to hit. A run that finishes is compared, and then another begins. Trainers are forked, so this needs Linux.
+random time. The others come at a random write of a checkpoint, rename or deletion, since those are too brief for chance
+to hit. A run that finishes is compared, and then another begins. Trainers are forked, so this needs Linux.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ import ipu_t5
 from ipu_t5.vocabulary import ByteVocabulary
 
 STEPS = 24
-_OPERATIONS = {"write": ("open", "os.mkdir"), "rename": ("os.rename",), "delete": ("os.remove", "os.rmdir")}
+_OPERATIONS = {"write": ("open",), "rename": ("os.rename",), "delete": ("os.remove", "os.rmdir")}
 
 
 def train(folder: Path, has_begun: Any, operation: str | None, countdown: int) -> None:
@@ -39,8 +39,8 @@ def train(folder: Path, has_begun: Any, operation: str | None, countdown: int) -
 
     def watch(event: str, arguments: Any) -> None:
         nonlocal countdown
-        is_write = event != "open" or (arguments[2] & os.O_WRONLY and str(arguments[0]).startswith(str(folder)))
-        if has_begun.is_set() and event in _OPERATIONS[operation or ""] and is_write:
+        is_chosen = event in _OPERATIONS[operation or ""] and (event != "open" or ".incomplete-" in str(arguments[0]))
+        if has_begun.is_set() and is_chosen:
             countdown -= 1
             if not countdown:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -114,7 +114,7 @@ def outcome(folder: Path) -> dict[str, Any]:
     ]
     debris = [path.name for pattern in (".incomplete-model*", "damaged-*") for path in folder.glob(pattern)]
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    metrics = [(line["kind"], line["step"], line["loss"]) for line in lines]
+    metrics = [(line["kind"], line["step"], line.get("metrics", line)["loss"]) for line in lines]
     found = {"metrics": metrics, "validation": state["validation"], "data": state["data"], "debris": debris}
     return {**found, **{name: (folder / name).read_bytes() for name in files}}
 

@@ -2,8 +2,8 @@
 
     IPU_T5_DATA_DIR=... python benchmarks/lora.py
 
-All get the same batches, in float32. It leaves out seqio, so that TensorFlow doesn't count toward our memory, and PEFT's
-batches are padded only to their own longest example. Run it with nothing else busy.
+All get the same batches, in float32. It leaves out seqio, so that TensorFlow doesn't count toward our memory, and
+PEFT's batches are padded only to their own longest example. Run it with nothing else busy.
 """
 
 from __future__ import annotations

@@ -18,6 +18,10 @@ class WriteError(UserError, OSError):
     """A file of a run that couldn't be written, as on a full disk."""
 
 
+class NoMemoryError(UserError):
+    """A step that doesn't fit on the device, and has changed no weight."""
+
+
 class NotFiniteError(UserError):
     """A loss, gradient or weight that is infinite or NaN."""
 

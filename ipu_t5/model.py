@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
@@ -15,7 +14,6 @@ from ipu_t5.attributes import rewriting
 from ipu_t5.attributes.evaluation import transfer_evaluation
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.attributes.training import as_planned, with_recipe
-from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
@@ -31,7 +29,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.estimators import Estimator
 from ipu_t5.evaluation import texts
 from ipu_t5.evaluation.evaluate import Evaluation, audit, read_eval_sets
-from ipu_t5.evaluation.live_runs import surviving
+from ipu_t5.evaluation.live_runs import Contents, LiveReader
 from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.inspection.audit import Auditor, TextPolicy
 from ipu_t5.inspection.report import check_tasks
@@ -55,8 +53,8 @@ from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
+from ipu_t5.training.validator import OWED
 from ipu_t5.training.workload import VariableFilter, as_predicate
-from ipu_t5.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -349,18 +347,16 @@ class Model:
         if (inputs is None, targets is None) != (mixture_or_task_name is not None,) * 2:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
         prefix = None if scores_file is None else settings.writable_file(scores_file)
-        source = self._team.once(lambda: self._loader.select_one(checkpoint_steps))
         if inputs is not None and targets is not None:
             input_texts, target_texts = texts.paired_texts(inputs, targets)
-            model = self._load(source, self._loader.vocabulary(source))
+            model = self._loaded(LiveReader(self._loader, self._team).one(checkpoint_steps))
             examples = model.examples(input_texts, target_texts)
         else:
             tasks = _open_tasks(mixture_or_task_name, mixture_or_task_split)
-            vocabulary = self._loader.vocabulary(source, tasks.own_vocabulary)
-            eval_sets = read_eval_sets(tasks, vocabulary, self.sequence_length)
+            model = self._loaded(LiveReader(self._loader, self._team, tasks.own_vocabulary).one(checkpoint_steps))
+            eval_sets = read_eval_sets(tasks, model.vocabulary, self.sequence_length)
             examples = [example for data in eval_sets for example in data.examples]
             target_texts = [text for data in eval_sets for text in data.texts("targets")]
-            model = self._load(source, vocabulary)
             for data in eval_sets:
                 audit(model, data)
         scores = model.score(examples)
@@ -389,14 +385,15 @@ class Model:
         LoRA's adapters are merged into the weights, or with `adapter`, written alone for PEFT.
         """
         options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
-        source = self._loader.select_one(checkpoint_step, exact=True)
+        reader = LiveReader(self._loader, self._team)
+        source, state, attachments, vocabulary, network = reader.one(checkpoint_step, exact=True)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
-        network, vocabulary = self._loader.network(source), self._loader.vocabulary(source)
-        attachments = _attachments(source)
         base = peft_base(network, source) if settings.instance_of("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
-        self._team.once(lambda: export_model(folder, network, vocabulary, options, attachments, base), patient=True)
-        self._team.once(lambda: write_card(folder, model_card(source, spec, folder, options, kind)), patient=True)
+        parts = (network, vocabulary, self._lengths.inputs, options, attachments, base)
+        self._team.once(lambda: export_model(folder, *parts), patient=True)
+        card = functools.partial(model_card, source, state, spec, folder, options, kind)
+        self._team.once(lambda: write_card(folder, card()), patient=True)
         return os.fspath(folder)
 
     def plot(self, output_file: PathLike | None = None) -> Figure:
@@ -428,7 +425,8 @@ class Model:
             latest = self._loader.latest()
             reached = latest.step if latest else first_step
             self._team.agree("the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk.")
-            if reached >= last_step:
+            owes_validation = latest and self.validation and OWED in latest.state()
+            if reached > last_step or (reached == last_step and not owes_validation):
                 log.warning(
                     f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step "
                     f"{last_step}. Ask for more steps in total, or use a new model_dir."
@@ -497,18 +495,12 @@ class Model:
         timeout: float | None = None,
         of_task: TaskVocabulary = lambda: None,
     ) -> Iterator[LoadedModel]:
-        """A live run may prune `sources`, which are the selection for `steps`."""
+        """`sources` are the selection for `steps`."""
+        reader = LiveReader(self._loader, self._team, of_task)
+        return map(self._loaded, reader.each(sources, lambda: self._loader.select(steps, timeout)))
 
-        def read(source: Weights) -> tuple[Any, ...]:
-            return source, self._loader.vocabulary(source, of_task), _attachments(source), self._loader.network(source)
-
-        found = surviving(sources, lambda: self._loader.select(steps, timeout), read, self._team)
-        return itertools.starmap(self._ready, found)
-
-    def _load(self, source: Weights, vocabulary: Vocabulary) -> LoadedModel:
-        return self._ready(source, vocabulary, _attachments(source), self._loader.network(source))
-
-    def _ready(self, source: Weights, vocabulary: Vocabulary, attachments: Attachments, network: T5) -> LoadedModel:
+    def _loaded(self, contents: Contents) -> LoadedModel:
+        source, _, attachments, vocabulary, network = contents
         self._name_device()
         predictor = self.estimator.predictor(network, self._lengths)
         return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor, attachments)
@@ -535,10 +527,6 @@ class Model:
 
     def _sampling_seed(self, seed: int | None) -> int:
         return self._seed if seed is None else settings.whole_number("seed", seed, minimum=0)
-
-
-def _attachments(source: Weights) -> Attachments:
-    return {} if isinstance(source, Architecture) else read_attachments(source.folder)
 
 
 def _open_tasks(mixture_or_task: Any, split: str) -> TaskSet:

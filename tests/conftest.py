@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -79,3 +80,12 @@ def run_python(tmp_path):
         return finished
 
     return run
+
+
+@pytest.fixture
+def usual_signals():
+    """Whatever started pytest may have had it ignore Ctrl-C."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in before.items()} == usual

@@ -58,15 +58,6 @@ def nan_gradient(loss):
     return loss
 
 
-@pytest.fixture
-def usual_signals():
-    """Whatever started pytest may have had it ignore Ctrl-C."""
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
-    yield
-    assert {number: signal.signal(number, handler) for number, handler in before.items()} == usual
-
-
 @pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one(run_python):
     printed = run_python(ROOT / "benchmarks" / "kills.py", "--kills", 5).stdout
@@ -149,6 +140,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_made_again(make_model, tas
         ("training_state.json", lambda path: path.write_text(path.read_text().replace('"offset": 8', '"offset": 9'))),
         ("training_state.json", lambda path: os.truncate(path, 100)),
         ("training_state.json", Path.unlink),
+        ("training_state.json", lambda path: [each.unlink() for each in (path, newest / "optimizer.safetensors")]),
     ]
     for count, (name, damage) in enumerate(damages, start=1):
         damage(newest / name)
@@ -219,6 +211,29 @@ def test_a_bad_batch_never_reaches_the_weights_and_costs_no_steps(make_model, ta
     assert len(model.train(task, 4)) == 2
 
 
+def test_a_bad_batch_right_after_a_checkpoint_is_skipped_too(make_model, task, monkeypatch):
+    sizes = [record["tokens"] for record in make_model("clean").train(task, 5)]
+    sabotage(monkeypatch, lambda loss, rows, count: nan_loss(loss) if count in (2, 3) else loss)
+    model = make_model(save_checkpoints_steps=1)
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"loss at step 2 is nan.*go on from the next batch"):
+            model.train(task, 3)
+    assert [record["tokens"] for record in model.train(task, 3)] == sizes[3:] != sizes[1:3]
+
+
+def test_a_file_that_the_disk_cant_read_is_damage(make_model, task, monkeypatch, capsys):
+    model, open_file = make_model(save_checkpoints_steps=1), Path.open
+    model.train(task, 2)
+
+    def failing(path, *arguments, **options):
+        if path.parts[-2:] == ("model.ckpt-2", "optimizer.safetensors"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return open_file(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", failing)
+    assert len(model.train(task, 2)) == 1 and "can't read optimizer.safetensors" in capsys.readouterr().err
+
+
 def test_running_out_of_memory_retries_with_smaller_micro_batches(make_model, task, monkeypatch, capsys):
     def holding(most):
         def run_out(gradient):
@@ -249,9 +264,10 @@ def test_running_out_of_memory_retries_with_smaller_micro_batches(make_model, ta
             passes = sabotage(patch, holding(1))
             assert make_model(layout, **on_cpu(layout=layout)).train(task, 1)[0]["examples"] == 8
         assert passes[0] == 8 and passes[-8:] == [1] * 8
-    sabotage(monkeypatch, holding(0))
-    with pytest.raises(UserError, match=r"at step 3, even with the smallest.*recompute=True"):
-        make_model(**on_cpu()).train(task, 3)
+    model = make_model(**on_cpu(), callbacks=[At(3, lambda run: sabotage(monkeypatch, holding(0)))])
+    with pytest.raises(UserError, match=r"at step 4, even with the smallest.*recompute=True.*Step 3 is saved"):
+        model.train(task, 9)
+    assert steps_in(model)[-1] == 3
 
 
 @pytest.mark.parametrize("is_new", [True, False])
@@ -298,9 +314,10 @@ def test_a_killed_trainer_leaves_no_lock(tmp_path):
         pass
 
 
-def test_a_disk_without_locks_still_trains_and_so_does_a_thread(make_model, task, monkeypatch, capsys):
+@pytest.mark.parametrize("error", [NotImplementedError("no flock"), OSError(errno.ENOLCK, "No locks available")])
+def test_a_disk_without_locks_still_trains_and_so_does_a_thread(make_model, task, monkeypatch, capsys, error):
     def unsupported(self):
-        raise NotImplementedError("no flock")
+        raise error
 
     monkeypatch.setattr(filelock.FileLock, "acquire", unsupported)
     model = make_model()
@@ -325,6 +342,18 @@ def test_an_evaluator_outlasts_the_pruning_of_what_it_is_reading(make_model, tas
     monkeypatch.setattr(weights, "read_tensors", pruned_first)
     assert [result["step"] for result in Model(trainer.model_dir).eval(task, wanted, timeout=0, max_length=1)] == [2]
     assert "Passing over step 1" in capsys.readouterr().err
+
+
+def test_an_exports_card_outlasts_the_pruning_of_its_checkpoint(make_model, task, monkeypatch):
+    model, write_network = make_model(), weights.write_network
+    model.train(task, 1)
+
+    def pruned_meanwhile(*arguments):
+        shutil.rmtree(model.model_dir / "model.ckpt-1")
+        write_network(*arguments)
+
+    monkeypatch.setattr(weights, "write_network", pruned_meanwhile)
+    assert "at step 1 of a run trained on `words`" in Path(model.export(), "README.md").read_text()
 
 
 def test_a_reader_always_finds_a_latest_checkpoint_while_a_run_prunes(tmp_path):

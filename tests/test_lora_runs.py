@@ -193,7 +193,9 @@ def test_both_exports_give_the_runs_results_in_their_own_libraries(run, base, ad
         assert f"library_name: {'peft' if adapter else 'transformers'}" in card
         exec(re.search("```python(.*?)```", card, re.DOTALL)[1], theirs)
         assert their_scores(theirs["model"], theirs["tokenizer"]) == expected
-        assert theirs["outputs"].shape[1] == 32 or theirs["outputs"][0, -1] == 1
+        inputs = theirs["tokenizer"]("red cat " * 99, truncation=True, return_tensors="pt")
+        assert inputs["input_ids"].shape[1] == run.sequence_length["inputs"]
+        assert theirs["model"].generate(**inputs, suppress_tokens=[1]).shape[1] == 32
         assert their_scores(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), theirs["tokenizer"]) == expected
         assert scores(adapt("reader", folder, vocabulary=None)) == expected
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import gin
 import pytest
@@ -136,8 +137,8 @@ def test_a_capped_sample_is_spread_over_the_split_and_stays_the_same(make_model)
 def test_a_mixture_is_judged_by_its_mean_or_by_one_task():
     results = [{"task": "a", "loss": 1.0, "f1": 40}, {"task": "b", "loss": 3.0, "note": "text"}]
     assert [Validation(metric=name).score(results) for name in ("loss", "f1", "b/loss")] == [2, 40, 3]
-    names = ("b/loss", "perplexity", "word_error_rate", "wer", "answer_f1", "loss/bleu")
-    assert [Validation(metric=name).sign for name in names] == [-1, -1, -1, -1, 1, 1]
+    names = ("b/loss", "perplexity", "word_error_rate", "wer", "answer_f1", "loss/bleu", "gloss_accuracy")
+    assert [Validation(metric=name).sign for name in names] == [-1, -1, -1, -1, 1, 1, 1]
 
 
 def test_a_failing_validation_costs_no_steps(make_model):
@@ -148,6 +149,35 @@ def test_a_failing_validation_costs_no_steps(make_model):
     with pytest.raises(KeyError):
         scripted_model(make_model, script, keep=None, every=2).train(script.task, 9)
     assert steps_in(model) == [0, 2, 4]
+
+
+def test_a_last_validation_that_failed_is_made_by_the_next_call(make_model):
+    script = Scripted({2: 1})
+    with pytest.raises(UserError, match="run it again"):
+        scripted_model(make_model, script, every=9, metric="marc").train(script.task, 2)
+    model = scripted_model(make_model, script, every=9)
+    assert model.train(script.task, 2) == [] and best_step(model, script.task) == 2
+    script.results.clear()
+    assert model.train(script.task, 2) == script.results == []
+
+
+def test_a_signal_does_not_wait_for_a_validation(make_model, usual_signals):
+    finished = []
+
+    def slow(targets, predictions):
+        if not finished:
+            finished.append(False)
+            signal.raise_signal(signal.SIGTERM)
+        finished.append(True)
+        return {"mark": -len(finished)}
+
+    task = ipu_t5.add_task("slow", {"train": tiny.pairs(40), "validation": tiny.pairs(2)}, metrics=[slow])
+    model = make_model(validation=Validation(every=2, metric="mark", max_length=1), keep_checkpoint_max=1)
+    with pytest.raises(SystemExit):
+        model.train(task, 4)
+    assert finished == [False] and steps_in(model) == [2]
+    model.train(task, 4)
+    assert finished == [False, True, True] and steps_in(model) == [2, 4]
 
 
 def test_a_missing_split_is_refused_before_anything_is_written(make_model):

@@ -16,6 +16,7 @@ from ipu_t5.attributes.skill import Lexicon, Skill
 from ipu_t5.batch import EOS_ID, Example
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
+from ipu_t5.messages import log
 from ipu_t5.seeds import derive_seed
 
 _FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
@@ -73,12 +74,18 @@ class Editor:
             for number, (index, gaps) in enumerate(plans)
         ]
         likelihoods = [{text: 0.0} for text, _ in asked]
+        has_filled = False
         for (index, gaps), found in zip(plans, self.model.search(prompts, self._decoding())):
             for tokens, score in found:
                 fills = words.read_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == EOS_ID else None
                 if fills is not None:
-                    text = words.filled(split[index], gaps, fills)
+                    has_filled = True
+                    text = words.filled(split[index], gaps, words.in_their_case(split[index], gaps, fills))
                     likelihoods[index][text] = max(score, likelihoods[index].get(text, -math.inf))
+        if plans and not has_filled:
+            log.warning(
+                "No gap was filled within max_length, so the texts come back unchanged. Raise it, or train more."
+            )
         return [
             [self._draft(own, text, target, likelihood) for text, likelihood in found.items() if text.strip()]
             for own, (_, target), found in zip(split, asked, likelihoods)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ipu_t5.data.attribute_task import AttributeSource
     from ipu_t5.data.task_set import TaskSet
 
-OnResult = Callable[[Dict[str, Any], int], None]  # Also takes the number of rewrites.
+OnResult = Callable[[Dict[str, Any], int, Dict[str, Any]], None]  # Also takes the number of rewrites, and the method.
 
 _COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
 
@@ -88,7 +88,7 @@ class TransferEvaluation:
         for task, rows in self.open(skill).items():
             found = rewriter.rewrite([row.source for row in rows], [skill.index(row.target) for row in rows])
             rows = [row._replace(rewrite=best.text) for row, (best, *_) in zip(rows, found)]
-            results.append(self.team.once(functools.partial(self._score, task, model.step, rows)))
+            results.append(self.team.once(functools.partial(self._score, task, model.step, skill, rows)))
         return results
 
     def _open(self, task: str, skill: Skill, with_judges: bool) -> list[Rewrite]:
@@ -109,13 +109,14 @@ class TransferEvaluation:
             self._panels[task] = Panel(self.judges, attributes, training)
         return rows
 
-    def _score(self, task: str, step: int, rows: Sequence[Rewrite]) -> dict[str, Any]:
+    def _score(self, task: str, step: int, skill: Skill, rows: Sequence[Rewrite]) -> dict[str, Any]:
         self._write(task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
         judged = self._panels[task].judge(rows)
         self._write(task, step, judged)
         result = {"step": step, "task": task, **self._panels[task].scores(judged)}
         if self.on_result:
-            self.on_result(result, len(rows))
+            strength = {"strength": 1.0 if self.strength is None else self.strength} if skill.lexicon else {}
+            self.on_result(result, len(rows), {**strength, **self.judges.names()})
         return result
 
     def _write(self, task: str, step: int, rows: Sequence[Rewrite]) -> None:

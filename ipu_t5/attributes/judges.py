@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
@@ -40,6 +41,12 @@ class Judges:
         if self.labels is not None and (self.classifier is None or not isinstance(self.labels, Mapping)):
             raise UserError("labels is a dict from attributes to a classifier's labels. Give both, or leave it out.")
 
+    def names(self) -> dict[str, str]:
+        """For a record that may be shared, so a folder goes by its last part."""
+        given = {role: getattr(self, role) for role in ("classifier", "language_model", "similarity")}
+        named = {role: Path(name).name if Path(name).exists() else str(name) for role, name in given.items() if name}
+        return {"classifier": "quick", **named}
+
 
 class Classifier(Protocol):
     held_out_accuracy: float | None
@@ -60,15 +67,21 @@ class QuickClassifier:
         held_out: list[tuple[str, str]] = []
         for name, own in texts.items():
             # A repeated line on both sides would flatter it.
-            for place, text in enumerate(evenly(list(dict.fromkeys(own)), _MOST_TEXTS), start=1):
-                (kept if place % _HELD_OUT_ONE_IN else held_out).append((text, str(name)))
+            for place, text in enumerate(evenly(list(dict.fromkeys(own)), _MOST_TEXTS)):
+                (held_out if place % _HELD_OUT_ONE_IN == 1 else kept).append((text, str(name)))
         runs = HashingVectorizer(analyzer="char", ngram_range=(3, 5), alternate_sign=False, norm=None)
         classifier = LinearSVC(C=0.5, class_weight="balanced", dual=True, random_state=0)
         self._pipeline = make_pipeline(runs, TfidfTransformer(sublinear_tf=True), classifier).fit(*zip(*kept))
-        self.held_out_accuracy = 100 * float(self._pipeline.score(*zip(*held_out))) if held_out else None
+        self.held_out_accuracy = self._balanced_accuracy(held_out) if held_out else None
 
     def attributes(self, texts: Sequence[str]) -> list[str]:
         return [str(name) for name in self._pipeline.predict(texts)]
+
+    def _balanced_accuracy(self, rows: Sequence[tuple[str, str]]) -> float:
+        """Each attribute counts equally, or always answering the commonest could score well."""
+        texts, names = zip(*rows)
+        found, expected = np.array(self.attributes(texts)), np.array(names)
+        return 100 * float(np.mean([(found[expected == name] == name).mean() for name in sorted(set(names))]))
 
 
 class HubClassifier:
@@ -79,9 +92,11 @@ class HubClassifier:
         own = {str(label).casefold(): int(index) for index, label in self._judge.model.config.id2label.items()}
         given = {str(attribute): label for attribute, label in (labels or {}).items()}
         self._attributes: dict[int, str] = {}
+        # Other numbers, such as stars from 1, would be matched with the wrong labels.
+        are_indices = set(map(str, attributes)) == set(map(str, own.values()))
         for attribute in map(str, attributes):
             label = str(given.get(attribute, attribute)).casefold()
-            index = own.get(label, int(label) if label.isdecimal() else -1)
+            index = own.get(label, int(label) if label.isdecimal() and (are_indices or attribute in given) else -1)
             if index not in own.values() or index in self._attributes:
                 raise UserError(
                     f"The classifier {name} has the labels {list(self._judge.model.config.id2label.values())!s:.300}, "

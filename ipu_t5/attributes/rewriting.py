@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from typing import Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_t5.attributes.editing import Editor
 from ipu_t5.attributes.recipe import ended
 from ipu_t5.attributes.skill import INFILLING, Skill
-from ipu_t5.attributes.words import leading_space, split_words
+from ipu_t5.attributes.words import ends_sentence, leading_space, split_words
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.errors import UserError
 from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
@@ -17,7 +17,7 @@ from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import real_number
 
 _MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
-_SENTENCE_END = re.compile("[.!?\u2026\u3002\uff01\uff1f\u0964]")
+_A_SENTENCE = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.
 _ROOM_FOR_GAPS = 0.8  # A sentinel may stand for less than a token's worth of text.
 
 
@@ -58,11 +58,12 @@ class Rewriter:
         self.model.audit("the texts to rewrite", [piece.strip() for piece, _ in asked])
         found = iter(self._edit(asked) if self.skill.recipe == INFILLING else self._decode(asked))
         results = []
-        for own in pieces:
+        for text, own in zip(texts, pieces):
+            tail = text[len(text.rstrip()) :] if own else ""
             bests = [next(found) for _ in own]
             ranks = [[best[min(rank, len(best) - 1)] for best in bests] for rank in range(self.options.n_best)]
             results.append(
-                [Prediction("".join(p.text for p in rank), sum((p.score for p in rank), 0.0)) for rank in ranks]
+                [Prediction("".join(p.text for p in rank) + tail, sum((p.score for p in rank), 0.0)) for rank in ranks]
             )
         return results
 
@@ -87,18 +88,20 @@ class Rewriter:
         ]
 
     def _pieces(self, text: str) -> Iterator[str]:
-        """A text much longer than those of training is cut at the ends of sentences, or failing that, of words."""
+        """Like the texts of training. It cuts at the ends of sentences, or failing that, of words."""
         vocabulary, words = self.model.vocabulary, split_words(text)
         room = min(self.model.lengths) - max(vocabulary.lengths(self.skill.codes))
-        most = max(1, int(min(2 * self.skill.longest, _ROOM_FOR_GAPS * room)))
+        usable = _ROOM_FOR_GAPS * room if self.skill.recipe == INFILLING else room
+        most = max(1, int(min(2 * self.skill.longest, usable)))
         sizes = [length - 1 for length in vocabulary.lengths(words)]
-        if words and len(vocabulary.encode(text)) <= min(1.5 * self.skill.longest, most):
-            yield "".join(words)
-            return
+        is_long = len(vocabulary.encode(text)) > min(1.5 * self.skill.longest, most)
+        knows_sentences = self.skill.longest <= _A_SENTENCE
         start, size = 0, 0
         for place, word in enumerate(words):
-            is_after_sentence = word[0].isspace() and _SENTENCE_END.search("".join(words[max(0, place - 2) : place]))
-            if place > start and (size + sizes[place] > most or (is_after_sentence and 4 * size > self.skill.longest)):
+            is_between = word[0].isspace() and ends_sentence(words[max(start, place - 3) : place])
+            is_plain_end = is_between and knows_sentences and word.lstrip()[0].isupper()
+            is_full = size + sizes[place] > most or (is_between and 4 * size > self.skill.longest)
+            if place > start and (is_plain_end or (is_long and is_full)):
                 yield "".join(words[start:place])
                 start, size = place, 0
             size += sizes[place]
@@ -106,18 +109,19 @@ class Rewriter:
             yield "".join(words[start:])
 
 
-def _requests(skill: Skill, texts: Sequence[str], attribute: object) -> tuple[list[str], list[int]]:
+def _requests(skill: Skill, texts: Sequence[str], attribute: Any) -> tuple[list[str], list[int]]:
     """Each text without CAE-T5's marker, and the place of the attribute that it asks for."""
-    given = attribute if isinstance(attribute, (list, tuple)) else [attribute] * len(texts)
+    is_one = isinstance(attribute, str) or not isinstance(attribute, Iterable)
+    given = [attribute] * len(texts) if is_one else list(attribute)
     if len(given) != len(texts):
         raise UserError(f"There are {len(texts)} texts and {len(given)} attributes. Give one, or one for each text.")
-    if not texts and attribute is not None and not isinstance(attribute, (list, tuple)):
+    if not texts and attribute is not None and is_one:
         skill.index(attribute)
     plain, targets = [], []
     for number, (text, name) in enumerate(zip(texts, given), start=1):
         target = None if name is None else skill.index(name)
         if marker := _MARKER.search(text):
-            text, target = text[: marker.start()], _marked(skill, marker[1])
+            text, target = text[: marker.start()].rstrip(), _marked(skill, marker[1])
         if target is None and text.strip():
             raise UserError(
                 f"This model rewrites toward an attribute, and text {number} asks for none. Pass attribute, one of "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Mapping
 
 from ipu_t5.attributes.corpus import Corpus
 from ipu_t5.attributes.infilling import Infilling
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
 _LOPSIDED = 10
+_FEW_TEXTS = 5
 
 
 def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[TrainingJob, Start]:
@@ -76,6 +77,16 @@ def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tu
     rarest = min(sizes, key=sizes.__getitem__)
     if not job.grouping and max(sizes.values()) > _LOPSIDED * sizes[rarest]:
         log.warning(f"{rarest!r} has few of the texts, and will seldom be seen. Set group_by_attribute=True.")
+    if sizes[rarest] < _FEW_TEXTS < max(sizes.values()) / 2:
+        strays = [name for name, size in sizes.items() if size < _FEW_TEXTS]
+        log.warning(
+            f"The attributes {strays!r:.200} have under {_FEW_TEXTS} texts each. If they are typos, correct them."
+        )
+    if isinstance(job.grouping, Mapping) and (unused := [name for name, weight in job.grouping.items() if not weight]):
+        raise UserError(
+            f"group_by_attribute gives {unused[0]!r} no turns, so the model couldn't learn to rewrite toward it. "
+            "Give it a weight, or leave it out of the Task."
+        )
     saved = Skill.read(start.attachments)
     skill = recipe.skill(corpus, start.vocabulary, saved)
     if saved and (saved.recipe, list(saved.attributes)) != (skill.recipe, list(skill.attributes)):

@@ -12,7 +12,11 @@ Gaps = Tuple[Tuple[int, int], ...]  # The start and the end of each, as places a
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # In Thai, Lao, Japanese and Chinese, each character is a unit.
 _LETTERS = rf"(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+"  # `\w` leaves out combining marks.
-_WORD = re.compile(rf"\s*(?:(?<=\s)['\u2019])?(?:{_LETTERS}(?:['\u2019-]{_LETTERS})*|\S)")
+_WORD = re.compile(rf"\s*(?:(?<=\s)['\u2019])?(?:<extra_id_\d+>|{_LETTERS}(?:['\u2019-]{_LETTERS})*|\S)")
+# A full stop after an initial, or a short word with a capital such as "Dr", is taken for an abbreviation's.
+_SENTENCE_END = re.compile(
+    r"(?:(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)\.|[!?\u2026\u3002\uff01\uff1f\u0964])[\"')\u201d\u2019]?\Z"
+)
 _SENTINEL = re.compile(r" ?<extra_id_(\d+)>")
 
 
@@ -26,7 +30,7 @@ def plain(words: Sequence[str]) -> list[str]:
 
 
 def hashed(phrases: Iterable[str]) -> np.ndarray:
-    """Phrases are stored as 32 bits each, so that a shared model doesn't spell out its training text."""
+    """32 bits each, to save room. This is no disguise: anyone with a word list can find them again."""
     return np.array([zlib.crc32(phrase.encode(errors="replace")) for phrase in phrases], np.uint32)
 
 
@@ -42,9 +46,27 @@ def gaps_over(places: Iterable[int]) -> Gaps:
 def filled(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> str:
     parts, done = [], 0
     for (start, end), fill in zip(gaps, fills):
-        parts += [*words[done:start], fill if start else leading_space(words[0]) + fill.lstrip()]
+        space = leading_space(words[start])  # Whether a plain space comes first is the fill's own business.
+        parts += [*words[done:start], fill if start and space in ("", " ") else space + fill.lstrip()]
         done = end
     return "".join([*parts, *words[done:]])
+
+
+def in_their_case(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> list[str]:
+    """Fills that shout where the gap did, and begin with a capital where it began a sentence with one."""
+    cased = []
+    for (start, end), fill in zip(gaps, fills):
+        old, space = "".join(words[start:end]).strip(), leading_space(fill)
+        if old.isupper() and len(old) > 2:
+            fill = fill.upper()
+        elif old[0].isupper() and (not start or ends_sentence(words[:start])):
+            fill = space + fill[len(space) :][:1].upper() + fill[len(space) + 1 :]
+        cased.append(fill)
+    return cased
+
+
+def ends_sentence(words: Sequence[str]) -> bool:
+    return bool(_SENTENCE_END.search("".join(words[-3:])))
 
 
 def with_sentinels(words: Sequence[str], gaps: Gaps) -> str:

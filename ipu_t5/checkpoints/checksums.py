@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import zlib
 from pathlib import Path
@@ -21,8 +22,15 @@ def with_checksums(state: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         for path in folder.rglob("*")
         if path.is_file()
     }
+    return renewed({**state, KEY: {"files": files}})
+
+
+def renewed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Brings the state's own checksum up to date, if it has any."""
     as_read = json.loads(json.dumps(state))
-    return {**as_read, KEY: {"files": files, "state": _of_state(as_read, files)}}
+    if KEY in as_read:
+        as_read[KEY]["state"] = _of_state(as_read, as_read[KEY]["files"])
+    return as_read
 
 
 def find_damage(state: Mapping[str, Any], folder: Path, matters: Callable[[str], bool], afresh: bool) -> str | None:
@@ -41,7 +49,16 @@ def find_damage(state: Mapping[str, Any], folder: Path, matters: Callable[[str],
                 return f"{name} doesn't match its checksum"
         except FileNotFoundError:
             return f"{name} is missing"
+        except OSError as error:
+            return unreadable(name, error)
     return None
+
+
+def unreadable(name: str, error: OSError) -> str:
+    """A failing disk is damage. Other errors, such as a lack of permission, say nothing about the file."""
+    if error.errno != errno.EIO:
+        raise error
+    return f"the disk can't read {name}"
 
 
 def _of_state(state: Mapping[str, Any], files: Any) -> str:

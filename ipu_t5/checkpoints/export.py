@@ -25,7 +25,13 @@ _SEAL = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't b
 
 
 def export_model(
-    folder: Path, network: T5, vocabulary: Vocabulary, decoding: Decoding, attachments: Attachments, base: str | None
+    folder: Path,
+    network: T5,
+    vocabulary: Vocabulary,
+    input_length: int,
+    decoding: Decoding,
+    attachments: Attachments,
+    base: str | None,
 ) -> None:
     """Replaces an earlier export's files, and leaves any others in the folder alone.
 
@@ -46,6 +52,7 @@ def export_model(
         add_decoding(staging, decoding)
         tokenizers.write_vocabulary(staging, vocabulary)
         tokenizers.add_fast_tokenizer(staging)
+        tokenizers.set_max_length(staging, input_length)
         write_attachments(staging, attachments)
         remove_attachments(folder)
         # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.

@@ -72,6 +72,8 @@ class Checkpoint:
             state = json.loads((self.folder / STATE_FILE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return f"{STATE_FILE} is missing" if to_resume and (self.folder / OPTIMIZER_FILE).exists() else None
+        except OSError as error:
+            return checksums.unreadable(STATE_FILE, error)
         except ValueError:
             state = None
         if not isinstance(state, dict):
@@ -88,6 +90,14 @@ class Checkpoint:
                 f'purpose, delete "{checksums.KEY}" from its {STATE_FILE}.'
             )
         return self
+
+    def replace_state(self, state: dict[str, Any]) -> None:
+        """All at once, for what is learnt about a step after it has been saved."""
+        partial = _hidden(self.folder / STATE_FILE)
+        with write_errors(f"the state of step {self.step}", self.folder):
+            write_json(partial, checksums.renewed(state))
+            _flush(partial)
+            partial.replace(self.folder / STATE_FILE)
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
@@ -142,7 +152,7 @@ class RunFolder:
         if not standing or standing.best_step is None or not found:
             raise NotFoundError(
                 f"{self.path} has no best checkpoint, because none of those in it has a validation score. "
-                "Train with validation=ipu_t5.Validation(...), or give a step."
+                "Train with validation=ipu_t5.Validation(...) or --validate_every, or give a step."
             )
         if found.step != standing.best_step:
             log.warning(
@@ -226,8 +236,12 @@ class RunFolder:
     def _newest_sound(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
         """Also returns what is wrong with each newer one. If none is sound, it raises."""
         damaged: dict[Checkpoint, str] = {}
-        for checkpoint in reversed(self.checkpoints()):
-            damage = checkpoint.damage(to_resume)
+        checkpoints = self.checkpoints()
+        with_state = [each.step for each in checkpoints if to_resume and (each.folder / STATE_FILE).exists()]
+        for checkpoint in reversed(checkpoints):
+            # Weights alone can begin a run. After one of its checkpoints, they are a copy that was cut short.
+            is_partial = with_state and with_state[-1] < checkpoint.step
+            damage = f"{STATE_FILE} is missing" if is_partial else checkpoint.damage(to_resume)
             if checkpoint.is_gone():  # Pruned meanwhile, so there is a newer one.
                 return self._newest_sound(to_resume)
             if not damage:

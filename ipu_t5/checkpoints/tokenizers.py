@@ -92,6 +92,11 @@ def add_fast_tokenizer(folder: Path) -> None:
         )
 
 
+def set_max_length(folder: Path, length: int) -> None:
+    """Where Transformers' `truncation=True` cuts."""
+    write_json(folder / TOKENIZER_CONFIG_FILE, {**_read_config(folder), "model_max_length": length})
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     path = folder / TOKENIZER_CONFIG_FILE
     return read_json(path) if path.is_file() else {}

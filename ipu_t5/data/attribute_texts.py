@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import numbers
-from pathlib import Path
-from typing import Any, Dict, List, Mapping, Protocol, Sequence, Tuple
+import os
+import re
+from typing import Any, Dict, List, Mapping, Optional, Protocol, Sequence, Tuple
 
 from ipu_t5.data.grouping import Attribute
 from ipu_t5.data.tables import Column, Options, Request, Source, Store, is_on_disk, settled
+from ipu_t5.data.tables.order import carve, checked_size
 from ipu_t5.errors import UserError
+from ipu_t5.settings import whole_number
 
 Texts = Dict[Attribute, List[str]]
 Direction = Tuple[Attribute, Attribute]
-References = Dict[Direction, List[str]]  # A rewrite for each text of the first attribute.
+References = Dict[Direction, Sequence[Optional[str]]]  # A rewrite, or None, for each text of the first attribute.
+
+_FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
+_MOST_FILES_SOUGHT = 100
+_FEW_ATTRIBUTES = 5
 
 
 class AttributeSplits(Protocol):
@@ -31,6 +38,9 @@ def add_attribute_task(
     text: Column | None = None,
     attribute: Column | None = None,
     references: Mapping[str, Mapping[Any, Source]] | None = None,
+    reference: Column | None = None,
+    validation_size: float | None = None,
+    seed: int = 0,
     **options: Any,
 ) -> Any:
     """Registers a `seqio.Task` for attribute transfer, replacing any of that name, and returns it.
@@ -44,6 +54,10 @@ def add_attribute_task(
         attribute: Its column of attributes. Likewise.
         references: People's rewrites, to compare with, as {split: {(from, to): source}} with one for each text of
             `from`. With two attributes, `from` alone will do.
+        reference: The references' column, if they are in a table with several.
+        validation_size: Moves this share, or this number, of each attribute's distinct "train" texts into a
+            "validation" split.
+        seed: Chooses those texts.
         **options: As for `add_task`.
     """
     if not isinstance(name, str) or not isinstance(splits, Mapping) or not splits:
@@ -51,14 +65,45 @@ def add_attribute_task(
             "add_attribute_task takes a name and a dict of splits, as in "
             "add_attribute_task('tone', {'train': {'formal': 'formal.txt', 'casual': 'casual.txt'}})."
         )
-    own = _UserSplits(name, splits, text, attribute, references or {}, Options.from_keywords(**options))
+    columns = {"text": text, "attribute": attribute, "reference": reference}
+    given = _UserSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
+    size, seed = checked_size(validation_size, given.names), whole_number("seed", seed, minimum=0)
+    if size and "train" in (references or {}):
+        raise UserError("validation_size can't hold out references. Give a 'validation' split with its own instead.")
 
     from ipu_t5.data.attribute_task import register_attribute_task  # Loads seqio.
 
-    task = register_attribute_task(name, own)
-    if own.arguments:
-        task.recipe = ("add_attribute_task", {"name": name, **own.arguments})
+    task = register_attribute_task(name, _Carved(given, size, seed) if size else given)
+    if given.arguments:
+        carving = {"validation_size": size, "seed": seed} if size else {}
+        task.recipe = ("add_attribute_task", {"name": name, **given.arguments, **carving})
     return task
+
+
+class _Carved:
+    """Holds some training texts out for validation. Every copy of one leaves the training split."""
+
+    def __init__(self, whole: AttributeSplits, size: float, seed: int):
+        self._whole, self._size, self._seed = whole, size, seed
+        self.names = [*whole.names, "validation"]
+
+    def texts(self, split: str) -> Texts:
+        if split not in ("train", "validation"):
+            return self._whole.texts(split)
+        return {name: self._part(name, own, split) for name, own in self._whole.texts("train").items()}
+
+    def references(self, split: str) -> References:
+        return {} if split in ("train", "validation") else self._whole.references(split)
+
+    def _part(self, name: Attribute, texts: Sequence[str], split: str) -> list[str]:
+        try:
+            kept, held_out = carve([(text,) for text in dict.fromkeys(texts)], self._size, self._seed)
+        except UserError as error:
+            raise UserError(f"For the attribute {name!r}, {error}") from None
+        if split == "validation":
+            return [text for (text,) in held_out]
+        is_kept = {text for (text,) in kept}
+        return [text for text in texts if text in is_kept]
 
 
 class _UserSplits:
@@ -66,14 +111,21 @@ class _UserSplits:
         self,
         task_name: str,
         splits: Mapping[str, Any],
-        text: Column | None,
-        attribute: Column | None,
+        columns: Mapping[str, Column | None],
         references: Mapping[str, Any],
         options: Options,
     ):
-        self._name, self._options, self._text = task_name, options, text
-        self._columns = {"text": text, "attribute": attribute}
-        self._sources = {str(split): _settled_split(source) for split, source in splits.items()}
+        self._name, self._options, self._columns = task_name, options, columns
+        self._tables = {str(split) for split, source in splits.items() if _is_table(source, columns["attribute"])}
+        if columns["attribute"] is not None and not self._tables:
+            raise UserError(
+                f"attribute={columns['attribute']!r} names a table's column, and no split of {task_name!r} has it. "
+                "With a source for each attribute, leave it out."
+            )
+        self._sources = {
+            str(split): settled(source) if str(split) in self._tables else _settled_by_attribute(source)
+            for split, source in splits.items()
+        }
         self.names = list(self._sources)
         if not isinstance(references, Mapping) or not all(
             split in self.names and isinstance(own, Mapping) for split, own in references.items()
@@ -81,18 +133,19 @@ class _UserSplits:
             raise UserError(f"references must be {{split: {{(from, to): source}}}}, with splits from {self.names}.")
         self._references = {split: _settled_each(own) for split, own in references.items()}
         self._stores: dict[Any, Store] = {}
-        for split, source in self._sources.items():
-            if isinstance(source, dict) and split == "train":
-                _check_several(list(source), self._subject(split))
+        if "train" in self._sources.keys() - self._tables:
+            _check_several(list(self._sources["train"]), self._subject("train"))
         given = {"splits": self._sources, **({"references": self._references} if references else {})}
-        named = {key: value for key, value in (("text", text), ("attribute", attribute)) if value is not None}
+        named = {key: value for key, value in columns.items() if value is not None}
         self.arguments = {**given, **named, **options.given()} if is_on_disk(given) else None
 
     def texts(self, split: str) -> Texts:
         source, subject = self._sources[split], self._subject(split)
-        if not isinstance(source, dict):
+        if split in self._tables:
             return self._texts_of_table(split)
-        found = {name: self._column((split, name), own, f"{name!r} in {subject}") for name, own in source.items()}
+        found = {
+            name: self._column((split, name), own, "text", f"{name!r} in {subject}") for name, own in source.items()
+        }
         for name, texts in found.items():
             if not texts:
                 raise UserError(f"The attribute {name!r} has no texts in {subject}. Give it some, or leave it out.")
@@ -107,44 +160,75 @@ class _UserSplits:
             direction = tuple(by_text.get(str(end)) for end in ends)
             if len(direction) != 2 or direction[0] not in texts or direction[1] is None:
                 raise UserError(f"The references of {subject} have the key {key!r}. Use (from, to), both from {known}.")
-            rewrites = self._column((split, "references", key), source, f"The references {key!r} of {subject}")
-            if len(rewrites) != len(texts[direction[0]]):
-                raise UserError(
-                    f"{direction[0]!r} has {len(texts[direction[0]]):,} texts in {subject}, and {len(rewrites):,} "
-                    "references. Give one for each text, in the same order."
-                )
-            found[direction[0], direction[1]] = rewrites
+            lines = self._lines((split, key, None), source, "reference", f"The references {key!r} of {subject}")
+            found[direction[0], direction[1]] = self._paired(split, direction[0], texts[direction[0]], lines)
         return found
+
+    def _paired(self, split: str, name: Attribute, texts: Sequence[str], rewrites: Sequence[str]) -> list[str | None]:
+        """Line by line, or else text by text. A blank reference stands for none."""
+        subject = self._subject(split)
+        lines = (
+            [] if split in self._tables else self._lines((split, name, 0), self._sources[split][name], "text", subject)
+        )
+        if len(rewrites) == len(lines):
+            rewrites = [rewrite for line, rewrite in zip(lines, rewrites) if line.strip()]
+        if len(rewrites) != len(texts):
+            raise UserError(
+                f"{name!r} has {len(texts):,} texts in {subject}, and {len(rewrites):,} references. "
+                "Give one for each text, in the same order."
+            )
+        return [rewrite if rewrite.strip() else None for rewrite in rewrites]
 
     def _texts_of_table(self, split: str) -> Texts:
         subject = self._subject(split)
         found: Texts = {}
-        for text, name in self._rows(split, self._sources[split], self._columns, subject):
+        columns = {role: self._columns[role] for role in ("text", "attribute")}
+        for text, name in self._rows(split, self._sources[split], columns, subject):
             if text.strip() and not name.strip():
                 raise UserError(f"In {subject}, {text!r:.60} has no attribute. Give it one, or set missing='skip'.")
             if text.strip():
                 found.setdefault(name.strip(), []).append(text)
+        if len(found) > max(_FEW_ATTRIBUTES, sum(map(len, found.values())) / 2):
+            raise UserError(
+                f"In {subject}, most rows have an attribute of their own, such as {next(iter(found))!r:.60}. "
+                "Choose the right columns with text= and attribute=."
+            )
         if split == "train":
             _check_several(list(found), subject)
         return dict(sorted(found.items()))
 
-    def _column(self, key: Any, source: Any, subject: str) -> list[str]:
+    def _column(self, key: Any, source: Any, role: str, subject: str, keep_blanks: bool = False) -> list[str]:
         is_plain = isinstance(source, list) and not is_on_disk(source) and all(isinstance(row, str) for row in source)
-        rows = self._rows(key, source, {"text": None if is_plain else self._text}, subject)
-        return [text for (text,) in rows if text.strip()]
+        rows = self._rows(key, source, {role: None if is_plain else self._columns[role]}, subject, keep_blanks)
+        return [text for (text,) in rows if keep_blanks or text.strip()]
 
-    def _rows(self, key: Any, source: Any, columns: Mapping[str, Column | None], subject: str) -> Sequence[Any]:
+    def _lines(self, key: Any, source: Any, role: str, subject: str) -> list[str]:
+        """With the blank ones in their places, up to the last that has text."""
+        lines = self._column(key, source, role, subject, keep_blanks=True)
+        while lines and not lines[-1].strip():
+            lines.pop()
+        return lines
+
+    def _rows(
+        self, key: Any, source: Any, columns: Mapping[str, Column | None], subject: str, keep_blanks: bool = False
+    ) -> Sequence[Any]:
         if key not in self._stores:
-            self._stores[key] = Store(source, Request(columns, self._options), subject[0].upper() + subject[1:])
+            request = Request(columns, self._options, keep_blanks)
+            self._stores[key] = Store(source, request, subject[0].upper() + subject[1:])
         return self._stores[key].rows()
 
     def _subject(self, split: str) -> str:
         return f"the {split!r} split of {self._name!r}"
 
 
-def _settled_split(source: Any) -> Any:
+def _is_table(source: Any, column: Column | None) -> bool:
+    """A dict may be a table's columns, or a source for each attribute."""
     if not isinstance(source, Mapping):
-        return settled(source)
+        return True
+    return {"text", "attribute"} <= source.keys() if column is None else isinstance(column, str) and column in source
+
+
+def _settled_by_attribute(source: Mapping[Any, Any]) -> dict[Any, Any]:
     for name in source:
         if isinstance(name, bool) or not isinstance(name, (str, numbers.Integral)) or not str(name).strip():
             raise UserError(f"{name!r} can't name an attribute. Use a word or a whole number.")
@@ -159,11 +243,11 @@ def _settled_each(sources: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _are_files(source: Any) -> bool:
-    """A list of strings is texts, unless each names a file that is there."""
-    try:
-        return isinstance(source, (list, tuple)) and bool(source) and all(Path(item).is_file() for item in source)
-    except (OSError, TypeError, ValueError):
+    """A list of strings is texts, unless they look like files. A mistyped name is then refused, and not trained on."""
+    if not isinstance(source, (list, tuple)) or not source or not all(isinstance(item, str) for item in source):
         return False
+    # Unlike pathlib, os.path doesn't fail on a text that is too long for a name.
+    return all(map(_FILE_NAME.search, source)) or any(map(os.path.isfile, source[:_MOST_FILES_SOUGHT]))
 
 
 def _check_several(names: Sequence[Attribute], subject: str) -> None:

@@ -6,7 +6,6 @@ from typing import Any, Mapping, Sequence
 
 from ipu_t5.data.tables import Column, Options, Request, Row, Source, Store, is_on_disk, settled
 from ipu_t5.data.tables.order import carve, checked_size
-from ipu_t5.errors import UserError
 from ipu_t5.settings import whole_number
 
 
@@ -25,12 +24,8 @@ class UserSplits:
             split: Store(source, Request(columns, options), f"The {split!r} split of {task_name!r}")
             for split, source in self._sources.items()
         }
-        self._size = None if validation_size is None else checked_size(validation_size)
+        self._size = checked_size(validation_size, self._sources)
         self._seed = whole_number("seed", seed, minimum=0)
-        if self._size and ("train" not in sources or "validation" in sources):
-            raise UserError(
-                "validation_size makes a 'validation' split out of 'train'. Give 'train' and not the other."
-            )
         self.names = [*self._sources, *(["validation"] if self._size else [])]
         carving = {"validation_size": self._size, "seed": self._seed} if self._size else {}
         self._arguments = {**columns, **carving, **options.given()}

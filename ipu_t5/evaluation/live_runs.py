@@ -3,40 +3,66 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Iterable, Iterator, TypeVar
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
-from ipu_t5.checkpoints.run import Checkpoint
+from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.run import Checkpoint, Step
 from ipu_t5.checkpoints.sources import Weights, step_of
+from ipu_t5.loading import Loader, TaskVocabulary
 from ipu_t5.messages import log
+from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
-
-T = TypeVar("T")
-
-
-def surviving(
-    chosen: Iterable[Weights], choose_again: Callable[[], Iterable[Weights]], read: Callable[[Weights], T], team: Team
-) -> Iterator[T]:
-    """Reads each of those `chosen`, and passes over any that is pruned first. If all are, it chooses again."""
-    while True:
-        has_read = has_missed = False
-        for source in team.following(chosen):
-            found: list[T] = []
-            if all(team.each(functools.partial(_read_into, found, read, source))):
-                has_read = True
-                yield found.pop()
-            else:
-                has_missed = True
-                log.warning(f"Passing over step {step_of(source)}, which was pruned before it could be read.")
-        if has_read or not has_missed:
-            return
-        chosen = choose_again()
+from ipu_t5.vocabulary import Vocabulary
 
 
-def _read_into(found: list[T], read: Callable[[Weights], T], source: Weights) -> bool:
-    """Pruning renames the whole folder first. So an error with the folder still there is a real one."""
-    try:
-        found.append(read(source))
-    except Exception:
-        if not (isinstance(source, Checkpoint) and source.is_gone()):
-            raise
-    return bool(found)
+class Contents(NamedTuple):
+    """All that a call needs of a checkpoint, which may be gone by now."""
+
+    source: Weights
+    state: dict[str, Any]
+    attachments: Attachments
+    vocabulary: Vocabulary
+    network: T5
+
+
+@dataclass(frozen=True)
+class LiveReader:
+    loader: Loader
+    team: Team
+    of_task: TaskVocabulary = lambda: None
+
+    def one(self, step: Step, exact: bool = False) -> Contents:
+        def choose() -> list[Weights]:
+            return [self.team.once(lambda: self.loader.select_one(step, exact))]
+
+        return next(self.each(choose(), choose))
+
+    def each(self, chosen: Iterable[Weights], choose_again: Callable[[], Iterable[Weights]]) -> Iterator[Contents]:
+        """Passes over any that is pruned before it is read. If all are, it chooses again."""
+        while True:
+            has_read = has_missed = False
+            for source in self.team.following(chosen):
+                found: list[Contents] = []
+                if all(self.team.each(functools.partial(self._read_into, found, source))):
+                    has_read = True
+                    yield found.pop()
+                else:
+                    has_missed = True
+                    log.warning(f"Passing over step {step_of(source)}, which was pruned before it could be read.")
+            if has_read or not has_missed:
+                return
+            chosen = choose_again()
+
+    def _read_into(self, found: list[Contents], source: Weights) -> bool:
+        """Pruning renames the whole folder first. So an error with the folder still there is a real one."""
+        saved = source if isinstance(source, Checkpoint) else None
+        try:
+            # These two may rightly be missing, so they come before the weights, which show if the folder has gone.
+            state, attachments = (saved.state(), read_attachments(saved.folder)) if saved else ({}, {})
+            vocabulary = self.loader.vocabulary(source, self.of_task)
+            found.append(Contents(source, state, attachments, vocabulary, self.loader.network(source)))
+        except Exception:
+            if not (saved and saved.is_gone()):
+                raise
+        return bool(found)

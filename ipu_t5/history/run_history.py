@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
 import os
 import time
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, Sequence
 
 from ipu_t5.history.events import EventFile, Scalars
 from ipu_t5.history.lines import Entry, StepLines
+from ipu_t5.locks import file_lock
 
 METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.jsonl"
@@ -84,14 +84,8 @@ class History:
         self._metrics.append(entries)
         add_events(events_folder, entries, may_repeat)
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        from filelock import FileLock
-
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(NotImplementedError):  # Some network file systems have no locks.
-                stack.enter_context(FileLock(self.folder / _LOCK_FILE, timeout=_LOCK_SECONDS))
-            yield
+    def _locked(self) -> ContextManager[object]:
+        return file_lock(self.folder / _LOCK_FILE, _LOCK_SECONDS)
 
 
 def training_entry(record: Mapping[str, Any]) -> Entry:

@@ -84,7 +84,8 @@ class SideAudit:
             more = f" and {len(self.lost) - _CHARACTERS_SHOWN} more" if len(self.lost) > _CHARACTERS_SHOWN else ""
             yield (
                 f"{self.texts_with_losses:,} of {self.count:,} {self.side} have characters that the vocabulary loses: "
-                f"{shown}{more} (repair_vocabulary adds those that the training split has)"
+                f"{shown}{more} (in full fine-tuning, TextPolicy(repair_vocabulary=True) or --repair_vocabulary adds "
+                "those that the training split has)"
             )
 
     def _plain(self, text: str) -> str:

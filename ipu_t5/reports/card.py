@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
-from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE
+from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.json_files import read_json
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.sources import Weights
@@ -27,7 +27,7 @@ _OTHER_SETTINGS = (
     *("sequence_length", "pack", "dropout_rate", "objective", "variable_filter", "group_by_attribute", "lora"),
 )
 _NAME = "name = {name!r}  # This folder, or its name on the hub."
-_GENERATING = """outputs = model.generate(**tokenizer("Your input", return_tensors="pt"))
+_GENERATING = """outputs = model.generate(**tokenizer("Your input", truncation=True, return_tensors="pt"))
 print(tokenizer.decode(outputs[0], skip_special_tokens=True))"""
 _USAGE = {  # By the library that loads the export.
     "transformers": f"""from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -40,7 +40,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 {_NAME}
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoPeftModelForSeq2SeqLM.from_pretrained(name)
-model.generation_config = GenerationConfig.from_pretrained(name)  # PEFT would use the base model's.
+model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)  # PEFT doesn't read it.
 {_GENERATING}""",
     "ipu_t5": f"""import ipu_t5
 
@@ -55,11 +55,10 @@ class Ancestry:
     hub_name: str | None  # The furthest of them, if it is on the hub.
 
 
-def model_card(source: Weights, spec: Any, folder: Path, decoding: Decoding, kind: str) -> str:
+def model_card(source: Weights, state: dict[str, Any], spec: Any, folder: Path, decoding: Decoding, kind: str) -> str:
     """`spec` tells what `source` is, if that is no run's checkpoint. `kind` is that of the exported network."""
     from huggingface_hub import ModelCardData
 
-    state = source.state() if isinstance(source, Checkpoint) else {}
     if isinstance(source, Checkpoint) and state:
         run, step = Run.read(source.folder.parent, source.folder.absolute().parent.name), state["step"]
         run, start = run.until(step), _start(state)
@@ -136,7 +135,12 @@ def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
         f'print(ipu_t5.Model("runs/new", name).predict(["Your text"], attribute={attributes[0]!r}))'
     )
     targets = ", ".join(map(_code, attributes))
-    return ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
+    sections = ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
+    if (folder / LEXICON_FILE).is_file():
+        sections.append(
+            f"`{LEXICON_FILE}` counts the training text's phrases, and its sentences can be rebuilt from that."
+        )
+    return sections
 
 
 def _final_results(run: Run, step: int | None) -> list[Entry]:
@@ -207,7 +211,7 @@ def _phase(phase: Phase) -> list[str]:
     mixed = ", ".join(f"{_code(task)} {share:.1%}" for task, share in shares.items()) if len(shares) > 1 else ""
     examples = sum(entry["examples"] or 0 for entry in phase.steps)
     summary = (
-        f"{examples:,} examples were drawn from the {_code(data.get('split'))} split of {_code(data.get('name'))}"
+        f"{examples:,} examples were made from the {_code(data.get('split'))} split of {_code(data.get('name'))}"
         f"{f' ({mixed})' if mixed else ''}. It ran on {_text(phase.call.get('device'))}."
     )
     others = {name: settings[name] for name in _OTHER_SETTINGS if settings.get(name) is not None}

@@ -158,6 +158,9 @@ def _flat(call: Entry) -> dict[str, str]:
     data = call["data"]
     values = {"task": data.get("name"), "split": data.get("split"), **call["settings"], "device": call.get("device")}
     values.pop("model_dir", None)
+    values.update({"template": data["template"]} if data.get("template") else {})
+    if values.get("learning_rate_schedule", "") is None:
+        values["learning_rate_schedule"] = "the optimizer's own"
     values.update({f"{library} version": version for library, version in call["versions"].items()})
     return {name: _as_text(value) for name, value in values.items()}
 

@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
+from ipu_t5.attributes.recipe import Lessons
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import first_line
@@ -33,6 +34,8 @@ def recorded(job: TrainingJob, tasks: TaskSet, start: Start, schedule: Any) -> T
     details = {}
     if validation := job.validation:
         decoding = _decoding(validation.decoding(job.rows.lengths.targets), validation.rank_labels)
+        if isinstance(job.objective, Lessons):
+            decoding["decoding"]["classifier"] = "quick"
         details = {"max_examples": plain(validation.max_examples), **({} if validation.loss_only else decoding)}
     recorder = Recorder(functools.partial(describe_call, job, tasks, start, schedule), not start.resumed, details)
     return dataclasses.replace(job, callbacks=(recorder, *job.callbacks))
@@ -103,13 +106,20 @@ class EvalRecorder:
     max_examples: int | None = None
 
     def __call__(self, outcome: Outcome) -> None:
-        self.add(outcome.result, len(outcome.data.examples), _review(outcome))
+        self.add(outcome.result, len(outcome.data.examples), {}, _review(outcome))
 
-    def add(self, result: Mapping[str, Any], examples: int, mistakes: Mapping[str, Any] | None = None) -> None:
-        """Records one Task's result. `mistakes` is what `review` returns."""
+    def add(
+        self,
+        result: Mapping[str, Any],
+        examples: int,
+        method: Mapping[str, Any],
+        mistakes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Records one Task's result. `method` is what else decided it, and `mistakes` is what `review` returns."""
         is_sample = self.max_examples is not None and examples >= self.max_examples
         details = {"split": self.split, "examples": examples, "max_examples": self.max_examples if is_sample else None}
         entry = result_entry("eval", result, **details, **_decoding(self.options, self.rank_labels))
+        entry["decoding"].update(plain(method))
         try:
             if os.access(self.model_dir, os.W_OK):
                 History(self.model_dir).add_eval(entry, mistakes or review([]), self.summary_dir)

@@ -6,18 +6,24 @@ import contextlib
 import os
 import signal
 import threading
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, TypeVar
 
 from ipu_t5.messages import log
 from ipu_t5.processes import Team
 
+T = TypeVar("T")
+
 _REASONS: dict[int, str] = {signal.SIGINT: "it was interrupted", signal.SIGTERM: "it was sent SIGTERM"}
+
+
+class _CutShort(BaseException):
+    """Passes through handlers of ordinary errors, as KeyboardInterrupt does."""
 
 
 class Interrupts:
     def __init__(self, team: Team):
         self._team, self._process = team, os.getpid()
-        self._received = 0
+        self._received, self._may_cut_short = 0, False
         self._usual: dict[int, Any] = {}
 
     @contextlib.contextmanager
@@ -39,6 +45,17 @@ class Interrupts:
         self._received = self._received or agreed
         return _REASONS.get(agreed)
 
+    def unless_signalled(self, work: Callable[[], T]) -> T | None:
+        """For work that changes nothing, and might outlast a scheduler's grace. A team finishes what it has begun."""
+        try:
+            try:
+                self._may_cut_short = self._team.size == 1
+                return None if self.reason_to_stop() else work()
+            finally:
+                self._may_cut_short = False
+        except _CutShort:
+            return None
+
     def deliver(self) -> None:
         """Does what the signal would have done, so that a script doesn't go on as if training had finished."""
         if self._received:
@@ -52,6 +69,8 @@ class Interrupts:
             self._received = number
             with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another write.
                 log.warning("Finishing this step and saving it. Press Ctrl-C again to stop at once, without saving.")
+            if self._may_cut_short:
+                raise _CutShort
         elif number == signal.SIGINT:  # Schedulers repeat SIGTERM without meaning more by it.
             self._as_usual(number, frame)
 

@@ -31,11 +31,11 @@ from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Record, run_loop
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.progress import MixtureReport, Progress
-from ipu_t5.training.rescue import Rescue
+from ipu_t5.training.rescue import SKIPPED, Rescue
 from ipu_t5.training.saving import Saver, saved_trainer_state
-from ipu_t5.training.scorers import OpenScorers, task_scorers
+from ipu_t5.training.scorers import OpenScorers, Scorer, task_scorers
 from ipu_t5.training.validation import Validation
-from ipu_t5.training.validator import Referee, Validator
+from ipu_t5.training.validator import OWED, Referee, Validator
 from ipu_t5.training.workload import T5Workload, VariableFilter
 
 if TYPE_CHECKING:
@@ -111,10 +111,16 @@ class TrainingJob:
         """Everything that can refuse comes before the first write to disk, which is `record`'s."""
         team, lengths, saved = self.estimator.team(), self.rows.lengths, start.resumed.state() if start.resumed else {}
         run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
-        audience, referee = Audience(run, self.callbacks, team), Referee(Standing.of(saved))
+        audience, interrupts = Audience(run, self.callbacks, team), Interrupts(team)
+        referee = Referee(Standing.of(saved), saved.get(OWED) if self.validation else None)
         predictor = self.estimator.predictor(start.network, lengths)
         model = LoadedModel(start.step, predictor, start.vocabulary, lengths, self.auditor)
-        validators = self._validators(tasks, start, model, referee, run, audience)
+        validators = []
+        if settings := self.validation:
+            scorers = self._scorers(settings, tasks, start, model)
+            referee.aim(settings, scorers)
+            every = settings.every or self.save_every
+            validators.append(Validator(settings, every, scorers, model, referee, team, run, audience, interrupts))
         if verdict := referee.verdict(self.validation.patience if self.validation else None):
             log.warning(
                 f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
@@ -128,7 +134,7 @@ class TrainingJob:
         saver = Saver(
             self.run, self.save_every, self.keep, start, trainer, stream, lengths.targets, team, run, audience, referee
         )
-        rescue, interrupts = Rescue(saver, predictor), Interrupts(team)
+        rescue = Rescue(saver, predictor)
         hooks = [Progress(), audience, *validators, saver, rescue, MixtureReport(stream)]
         batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
 
@@ -142,7 +148,7 @@ class TrainingJob:
                 trainer, rescue.watching(batches), self.schedule, start.step, last_step, hooks, should_stop
             )
         if should_stop():
-            log.info(f"Stopped at step {run.step}, which is saved, because {run.stop_reason}.")
+            log.info(f"Stopped at step {run.step}, which is saved, because {str(run.stop_reason).rstrip('.')}.")
         audience.raise_failure()
         interrupts.deliver()
         return history
@@ -152,24 +158,17 @@ class TrainingJob:
             self.claim.before_writing(self.run)
             record.write(last_step)
 
-    def _validators(
-        self, tasks: TaskSet, start: Start, model: LoadedModel, referee: Referee, run: TrainingRun, audience: Audience
-    ) -> list[Validator]:
-        """None or one. It reads its data now, so that a broken file shows before the first step."""
+    def _scorers(self, settings: Validation, tasks: TaskSet, start: Start, model: LoadedModel) -> Mapping[str, Scorer]:
+        """They read their data now, so that a broken file shows before the first step."""
         from ipu_t5.data.task_set import TaskSet
 
-        settings, team = self.validation, self.estimator.team()
-        if settings is None:
-            return []
         try:
             held_out = TaskSet(tasks.provider if settings.task is None else settings.task, settings.split)
         except UserError as error:
             raise UserError(
                 f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size."
             ) from None
-        scorers = self.open_scorers(held_out, settings, model, start, self.rows.feature_lengths)
-        referee.aim(settings, scorers)
-        return [Validator(settings, settings.every or self.save_every, scorers, model, referee, team, run, audience)]
+        return self.open_scorers(held_out, settings, model, start, self.rows.feature_lengths)
 
     def _check_processes(self, team: Team, first_rate: float) -> None:
         if team.size == 1 and torchrun_processes() > 1:
@@ -192,5 +191,7 @@ class TrainingJob:
     def _open(self, stream: Stream, tasks: TaskSet, start: Start) -> None:
         tasks.check_files()
         audit_training_text(tasks, start.vocabulary, self.rows, self.auditor)
-        resumed = start.resumed
-        stream.start(start.step, *((resumed.state().get("data"), resumed.folder) if resumed else (None, None)))
+        saved, folder = (start.resumed.state(), start.resumed.folder) if start.resumed else ({}, None)
+        stream.start(start.step, saved.get("data"), folder)
+        for _ in range(saved.get(SKIPPED, 0)):
+            next(stream)

@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any, Callable, Dict, Iterator, Sequence
 
-from ipu_t5.errors import NotFiniteError, UserError
+from ipu_t5.errors import NoMemoryError, NotFiniteError, UserError
 from ipu_t5.estimators.interface import StepBatch, Trainer, Update
 from ipu_t5.schedules import Schedule
 
@@ -23,7 +23,7 @@ class Hook:
     def on_steps(self, records: Sequence[Record]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
 
-    def on_refused_step(self, step: int, error: NotFiniteError) -> None:
+    def on_refused_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
         """The estimator has stopped short of an update, so the weights are still at `step`. The loop then raises."""
 
     def on_stop(self, step: int) -> None:
@@ -55,7 +55,7 @@ def run_loop(
                 raise UserError(f"The batches ran out at step {step + len(drawn)} of {last_step}. Repeat them.")
             try:
                 updates = trainer.run(step, drawn, [schedule(step + index, last_step) for index in range(count)])
-            except NotFiniteError as error:
+            except (NotFiniteError, NoMemoryError) as error:
                 for hook in hooks:
                     hook.on_refused_step(step, error)
                 raise

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 import torch
 
@@ -23,7 +23,7 @@ from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
 from ipu_t5.training.changes import plain
 from ipu_t5.training.loop import Hook, Record
-from ipu_t5.training.validator import Referee
+from ipu_t5.training.validator import OWED, Referee
 
 if TYPE_CHECKING:
     from ipu_t5.training.job import Stream
@@ -59,6 +59,8 @@ class Saver(Hook):
             self.team.agree(
                 "whether the first checkpoint exists", is_there, "Give them one model_dir, on a shared disk."
             )
+        elif self.referee.has_made_up:
+            self.amend(lambda state: {**{key: state[key] for key in state if key != OWED}, **self.referee.state()})
 
     def on_steps(self, records: Sequence[Record]) -> None:
         step = records[-1]["step"]
@@ -75,14 +77,18 @@ class Saver(Hook):
         self.saved_step = step
         self.audience.saved(self.folder.at(step).folder)
 
+    def amend(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Changes the state of the last checkpoint."""
+        checkpoint = self.folder.at(self.saved_step)
+        self.team.once(lambda: checkpoint.replace_state(change(checkpoint.state())))
+
     def _write(self, step: int, trainer_state: TrainerState) -> None:
         network = self.start.network
         check_finite(step, network.parameters(), trainer_state)
         milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {"origin": self.start.origin, "trainer": trainer_state.settings, "milestone": milestone}
         state["settings"] = self._settings
-        if self.referee.standing:
-            state["validation"] = asdict(self.referee.standing)
+        state.update(self.referee.state())
         with self.folder.writing(step, state) as folder:
             write_weights(folder, network, self.max_length)
             write_vocabulary(folder, self.start.vocabulary)

@@ -14,7 +14,7 @@ from ipu_t5.errors import UserError, did_you_mean
 from ipu_t5.evaluation.evaluate import check_rank_labels
 from ipu_t5.settings import instance_of, real_number, whole_number
 
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(errors?|ppl|nll|wer|cer|ter|mse|rmse|mae|distance)($|[\W_])")
+_LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split")
 
 
@@ -86,8 +86,8 @@ class Validation:
         if self.metric not in found:
             names = sorted({name for result in results for name in measures(result)})
             raise UserError(
-                f"Validation's metric is {self.metric!r}, but the results have {names}. Choose one of those, and run "
-                f"it again to go on.{did_you_mean(self.metric, found)}"
+                f"Validation's metric is {self.metric!r}, but the results have {names}. Choose one of those, or add "
+                f"it to add_task's metrics (--metrics), and run it again to go on.{did_you_mean(self.metric, found)}"
             )
         values = found[self.metric]
         return statistics.fmean(values) if all(map(math.isfinite, values)) else None

@@ -12,9 +12,12 @@ from ipu_t5.messages import log
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
 from ipu_t5.training.changes import plain
+from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Hook, Record
 from ipu_t5.training.scorers import Scorer
 from ipu_t5.training.validation import Validation, measures
+
+OWED = "owed_validation"  # In the state of a checkpoint whose validation failed or was cut short.
 
 
 @dataclasses.dataclass
@@ -22,6 +25,13 @@ class Referee:
     """Keeps the standing. A call without validation has one too, so that it passes on the run's best."""
 
     standing: Standing | None
+    owed: Mapping[str, bool] | None = None  # The validation that has begun and not ended: whether it `is_due`.
+    has_made_up: bool = False  # For the one that an earlier call owed.
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        state = {"validation": self.standing and dataclasses.asdict(self.standing), OWED: self.owed}
+        return {key: value for key, value in state.items() if value}
 
     def aim(self, settings: Validation, scorers: Mapping[str, Scorer]) -> None:
         """Starts afresh if the scores to come won't compare with those so far."""
@@ -60,27 +70,40 @@ class Validator(Hook):
     team: Team
     run: TrainingRun
     audience: Audience
+    interrupts: Interrupts
+
+    def on_start(self, step: int, last_step: int) -> None:
+        if self.referee.owed:
+            self._attempt(step, self.referee.owed["is_due"])
+            self.referee.has_made_up = not self.referee.owed
 
     def on_steps(self, records: Sequence[Record]) -> None:
         step = records[-1]["step"]
         is_due = any(record["step"] % self.every == 0 for record in records)
         if is_due or step == self.run.last_step:
-            try:
-                self._validate(step, is_due)
-            except Exception as error:  # Such as from the user's own metric. It mustn't cost the steps made.
-                self.audience.fail(error, "validation")
+            self._attempt(step, is_due)
 
-    def _validate(self, step: int, is_due: bool) -> None:
+    def _attempt(self, step: int, is_due: bool) -> None:
+        """If this fails, or a signal cuts it short, the run saves and stops, and the next call makes it up."""
+        self.referee.owed = {"is_due": is_due}
+        try:
+            if results := self.interrupts.unless_signalled(functools.partial(self._measure, step)):
+                try:
+                    self._judge(step, self.settings.score(results), is_due)
+                    self.referee.owed = None
+                finally:
+                    self.audience.validated(results)
+        except Exception as error:  # Such as from the user's own metric. It mustn't cost the steps made.
+            self.audience.fail(error, "validation")
+
+    def _measure(self, step: int) -> list[Record]:
         model, results = dataclasses.replace(self.model, step=step), []
         for task, scorer in self.scorers.items():
             # All go by the first process's, so that they stop together even if a metric is random.
             found = self.team.each(functools.partial(scorer.measure, model))[0]
             results.append({"step": step, "task": task, "split": self.settings.split, **found})
             log.info(f"Validation at step {step} on {task}:  {_listed(results[-1])}")
-        try:
-            self._judge(step, self.settings.score(results), is_due)
-        finally:
-            self.audience.validated(results)
+        return results
 
     def _judge(self, step: int, score: float | None, is_due: bool) -> None:
         assert self.referee.standing

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from ipu_t5 import Judges, UserError
+from ipu_t5.attributes.judges import QuickClassifier
 from ipu_t5.attributes.scores import Panel, Rewrite
 
 SST_2, GPT_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
@@ -26,6 +27,11 @@ def test_bleu_is_sacrebleus_on_lower_case_with_clitics_joined():
     assert scores["reference_bleu"] == pytest.approx(expected)
     assert scores["good_to_bad/accuracy"] == scores["judge_held_out_accuracy"] == 100
     assert scores["geometric_mean"] == pytest.approx(math.sqrt(scores["accuracy"] * scores["self_bleu"]))
+
+
+def test_the_quick_judge_gains_nothing_from_a_lopsided_task():
+    texts = {"common": [f"same words {n}" for n in range(200)], "rare": ["qqqq zzzz", "same words 200"]}
+    assert QuickClassifier(texts).held_out_accuracy == 50
 
 
 @pytest.mark.pretrained

@@ -27,7 +27,59 @@ def test_every_kind_of_source_gives_the_same_texts(tmp_path):
     assert texts_of({name: [str(tmp_path / f"{name}.txt")] for name in TEXTS}) == TEXTS
     assert texts_of(rows) == texts_of(pandas.DataFrame(rows)) == TEXTS
     assert texts_of([(row["text"], row["attribute"]) for row in rows]) == TEXTS
+    assert texts_of(pandas.DataFrame(rows).to_dict("list")) == TEXTS
+    assert texts_of({name: [str(tmp_path / f"{name[0]}*.txt")] for name in TEXTS}) == TEXTS
     assert texts_of(tmp_path / "all.csv", text="body", attribute="mood") == TEXTS
+
+
+def test_validation_size_holds_out_some_of_each_attribute_with_all_their_copies():
+    texts = {"warm": [f"red {n}" for n in range(10)] * 3, "cold": [f"blue {n}" for n in range(20)]}
+    source = ipu_t5.add_attribute_task("mine", {"train": texts}, validation_size=0.2).source
+    held_out = source.texts("validation")
+    assert {name: len(own) for name, own in held_out.items()} == {"warm": 2, "cold": 4}
+    assert source.texts("train") == {name: [t for t in own if t not in held_out[name]] for name, own in texts.items()}
+    with pytest.raises(UserError, match="'warm', validation_size=10 leaves none"):
+        texts_of(texts, validation_size=10)
+    with pytest.raises(UserError, match="Give 'train' and not the other"):
+        ipu_t5.add_attribute_task("mine", splits(), validation_size=2)
+
+
+def test_references_have_a_column_of_their_own(tmp_path):
+    (tmp_path / "all.csv").write_text("text,mood,rewrite\nblue,cold,pink\nred,warm,grey\n")
+    (tmp_path / "cold.csv").write_text("text,mood,rewrite\nblue,cold,pink\n")
+    (tmp_path / "cold.txt").write_text("pink\n")
+
+    def references(file, **options):
+        given = {"text": "text", "attribute": "mood", "references": {"test": {"cold": tmp_path / file}}, **options}
+        return ipu_t5.add_attribute_task("mine", {"test": tmp_path / "all.csv"}, **given).source.references("test")
+
+    assert references("cold.txt") == references("cold.csv", reference="rewrite") == {("cold", "warm"): ["pink"]}
+    with pytest.raises(UserError, match="reference"):
+        references("cold.csv")
+    with pytest.raises(UserError, match="leave it out"):
+        texts_of(TEXTS, attribute="mood")
+
+
+def test_blank_lines_dont_shift_the_references():
+    def references(rewrites):
+        given = {"test": {"cold": ["a", "", "c", "d"], "warm": ["e"]}}
+        task = ipu_t5.add_attribute_task("mine", given, references={"test": {"cold": rewrites}})
+        return task.source.references("test")["cold", "warm"]
+
+    assert references(["A", "B", "", "D"]) == references(["A", "", "D"]) == ["A", None, "D"]
+    with pytest.raises(UserError, match=r"3 texts.* 2 references"):
+        references(["A", "D"])
+
+
+def test_a_stray_label_is_pointed_out(make_model, capsys):
+    rows = [(text, name) for name in ("warm", "cold") for text in sentences(name, 12)]
+    make_model().train(ipu_t5.add_attribute_task("mine", {"train": [*rows, ("red", "cold.")]}), 1)
+    assert "['cold.'] have under 5 texts" in capsys.readouterr().err
+
+
+def test_an_attribute_with_no_turns_is_refused(make_model, colours):
+    with pytest.raises(UserError, match="gives 'cold' no turns"):
+        make_model(group_by_attribute={"warm": 1, "cold": 0}).train(colours, 1)
 
 
 def test_a_table_without_a_header_is_read_as_cae_t5_wrote_it(tmp_path):
@@ -51,6 +103,8 @@ def test_seqio_alone_reads_the_text_and_its_attribute():
         ({"warm": ["red"], "cold": []}, "'cold' has no texts"),
         ({"warm": ["red"], "cold": ["", " "]}, "'cold' has no texts"),
         ({"warm": ["red"], "cold": "missing.txt"}, "no file"),
+        ({"warm": ["red"], "cold": [__file__, "mistyped"]}, "no file"),
+        ([("warm", f"text {number}") for number in range(9)], "attribute of their own"),
         ({1: ["red"], "1": ["blue"]}, "written alike"),
         ({None: ["red"], "cold": ["blue"]}, "can't name an attribute"),
         ({"\u6696": ["red"], "\u51b7": ["blue"]}, "can't tell"),

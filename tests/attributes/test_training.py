@@ -3,12 +3,10 @@ import pytest
 import ipu_t5
 from ipu_t5.cli import main
 from tests.attributes.conftest import sentences
+from tests.ipu.conftest import poptorch  # noqa: F401
+from tests.ipu.runs import ADAMW, ipu, losses
 
 RECIPES = [ipu_t5.Infilling(), ipu_t5.Cycle(temperature=1.0, cut_cross_attention=True, attribute_embedding=True)]
-
-
-def losses(history):
-    return [record["loss"] for record in history]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
@@ -29,11 +27,23 @@ def test_examples_fit_fixed_rows(make_model, colours, recipe, pack, length):
     assert losses(in_rows.train(colours, 2)) == pytest.approx(losses(make_model(**settings).train(colours, 2)), 1e-4)
 
 
+@pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
+def test_the_ipus_stand_in_trains_and_rewrites_as_the_cpu_does(poptorch, make_model, colours, recipe):  # noqa: F811
+    settings = {"objective": recipe, "optimizer": ADAMW, "dropout_rate": 0.0, "group_by_attribute": True}
+    ours, theirs = make_model("ipu", estimator=ipu(layers_per_ipu=[2, 2]), **settings), make_model(**settings)
+    assert losses(ours.train(colours, 2)) == pytest.approx(losses(theirs.train(colours, 2)), rel=1e-4)
+    asked = {"input_file": ["the red cat"], "attribute": "cold", "max_length": 4, "return_scores": True}
+    ((text, score),), (expected,) = ours.predict(**asked), theirs.predict(**asked)
+    assert (text, score) == (expected.text, pytest.approx(expected.score, rel=1e-3))
+
+
 def test_numbers_name_attributes_too(make_model):
     task = ipu_t5.add_attribute_task("digits", {"train": {1: sentences("warm", 9), 0: sentences("cold", 9)}})
     model = make_model(group_by_attribute=True)
     assert [record["attribute"] for record in model.train(task, 2)] == [0, 1]
-    assert model.predict(["the cat"], attribute=0) == model.predict(["the cat|dst_attribute:0"])
+    zero, one = model.predict(["the cat"] * 2, attribute=[0, 1], return_scores=True)
+    assert model.predict(["the cat|dst_attribute:0"] * 2, return_scores=True)[0].score == pytest.approx(zero.score)
+    assert zero.score != pytest.approx(one.score)
 
 
 def test_going_on_with_an_ordinary_task_leaves_an_ordinary_model(make_model, colours):

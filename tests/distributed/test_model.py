@@ -59,6 +59,17 @@ def cycle(folder, name, estimator):
     return train(model(folder, name, estimator, **settings), "odd", 2)
 
 
+def transfer(folder, name, make_estimator):
+    texts = {"calm": TEXTS[:6], "loud": TEXTS[6:]}
+    task = ipu_t5.add_attribute_task("tones", {"train": texts}, validation_size=1)
+    recipe = ipu_t5.Cycle(control_codes={"calm": "red", "loud": "blue"}, cut_cross_attention=True)
+    history = []
+    for objective in (recipe, ipu_t5.Infilling()):
+        run = model(folder, f"{name} {type(objective).__name__}", make_estimator(), objective=objective)
+        history += train(run, task, 2)
+    return history, run.eval(task, max_length=3)
+
+
 def use(model, out):
     return {
         "predict": model.predict(["", *TEXTS], out / "predictions", temperature=1.0, max_length=5),
@@ -81,6 +92,7 @@ def on_four(folder):
     spread._ROUND = 2
     run = model(folder, "spread", spread_over(shards=2, stages=2), group_by_attribute=True)
     found = {"history": train(run, "moods", 3), **use(run, folder / "out")}
+    found["transfer"] = transfer(folder, "transfer", lambda: spread_over(shards=2, stages=2))
     return {**found, "cycle": cycle(folder, "cycle", spread_over(shards=4)), "writes": len(writes)}
 
 
@@ -132,7 +144,10 @@ def test_the_number_of_processes_changes_nothing(tmp_path, pieces):
     alone = model(tmp_path, "alone", cpu, group_by_attribute=True)
     history, used = train(alone, "moods", 3), use(alone, tmp_path / "expected")
     cycled = cycle(tmp_path, "own cycle", cpu)
+    transferred, judged = transfer(tmp_path, "own transfer", lambda: cpu)
     for found in results(four):
+        assert_same_history(found["transfer"][0], transferred)
+        assert found["transfer"][1] == judged
         assert_same_history(found["history"], history)
         assert_same_history(found["cycle"], cycled)
         assert {key: found[key] for key in used} == {**used, "score": pytest.approx(used["score"], rel=1e-4)}

@@ -16,7 +16,9 @@ def test_validation_sees_the_devices_weights_and_leaves_them_alone(poptorch, mak
         heard[name] = Listener()
         make_model(name, estimator=estimator, validation=validation, callbacks=[heard[name]], **settings).train(task, 4)
     assert len(heard["cpu"].results) == 2
-    assert heard["ipu"].results == [pytest.approx(result, rel=1e-4) for result in heard["cpu"].results]
+    assert heard["ipu"].results == [
+        {**each, "loss": pytest.approx(each["loss"], 1e-4)} for each in heard["cpu"].results
+    ]
     plain = make_model(estimator=ipu(device_iterations=2), **settings)
     plain.train(task, 4)
     torch.testing.assert_close(weights_at(make_model("ipu"), 4), weights_at(plain, 4), atol=0, rtol=0)

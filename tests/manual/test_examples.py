@@ -90,6 +90,9 @@ def small_world(tmp_path, monkeypatch, tiny_hub):
     monkeypatch.setattr(sys, "path", list(sys.path))  # The commands add their working folder.
     monkeypatch.setenv("HOME", str(tmp_path))  # For ~/.cache.
     monkeypatch.setenv("IPU_T5_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # The small client has no database.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tiny_hub))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setitem(bundled.FILES, "models/t5.1.0.small.gin", "".join(f"{k} = {v}\n" for k, v in SIZES.items()))

@@ -111,12 +111,12 @@ def test_attribute_transfer_on_each_kind_of_data(execute, tiny_hub, tmp_path):
         "reviews": {**small, "DATA": "yelp", "MODEL_DIR": "reviews"},
     }
     environment = {**offline(tiny_hub), "IPU_T5_DATA_DIR": str(tmp_path / "data")}
-    seen = []
+    seen = []  # So many scores turn the table on its side, with step 2 at its head and the Task below.
     for folder, outputs in zip(passes, execute("attribute_transfer", *passes.values(), **environment)):
         assert outputs.of("model.predict(").count("so poor  ->") == 3
         entries = map(json.loads, (tmp_path / folder / "metrics.jsonl").read_text().splitlines())
         attributes = {entry["attribute"] for entry in entries if entry["kind"] == "train"}
-        seen.append((outputs.table("model.eval(")[0]["task"], *sorted(attributes)))
+        seen.append((outputs.table("model.eval(")[0]["2"], *sorted(attributes)))
     assert seen == [
         ("my_attributes", "negative", "positive"),
         ("my_attributes", "high", "low"),

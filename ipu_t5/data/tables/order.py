@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
@@ -41,8 +41,12 @@ def _mixed(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def checked_size(size: Any) -> int | float:
-    """A number of rows, or a share of them."""
+def checked_size(size: Any, splits: Collection[str]) -> int | float | None:
+    """A number of rows, or a share of them, to hold out of a Task that has these splits."""
+    if size is None:
+        return None
+    if "train" not in splits or "validation" in splits:
+        raise UserError("validation_size makes a 'validation' split out of 'train'. Give 'train' and not the other.")
     if isinstance(size, numbers.Integral):
         return whole_number("validation_size", size)
     return real_number("validation_size, unless it is a whole number of rows,", size, minimum=1e-12, below=1)

@@ -66,7 +66,8 @@ class Placement:
     def __str__(self) -> str:
         if self.device.type == "cuda":
             return f"{self.device} ({torch.cuda.get_device_name(self.device)}) in {self.precision}"
-        return f"the CPU ({torch.get_num_threads()} threads) in {self.precision}"
+        threads = torch.get_num_threads()
+        return f"the CPU ({threads} thread{'s' * (threads > 1)}) in {self.precision}"
 
     def send(self, features: Features) -> Features:
         return {name: send(value, self.device) if torch.is_tensor(value) else value for name, value in features.items()}

@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import torch
 
 from ipu_t5 import versions
-from ipu_t5.errors import UserError
+from ipu_t5.errors import NoMemoryError, UserError
 from ipu_t5.estimators.finite import gradient_norm, refuse_unless_finite
 from ipu_t5.estimators.interface import StepBatch, TrainerState, Update, Workload
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
@@ -85,7 +85,7 @@ class TorchTrainer:
         before = self._count_passes(batch)
         while (count := self._count_passes(batch)) == before:
             if self._passes.rows == 1 or self._max_bytes <= 1:
-                raise UserError(
+                raise NoMemoryError(
                     f"The GPU ran out of memory at step {step}, even with the smallest micro-batches. Resume with "
                     "TorchEstimator(recompute=True) or a shorter sequence_length, or shard the model over GPUs."
                 )
