@@ -152,7 +152,8 @@ class _UserSplits:
         return found
 
     def references(self, split: str) -> References:
-        texts, subject, found = self.texts(split), self._subject(split), {}
+        texts, subject = self.texts(split), self._subject(split)
+        found: References = {}
         known = list({**(self.texts("train") if "train" in self.names else {}), **texts})
         by_text = {str(name): name for name in known}
         for key, source in self._references.get(split, {}).items():
