@@ -12,10 +12,10 @@ demo: install
 	$(BIN)/ipu-t5 demo
 
 test: $(VENV)/installed-for-development
-	$(BIN)/python -m pytest -m "not slow" --numprocesses 2
+	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist worksteal
 
 test-slow: $(VENV)/installed-for-development
-	$(BIN)/python -m pytest -m slow --numprocesses 2
+	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/installed-for-development
 	$(BIN)/ruff check .

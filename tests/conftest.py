@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -89,3 +90,9 @@ def usual_signals():
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
     assert {number: signal.signal(number, handler) for number, handler in before.items()} == usual
+
+
+def pytest_collection_finish():
+    """The libraries' million objects never die, and each full collection would look at them all."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -168,6 +168,8 @@ def test_a_mixture_reports_its_shares_and_epochs_across_resumes(make_model, caps
 
 
 @pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1], ids=["tied", "untied"])
+@pytest.mark.slow
+@pytest.mark.host
 def test_repair_grows_the_embeddings_and_survives_resume_and_export(make_model, pieces, architecture):
     original = read_sentencepiece(pieces)
     pairs = [("red", "{cat}"), ("dog", "red < blue\n\tcat…")]

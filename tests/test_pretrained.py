@@ -29,6 +29,8 @@ def generate(folder):
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.slow
+@pytest.mark.host
 def test_logits_and_greedy_text_match_transformers_both_ways(name, tmp_path):
     tokenizer, theirs, expected = generate(name)
     examples = [Example(*(torch.tensor(tokenizer(t).input_ids).numpy() for t in pair)) for pair in zip(TEXTS, expected)]

@@ -40,7 +40,7 @@ assert not {HEAVY}, {HEAVY}
 @pytest.mark.parametrize(
     "imports",
     [
-        "ipu_t5",
+        pytest.param("ipu_t5", marks=[pytest.mark.slow, pytest.mark.host]),
         pytest.param("seqio, torch, ipu_t5", marks=pytest.mark.slow),
         pytest.param("torch, seqio, ipu_t5", marks=pytest.mark.slow),
         pytest.param("ipu_t5, seqio, torch", marks=pytest.mark.slow),

@@ -62,6 +62,8 @@ def test_the_first_epoch_has_every_example_once_in_an_order_set_by_the_seed(open
 
 @pytest.mark.parametrize("steps", [3, 20, 47])
 @pytest.mark.parametrize("kind", ["task", "noised_file", "generated"])
+@pytest.mark.slow
+@pytest.mark.host
 def test_a_saved_position_continues_exactly(open_stream, tmp_path, request, monkeypatch, capsys, kind, steps):
     monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
     name = request.getfixturevalue(kind)

@@ -10,6 +10,8 @@ RECIPES = [ipu_t5.Infilling(), ipu_t5.Cycle(temperature=1.0, cut_cross_attention
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
+@pytest.mark.slow
+@pytest.mark.host
 def test_a_packed_and_validated_run_resumes_exactly(make_model, colours, recipe):
     settings = {"objective": recipe, "pack": True, "sequence_length": 64, "group_by_attribute": True}
     whole = make_model("whole", **settings).train(colours, 4)

@@ -78,6 +78,7 @@ def test_fine_tuning_a_mesh_model_with_its_own_gin_file(command, mesh, words, tm
     assert (folder / "model.ckpt-1001").is_dir() and before.items() <= contents(folder).items()
 
 
+@pytest.mark.slow
 def test_an_older_operative_config_names_the_checkpoint_and_a_tsv_files_vocabulary(command, mesh, words, tmp_path):
     folder = mesh()
     older = [

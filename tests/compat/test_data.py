@@ -71,6 +71,7 @@ def test_a_task_in_the_older_style_and_its_rate(t5, tmp_path, pieces):
     assert t5.data.rate_num_examples(task, scale=8, maximum=9, temperature=2) == 3
 
 
+@pytest.mark.slow
 def test_the_span_objective_from_gin_hides_spans_and_loses_nothing(t5, vocabulary):
     gin.parse_config_file("objectives/span.gin")
     gin.parse_config("inputs_length = 32")

@@ -75,6 +75,8 @@ def one_hangs(folder):
     failing(until_the_other_gives_up, timeout=3)
 
 
+@pytest.mark.slow
+@pytest.mark.host
 def test_processes_train_refuse_and_stop_together(tmp_path):
     """One test, so that the processes are launched once."""
     jobs = [(healthy, 3), (one_is_killed, 3), (one_raises, 2), (one_hangs, 2)]

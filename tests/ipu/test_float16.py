@@ -57,6 +57,8 @@ def test_activations_beyond_float16_keep_their_size(monkeypatch):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
+@pytest.mark.host
 def test_flan_t5_small_on_padded_rows():
     name = "google/flan-t5-small"
     model, vocabulary = read_network(locate_checkpoint(name).folder, 0.0), locate_vocabulary(name)

@@ -76,6 +76,8 @@ def test_other_inputs_caps_and_weights_compile_nothing(poptorch):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
+@pytest.mark.host
 def test_t5_small_decodes_to_the_same_text(tmp_path):
     texts = [
         "translate English to German: The house is wonderful.",

@@ -162,6 +162,8 @@ def check(lines, *flags):
     ("flags", "findings"),
     [([], 7), (["--target=ipu_model", "--precision=float16", "--ipus=1"], 7), (["--target=offline"], 1)],
 )
+@pytest.mark.slow
+@pytest.mark.host
 def test_the_check_passes(poptorch, flags, findings):
     report = check([], *flags)
     assert "poptorch stand-in" in report[2]

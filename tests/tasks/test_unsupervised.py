@@ -131,6 +131,7 @@ def test_the_loss_is_for_each_token(book, make_model):
     assert model.eval("book")[0]["loss"] == pytest.approx(-sum(scores) / tokens)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_sees_the_same_noise(book, make_model):
     add_unsupervised_task("book", {"train": book})
     straight = make_model("straight").train("book", 4)
@@ -165,6 +166,7 @@ def test_bad_settings(settings, message):
         add_unsupervised_task("bad", {"train": "a.txt", "validation": "b.txt"}, **settings)
 
 
+@pytest.mark.slow
 def test_pretraining_on_books_lowers_the_validation_loss(data_dir, make_model, tmp_path):
     lines = (data_dir / "text/sherlock_holmes.txt").read_text(encoding="utf-8").splitlines()[:1000]
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
