@@ -6,6 +6,7 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import Model, TorchEstimator, UserError
+from ipu_t5.checkpoints.lock import LOCK_FILE
 from tests import seqio_tasks, tiny
 
 WIDER = dataclasses.replace(tiny.T5_1_0, d_model=64)
@@ -14,7 +15,8 @@ WIDER = dataclasses.replace(tiny.T5_1_0, d_model=64)
 @pytest.fixture
 def refused(tmp_path):
     def files():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+        """Older releases of filelock touch its empty file."""
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.name != LOCK_FILE}
 
     def check(action, message):
         before = files()

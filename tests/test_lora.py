@@ -162,8 +162,9 @@ def test_low_precision_keeps_the_adapters(precision):
 @pytest.mark.usefixtures("poptorch")
 def test_estimators_train_alike_and_leave_the_base_alone(estimator, tolerance):
     ours, theirs = trained(), trained()
-    records, _ = runs.train(estimator, ours, range(3), ipu_t5.SGD())
-    expected, _ = runs.train(runs.cpu(), theirs, range(3), ipu_t5.SGD())
+    sgd = {"optimizer": ipu_t5.SGD(), "schedule": lambda *_: 0.03}  # Steps well above the weights' rounding in float16.
+    records, _ = runs.train(estimator, ours, range(3), **sgd)
+    expected, _ = runs.train(runs.cpu(), theirs, range(3), **sgd)
     assert runs.losses(records) == pytest.approx(runs.losses(expected), rel=tolerance)
     start = runs.weights(trained())
     moved, should = runs.weights(ours) - start, runs.weights(theirs) - start
