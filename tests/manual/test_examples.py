@@ -33,7 +33,7 @@ NOT_RUN = {
     r"\. \$SDK/": "It needs the Poplar SDK.",
     r"poprun ": "It needs a pod. tests/distributed/test_two_hosts.py runs two instances on stand-ins.",
     r"torchrun ": "It needs 8 processes or more. tests/distributed/ runs a few.",
-    r"import ipu_t5\s+estimator = ipu_t5.DistributedEstimator": "Its layout needs 8 processes.",
+    r"(import ipu_t5\s+estimator = )?ipu_t5.DistributedEstimator": "Its layout needs 8 processes or more.",
     r"(export FIRST=\$\(scontrol|srun) ": "It needs a Slurm cluster.",
     r"hf upload ": "It needs an account on the hub.",
     r"tensorboard ": "It serves until it is stopped. tests/reports/test_history.py reads the events.",
