@@ -68,3 +68,8 @@ class Batch:
             if len(shares[share]) < most:
                 heapq.heappush(loads, (load + tokens[index], share))
         return [Batch(rows, self.attribute) for rows in shares]
+
+
+def ended(tokens: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
+    """Cuts before adding EOS, as the Tasks do."""
+    return np.array([*tokens[: length - 1], EOS_ID], np.int64)

@@ -8,9 +8,9 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus, distinct
-from ipu_t5.attributes.recipe import Classroom, Recipe, Text, ended
+from ipu_t5.attributes.recipe import Classroom, Recipe, Text
 from ipu_t5.attributes.skill import CYCLE, Skill
-from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.batch import EOS_ID, Example, ended
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Predictor

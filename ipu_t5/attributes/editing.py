@@ -11,9 +11,8 @@ import numpy as np
 
 from ipu_t5.attributes import words
 from ipu_t5.attributes.infilling import MOST_GAPS, QUESTION
-from ipu_t5.attributes.recipe import ended
 from ipu_t5.attributes.skill import Lexicon, Skill
-from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.batch import EOS_ID, Example, ended
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
 from ipu_t5.messages import log

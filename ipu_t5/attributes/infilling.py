@@ -10,10 +10,10 @@ import numpy as np
 from ipu_t5.attributes import words
 from ipu_t5.attributes.corpus import Corpus
 from ipu_t5.attributes.phrases import Phrases
-from ipu_t5.attributes.recipe import Classroom, Recipe, Text, ended
+from ipu_t5.attributes.recipe import Classroom, Recipe, Text
 from ipu_t5.attributes.skill import INFILLING, Lexicon, Skill
 from ipu_t5.attributes.word_classifier import WordClassifier
-from ipu_t5.batch import Example
+from ipu_t5.batch import Example, ended
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.messages import log

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus
 from ipu_t5.attributes.skill import Skill
-from ipu_t5.batch import EOS_ID, Batch, Example
+from ipu_t5.batch import Batch, Example
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.network.t5 import T5
 from ipu_t5.settings import Lengths
@@ -77,11 +77,6 @@ class Lessons(Objective):
 
     def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
         return self.teach(batch, predictor)
-
-
-def ended(tokens: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
-    """Cuts before adding EOS, as the Tasks do."""
-    return np.array([*tokens[: length - 1], EOS_ID], np.int64)
 
 
 def _in_rows(lists: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:

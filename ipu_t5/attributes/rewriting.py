@@ -7,9 +7,9 @@ import re
 from typing import Any, Iterable, Iterator, Sequence
 
 from ipu_t5.attributes.editing import Editor
-from ipu_t5.attributes.recipe import ended
 from ipu_t5.attributes.skill import INFILLING, Skill
 from ipu_t5.attributes.words import ends_sentence, leading_space, split_words
+from ipu_t5.batch import ended
 from ipu_t5.decoding import Decoding, Prompt
 from ipu_t5.errors import UserError
 from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction

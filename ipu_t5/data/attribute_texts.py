@@ -93,7 +93,7 @@ class _Carved:
         return {name: self._part(name, own, split) for name, own in self._whole.texts("train").items()}
 
     def references(self, split: str) -> References:
-        return {} if split in ("train", "validation") else self._whole.references(split)
+        return self._whole.references(split)
 
     def _part(self, name: Attribute, texts: Sequence[str], split: str) -> list[str]:
         try:
@@ -152,11 +152,13 @@ class _UserSplits:
         return found
 
     def references(self, split: str) -> References:
+        if split not in self._references:
+            return {}
         texts, subject = self.texts(split), self._subject(split)
         found: References = {}
         known = list({**(self.texts("train") if "train" in self.names else {}), **texts})
         by_text = {str(name): name for name in known}
-        for key, source in self._references.get(split, {}).items():
+        for key, source in self._references[split].items():
             ends = key if isinstance(key, tuple) else (key, *(name for name in known if str(name) != str(key)))
             direction = tuple(by_text.get(str(end)) for end in ends)
             if len(direction) != 2 or direction[0] not in texts or direction[1] is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.batch import EOS_ID, Example, ended
 from ipu_t5.checkpoints.attachments import Attachments
 from ipu_t5.decoding import Decoding, Hypothesis, Prompt
 from ipu_t5.estimators.interface import Predictor
@@ -89,5 +89,4 @@ class LoadedModel:
         self.auditor.report(subject, Audit(self.vocabulary, lengths).add(inputs, targets))
 
     def _encode(self, texts: Sequence[str], length: int) -> list[np.ndarray]:
-        """Cuts before adding EOS, as training does."""
-        return [np.array([*self.vocabulary.encode(text)[: length - 1], EOS_ID]) for text in texts]
+        return [ended(self.vocabulary.encode(text), length) for text in texts]

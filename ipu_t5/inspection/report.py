@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.batch import Example, ended
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.errors import NotFoundError
 from ipu_t5.inspection.audit import Audit, SideAudit, chunks
@@ -169,7 +169,7 @@ class _Tally:
 
     def _example(self, *texts: str) -> Example:
         encode = self._vocabulary.encode
-        inputs, targets = (np.array([*encode(text)[: n - 1], EOS_ID]) for text, n in zip(texts, self._rows.lengths))
+        inputs, targets = (ended(encode(text), n) for text, n in zip(texts, self._rows.lengths))
         return Example(inputs, targets)
 
 

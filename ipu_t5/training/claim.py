@@ -23,10 +23,7 @@ class Claim:
 
     @contextlib.contextmanager
     def held(self, run: RunFolder, team: Team) -> Iterator[None]:
-        """Enter this before looking for the checkpoint to resume from. Entering it again does nothing."""
-        if self._until_released is not None:
-            yield
-            return
+        """Enter this before looking for the checkpoint to resume from."""
         try:
             with contextlib.ExitStack() as self._until_released:
                 team.once(lambda: self._take_over(run), patient=True)  # Checksums of a large model take a while.

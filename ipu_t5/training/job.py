@@ -90,7 +90,7 @@ class TrainingJob:
         return start._replace(network=network, vocabulary=repaired, inherited=None)
 
     def claimed(self) -> ContextManager[None]:
-        """Locks the run and sets aside a damaged newest checkpoint. Choose the `Start` inside this."""
+        """Locks the run and sets aside a damaged newest checkpoint. Choose the `Start`, and train, inside this."""
         return self.claim.held(self.run, self.estimator.team())
 
     def train(self, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord) -> list[Record]:
@@ -100,7 +100,7 @@ class TrainingJob:
         team, workload = self.estimator.team(), self.workload(start.network)
         self._check_processes(team, self.schedule(start.step, last_step))
         trainer_state = saved_trainer_state(start.resumed, start.network) if start.resumed else start.inherited
-        with self.claimed(), closing(self._stream(tasks, start)) as stream:
+        with closing(self._stream(tasks, start)) as stream:
             team.once(lambda: self._open(stream, tasks, start))
             with closing(self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)) as trainer:
                 return self._run(trainer, stream, tasks, start, last_step, record)
