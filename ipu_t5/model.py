@@ -52,6 +52,7 @@ from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.repair import with_repaired_vocabulary
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.validator import OWED
 from ipu_t5.training.workload import VariableFilter, as_predicate
@@ -434,7 +435,8 @@ class Model:
                 return []
             settings.writable_folder(self.model_dir)
             start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
-            job, start = with_recipe(job, tasks, job.with_repaired_vocabulary(tasks, start))
+            start = with_repaired_vocabulary(start, tasks, job.rows, self._auditor.policy, self.lora, self._seed)
+            job, start = with_recipe(job, tasks, start)
             start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
             self._name_device()
             record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
@@ -450,7 +452,8 @@ class Model:
         if self.validation is not None:
             settings.instance_of("validation", self.validation, Validation)
         as_predicate(self.variable_filter)
-        adapting.check_lora(self.lora, self._auditor.policy)
+        if self.lora is not None:
+            settings.instance_of("lora", self.lora, LoRA)
         self.optimizer = as_optimizer(self.optimizer)
         return TrainingJob(
             run=self._run,

@@ -22,6 +22,8 @@ def register() -> None:
 
 
 class _Source(AttributeSource):
+    is_benchmark = True
+
     def is_at_hand(self, split: str) -> bool:
         return _is_at_hand(_FILES[split])
 

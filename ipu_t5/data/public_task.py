@@ -30,6 +30,8 @@ class PublicSource(seqio.DataSource):
         training_prompt: Stands in for `prompt` on the training split.
     """
 
+    is_benchmark = True
+
     def __init__(
         self,
         places: Mapping[str, PublicSplit],

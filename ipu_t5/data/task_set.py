@@ -138,6 +138,11 @@ def reading_errors(name: str, split: str) -> Iterator[None]:
         ) from error
 
 
+def is_benchmark(task: Any) -> bool:
+    """Whether it is a built-in benchmark, whose figures depend on the published vocabulary and lengths."""
+    return getattr(task.source, "is_benchmark", False)
+
+
 def known_size(task: Any, split: str) -> int | None:
     """The rows in a Task's source, if it says."""
     with contextlib.suppress(KeyError):

@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Protocol, Sequen
 from ipu_t5.checkpoints.run import RunFolder, write_errors
 from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.data.grouping import Grouping
-from ipu_t5.deferred import defer, fill
+from ipu_t5.deferred import defer
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Estimator, Trainer
 from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.inspection.audit import Auditor
-from ipu_t5.inspection.training_text import audit_training_text, repaired_vocabulary, with_rows_for
+from ipu_t5.inspection.training_text import audit_training_text
 from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.optimizers import Optimizer
 from ipu_t5.processes import Team, torchrun_processes
 from ipu_t5.schedules import Schedule
-from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import Rows
 from ipu_t5.training.callbacks import Audience, Callback, TrainingRun
 from ipu_t5.training.changes import plain, report_changes
@@ -73,21 +72,6 @@ class TrainingJob:
 
     def workload(self, network: T5) -> T5Workload:
         return T5Workload(network, self.objective, self.rows, self.variable_filter)
-
-    def with_repaired_vocabulary(self, tasks: TaskSet, start: Start) -> Start:
-        """Adds the characters that the Tasks need, if the policy asks for it and the run hasn't done so already."""
-        if not self.auditor.policy.repair_vocabulary:
-            return start
-        data = [tasks.split, tasks.fingerprints()]
-        if start.origin.get("repaired_for") == data:  # Spares each resume a pass over all of it.
-            return start
-        start = start._replace(origin={**start.origin, "repaired_for": data})
-        repaired = repaired_vocabulary(tasks, start.vocabulary, self.rows)
-        if repaired is None:
-            return start
-        fill(start.network)
-        network = with_rows_for(start.network, start.vocabulary, repaired, derive_seed(self.seed, "repair"))
-        return start._replace(network=network, vocabulary=repaired, inherited=None)
 
     def claimed(self) -> ContextManager[None]:
         """Locks the run and sets aside a damaged newest checkpoint. Choose the `Start`, and train, inside this."""
