@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 import threading
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Callable, Iterable, NamedTuple, Optional
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional
 
 from ipu_t5 import hub
 from ipu_t5.checkpoints import locate, sources, tokenizers, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index
-from ipu_t5.checkpoints.run import BEST, Checkpoint, CheckpointSteps, RunFolder, Step, checked_step
+from ipu_t5.checkpoints.origin import began_from, digest, name_of, new_origin, portable_name
+from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, RunFolder, Step, checked_step
 from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of, step_of
 from ipu_t5.deferred import is_hollow
 from ipu_t5.errors import NotFoundError, UserError, did_you_mean
@@ -21,12 +22,13 @@ from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.messages import log
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.t5 import T5
-from ipu_t5.settings import PathLike, local_path, real_number
+from ipu_t5.settings import UNSET, PathLike, real_number
 from ipu_t5.vocabulary import Vocabulary
 
 __all__ = ["Loader", "Start", "Weights", "step_of"]
 
 TaskVocabulary = Callable[[], Optional[Vocabulary]]
+_T5S_EMBEDDINGS = (32_100, 32_128)  # As it is, and padded.
 _LOADING = threading.Lock()  # Threads that predict at once share one load.
 
 
@@ -40,11 +42,7 @@ class Start(NamedTuple):
     resumed: Checkpoint | None
     inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
     attachments: Attachments = MappingProxyType({})
-
-
-def portable_name(source: PathLike) -> str:
-    """A name that means the same from any working folder."""
-    return locate.hub_name(source) or str(local_path(source).absolute())
+    inference: InferenceConfig = InferenceConfig()
 
 
 class Loader:
@@ -74,22 +72,23 @@ class Loader:
         """The weights that inference should use: a list, unless `steps` is None and they are waited for."""
         if timeout is not None:
             real_number("timeout", timeout)
-        if self.latest() or (steps is None and self._run.path.is_dir()):
+        if latest := self.latest():
+            self._refuse_another_spec(latest, to_train=False)
+        if latest or (steps is None and self._run.path.is_dir()):
             return self._run.follow(timeout) if steps is None else self._run.select(steps)
         if self.model_spec is None:
             path = self._run.path
             hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry != path))
             raise NotFoundError(f"{path} has no checkpoint.{hint} Check model_dir, train first, or give a model_spec.")
-        if steps not in (-1, 0, "all", [-1], [0]):
+        if steps not in (UNSET, -1, 0, "all", [-1], [0]):
             raise NotFoundError(f"{self._run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
         found = self._spec_weights(self.model_spec)
         if identity_of(found) not in self._networks:
             log.info(f"{self._run.path} has no checkpoint. Using model_spec's weights as step 0.")
         return [found]
 
-    def select_one(self, step: Step, exact: bool = False) -> Weights:
-        checked_step(step)
-        return self._run.exactly(step) if exact and self.latest() else next(iter(self.select(step)))
+    def select_one(self, step: Step) -> Weights:
+        return next(iter(self.select(checked_step(step))))
 
     def network(self, source: Weights, dropout_rate: float | None = None) -> T5:
         key = identity_of(source)
@@ -108,6 +107,11 @@ class Loader:
         own = tokenizers.read_vocabulary(sources.vocabulary_folder(source)) if isinstance(source, Checkpoint) else None
         given = self._read_given_vocabulary()
         if given and own and not given.agrees_with(own):
+            if isinstance(source, Checkpoint) and source.folder.parent == self._run.path:
+                raise UserError(
+                    f"{self._run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
+                    "so their ids mean different things. Leave out vocabulary, or use a new model_dir."
+                )
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
         elif given and own and own.size > given.size:  # The given one, since repaired.
             given = own
@@ -144,9 +148,6 @@ class Loader:
         latest = self.latest()
         if latest:
             origin = latest.state().get("origin", {})
-            if initial is not None and not _began_from(origin, initial) and Path(initial) != latest.folder:
-                locate.locate_checkpoint(initial)
-                log.warning(f"Not loading {initial}, because {self._run.path} already has checkpoints of its own.")
             vocabulary = self.vocabulary(latest, of_task)
             log.info(f"Resuming {self._run.path} from step {latest.step}.")
             network = self._take(latest, dropout_rate)
@@ -184,15 +185,41 @@ class Loader:
         if wanted:
             sources.refuse_another_size(checkpoint, architecture_of(wanted))
 
-    def finetuned_from(self, source: PathLike, step: Step) -> int | None:
-        """The step at which the run began, if it began from this model, which may since have moved on or gone."""
+    def check_start(self, initial: PathLike | None, step: Step = UNSET) -> int | None:
+        """Refuses to resume from other weights than those asked for. Returns the run's first step, if it has begun."""
         latest = self.latest()
-        origin = latest.state().get("origin", {}) if latest else {}
-        is_ours = _began_from(origin, source) and step in (-1, BEST, origin["first_step"])
-        return origin["first_step"] if is_ours else None
+        if latest is None:
+            return None
+        self._refuse_another_spec(latest, to_train=True)
+        origin = latest.state().get("origin", {})
+        if initial is None or began_from(origin, initial, step):
+            return origin.get("first_step", latest.step)
+        if digest(given := locate.locate_checkpoint(initial, step)) == digest(latest):
+            return given.step
+        raise self._other_weights(origin, initial, "To go on with this run, call train without them")
+
+    def _refuse_another_spec(self, latest: Checkpoint, to_train: bool) -> None:
+        """Beside an `init_checkpoint`, a `model_spec` gives only the size."""
+        spec, origin = self.model_spec, latest.state().get("origin", {})
+        began = origin.get("model_spec")
+        if spec is None or began is None or origin.get("init_checkpoint") or self._spec_is_the_run_folder():
+            return
+        if isinstance(spec, Architecture):
+            if to_train and isinstance(began, str):
+                raise self._other_weights(origin, "random weights", "To go on with this run, leave out model_spec")
+        elif (to_train or portable_name(spec) != began) and not began_from(origin, spec):
+            raise self._other_weights(origin, spec, "To use this run, leave out model_spec")
+
+    def _other_weights(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
+        name = name_of(origin)
+        began = f" ({name}, as it was then)" if isinstance(name, str) else " (random ones)" if name else ""
+        return UserError(
+            f"{self._run.path} already has checkpoints, and began from other weights{began} than {given}. "
+            f"{remedy}. To start from those, use a new model_dir."
+        )
 
     def _origin(self, spec: PathLike | Architecture | None, initial: PathLike | None, step: int) -> dict[str, Any]:
-        origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": step}
+        origin = new_origin(spec, initial, step)
         if isinstance(name := self.vocabulary_name(), str):
             origin["vocabulary"] = name
         return origin
@@ -221,18 +248,6 @@ class Loader:
         return from_seqio(given)
 
 
-def _pinned(source: PathLike | Architecture | None) -> Any:
-    """A JSON value that will always mean these weights: for a run folder, today's checkpoint in it."""
-    if source is None or isinstance(source, Architecture):
-        return source and source.settings()
-    return locate.hub_name(source) or str(locate.locate_checkpoint(source).folder.absolute())
-
-
-def _began_from(origin: dict[str, Any], source: PathLike) -> bool:
-    initial = origin.get("init_checkpoint")
-    return initial is not None and portable_name(source) in (initial, str(Path(initial).parent))
-
-
 def _as_spec(model_spec: Any) -> PathLike | Architecture | None:
     if model_spec is None or isinstance(model_spec, (str, os.PathLike, Architecture)):
         return model_spec
@@ -250,7 +265,12 @@ def _t5_vocabulary(source: Weights) -> Vocabulary:
     if isinstance(source, Checkpoint):
         if name := tokenizers.custom_vocabulary_name(source.folder):
             raise UserError(f"{source.folder} was trained with a {name}, which it can't hold. Pass that as vocabulary.")
-        log.warning(f"{source.folder} has no tokenizer files. Using T5's vocabulary; pass vocabulary= for another.")
+        if (size := architecture_of(source).vocab_size) not in _T5S_EMBEDDINGS:
+            raise UserError(
+                f"{source.folder} has no tokenizer files, and its {size:,} embeddings aren't those of T5's vocabulary. "
+                "Pass the one that it was trained with as vocabulary."
+            )
+        log.info(f"{source.folder} has no tokenizer files. Using T5's vocabulary; pass vocabulary= for another.")
     return locate.locate_vocabulary(hub.T5_SMALL)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import gin
 
@@ -15,47 +16,53 @@ from ipu_t5.attributes.evaluation import transfer_evaluation
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.attributes.training import as_planned, with_recipe
 from ipu_t5.checkpoints.export import export_model, write_card
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.peft_format import peft_base
-from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
+from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step, checked_step
+from ipu_t5.configuration.arguments import ModelArguments
 from ipu_t5.configuration.files import MODULE
 from ipu_t5.configuration.record import WriteRecord
-from ipu_t5.configuration.registry import configurable_method, current_bindings, default_estimator
-from ipu_t5.data.grouping import Attribute, Grouping, checked_grouping
+from ipu_t5.configuration.registry import bound_arguments, configurable_method
+from ipu_t5.data.grouping import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
 from ipu_t5.estimators import Estimator
-from ipu_t5.evaluation import texts
-from ipu_t5.evaluation.evaluate import Evaluation, audit, read_eval_sets
+from ipu_t5.evaluation import outputs
+from ipu_t5.evaluation.evaluate import Evaluation, audit, check_rank_labels, read_eval_sets
 from ipu_t5.evaluation.live_runs import Contents, LiveReader
 from ipu_t5.evaluation.loaded_model import LoadedModel
+from ipu_t5.evaluation.texts import Inputs, Texts, paired_texts, read_texts
 from ipu_t5.inspection.audit import Auditor, TextPolicy
 from ipu_t5.inspection.report import check_tasks
 from ipu_t5.inspection.report_text import DataReport
-from ipu_t5.loading import Loader, Start, TaskVocabulary, Weights, step_of
+from ipu_t5.loading import Loader, TaskVocabulary, Weights, step_of
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import with_lora
-from ipu_t5.network.architecture import LORA, Architecture
+from ipu_t5.network.architecture import LORA
 from ipu_t5.network.lora import LoRA
 from ipu_t5.network.t5 import T5
-from ipu_t5.optimizers import Optimizer, as_optimizer
+from ipu_t5.optimizers import Optimizer
 from ipu_t5.processes import Team
 from ipu_t5.reports.card import model_card
 from ipu_t5.reports.recorders import EvalRecorder, recorded
 from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
-from ipu_t5.settings import BatchSize, Lengths, PathLike, Rows, SequenceLength
+from ipu_t5.settings import UNSET, BatchSize, Lengths, PathLike, Rows, SequenceLength
 from ipu_t5.training import adapting
 from ipu_t5.training.callbacks import Callback, checked_callbacks
+from ipu_t5.training.claim import Claim
+from ipu_t5.training.inference_config import lengths_to_check, with_inference_config
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import Record
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.repair import with_repaired_vocabulary
+from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.validator import OWED
-from ipu_t5.training.workload import VariableFilter, as_predicate
+from ipu_t5.training.workload import VariableFilter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,18 +71,34 @@ if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
 
+class _Setting:
+    """An attribute of `Model` that is one of its run's settings, and can be set between calls."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Model | None, owner: type) -> Any:
+        return self if model is None else getattr(model._settings(self._name), self._name)
+
+    def __set__(self, model: Model, value: Any) -> None:
+        model._arguments.change(self._name, value)
+
+
 @gin.configurable(module=MODULE)
 class Model:
     """A T5 and the folder that holds its checkpoints. Making one reads no weights and writes nothing.
 
+    A setting that is left out is the one that the run was last trained with, or for a new run, the default given here.
+    One that is given wins, and so does an explicit None.
+
     Args:
         model_dir: The run's folder.
-        model_spec: A hub name or folder (pretrained weights), or a `transformers.T5Config` or `Architecture`
-            (random weights). A checkpoint in `model_dir` wins over it. With neither, training starts from t5-small.
+        model_spec: What a new run starts from: a hub name or folder (pretrained weights), or a `transformers.T5Config`
+            or `Architecture` (random weights). None means t5-small. A run that began from other weights is refused.
         vocabulary: A SentencePiece file, a hub name or a `seqio.Vocabulary`. None means the model's own.
-        batch_size: Rows in one optimizer step, or one of Mesh's pairs such as ("tokens_per_batch", 65536).
-        sequence_length: An int, or {"inputs": n, "targets": m}. None means 512.
-        pack: Whether a row holds as many examples as fit, instead of one.
+        batch_size: Rows in one optimizer step, by default 32, or a pair such as ("tokens_per_batch", 65536).
+        sequence_length: Cuts longer text: an int, or {"inputs": n, "targets": m}. None, the default, cuts nothing.
+        pack: Whether a row holds as many examples as fit. By default it holds one.
         learning_rate_schedule: A number, a schedule, or a list of them to multiply. None means the optimizer's own.
         optimizer: `Adafactor`, `AdamW`, `LAMB` or `SGD`, as an object or by name. None means the estimator's own.
         dropout_rate: None means the model's own.
@@ -83,15 +106,28 @@ class Model:
         lora: Trains small adapters on a frozen model, by default with AdamW. Checkpoints then hold only those.
         group_by_attribute: Gives each step one value of the examples' `attribute` feature. They take turns equally,
             or with "proportional" by their sizes, or by weights such as {"formal": 2, "casual": 1}.
-        estimator: Where to run. None picks the best device present.
-        save_checkpoints_steps: Steps between checkpoints. The first and last steps are saved too.
+        estimator: Where to run. None picks the best device present, as inference does by default.
+        save_checkpoints_steps: Steps between checkpoints, by default 1000. The first and last steps are saved too.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
-        seed: Decides the initial weights, the order of the data, dropout and sampling.
+        seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
         objective: The z-loss and label smoothing, or for an attribute Task a recipe: `Infilling` or `Cycle`.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
         validation: Measures the model as it trains, keeps its best checkpoint, and can stop it early.
         callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.
     """
+
+    pack = _Setting()
+    learning_rate_schedule = _Setting()
+    optimizer = _Setting()
+    dropout_rate = _Setting()
+    variable_filter = _Setting()
+    lora = _Setting()
+    group_by_attribute = _Setting()
+    save_checkpoints_steps = _Setting()
+    keep_checkpoint_max = _Setting()
+    objective = _Setting()
+    text_policy = _Setting()
+    validation = _Setting()
 
     def __init__(
         self,
@@ -99,68 +135,60 @@ class Model:
         model_spec: Any = None,
         *,
         vocabulary: Any = None,
-        batch_size: BatchSize = 32,
-        sequence_length: SequenceLength = None,
-        pack: bool = False,
-        learning_rate_schedule: ScheduleSpec | None = None,
-        optimizer: Optimizer | str | None = None,
-        dropout_rate: float | None = None,
-        variable_filter: VariableFilter = None,
-        lora: LoRA | None = None,
-        group_by_attribute: Grouping = False,
-        estimator: Estimator | None = None,
-        save_checkpoints_steps: int = 1000,
-        keep_checkpoint_max: int | None = None,
-        seed: int = 0,
-        objective: Objective | None = None,
-        text_policy: TextPolicy | None = None,
-        validation: Validation | None = None,
+        batch_size: BatchSize = UNSET,
+        sequence_length: SequenceLength = UNSET,
+        pack: bool = UNSET,
+        learning_rate_schedule: ScheduleSpec | None = UNSET,
+        optimizer: Optimizer | str | None = UNSET,
+        dropout_rate: float | None = UNSET,
+        variable_filter: VariableFilter = UNSET,
+        lora: LoRA | None = UNSET,
+        group_by_attribute: Grouping = UNSET,
+        estimator: Estimator | None = UNSET,
+        save_checkpoints_steps: int = UNSET,
+        keep_checkpoint_max: int | None = UNSET,
+        seed: int = UNSET,
+        objective: Objective | None = UNSET,
+        text_policy: TextPolicy | None = UNSET,
+        validation: Validation | None = UNSET,
         callbacks: Sequence[Callback] = (),
     ):
         self.model_dir = run_folder(model_dir)
-        self.estimator = settings.instance_of("estimator", estimator or default_estimator(), Estimator)
-        self.sequence_length = sequence_length
-        self.batch_size = batch_size
-        self.pack = settings.instance_of("pack", pack, bool)
-        self.learning_rate_schedule = learning_rate_schedule
-        self.lora = LoRA() if lora is None and gin.get_bindings(LoRA) else lora  # Binding a setting asks for it.
-        self.optimizer = as_optimizer(
-            adapting.default_optimizer(self.estimator, self.lora) if optimizer is None else optimizer
-        )
-        self.objective = settings.instance_of("objective", objective or Objective(), Objective)
-        self._auditor = Auditor(settings.instance_of("text_policy", text_policy or TextPolicy(), TextPolicy))
-        self.dropout_rate = dropout_rate
-        self.variable_filter = variable_filter
-        self.group_by_attribute = group_by_attribute
-        self.save_checkpoints_steps = save_checkpoints_steps
-        self.keep_checkpoint_max = keep_checkpoint_max
-        # Binding one of its settings asks for validation.
-        self.validation = Validation() if validation is None and gin.get_bindings(Validation) else validation
-        self.callbacks = callbacks
-        self._seed = settings.whole_number("seed", seed, minimum=0)
+        self._arguments = ModelArguments(self.model_dir, locals())
+        self.callbacks = checked_callbacks(callbacks)
         self._run = RunFolder(self.model_dir)
-        self._loader = Loader(self._run, model_spec, vocabulary, self._seed, self.estimator.defers_weights)
-        self._gin_bindings = current_bindings()
-        self._has_named_device = False
-        self._training_job()  # Refuses bad settings now.
+        self._loader = Loader(
+            self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights
+        )
+        self._auditor = functools.lru_cache(None)(Auditor)  # One for each policy, since it says each thing once.
+        self._name_device = functools.lru_cache(None)(_name_device)
+
+    @property
+    def estimator(self) -> Estimator:
+        """The one given, or else that of the best device present."""
+        return self._arguments.estimator
+
+    @estimator.setter
+    def estimator(self, estimator: Estimator | None) -> None:
+        self._arguments.change("estimator", estimator)
 
     @property
     def batch_size(self) -> int:
         """Rows in one optimizer step."""
-        return settings.rows_per_step(self._batch_size, self._lengths, self.estimator.data_parallelism)
+        return self._rows().size
 
     @batch_size.setter
     def batch_size(self, batch_size: BatchSize) -> None:
-        settings.rows_per_step(batch_size, self._lengths, self.estimator.data_parallelism)
-        self._batch_size = batch_size
+        self._arguments.change("batch_size", batch_size)
 
     @property
     def sequence_length(self) -> dict[str, int]:
-        return dict(self._sequence_length)
+        """The lengths that were given, or else the numbers that stand in for them in training."""
+        return dict(self._rows().feature_lengths)
 
     @sequence_length.setter
     def sequence_length(self, sequence_length: SequenceLength) -> None:
-        self._sequence_length = settings.feature_lengths(sequence_length)
+        self._arguments.change("sequence_length", sequence_length)
 
     @configurable_method
     def check(
@@ -173,7 +201,9 @@ class Model:
         limit = None if max_examples is None else settings.whole_number("max_examples", max_examples)
         task_sets = _open_splits(mixture_or_task_name, split)
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
-        return DataReport(check_tasks(task_sets, vocabulary, self._rows, limit))
+        chosen = self._settings("batch_size", "sequence_length", "pack", "text_policy")
+        rows = chosen.rows(Lengths() if chosen.sequence_length else lengths_to_check(task_sets, vocabulary))
+        return DataReport(check_tasks(task_sets, vocabulary, rows, limit))
 
     @configurable_method
     def train(
@@ -195,6 +225,7 @@ class Model:
         steps = settings.whole_number("steps", steps, minimum=0)
         first_step = settings.whole_number("first_step", first_step, minimum=0)
         tasks = _open_tasks(mixture_or_task_name, split)
+        self._team.once(lambda: self._loader.check_start(init_checkpoint), patient=True)
         return self._train(tasks, init_checkpoint, first_step, steps, "train")
 
     @configurable_method
@@ -203,18 +234,16 @@ class Model:
         mixture_or_task_name: Any,
         finetune_steps: int,
         pretrained_model_dir: PathLike,
-        pretrained_checkpoint_step: Step = -1,
+        pretrained_checkpoint_step: Step = UNSET,
         split: str = "train",
     ) -> list[Record]:
         """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes. Returns as `train`."""
         finetune_steps = settings.whole_number("finetune_steps", finetune_steps, minimum=0)
         tasks = _open_tasks(mixture_or_task_name, split)
-        initial, first_step = (
-            pretrained_model_dir,
-            self._loader.finetuned_from(pretrained_model_dir, pretrained_checkpoint_step),
-        )
+        initial, step = pretrained_model_dir, checked_step(pretrained_checkpoint_step)
+        first_step = self._team.once(lambda: self._loader.check_start(initial, step), patient=True)
         if first_step is None:
-            pretrained = locate_checkpoint(pretrained_model_dir, pretrained_checkpoint_step)
+            pretrained = locate_checkpoint(pretrained_model_dir, step)
             self._loader.check_size(pretrained)
             initial, first_step = hub_name(pretrained_model_dir) or pretrained.folder, pretrained.step
         return self._train(tasks, initial, first_step, first_step + finetune_steps, "finetune")
@@ -223,7 +252,7 @@ class Model:
     def eval(
         self,
         mixture_or_task_name: Any,
-        checkpoint_steps: CheckpointSteps = -1,
+        checkpoint_steps: CheckpointSteps = UNSET,
         summary_dir: PathLike | None = None,
         split: str = "validation",
         *,
@@ -243,44 +272,47 @@ class Model:
         """Computes each Task's own metrics, and writes its predictions to `summary_dir`.
 
         Args:
-            checkpoint_steps: -1 for the latest, "best", a step or a list (the nearest are used), or "all". None
-                evaluates the latest and then waits for new ones, until none has come for `timeout` seconds.
+            checkpoint_steps: By default the best, if validation chose one and has seen the latest, and otherwise the
+                latest. Or -1 for the latest, "best", a saved step, a list of those, or "all". None evaluates the
+                latest and then waits for new ones, until none has come for `timeout` seconds.
             summary_dir: None means `<model_dir>/<split>_eval`.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
-            max_examples: Uses only the first so many of each Task, or so many of each attribute, evenly spread.
+            max_examples: Uses a random sample of so many from each Task, or of each attribute: the same one every time.
             judges: The models that judge an attribute Task's rewrites. The other options are `predict`'s.
 
         Returns:
             For each checkpoint and Task: step, task and the metrics.
         """
-        options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
-        limit = None if max_examples is None else settings.whole_number("max_examples", max_examples)
+        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
+        if max_examples is not None:
+            settings.whole_number("max_examples", max_examples)
+        check_rank_labels(rank_labels)
         folder = settings.writable_folder(summary_dir or self.model_dir / f"{split}_eval")
-        recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels, limit)
-        evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
         sources = self._loader.select(checkpoint_steps, timeout)
-        tasks = _open_tasks(mixture_or_task_name, split)
-        if transfer := transfer_evaluation(tasks, evaluation, limit, judges, strength, recorder.add):
-            models = self._load_each(sources, checkpoint_steps, timeout)
-            return Results(row for model in models for row in transfer.run(model))
-        eval_sets: dict[int, list[EvalSet]] = {}  # By the vocabulary's size, which a repair changes within a run.
-        results = Results()
+        tasks, results = _open_tasks(mixture_or_task_name, split), Results()
+        transfer = None
+        eval_sets: dict[str, list[EvalSet]] = {}  # By what decides their tokens, which can change within a run.
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
-            vocabulary = model.vocabulary
-            if vocabulary.size not in eval_sets:
-                eval_sets = {
-                    vocabulary.size: read_eval_sets(tasks, vocabulary, self.sequence_length, limit, scored=True)
-                }
-            results += evaluation.run(model, eval_sets[vocabulary.size])
+            options, lengths = decoding(model.lengths), model.config.sequence_length
+            recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels, max_examples)
+            evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
+            if transfer := transfer or transfer_evaluation(
+                tasks, evaluation, max_examples, judges, strength, recorder.add
+            ):
+                results += transfer.run(model)
+            else:
+                if (key := repr((model.vocabulary.size, lengths))) not in eval_sets:
+                    eval_sets = {key: read_eval_sets(tasks, model.vocabulary, lengths, max_examples, scored=True)}
+                results += evaluation.run(model, eval_sets[key])
             del model  # Frees these weights before the next are read.
         return results
 
     @configurable_method
     def predict(
         self,
-        input_file: texts.Texts,
+        input_file: Texts,
         output_file: PathLike | None = None,
-        checkpoint_steps: CheckpointSteps = -1,
+        checkpoint_steps: CheckpointSteps = UNSET,
         beam_size: int = 1,
         temperature: float = 0.0,
         keep_top_k: int = -1,
@@ -291,86 +323,95 @@ class Model:
         seed: int | None = None,
         n_best: int | None = None,
         return_scores: bool = False,
-        inputs: int | str | None = None,
-        json_lines: bool = False,
+        inputs: int | str | None = UNSET,
+        json_lines: bool | None = None,
         attribute: Attribute | Sequence[Attribute] | None = None,
         strength: float | None = None,
     ) -> list[Any]:
         """Returns one string for each input, in order. It decodes greedily unless asked otherwise.
 
         Args:
-            input_file: A list of texts, or a file with one to a line.
+            input_file: A list of texts, a file with one to a line, or a table. A text gets the template that the
+                model was trained with, unless it already fits it, and a table fills it from its columns.
             output_file: Writes `<output_file>-<step>` for each checkpoint. The last one's outputs are returned.
             checkpoint_steps: As for `eval`.
             beam_size: Above 1, searches with Mesh's length penalty, ((5 + length) / 6) ** `alpha`.
             temperature: Above 0, samples, from the `keep_top_k` likeliest tokens and the `top_p` of probability.
-            max_length: The most tokens to write, EOS included. None means the targets' sequence length.
+            max_length: The most tokens to write, EOS included. None means the targets' `sequence_length`, or without
+                one 512, or more if the training targets were longer.
             seed: For sampling. None means the model's.
             n_best: Returns a list of so many for each input, best first.
             return_scores: Returns `Prediction(text, score)` in place of each string.
-            inputs: Reads `input_file` as a table, and takes this column or template, as `add_task` does.
-            json_lines: Writes each output as JSON, so that its tabs and line breaks survive.
+            inputs: The column that holds the texts, or another template, as for `add_task`. "{0}" or None means none.
+            json_lines: Writes each output as JSON, to keep its tabs and line breaks. None does so if any has one.
             attribute: For a model trained on an attribute Task: what to rewrite toward, or a list with one for each.
             strength: How much such a rewrite may change to get there. None means 1, and 0 copies.
         """
         count = 1 if n_best is None else n_best
-        options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length), count)
-        input_texts = texts.read_texts(input_file, inputs)
+        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha, n_best=count)
+        given = Inputs.of(input_file)
         prefix = None if output_file is None else settings.writable_file(output_file)
         sources = self._loader.select(checkpoint_steps)
         if prefix is None and not (isinstance(sources, list) and len(sources) == 1):
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
-        outputs = []
+        results = []
         for model in self._load_each(sources, checkpoint_steps):
-            predictions = rewriting.predict(model, input_texts, options, self._sampling_seed(seed), attribute, strength)
-            outputs = texts.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
+            texts, options = given.for_model(model.config, inputs), decoding(model.lengths)
+            predictions = rewriting.predict(model, texts, options, self._sampling_seed(seed), attribute, strength)
+            results = outputs.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
-                lines = map(texts.as_json if json_lines else texts.as_line, outputs)
+                lines = outputs.as_lines(results, json_lines)
                 self._team.once(functools.partial(write_lines, Path(f"{prefix}-{model.step}"), lines))
                 log.info(f"Wrote {prefix}-{model.step}")
-        return outputs
+        return results
 
     @configurable_method
     def score(
         self,
-        inputs: texts.Texts | None = None,
-        targets: texts.Texts | None = None,
+        inputs: Texts | None = None,
+        targets: Texts | None = None,
         mixture_or_task_name: Any = None,
         mixture_or_task_split: str = "validation",
         scores_file: PathLike | None = None,
-        checkpoint_steps: Step = -1,
+        checkpoint_steps: Step = UNSET,
+        *,
+        template: int | str | None = UNSET,
     ) -> tuple[list[float], list[str]]:
         """Returns `(scores, targets)`, a score being a target's summed log-probability, EOS included.
 
         Give `inputs` and `targets`, as lists or files, or else a Task. With k times more targets than inputs, each
         input serves k targets in a row. `scores_file` is the prefix of `.scores`, `.targets` and `.lengths` files.
+        The inputs get the model's template, and `template` stands for `predict`'s `inputs`.
         """
         if (inputs is None, targets is None) != (mixture_or_task_name is not None,) * 2:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
         prefix = None if scores_file is None else settings.writable_file(scores_file)
         if inputs is not None and targets is not None:
-            input_texts, target_texts = texts.paired_texts(inputs, targets)
+            given, candidates = Inputs.of(inputs), read_texts(targets)
             model = self._loaded(LiveReader(self._loader, self._team).one(checkpoint_steps))
+            input_texts, target_texts = paired_texts(given.for_model(model.config, template), candidates)
+            model = model.holding("the texts to score", input_texts, target_texts)
             examples = model.examples(input_texts, target_texts)
+            scores = model.score(examples)
         else:
             tasks = _open_tasks(mixture_or_task_name, mixture_or_task_split)
             model = self._loaded(LiveReader(self._loader, self._team, tasks.own_vocabulary).one(checkpoint_steps))
-            eval_sets = read_eval_sets(tasks, model.vocabulary, self.sequence_length)
+            eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
             examples = [example for data in eval_sets for example in data.examples]
             target_texts = [text for data in eval_sets for text in data.texts("targets")]
             for data in eval_sets:
                 audit(model, data)
-        scores = model.score(examples)
+            scores = [score for data in eval_sets for score in model.with_lengths(data.lengths).score(data.examples)]
         if prefix:
             lengths = [len(example.targets) for example in examples]
-            self._team.once(functools.partial(texts.write_scores, prefix, scores, target_texts, lengths))
+            self._team.once(functools.partial(outputs.write_scores, prefix, scores, target_texts, lengths))
         return scores, target_texts
 
     @configurable_method
     def export(
         self,
         export_dir: PathLike | None = None,
-        checkpoint_step: Step = -1,
+        checkpoint_step: Step = UNSET,
         *,
         adapter: bool = False,
         beam_size: int = 1,
@@ -385,13 +426,16 @@ class Model:
         It gets a model card. The decoding options are `predict`'s, and become the defaults of `generate`.
         LoRA's adapters are merged into the weights, or with `adapter`, written alone for PEFT.
         """
-        options = Decoding(beam_size, temperature, keep_top_k, top_p, alpha, self._cap(max_length))
-        reader = LiveReader(self._loader, self._team)
-        source, state, attachments, vocabulary, network = reader.one(checkpoint_step, exact=True)
+        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
+        source, state, attachments, config, vocabulary, network = LiveReader(self._loader, self._team).one(
+            checkpoint_step
+        )
+        config = self._with_given_lengths(config)
+        options = decoding(config.lengths)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source) if settings.instance_of("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
-        parts = (network, vocabulary, self._lengths.inputs, options, attachments, base)
+        parts = (network, vocabulary, config, options, attachments, base)
         self._team.once(lambda: export_model(folder, *parts), patient=True)
         card = functools.partial(model_card, source, state, spec, folder, options, kind)
         self._team.once(lambda: write_card(folder, card()), patient=True)
@@ -406,90 +450,78 @@ class Model:
     @configurable_method
     def plan(self) -> str:
         """Returns how training would be spread over IPUs or processes. It needs neither an IPU nor poptorch."""
-        return str(self.estimator.plan(self._training_job().workload(self._starting_network()), self.optimizer))
+        job = self._planned_job()
+        return str(job.estimator.plan(job.workload(self._starting_network(job.settings)), job.settings.optimizer))
 
     @configurable_method
     def compile(self, beam_size: int = 1, max_length: int | None = None) -> None:
         """Fills the IPU estimator's executable cache for training, scoring and decoding. It needs no IPU."""
-        network, options = self._starting_network(), Decoding(beam_size, max_length=self._cap(max_length))
-        self.estimator.compile(self._training_job().workload(network), self.optimizer, network, self._lengths, options)
+        job = self._planned_job()
+        network, lengths = self._starting_network(job.settings), job.rows.lengths
+        options = _decoding(max_length, beam_size)(lengths)
+        job.estimator.compile(job.workload(network), job.settings.optimizer, network, lengths, options)
 
-    def _starting_network(self) -> T5:
-        network = self._loader.network(self._loader.training_weights(), self.dropout_rate)
-        return with_lora(as_planned(self.objective, network), self.lora)
+    def _planned_job(self) -> TrainingJob:
+        chosen = self._arguments.settings(self._run.saved_settings())
+        return self._training_job(chosen, self._saved_lengths(), 0, Claim())
+
+    def _starting_network(self, chosen: RunSettings) -> T5:
+        network = self._loader.network(self._loader.training_weights(), chosen.dropout_rate)
+        return with_lora(as_planned(chosen.objective, network), chosen.lora)
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
     ) -> list[Record]:
-        job = self._training_job()
-        with job.claimed():
+        claim = Claim()
+        with claim.held(self._run, self._team):
             latest = self._loader.latest()
-            reached = latest.step if latest else first_step
+            reached, saved = (latest.step, latest.state()) if latest else (first_step, {})
             self._team.agree("the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk.")
-            owes_validation = latest and self.validation and OWED in latest.state()
+            owes_validation = OWED in saved and self.validation
             if reached > last_step or (reached == last_step and not owes_validation):
                 log.warning(
                     f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step "
                     f"{last_step}. Ask for more steps in total, or use a new model_dir."
                 )
                 return []
+            chosen = self._arguments.settings(saved.get("settings", {}))
             settings.writable_folder(self.model_dir)
-            start = self._loader.start(initial, first_step, tasks.own_vocabulary, self.dropout_rate)
-            start = with_repaired_vocabulary(start, tasks, job.rows, self._auditor.policy, self.lora, self._seed)
+            start = self._loader.start(initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
+            rows = chosen.rows(Lengths())
+            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, chosen.lora, chosen.seed)
+            start = with_inference_config(start, tasks, chosen.sequence_length, self._team)
+            job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), claim)
             job, start = with_recipe(job, tasks, start)
-            start = adapting.adapted(start, self.lora, self.optimizer, self._seed)
-            self._name_device()
-            record = WriteRecord(self.model_dir, self._recorded_settings(start), tasks, start.origin, method)
-            history = recorded(job, tasks, start, self.learning_rate_schedule).train(tasks, start, last_step, record)
+            start = adapting.adapted(start, chosen.lora, chosen.optimizer, chosen.seed)
+            self._name_device(chosen.estimator.describe())
+            kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
+            record = WriteRecord(self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method)
+            history = recorded(job, tasks, start).train(tasks, start, last_step, record)
             if history:
                 self._loader.keep(self._run.exactly(-1), start.network)
         return Results(history)
 
-    def _training_job(self) -> TrainingJob:
-        rate, keep = self.learning_rate_schedule, self.keep_checkpoint_max
-        if self.dropout_rate is not None:
-            settings.real_number("dropout_rate", self.dropout_rate, below=1)
-        if self.validation is not None:
-            settings.instance_of("validation", self.validation, Validation)
-        as_predicate(self.variable_filter)
-        if self.lora is not None:
-            settings.instance_of("lora", self.lora, LoRA)
-        self.optimizer = as_optimizer(self.optimizer)
-        return TrainingJob(
-            run=self._run,
-            estimator=self.estimator,
-            rows=self._rows,
-            objective=self.objective,
-            optimizer=self.optimizer,
-            schedule=as_schedule(self.optimizer.default_learning_rate if rate is None else rate),
-            variable_filter=self.variable_filter,
-            save_every=settings.whole_number("save_checkpoints_steps", self.save_checkpoints_steps),
-            keep=None if keep is None else settings.whole_number("keep_checkpoint_max", keep),
-            seed=self._seed,
-            auditor=self._auditor,
-            grouping=checked_grouping(self.group_by_attribute),
-            callbacks=checked_callbacks(self.callbacks),
-            validation=self.validation,
-        )
+    def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, claim: Claim) -> TrainingJob:
+        rows, schedule = chosen.rows(lengths), as_schedule(chosen.rate, first_step, bound_arguments)
+        auditor, callbacks = self._auditor(chosen.text_policy), checked_callbacks(self.callbacks)
+        return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, claim, callbacks)
 
-    def _recorded_settings(self, start: Start) -> dict[str, Any]:
-        spec = start.origin.get("model_spec")
-        as_they_are = (
-            *("batch_size", "sequence_length", "pack", "learning_rate_schedule", "optimizer", "objective"),
-            *("variable_filter", "group_by_attribute", "save_checkpoints_steps", "keep_checkpoint_max"),
-        )
-        return {
-            "model_dir": self.model_dir,
-            "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
-            "vocabulary": self._loader.vocabulary_name() or start.origin.get("vocabulary"),
-            **{name: getattr(self, name) for name in as_they_are},
-            "estimator": self.estimator.for_the_record(),
-            "dropout_rate": start.network.architecture.dropout_rate,
-            "seed": self._seed,
-            "text_policy": self._auditor.policy,
-            **({"lora": self.lora} if self.lora else {}),
-            **({"validation": self.validation} if self.validation else {}),
-        }
+    def _settings(self, *names: str) -> RunSettings:
+        """Only these `names` are taken from the run, since it may have others that can't be had here."""
+        saved = self._run.saved_settings()
+        return self._arguments.settings({name: saved[name] for name in names if name in saved})
+
+    def _rows(self) -> Rows:
+        return self._settings("batch_size", "sequence_length").rows(self._saved_lengths())
+
+    def _saved_lengths(self) -> Lengths:
+        newest = next(reversed(self._run.checkpoints()), None)
+        return InferenceConfig.of(newest).with_sequence_length(None).lengths
+
+    def _with_given_lengths(self, config: InferenceConfig) -> InferenceConfig:
+        if "sequence_length" not in self._arguments.given:
+            return config
+        return config.with_sequence_length(self._settings().sequence_length)
 
     def _load_each(
         self,
@@ -503,33 +535,30 @@ class Model:
         return map(self._loaded, reader.each(sources, lambda: self._loader.select(steps, timeout)))
 
     def _loaded(self, contents: Contents) -> LoadedModel:
-        source, _, attachments, vocabulary, network = contents
-        self._name_device()
-        predictor = self.estimator.predictor(network, self._lengths)
-        return LoadedModel(step_of(source), predictor, vocabulary, self._lengths, self._auditor, attachments)
-
-    def _name_device(self) -> None:
-        if not self._has_named_device:
-            log.info(f"Running on {self.estimator.describe()}.")
-            self._has_named_device = True
+        source, _, attachments, config, vocabulary, network = contents
+        self._name_device(self.estimator.for_inference().describe())
+        make_predictor = functools.partial(self.estimator.predictor, network)
+        config, auditor = self._with_given_lengths(config), self._auditor(self.text_policy)
+        return LoadedModel(step_of(source), make_predictor, vocabulary, config, auditor, attachments)
 
     @property
     def _team(self) -> Team:
         return self.estimator.team()
 
-    @property
-    def _lengths(self) -> Lengths:
-        return Lengths(self._sequence_length["inputs"], self._sequence_length["targets"])
-
-    @property
-    def _rows(self) -> Rows:
-        return Rows(self.batch_size, self.sequence_length, self.pack)
-
-    def _cap(self, max_length: int | None) -> int:
-        return self._lengths.targets if max_length is None else max_length
-
     def _sampling_seed(self, seed: int | None) -> int:
-        return self._seed if seed is None else settings.whole_number("seed", seed, minimum=0)
+        return self._settings("seed").seed if seed is None else settings.whole_number("seed", seed, minimum=0)
+
+
+def _name_device(description: str) -> None:
+    log.info(f"Running on {description}.")
+
+
+def _decoding(max_length: int | None, *options: Any, **more: Any) -> Callable[[Lengths], Decoding]:
+    """Refuses bad options now. The default `max_length` has to wait for a model's lengths."""
+    decoding = Decoding(*options, **more)
+    if max_length is not None:
+        settings.whole_number("max_length", max_length)
+    return lambda lengths: dataclasses.replace(decoding, max_length=max_length or lengths.targets)
 
 
 def _open_tasks(mixture_or_task: Any, split: str) -> TaskSet:

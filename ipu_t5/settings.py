@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import numbers
 import os
@@ -16,14 +17,43 @@ SequenceLength = Union[int, Mapping[str, int], None]
 BatchSize = Union[int, Tuple[str, int]]
 
 DEFAULT_LENGTH = 512
+MAX_LENGTH = 4096  # The most tokens in a text, unless the user gives a sequence_length. Attention's cost is quadratic.
 _BATCH_UNITS = ("sequences_per_batch", "tokens_per_batch", "sequences_per_replica", "tokens_per_replica")
+
+
+class _Unset(enum.Enum):
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. None is a value like any other.
 
 
 class Lengths(NamedTuple):
     """The most tokens, EOS included, that a row holds on each side."""
 
-    inputs: int
-    targets: int
+    inputs: int = DEFAULT_LENGTH
+    targets: int = DEFAULT_LENGTH
+
+    @classmethod
+    def of(cls, feature_lengths: Mapping[str, int]) -> Lengths:
+        return cls(feature_lengths["inputs"], feature_lengths["targets"])
+
+    def holding(self, longest: Lengths, subject: str) -> Lengths:
+        """Each is doubled until it holds the `longest` text of its side, so that fixed shapes seldom change."""
+        grown = []
+        for side, length, needed in zip(self._fields, self, longest):
+            if needed > max(length, MAX_LENGTH):
+                raise UserError(
+                    f"In {subject}, one of the {side} has over {MAX_LENGTH:,} tokens, which is the limit when there is "
+                    "no sequence_length. Give a sequence_length: a larger one to keep it whole, or any other to cut it."
+                )
+            while length < needed:
+                length *= 2
+            grown.append(length)
+        return Lengths(*grown)
 
 
 class Rows(NamedTuple):
@@ -35,7 +65,7 @@ class Rows(NamedTuple):
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(self.feature_lengths["inputs"], self.feature_lengths["targets"])
+        return Lengths.of(self.feature_lengths)
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import ipu_t5
-from ipu_t5 import versions
+from ipu_t5 import cli, versions
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -79,6 +79,23 @@ def run_python(tmp_path):
         )
         assert not check or finished.returncode == 0, finished.stderr
         return finished
+
+    return run
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `ipu-t5` in `tmp_path`, with gin as fresh as in a new process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments, status=0):
+        gin.clear_config()
+        capsys.readouterr()
+        found = cli.main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
 
     return run
 

@@ -138,13 +138,6 @@ def test_init_checkpoint_loads_what_both_have_and_starts_at_zero(make_model, tas
     assert all(name in said for name in source.keys() ^ start.keys())
 
 
-def test_a_checkpoint_wins_over_model_spec(make_model, task):
-    other = make_model("other", seed=5).export()
-    model = make_model()
-    model.train(task, 1)
-    assert make_model(model_spec=other).score(["red"], ["cat"]) == model.score(["red"], ["cat"])
-
-
 def test_weights_load_once_and_follow_the_disk(make_model, task, monkeypatch):
     make_model().train(task, 1)
     loads, read_network = [], weights.read_network
@@ -164,9 +157,7 @@ def test_weights_load_once_and_follow_the_disk(make_model, task, monkeypatch):
     assert best() != second
 
 
-@pytest.mark.parametrize(
-    ("wanted", "found"), [(-1, [5]), (2, [2]), (900, [5]), ([5, 0, 6], [0, 5]), ("all", [0, 2, 4, 5])]
-)
+@pytest.mark.parametrize(("wanted", "found"), [(-1, [5]), (2, [2]), ([5, 0, -1], [0, 5]), ("all", [0, 2, 4, 5])])
 def test_checkpoint_steps(make_model, task, wanted, found):
     model = make_model(save_checkpoints_steps=2)
     model.train(task, 5)
@@ -228,7 +219,7 @@ def test_pickled_weights_load_only_where_that_is_safe(make_model, tmp_path):
         ("config.json", lambda data: json.dumps({**json.loads(data), "num_layers": 3}).encode(), "lacks 8 weights"),
         ("config.json", lambda data: json.dumps({**json.loads(data), "d_ff": 9}).encode(), "another size"),
         ("config.json", lambda data: data.replace(b'"t5"', b'"bart"'), "isn't a T5"),
-        ("training_state.json", lambda data: data.replace(b'version": 1', b'version": 2'), "Upgrade ipu_t5"),
+        ("training_state.json", lambda data: data.replace(b'version": 2', b'version": 3'), "Upgrade ipu_t5"),
     ],
 )
 def test_a_damaged_checkpoint_without_checksums_is_refused(make_model, task, file, change, message):

@@ -151,14 +151,17 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_made_again(make_model, tas
         torch.testing.assert_close(weights_at(model, 2), expected, atol=0, rtol=0)
 
 
-def test_readers_pass_over_damage_and_change_nothing(make_model, task, capsys):
+def test_readers_refuse_damaged_weights_and_change_nothing(make_model, task, capsys):
     model = make_model(save_checkpoints_steps=1)
     model.train(task, 2)
     flip_a_bit(model.model_dir / "model.ckpt-2" / "model.safetensors")
     (model.model_dir / "model.ckpt-1" / "optimizer.safetensors").unlink()  # Inference doesn't need it.
-    for wanted, found in [(-1, [1]), ("all", [0, 1])]:
+    for wanted, found in [(1, [1]), ("all", [0, 1])]:
         assert [result["step"] for result in model.eval(task, wanted, max_length=1)] == found
-    assert "model.safetensors doesn't match its checksum. Using step 1" in capsys.readouterr().err
+    assert "model.safetensors doesn't match its checksum" in capsys.readouterr().err
+    for latest in ({}, {"checkpoint_steps": -1}):
+        with pytest.raises(UserError, match=r"ckpt-2 is damaged.* ask for step 1"):
+            model.predict(["red"], **latest)
     with pytest.raises(UserError, match="ckpt-2 is damaged"):
         model.export(checkpoint_step=2)
     with pytest.raises(UserError, match="ckpt-2 is damaged"):
@@ -174,10 +177,10 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(make_model, task):
     model = make_model()
     model.train(task, 1)
     path = model.model_dir / "model.ckpt-1" / "training_state.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
     before = contents(model.model_dir)
     for call in (lambda: model.train(task, 2), lambda: model.predict(["red"]), model.export):
-        with pytest.raises(UserError, match=r"of format 2, and this release reads .* format 1\. Upgrade ipu_t5"):
+        with pytest.raises(UserError, match=r"of format 3, and this release reads .* format 2\. Upgrade ipu_t5"):
             call()
     assert contents(model.model_dir) == before
 

@@ -9,27 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import ipu_t5
-from ipu_t5 import Model, UserError, cli
+from ipu_t5 import Model, UserError
 from ipu_t5.configuration.files import BUNDLED
 from ipu_t5.schedules import LinearDecay, LinearWarmup
 from tests import tiny
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs `ipu-t5` in `tmp_path`, with gin as fresh as in a new process."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments, status=0):
-        gin.clear_config()
-        capsys.readouterr()
-        found = cli.main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
 
 
 @pytest.fixture
@@ -214,7 +197,7 @@ def test_two_models_dont_share_settings(make_model, task, tmp_path):
     with pytest.raises(UserError, match="train needs steps"):
         second.train(task)
     assert "Objective.z_loss = 0.0001" in (tmp_path / "first" / "operative_config.gin").read_text()
-    assert not Model(tmp_path / "first").pack
+    assert Model(tmp_path / "first").pack and not Model(tmp_path / "second").pack
 
 
 @pytest.mark.parametrize(

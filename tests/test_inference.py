@@ -85,6 +85,7 @@ def test_eval_writes_the_t5_librarys_files(trained):
     files = {path.name: path.read_bytes().decode() for path in (trained.model_dir / "validation_eval").glob("two_*")}
     assert files == {
         "two_inputs": "red cat\nŁódź dog",
+        "two_inputs.jsonl": '"red cat"\n"Łódź\\ndog"\n',
         "two_targets": "red\n" + " ".join(["Łódź"] * 20),
         "two_60_outputs": "\n".join(predictions),
         "two_60_predictions": "\n".join(predictions),

@@ -106,7 +106,8 @@ def test_best_works_wherever_a_step_does(make_model, tmp_path, capsys):
 
     shutil.rmtree(model.model_dir / "model.ckpt-4")
     shutil.rmtree(model.model_dir / "model.ckpt-2")
-    assert best_step(model, script.task) == 3 and "at step 2, is gone" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"at step 2, is gone\. .* 3 for the best of the rest"):
+        best_step(model, script.task)
 
 
 def test_another_metric_starts_the_choice_afresh(make_model, capsys):

@@ -18,7 +18,7 @@ from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
 from ipu_t5.evaluation.evaluate import Evaluation
 from ipu_t5.evaluation.loaded_model import LoadedModel
-from ipu_t5.evaluation.texts import as_line
+from ipu_t5.evaluation.outputs import as_line
 from ipu_t5.processes import Team
 from ipu_t5.settings import instance_of
 

@@ -34,8 +34,8 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Trainin
     corpus, skill = job.estimator.team().once(lambda: _study(recipe, job, tasks, start))
     room = Classroom(skill, corpus, start.vocabulary, job.rows.lengths)
     scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.team())
-    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.seed), open_scorers=scorers)
-    network = recipe.network(start.network, len(skill.attributes), derive_seed(job.seed, "recipe"))
+    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.settings.seed), open_scorers=scorers)
+    network = recipe.network(start.network, len(skill.attributes), derive_seed(job.settings.seed, "recipe"))
     if network is not start.network:
         if start.resumed:
             raise UserError(
@@ -75,14 +75,15 @@ def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tu
     corpus.attributes_by_tokens(start.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
     sizes = {name: len(texts) for name, texts in zip(corpus.attributes, corpus.texts)}
     rarest = min(sizes, key=sizes.__getitem__)
-    if not job.grouping and max(sizes.values()) > _LOPSIDED * sizes[rarest]:
+    if not job.settings.group_by_attribute and max(sizes.values()) > _LOPSIDED * sizes[rarest]:
         log.warning(f"{rarest!r} has few of the texts, and will seldom be seen. Set group_by_attribute=True.")
     if sizes[rarest] < _FEW_TEXTS < max(sizes.values()) / 2:
         strays = [name for name, size in sizes.items() if size < _FEW_TEXTS]
         log.warning(
             f"The attributes {strays!r:.200} have under {_FEW_TEXTS} texts each. If they are typos, correct them."
         )
-    if isinstance(job.grouping, Mapping) and (unused := [name for name, weight in job.grouping.items() if not weight]):
+    grouping = job.settings.group_by_attribute
+    if isinstance(grouping, Mapping) and (unused := [name for name, weight in grouping.items() if not weight]):
         raise UserError(
             f"group_by_attribute gives {unused[0]!r} no turns, so the model couldn't learn to rewrite toward it. "
             "Give it a weight, or leave it out of the Task."

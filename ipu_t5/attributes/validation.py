@@ -29,7 +29,7 @@ def transfer_scorers(
     settings: Validation,
     model: LoadedModel,
     start: Start,
-    lengths: Mapping[str, int],
+    lengths: Mapping[str, int] | None,
 ) -> Mapping[str, Scorer]:
     """The recipe's loss, with the same noise every time, and `eval`'s scores by the quick classifier."""
     from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.

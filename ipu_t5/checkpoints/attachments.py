@@ -9,7 +9,10 @@ Attachments = Mapping[str, bytes]  # By file name.
 
 ATTRIBUTES_FILE = "attributes.json"
 LEXICON_FILE = "attribute_lexicon.safetensors"
+INFERENCE_FILE = "inference_config.json"
 _NAMES = (ATTRIBUTES_FILE, LEXICON_FILE)
+OWN_FILES = (*_NAMES, INFERENCE_FILE)
+OWN_FILES_KEY = "ipu_t5_files"  # In an export's config.json: those that it has, so that the hub is asked for no others.
 
 
 def read_attachments(folder: Path) -> Attachments:

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from ipu_t5.checkpoints import adapters, peft_format, tokenizers, weights
-from ipu_t5.checkpoints.attachments import Attachments, remove_attachments, write_attachments
+from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, remove_attachments, write_attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
 from ipu_t5.checkpoints.run import STATE_FILE
@@ -15,7 +16,7 @@ from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
 from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
-from ipu_t5.settings import writable_folder
+from ipu_t5.settings import MAX_LENGTH, writable_folder
 from ipu_t5.vocabulary import Vocabulary
 
 CARD_FILE = "README.md"
@@ -28,7 +29,7 @@ def export_model(
     folder: Path,
     network: T5,
     vocabulary: Vocabulary,
-    input_length: int,
+    config: InferenceConfig,
     decoding: Decoding,
     attachments: Attachments,
     base: str | None,
@@ -52,8 +53,12 @@ def export_model(
         add_decoding(staging, decoding)
         tokenizers.write_vocabulary(staging, vocabulary)
         tokenizers.add_fast_tokenizer(staging)
-        tokenizers.set_max_length(staging, input_length)
+        tokenizers.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)
+        config.write(staging)
+        if not base:
+            own = {OWN_FILES_KEY: [name for name in OWN_FILES if (staging / name).exists()]}
+            write_json(staging / weights.CONFIG_FILE, {**read_json(staging / weights.CONFIG_FILE), **own})
         remove_attachments(folder)
         # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
         for stale in (*tokenizers.PIECE_FILES, *weights.WEIGHT_FILES, weights.CONFIG_FILE, *peft_format.FILES):

@@ -9,17 +9,19 @@ from pathlib import Path
 
 from ipu_t5 import hub
 from ipu_t5.checkpoints import tokenizers, weights
+from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY
+from ipu_t5.checkpoints.json_files import read_json
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh, mesh_checkpoint_at, refuse_shards_without_index
 from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
 from ipu_t5.errors import NotFoundError, did_you_mean
-from ipu_t5.settings import PathLike, local_path
+from ipu_t5.settings import UNSET, PathLike, local_path
 from ipu_t5.vocabulary import Vocabulary
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ORIGINAL_T5 = re.compile(r"t5-(small|base|large|3b|11b)")
 
 
-def locate_checkpoint(source: PathLike, step: Step = -1) -> Checkpoint:
+def locate_checkpoint(source: PathLike, step: Step = UNSET) -> Checkpoint:
     """Finds a run folder's checkpoint at `step`, one checkpoint, a Transformers folder or a hub model.
 
     The run or the checkpoint may be Mesh's.
@@ -39,7 +41,7 @@ def locate_checkpoint(source: PathLike, step: Step = -1) -> Checkpoint:
         checkpoint = Checkpoint.at(folder)
     if step == BEST:
         raise NotFoundError(f"{source} holds one model, and only a run's folder has a best. Leave out the step.")
-    if step not in (-1, checkpoint.step):
+    if step not in (UNSET, -1, checkpoint.step):
         raise NotFoundError(f"{source} holds one model, at step {checkpoint.step}, not {step}. Leave out the step.")
     return checkpoint
 
@@ -51,7 +53,7 @@ def config_at_hand(source: PathLike) -> Checkpoint | None:
         config = hub.cached(repository, weights.CONFIG_FILE)
         return Checkpoint(config.parent) if config else None
     with contextlib.suppress(NotFoundError):
-        return locate_checkpoint(source)
+        return locate_checkpoint(source, -1)
     return None
 
 
@@ -110,6 +112,12 @@ def _download_model(repository: str) -> Path:
     except NotFoundError as error:
         raise NotFoundError(f"Can't load {repository}: {error}. Check the connection, or give a folder.") from None
     _download_vocabulary(repository)
+    for name in set(read_json(config).get(OWN_FILES_KEY, ())) & set(OWN_FILES):
+        try:
+            hub.fetch(repository, [name])
+        except NotFoundError as error:
+            if "EntryNotFound" not in str(error):  # Transformers keeps the key when it saves a model, but not the file.
+                raise NotFoundError(f"Can't load {repository}: {error}. Check the connection.") from None
     return weight_file.parent
 
 

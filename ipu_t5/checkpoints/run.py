@@ -18,17 +18,18 @@ from safetensors import SafetensorError
 
 from ipu_t5.checkpoints import checksums
 from ipu_t5.checkpoints.json_files import read_json, write_json
+from ipu_t5.checkpoints.migration import from_format_1
 from ipu_t5.checkpoints.standing import Standing
 from ipu_t5.checkpoints.weights import weight_file
 from ipu_t5.errors import NotFoundError, UserError, WriteError, first_line
 from ipu_t5.messages import log
-from ipu_t5.settings import whole_number
+from ipu_t5.settings import UNSET, whole_number
 
-Step = Union[int, str]  # A number, -1 for the latest, or "best".
+Step = Union[int, str]  # A number, -1 for the latest, "best", or UNSET for the default.
 CheckpointSteps = Union[Step, Sequence[Step], None]
 
 BEST = "best"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "t5"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -59,10 +60,12 @@ class Checkpoint:
             raise UserError(
                 f"{self.folder / STATE_FILE} isn't a training state. Restore it, or use another checkpoint."
             )
+        if state.get("format_version") == 1:
+            state = from_format_1(state, self.folder)
         if state.get("format_version") != FORMAT_VERSION or state.get("kind") != KIND:
             raise UserError(
                 f"{self.folder} is a {state.get('kind')!r} checkpoint of format {state.get('format_version')}, and "
-                f"this release reads {KIND!r} checkpoints of format {FORMAT_VERSION}. Upgrade ipu_t5."
+                f"this release reads {KIND!r} checkpoints up to format {FORMAT_VERSION}. Upgrade ipu_t5."
             )
         return state
 
@@ -123,10 +126,15 @@ class RunFolder:
 
     def latest(self) -> Checkpoint | None:
         """The newest that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
-        sound, damaged = self._newest_sound(to_resume=False)
-        for checkpoint, damage in damaged.items():
-            _warn_once(f"{checkpoint.folder} is damaged: {damage}. Using step {sound and sound.step} instead.")
-        return sound
+        return self._newest_sound(to_resume=False)[0]
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Those of the newest checkpoint whose state is readable. It reads no weights."""
+        for checkpoint in reversed(self.checkpoints()):
+            with contextlib.suppress(UserError):
+                if state := checkpoint.state():
+                    return state.get("settings", {})
+        return {}
 
     def set_aside_damaged(self) -> None:
         """Renames those that are newer than the newest sound one, so that training can save their steps again."""
@@ -148,25 +156,34 @@ class RunFolder:
 
     def best(self) -> Checkpoint:
         """By the validation that the run last had."""
+        self._last()
         standing, found = self._best()
-        if not standing or standing.best_step is None or not found:
+        if not standing or standing.best_step is None:
             raise NotFoundError(
                 f"{self.path} has no best checkpoint, because none of those in it has a validation score. "
                 "Train with validation=ipu_t5.Validation(...) or --validate_every, or give a step."
             )
-        if found.step != standing.best_step:
-            log.warning(
-                f"The best checkpoint of {self.path}, at step {standing.best_step}, is gone. "
-                f"Using the best of the rest, at step {found.step}."
-            )
-        return found.verified()
+        if found and found.step == standing.best_step:
+            return found.verified()
+        if self._best()[0] != standing:  # A trainer has just found a better one, and pruned this.
+            return self.best()
+        rest = f"{found.step} for the best of the rest, or " if found else ""
+        raise NotFoundError(
+            f"The best checkpoint of {self.path}, at step {standing.best_step}, is gone. "
+            f"Restore it, or give a step: {rest}-1 for the latest."
+        )
 
     def exactly(self, step: Step) -> Checkpoint:
-        """The checkpoint at `step`, or for -1 the latest, or the "best"."""
+        """The checkpoint at `step`, or for -1 the latest, or the "best".
+
+        The default is the best, if validation chose one and has seen the latest. Otherwise it is the latest.
+        """
         if checked_step(step) == BEST:
             return self.best()
-        if step == -1 and (latest := self.latest()):
-            return latest
+        if step in (-1, UNSET) and (latest := self._last()):
+            standing = Standing.of(latest.state()) if step is UNSET else None
+            has_chosen = standing and standing.best_step is not None and standing.step == latest.step
+            return self.best() if has_chosen else latest
         checkpoints = self.checkpoints()
         for checkpoint in checkpoints:
             if step == checkpoint.step:
@@ -175,15 +192,15 @@ class RunFolder:
         raise NotFoundError(f"{self.path} has no checkpoint at step {step}. Use one of {steps}, or -1 for the latest.")
 
     def select(self, steps: Step | Sequence[Step]) -> list[Checkpoint]:
-        """The nearest for a step or for each of a list, or "all". In order, without repeats."""
+        """That of a step or of each of a list, or "all". In order, without repeats."""
         if isinstance(steps, str) and steps != BEST:
             if steps != "all":
                 raise UserError(
                     f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest), 'best' or 'all'."
                 )
             return list(filter(_is_usable, self.checkpoints()))
-        wanted = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
-        return sorted({self._nearest(checked_step(step)) for step in wanted}, key=lambda checkpoint: checkpoint.step)
+        wanted: Any = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
+        return sorted(set(map(self.exactly, wanted)), key=lambda checkpoint: checkpoint.step)
 
     def follow(self, timeout: float | None) -> Iterator[Checkpoint]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout` seconds."""
@@ -225,13 +242,15 @@ class RunFolder:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"model.ckpt-{step}", step)
 
-    def _nearest(self, step: Step) -> Checkpoint:
-        if isinstance(step, str) or step == -1:
-            return self.exactly(step)
-        nearest = min(self.checkpoints(), key=lambda checkpoint: abs(checkpoint.step - step))
-        if nearest.step != step:
-            log.warning(f"{self.path} has no checkpoint at step {step}. Using the nearest, {nearest.step}.")
-        return nearest.verified()
+    def _last(self) -> Checkpoint | None:
+        """The newest, for a reader who asked for that one and no other."""
+        sound, damaged = self._newest_sound(to_resume=False)
+        for checkpoint, damage in damaged.items():
+            raise UserError(
+                f"{checkpoint.folder} is damaged: {damage}. Restore it, train again to replace it, or ask for step "
+                f"{sound and sound.step}, the newest sound one."
+            )
+        return sound
 
     def _newest_sound(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
         """Also returns what is wrong with each newer one. If none is sound, it raises."""
@@ -271,7 +290,7 @@ class RunFolder:
 def checked_step(step: Any) -> Step:
     if isinstance(step, str) and step != BEST:
         raise UserError(f"A checkpoint step must be a whole number, -1 (the latest) or 'best', not {step!r}.")
-    return step if isinstance(step, str) else whole_number("A checkpoint step", step, minimum=-1)
+    return step if isinstance(step, str) or step is UNSET else whole_number("A checkpoint step", step, minimum=-1)
 
 
 @contextlib.contextmanager

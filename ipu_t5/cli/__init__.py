@@ -19,7 +19,7 @@ from ipu_t5.cli.tasks import task_lines
 from ipu_t5.configuration.files import gin_errors
 from ipu_t5.configuration.idle import refuse_idle_training_settings
 from ipu_t5.errors import UserError
-from ipu_t5.evaluation.texts import as_json, as_line
+from ipu_t5.evaluation.outputs import as_line, as_lines
 from ipu_t5.model import Model
 from ipu_t5.processes import is_first_process
 from ipu_t5.reports.page import write_report
@@ -70,12 +70,12 @@ def _run(arguments: argparse.Namespace) -> Iterable[str]:
     bind_saved_settings_underneath(arguments)
     with gin_errors("the settings"):
         model = Model()  # type: ignore[call-arg]
-    refuse_idle_training_settings(arguments.gin_param, model.optimizer)
+    refuse_idle_training_settings(arguments.gin_param, lambda: model.optimizer)
     result = getattr(model, command)()
     if command == "eval":
         return map(_metrics_line, result)
     if command == "predict" and bound("Model.predict.output_file") is None:
-        return map(as_json if bound("Model.predict.json_lines") else as_line, result)
+        return as_lines(result, bound("Model.predict.json_lines"))
     if command == "score":
         return map(as_line, result[0])
     return [] if command in ("train", "finetune", "predict") or result is None else [str(result)]

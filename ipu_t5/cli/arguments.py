@@ -41,8 +41,11 @@ def share_or_count(text: str) -> float:
 
 
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")
+_SEED = Flag("seed", "for the data's order, dropout and sampling", int)
 _SPLIT = Flag("split", "the Task's split")
-_CHECKPOINTS = Flag("checkpoint_steps", "a step, best, several with commas between, all, or follow", checkpoint_steps)
+_CHECKPOINTS = Flag(
+    "checkpoint_steps", "a step, best, -1 (the latest), a list like 1,2, all, or follow", checkpoint_steps
+)
 _DECODING = (
     Flag("beam_size", "above 1, use beam search", int),
     Flag("temperature", "above 0, sample", float),
@@ -59,8 +62,8 @@ _JUDGES = (
 _MODEL_FLAGS = (
     Flag("model_dir", "the run's folder"),
     Flag("model_spec", "a hub name or folder to start from"),
-    Flag("sequence_length", "the most tokens in an input or a target", int),
-    Flag("seed", "for the data's order, dropout and sampling", int),
+    Flag("sequence_length", "cut inputs and targets to so many tokens; by default nothing is cut", int),
+    _SEED,
 )
 _TRAINING_FLAGS = (
     Flag("batch_size", "rows in a step", int),
@@ -101,7 +104,7 @@ _METHODS = {
             _TASK,
             Flag("steps", "steps to add", int, "finetune_steps"),
             Flag("pretrained_model_dir", "a run folder, a Transformers folder or a hub name"),
-            Flag("pretrained_checkpoint_step", "its step, or best; by default the latest", checkpoint_step),
+            Flag("pretrained_checkpoint_step", "its step, best, or -1 for the latest", checkpoint_step),
             _SPLIT,
         ],
     ),
@@ -112,7 +115,7 @@ _METHODS = {
             _CHECKPOINTS,
             Flag("summary_dir", "where to write predictions"),
             _SPLIT,
-            Flag("max_examples", "use only the first so many", int),
+            Flag("max_examples", "use a random sample of so many", int),
             *_DECODING,
             _STRENGTH,
         ],
@@ -120,8 +123,8 @@ _METHODS = {
     "predict": (
         "Print an output for each line of a file.",
         [
-            Flag("input_file", "a file with one text to a line"),
-            Flag("inputs", "read it as a table instead, and take this column or template"),
+            Flag("input_file", "a file with one text to a line, or a table"),
+            Flag("inputs", "the column that holds the texts, or a template in place of the run's"),
             Flag("output_file", "write <output_file>-<step> instead of printing"),
             _CHECKPOINTS,
             *_DECODING,
@@ -134,17 +137,18 @@ _METHODS = {
         [
             Flag("input_file", "a file with one input to a line", argument="inputs"),
             Flag("target_file", "a file with one target to a line", argument="targets"),
+            Flag("template", "a template for the inputs, in place of the run's"),
             _TASK,
             _SPLIT._replace(argument="mixture_or_task_split"),
             Flag("scores_file", "also write <scores_file>.scores, .targets and .lengths"),
-            Flag("checkpoint_steps", "one step, or best", checkpoint_step),
+            Flag("checkpoint_steps", "a step, best, or -1 for the latest", checkpoint_step),
         ],
     ),
     "export": (
         "Write a folder that Transformers loads, and print its path.",
         [
             Flag("export_dir", "the folder to write"),
-            Flag("checkpoint_step", "a step, or best; by default the latest", checkpoint_step),
+            Flag("checkpoint_step", "a step, best, or -1 for the latest", checkpoint_step),
             *_DECODING,
         ],
     ),
@@ -194,7 +198,7 @@ def make_parser() -> argparse.ArgumentParser:
     report.add_report_command(commands)
     add_command("tasks", "List the registered Tasks and Mixtures.")
     demo = add_command("demo", "Teach t5-small to normalize dates, in a minute or two.")
-    _add_flags(demo, "Model", [Flag("model_dir", "where to keep the run, by default nowhere")])
+    _add_flags(demo, "Model", [Flag("model_dir", "where to keep the run, by default nowhere"), _SEED])
     return parser
 
 

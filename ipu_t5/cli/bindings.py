@@ -16,7 +16,7 @@ from ipu_t5.configuration.files import gin_errors, parse_gin
 from ipu_t5.configuration.idle import refuse_idle_macros_and_scopes, refuse_placeholders
 from ipu_t5.configuration.record import parse_record
 from ipu_t5.errors import UserError
-from ipu_t5.evaluation.texts import read_texts
+from ipu_t5.evaluation.texts import Inputs
 from ipu_t5.processes import under_torchrun
 from ipu_t5.settings import local_path
 
@@ -41,10 +41,12 @@ def bind_users_settings(arguments: argparse.Namespace) -> None:
     if files:
         _bind_files(arguments.command, files, flags)
     if options := {key.partition(".")[2]: flags.pop(key) for key in list(flags) if key.startswith("read_texts.")}:
-        file, inputs = (flags.get(key) or bound(key) for key in ("Model.predict.input_file", "Model.predict.inputs"))
-        flags.update(
-            {"Model.predict.input_file": file and read_texts(file, inputs, **options), "Model.predict.inputs": None}
-        )
+        file = flags.get("Model.predict.input_file") or bound("Model.predict.input_file")
+        flags["Model.predict.input_file"] = file and Inputs.of(file, **options)
+    for name, kind in (("lora", "LoRA"), ("validation", "Validation")):
+        # A flag comes after a gin file that turned the feature off.
+        if any(key.startswith(f"{kind}.") for key in flags) and _unevaluated(f"Model.{name}") is None:
+            gin.parse_config(f"Model.{name} = @{kind}()")
     for key, value in flags.items():
         gin.bind_parameter(key, None if key.endswith(".checkpoint_steps") and value == "follow" else value)
 
@@ -58,7 +60,8 @@ def bind_saved_settings_underneath(arguments: argparse.Namespace) -> None:
     if model_dir is None:
         raise UserError("Say where the run is, with --model_dir or by binding Model.model_dir.")
     takes_task = command in ("check", "eval") or (command == "score" and bound("Model.score.inputs") is None)
-    parse_record(run_folder(model_dir), for_training=command in TRAINING_COMMANDS, for_tasks=takes_task)
+    if takes_task or command in TRAINING_COMMANDS:
+        parse_record(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
     bind_users_settings(arguments)
     refuse_idle_macros_and_scopes(arguments.gin_file, arguments.gin_param)
     if takes_task or command in ("train", "finetune"):

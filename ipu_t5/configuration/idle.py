@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import gin
 
@@ -33,12 +33,12 @@ def refuse_idle_macros_and_scopes(files: Sequence[str], bindings: Sequence[str])
                 raise UserError(f"Nothing runs in the scope {scope!r}. Write {selector}.{argument} without it.")
 
 
-def refuse_idle_training_settings(bindings: Sequence[str], optimizer: Any) -> None:
+def refuse_idle_training_settings(bindings: Sequence[str], optimizer: Callable[[], Any]) -> None:
     """Settings of an optimizer or a schedule that the model doesn't use."""
     optimizers = {kind.__name__ for kind in OPTIMIZERS.values()}
     for _, selector, argument in _bound_names("\n".join(bindings)):
         name = selector.rpartition(".")[2]
-        if argument and name in optimizers - {type(optimizer).__name__}:
+        if argument and name in optimizers and name != type(optimizer()).__name__:
             raise UserError(f"{name}.{argument} is set, but {name} isn't in use. Add Model.optimizer = @{name}().")
         if argument and inspect.isclass(getattr(schedules, name, None)) and name not in _referenced():
             raise UserError(

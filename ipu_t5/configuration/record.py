@@ -16,22 +16,22 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import gin
 
 from ipu_t5.checkpoints.locate import hub_name
-from ipu_t5.checkpoints.mesh.bindings import read_text
+from ipu_t5.checkpoints.mesh.bindings import CONFIG_FILE, OURS_BESIDE_MESH, read_text
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
+from ipu_t5.checkpoints.run import RunFolder
 from ipu_t5.configuration.files import gin_errors, is_ours
 from ipu_t5.configuration.registry import SETTINGS_CLASSES
 from ipu_t5.configuration.trust import refuse_code
-from ipu_t5.estimators.ipu import IPUConfig
 from ipu_t5.metrics import metric_name
 from ipu_t5.network.architecture import Architecture
+from ipu_t5.training.run_settings import RunSettings, arguments_of
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
-FILE_NAME = "operative_config.gin"
-NAME_BESIDE_MESH = "ipu_t5_operative_config.gin"
 _HEADER = "# To repeat this run: ipu-t5"
 _PLACEHOLDER = "%gin.REQUIRED"
+_HELD_BY_CHECKPOINTS = ("Model.vocabulary = ", "Model.model_spec = ", "Model.train.init_checkpoint = ")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,21 @@ class WriteRecord:
     """Writes the record once training is sure to start."""
 
     folder: Path
-    settings: Mapping[str, Any]
+    settings: RunSettings
+    vocabulary: Any
     tasks: TaskSet
     origin: Mapping[str, Any]
     method: str
+
+    def arguments(self) -> dict[str, Any]:
+        """`Model`'s. LoRA and validation are left out when off, so that binding one of their settings turns them on."""
+        spec, settings = self.origin.get("model_spec"), self.settings.by_name()
+        return {
+            "model_dir": self.folder,
+            "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
+            "vocabulary": self.vocabulary or self.origin.get("vocabulary"),
+            **{name: value for name, value in settings.items() if value or name not in ("lora", "validation")},
+        }
 
     def write(self, last_step: int) -> None:
         task = describe_task(self.tasks.provider, self.tasks.was_named)
@@ -64,7 +75,7 @@ class WriteRecord:
         else:
             arguments.update(init_checkpoint=initial, steps=last_step)
             arguments.update({"first_step": first_step} if first_step else {})
-        write_record(self.folder, method, self.settings, arguments)
+        write_record(self.folder, method, self.arguments(), arguments)
 
 
 def is_record(path: Path) -> bool:
@@ -73,7 +84,7 @@ def is_record(path: Path) -> bool:
 
 def record_path(folder: Path) -> Path:
     """Mesh's file of the same name describes Mesh's checkpoints, and is never replaced."""
-    usual, other = folder / FILE_NAME, folder / NAME_BESIDE_MESH
+    usual, other = folder / CONFIG_FILE, folder / OURS_BESIDE_MESH
     is_meshs = usual.is_file() and re.search(rb"^import mesh_tensorflow|Unitransformer\.", usual.read_bytes(), re.M)
     return other if other.exists() or (not is_record(usual) and (is_meshs or mesh_checkpoints(folder))) else usual
 
@@ -86,7 +97,7 @@ def write_record(folder: Path, method: str, settings: Mapping[str, Any], argumen
     header = f"{_HEADER} {method} --gin_file {path.name} --model_dir <a new folder>"
     sections = ["\n".join(lines) for lines in ([header], list(_users_own_statements()), *writer.sections) if lines]
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".incomplete-{FILE_NAME}"
+    partial = folder / f".incomplete-{CONFIG_FILE}"
     partial.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     partial.replace(path)
 
@@ -105,31 +116,29 @@ def describe_task(provider: Any, by_name: bool = False) -> Any:
     return Call("add_task", {"name": provider.name, **arguments, "metrics": metrics})
 
 
-def parse_record(folder: Path, for_training: bool, for_tasks: bool) -> None:
-    """Binds a run's saved settings. Parse the user's own afterwards, so that they win.
+def parse_record(folder: Path, for_training: bool) -> None:
+    """Binds what a run's record holds. Parse the user's own bindings afterwards, so that they win.
 
-    Inference takes nothing that would tie it to the machine or the code that did the training: just the lengths
-    and the seed, and `for_tasks`, whatever defines the Task.
+    Inference takes only what defines the Task. `Model` reads the rest of what it needs from the checkpoint.
     """
     path = record_path(folder)
     if not path.is_file():
         return
+    # Checkpoints hold their weights and vocabulary, so the files that those came from may have gone or changed.
+    held = _HELD_BY_CHECKPOINTS if RunFolder(folder).checkpoints() else ()
     lines = read_text(path).split("\n")
-    # Checkpoints hold their vocabulary, so the file that it came from may have gone.
-    lines = ["" if line.startswith("Model.vocabulary = ") and _PLACEHOLDER not in line else line for line in lines]
+    lines = ["" if line.startswith(held) and _PLACEHOLDER not in line else line for line in lines]
     if not for_training:
-        lines = [line if _serves_inference(line, for_tasks) else "" for line in lines]
+        lines = [line if _defines_the_task(line) else "" for line in lines]
     refuse_code("\n".join(lines), path)
     with gin_errors(str(path)):
         gin.parse_config("\n".join(lines))
 
 
-def _serves_inference(line: str, for_tasks: bool) -> bool:
+def _defines_the_task(line: str) -> bool:
     name = line.partition(" = ")[0].rpartition("/")[2]
-    if name in ("Model.sequence_length", "Model.seed"):
-        return True
     is_setting = name.partition(".")[0] in ("Model", Architecture.__name__, *(cls.__name__ for cls in SETTINGS_CLASSES))
-    return for_tasks and (not is_setting or name.endswith(".mixture_or_task_name"))
+    return not is_setting or name.endswith(".mixture_or_task_name")
 
 
 class _Writer:
@@ -155,10 +164,8 @@ class _Writer:
             value = describe_task(value)
         if isinstance(value, type) and value in SETTINGS_CLASSES:
             value = value()
-        if isinstance(value, IPUConfig):  # Derived fields stay open, so that a resumed run can change its split.
-            value = Call("IPUConfig", value.as_given())
         if type(value) in (*SETTINGS_CLASSES, Architecture):
-            value = Call(type(value).__name__, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+            value = Call(type(value).__name__, arguments_of(value))
         if isinstance(value, Call):
             return self._reference(value)
         if isinstance(value, os.PathLike):

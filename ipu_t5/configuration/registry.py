@@ -64,7 +64,7 @@ def configurable_method(method: Method) -> Method:
     @functools.wraps(method)
     def with_bindings(self: Any, *arguments: Any, **keywords: Any) -> Any:
         given = signature.bind_partial(self, *arguments, **keywords).arguments
-        with _in_force(self._gin_bindings):
+        with in_force(self._arguments.bindings):
             unresolved = gin.get_bindings(f"{MODULE}.Model.{name}", resolve_references=False)
             # Copying is how gin evaluates macros and references.
             with gin_errors(f"the arguments of {name}"):
@@ -80,14 +80,30 @@ def configurable_method(method: Method) -> Method:
     return cast(Method, with_bindings)
 
 
-def default_estimator() -> Estimator:
-    """Binding an IPU's settings asks for an IPU, which must never fall back to another device in silence."""
+def default_estimator(saved: Estimator | None = None) -> Estimator:
+    """The estimator for a model that was given none, and that resumes a run which `saved` this one.
+
+    Binding an IPU's settings asks for an IPU, which must never fall back to another device in silence.
+    """
+    if isinstance(saved, IPUEstimator):
+        return saved
     if gin.get_bindings(IPUEstimator) or gin.get_bindings(IPUConfig):
         return IPUEstimator()
     own = gin.get_bindings(DistributedEstimator)
-    if own or under_torchrun():
-        return DistributedEstimator.like(TorchEstimator(), **own)  # A gin file for one process keeps its meaning.
-    return best_estimator()
+    if own or under_torchrun():  # Settings for one process keep their meaning.
+        return DistributedEstimator.like(saved if isinstance(saved, TorchEstimator) else TorchEstimator(), **own)
+    return saved or best_estimator()
+
+
+def bound_arguments(function: Any) -> set[str]:
+    """The arguments of a user's configurable that gin binds, in any scope."""
+    own = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    return {
+        argument
+        for (_, selector), arguments in gin.config._CONFIG.items()
+        if inspect.unwrap(gin.config._REGISTRY[selector].wrapped) is own
+        for argument in arguments
+    }
 
 
 def current_bindings() -> dict[Any, Any]:
@@ -96,7 +112,8 @@ def current_bindings() -> dict[Any, Any]:
 
 
 @contextlib.contextmanager
-def _in_force(bindings: dict[Any, Any]) -> Iterator[None]:
+def in_force(bindings: dict[Any, Any]) -> Iterator[None]:
+    """Puts a copy from `current_bindings` in place of gin's state."""
     with _SWAP_LOCK:
         others, gin.config._CONFIG = gin.config._CONFIG, bindings
         try:

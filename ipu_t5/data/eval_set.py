@@ -3,45 +3,72 @@
 from __future__ import annotations
 
 import collections
-import copy
 import functools
+import itertools
 import random
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ipu_t5.data.backend import seqio
-from ipu_t5.data.task_set import TEXT_FEATURES, empty_split_error, read_task, reading_errors, to_example
+from ipu_t5.data.lengths import ENDLESS_ROWS, is_finite, longest_texts, takes_lengths
+from ipu_t5.data.task_set import (
+    TEXT_FEATURES,
+    UNCUT,
+    cut_pairs,
+    empty_split_error,
+    is_benchmark,
+    read_task,
+    reading_errors,
+    to_example,
+)
 from ipu_t5.data.task_texts import TaskTexts
+from ipu_t5.data.text_task import UserSource, with_pairs
 from ipu_t5.errors import UserError
+from ipu_t5.settings import Lengths
 from ipu_t5.vocabulary import Vocabulary
 
 _MOST_LABELS = 100
 _SEED = 42  # seqio's Evaluator's, so that a noised Task gives the same examples here as there.
 
 
+class FirstRows(int):
+    """A limit that takes a split's first rows, as the T5 library's does, and not a sample."""
+
+
 class EvalSet:
+    """A split's examples, or with a `limit` a sample of them, which is the same every time.
+
+    Attributes:
+        lengths: The `sequence_length`, or without one, numbers that hold every example.
+        is_sample: Whether the limit left any example out.
+    """
+
     def __init__(
-        self, task: Any, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], limit: int | None = None
+        self,
+        task: Any,
+        split: str,
+        vocabulary: Vocabulary,
+        sequence_length: Mapping[str, int] | None,
+        limit: int | None = None,
     ):
         self.name: str = task.name
-        self._task, self._vocabulary, self._lengths = task, vocabulary, lengths
+        self.is_benchmark, self.is_sample = is_benchmark(task), False
+        self._task, self._vocabulary = task, vocabulary
+        subject = f"the {split!r} split of {task.name!r}"
+        if sequence_length is None and (self.is_benchmark or takes_lengths(task)):
+            sequence_length = Lengths().holding(longest_texts(task, split).lengths, subject)._asdict()
         with reading_errors(task.name, split):
-            dataset = read_task(task, split, lengths, shuffle=False, seed=_SEED, num_epochs=1)
-            self._features = list((dataset if limit is None else dataset.take(limit)).as_numpy_iterator())
+            read = self._from_pairs if isinstance(task.source, UserSource) else self._through_seqio
+            self._features = read(split, sequence_length or UNCUT, limit)
         if not self._features:
             raise empty_split_error(task.name, split)
         self.examples = [to_example(features) for features in self._features]
+        longest = Lengths(*(max(len(getattr(each, side)) for each in self.examples) for side in Lengths._fields))
+        self._lengths = sequence_length or Lengths().holding(longest, subject)._asdict()
+        self.lengths = Lengths.of(self._lengths)
         # seqio lists its wrappers of the plain functions last.
         self._metric_objects = task.metric_objs[: len(task.metric_objs) - len(task.metric_fns)]
-
-    def sample(self, count: int) -> EvalSet:
-        """At most `count` of the examples, in their order. It is the same choice every time."""
-        chosen = sorted(random.Random(_SEED).sample(range(len(self.examples)), min(count, len(self.examples))))
-        part = copy.copy(self)
-        part._features, part.examples = [self._features[i] for i in chosen], [self.examples[i] for i in chosen]
-        vars(part).pop("targets", None)
-        return part
 
     @property
     def has_metrics(self) -> bool:
@@ -61,8 +88,8 @@ class EvalSet:
     def has_original_text(self) -> bool:
         return all(isinstance(self._features[0].get(f"{name}_pretokenized"), bytes) for name in TEXT_FEATURES)
 
-    def label_words(self, given: bool | Sequence[str]) -> list[str]:
-        """A classification Task's possible targets: those `given`, those that it declares, or those it trains on."""
+    def label_words(self, given: bool | Sequence[str], of_model: Sequence[str] = ()) -> list[str]:
+        """A classification Task's possible targets: those `given`, declared or trained on, or else the model's."""
         if not isinstance(given, bool):
             targets = {str(target).strip() for target in self.texts("targets")} - {"<unk>"}
             if targets and targets.isdisjoint(given):
@@ -72,6 +99,8 @@ class EvalSet:
             return list(given)
         if declared := getattr(self._task.source, "label_words", None):
             return list(declared)
+        if of_model and "train" not in self._task.splits:
+            return list(of_model)
         counts: collections.Counter[str] = collections.Counter()
         for _, target in TaskTexts(self._task, "train", self._lengths) if "train" in self._task.splits else ():
             counts[target.strip()] += 1
@@ -118,6 +147,31 @@ class EvalSet:
             merged[name] = value.item() if getattr(value, "shape", None) == () else value
         return merged
 
+    def _from_pairs(self, split: str, lengths: Mapping[str, int], limit: int | None) -> list[dict[str, Any]]:
+        """A user's rows are chosen by number, so that a sample of a large file costs no more than its size."""
+        whole, cut = self._task.source.pairs(split), cut_pairs(self._task, split, lengths)
+        self.is_sample = limit is not None and limit < len(whole)
+        chosen = _sample(len(whole), limit, random.Random(_SEED))
+        task = with_pairs(self._task, lambda _: [cut[index] for index in chosen])
+        dataset = read_task(task, split, lengths, shuffle=False, seed=_SEED, num_epochs=1)
+        features = list(dataset.as_numpy_iterator())
+        for each, index in zip(features, chosen) if cut is not whole else ():
+            each["inputs_pretokenized"] = whole[index][0].encode()
+        return features
+
+    def _through_seqio(self, split: str, lengths: Mapping[str, int], limit: int | None) -> list[dict[str, Any]]:
+        dataset = read_task(self._task, split, lengths, shuffle=False, seed=_SEED, num_epochs=1)
+        if limit is None or isinstance(limit, FirstRows):
+            features = list(dataset.take(-1 if limit is None else int(limit)).as_numpy_iterator())
+            self.is_sample = len(features) == limit
+            return features
+        # A corpus such as C4's would take longer to read than to evaluate on.
+        reads_all = is_finite(self._task, split) and not takes_lengths(self._task)
+        rows = dataset.take(-1 if reads_all else max(limit, ENDLESS_ROWS)).as_numpy_iterator()
+        sample, count = _reservoir(rows, limit)
+        self.is_sample = count > limit
+        return sample
+
     def _compute(self, metric: Any, outputs: Sequence[Any], aux_values: Any, scores: Sequence[float]) -> Any:
         model_output: Any = np.array(scores)
         if not _takes_scores(metric):
@@ -139,3 +193,22 @@ class EvalSet:
 
 def _takes_scores(metric: Any) -> bool:
     return metric.model_output_type == seqio.metrics.ModelOutputType.SCORE
+
+
+def _sample(count: int, limit: int | None, generator: random.Random) -> Sequence[int]:
+    """Rising row numbers. The first so many won't do: files are often sorted by label."""
+    if limit is None or isinstance(limit, FirstRows):
+        return range(count)[:limit]
+    return sorted(generator.sample(range(count), min(limit, count)))
+
+
+def _reservoir(rows: Iterator[Any], limit: int) -> tuple[list[Any], int]:
+    """A uniform sample in the rows' order, and the number of rows."""
+    generator, head = random.Random(_SEED), list(itertools.islice(rows, max(limit, ENDLESS_ROWS)))
+    kept, count = [(index, head[index]) for index in _sample(len(head), limit, generator)], len(head)
+    del head
+    for row in rows:
+        count += 1
+        if (place := generator.randrange(count)) < limit:
+            kept[place] = count - 1, row
+    return [row for _, row in sorted(kept, key=lambda item: item[0])], count

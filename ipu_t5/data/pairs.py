@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+import numpy as np
+
+from ipu_t5.data.shortening import shortened
 from ipu_t5.data.tables import Column, Options, Request, Row, Source, Store, is_on_disk, settled
 from ipu_t5.data.tables.order import carve, checked_size
+from ipu_t5.data.tables.store import RowsOnDisk, take
+from ipu_t5.data.tables.templates import Template
 from ipu_t5.settings import whole_number
+from ipu_t5.vocabulary import Vocabulary
 
 
 class UserSplits:
@@ -20,25 +26,57 @@ class UserSplits:
         seed: int = 0,
     ):
         self._sources = {str(split): settled(source) for split, source in sources.items()}
-        self._stores = {
-            split: Store(source, Request(columns, options), f"The {split!r} split of {task_name!r}")
-            for split, source in self._sources.items()
-        }
+        self.inputs = columns["inputs"]
+        self._template = None if self.inputs is None else Template(self.inputs, "inputs")
+        self._stores: dict[tuple[str, bool], Store] = {}  # By split, and by whether it has only the inputs' cells.
+        for split, source in self._sources.items():
+            name = f"The {split!r} split of {task_name!r}"
+            self._stores[split, False] = Store(source, Request(columns, options), name)
+            if self._template:
+                cells = {**columns, "inputs": self._template.cells_only()}
+                self._stores[split, True] = Store(source, Request(cells, options, quiet=True), name)
         self._size = checked_size(validation_size, self._sources)
         self._seed = whole_number("seed", seed, minimum=0)
         self.names = [*self._sources, *(["validation"] if self._size else [])]
         carving = {"validation_size": self._size, "seed": self._seed} if self._size else {}
         self._arguments = {**columns, **carving, **options.given()}
-        self._carved: tuple[Sequence[Row], tuple[Sequence[Row], Sequence[Row]]] | None = None
+        self._carved: dict[bool, tuple[Sequence[Row], tuple[Sequence[Row], Sequence[Row]]]] = {}
+        self._shortened: dict[str, tuple[Sequence[Row], Vocabulary, int, Sequence[Row]]] = {}
 
     def arguments(self) -> dict[str, Any] | None:
         return {"splits": self._sources, **self._arguments} if is_on_disk(self._sources) else None
 
     def pairs(self, split: str) -> Sequence[Row]:
+        return self._rows(split, cells_only=False)
+
+    def shortened_pairs(self, split: str, vocabulary: Vocabulary, length: int) -> Sequence[Row]:
+        """The pairs, with each input `shortened` to `length` if cutting off its end could lose more than it must."""
+        whole, template = self.pairs(split), self._template
+        if template is None or template.ends_in_its_field:
+            return whole
+        kept = self._shortened.get(split)
+        if kept and kept[0] is whole and kept[1:3] == (vocabulary, length):
+            return kept[3]
+
+        def take_shortened(positions: np.ndarray) -> list[Row]:
+            rows = take(whole, positions)
+            long = np.flatnonzero(np.array(vocabulary.lengths([inputs for inputs, _ in rows])) > length)
+            # Only a long row needs its cells, for which the source is read a second time.
+            with_cells = take(self._rows(split, cells_only=True), positions[long]) if len(long) else []
+            for index, (cells, targets) in zip(long, with_cells):
+                rows[index] = shortened(template.fill(template.split_cells(cells)), vocabulary, length), targets
+            return rows
+
+        found: Sequence[Row] = RowsOnDisk(len(whole), take_shortened)
+        found = found if isinstance(whole, RowsOnDisk) else list(found)
+        self._shortened[split] = whole, vocabulary, length, found
+        return found
+
+    def _rows(self, split: str, cells_only: bool) -> Sequence[Row]:
         if not self._size or split not in ("train", "validation"):
-            return self._stores[split].rows()
-        rows = self._stores["train"].rows()
-        if self._carved is None or self._carved[0] is not rows:
-            self._carved = rows, carve(rows, self._size, self._seed)
-        kept, held_out = self._carved[1]
+            return self._stores[split, cells_only].rows()
+        rows = self._stores["train", cells_only].rows()
+        if cells_only not in self._carved or self._carved[cells_only][0] is not rows:
+            self._carved[cells_only] = rows, carve(rows, self._size, self._seed)
+        kept, held_out = self._carved[cells_only][1]
         return kept if split == "train" else held_out

@@ -9,19 +9,20 @@ import functools
 import hashlib
 import inspect
 import re
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ipu_t5.batch import EOS_ID, PAD_ID, Example
 from ipu_t5.data.backend import quiet_seqio, seqio, tf
-from ipu_t5.data.text_task import CheckedSource
+from ipu_t5.data.text_task import CheckedSource, UserSource, with_pairs
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
 from ipu_t5.errors import UserError, did_you_mean
 from ipu_t5.messages import log
 from ipu_t5.vocabulary import Vocabulary
 
 TEXT_FEATURES = ("inputs", "targets")
+UNCUT = dict.fromkeys(TEXT_FEATURES, 2**31 - 1)  # Lengths that no text reaches.
 
 
 def registered_names() -> list[str]:
@@ -112,6 +113,9 @@ class TaskSet:
 
 def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any) -> Any:
     """`task.get_dataset`, from the offline cache if the Task has one."""
+    if isinstance(task.source, UserSource):
+        pairs = cut_pairs(task, split, lengths)
+        task = with_pairs(task, lambda _: pairs)
     with quiet_seqio():
         cached = task.requires_caching or (task.supports_caching and bool(task.cache_dir))
         # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
@@ -121,6 +125,14 @@ def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any)
     no_prefetch = tf.data.Options()
     no_prefetch.experimental_optimization.inject_prefetch = False
     return dataset.with_options(no_prefetch)
+
+
+def cut_pairs(task: Any, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
+    """The `pairs` of a Task's source, in which a templated input that is too long has been shortened by its fields."""
+    if not isinstance(task.source, UserSource) or lengths["inputs"] == UNCUT["inputs"]:
+        return task.source.pairs(split)
+    vocabulary = from_seqio(task.output_features["inputs"].vocabulary)
+    return task.source.user_splits.shortened_pairs(split, vocabulary, lengths["inputs"])
 
 
 @contextlib.contextmanager

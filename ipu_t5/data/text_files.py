@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any, Iterable
@@ -41,14 +42,25 @@ def one_line(text: str) -> str:
     return _ANY_BREAK.sub(" ", text)
 
 
+def json_line(value: Any) -> str:
+    """JSON, with the Unicode line breaks escaped too, since some readers split at those."""
+    return _ANY_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
 def write_lines(path: Path, values: Iterable[Any], final_newline: bool = True) -> None:
-    """Writes `str(value)` for each, with inner line breaks as spaces, so that line n is always value n."""
-    lines = [one_line(str(value)) for value in values]
+    """Writes `str(value)` for each, with inner line breaks as spaces, so that line n is always value n.
+
+    If that changes any, `<path>.jsonl` has them all as they were.
+    """
+    texts = list(map(str, values))
+    lines, exact = list(map(one_line, texts)), Path(f"{path}.jsonl")
     text = "".join(f"{line}\n" for line in lines)
     if not final_newline and lines and lines[-1]:  # An empty last line would vanish without its newline.
         text = text[:-1]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())
+    if lines != texts or exact.exists():  # An earlier one mustn't go stale.
+        exact.write_bytes("".join(f"{json_line(each)}\n" for each in texts).encode())
 
 
 def read_tab_separated(file: PathLike, fields: int | None = None) -> list[list[str]]:

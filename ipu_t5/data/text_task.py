@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
@@ -84,11 +85,18 @@ class UserSource(CheckedSource):
 
     def __init__(self, splits: UserSplits):
         super().__init__(splits.names, splits.pairs)
-        self._user_splits = splits
+        self.user_splits = splits
 
     def arguments(self) -> dict[str, Any] | None:
         """`add_task`'s arguments other than `name` and `metrics`, or None if a source is in memory."""
-        return self._user_splits.arguments()
+        return self.user_splits.arguments()
+
+
+def with_pairs(task: Any, read: ReadSplit) -> Any:
+    """A copy of a Task whose source has `pairs`, which reads these instead."""
+    changed = copy.copy(task)
+    changed._source = PairSource(task.splits, read)
+    return changed
 
 
 def register_text_task(

@@ -130,7 +130,11 @@ class Estimator(abc.ABC):
         return Team()
 
     def for_the_record(self) -> Estimator:
-        """The settings that a run keeps, and resumes with on the command line."""
+        """The settings that a run keeps, and resumes with."""
+        return self
+
+    def for_inference(self) -> Estimator:
+        """The settings that it predicts and scores with."""
         return self
 
     def default_optimizer(self) -> Optimizer:

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 
 def read_eval_sets(
-    tasks: TaskSet, vocabulary: Vocabulary, lengths: Mapping[str, int], limit: int | None = None, scored: bool = False
+    tasks: TaskSet,
+    vocabulary: Vocabulary,
+    sequence_length: Mapping[str, int] | None,
+    limit: int | None = None,
+    scored: bool = False,
 ) -> list[EvalSet]:
     """With `scored`, a Mixture's Tasks that have no metrics are left out, provided that some other has."""
     from ipu_t5.data.eval_set import EvalSet  # Loads seqio.
@@ -31,12 +35,13 @@ def read_eval_sets(
             if not task.metric_objs:
                 log.warning(f"Leaving out {task.name!r}, which has no metrics.")
         chosen = [task for task in chosen if task.metric_objs]
-    return [EvalSet(task, tasks.split, vocabulary, lengths, limit) for task in chosen]
+    return [EvalSet(task, tasks.split, vocabulary, sequence_length, limit) for task in chosen]
 
 
 def audit(model: LoadedModel, data: EvalSet, cap: int | None = None) -> None:
     if data.has_original_text:
-        model.audit(f"the examples of {data.name!r}", data.texts("inputs"), data.texts("targets"), cap)
+        texts = data.texts("inputs"), data.texts("targets")
+        model.with_lengths(data.lengths).audit(f"the examples of {data.name!r}", *texts, cap)
 
 
 def check_rank_labels(given: Any) -> None:
@@ -65,6 +70,7 @@ class Outcome(NamedTuple):
     texts: Sequence[str]  # As decoded.
     scores: Sequence[float]  # Of those outputs.
     predictions: Sequence[Any]  # Postprocessed.
+    folder: Path  # Where its files are.
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,15 @@ class Evaluation:
         # Whatever can refuse does so before the first Task is decoded.
         for data in eval_sets:
             audit(model, data, self.options.max_length)
-        words = [data.label_words(self.rank_labels) if self.rank_labels else () for data in eval_sets]
-        return [self._evaluate(model, *each) for each in zip(eval_sets, words)]
+        ranked = self.rank_labels
+        words = [data.label_words(ranked, model.config.labels) if ranked else () for data in eval_sets]
+        return [self._evaluate(model.with_lengths(data.lengths), data, own) for data, own in zip(eval_sets, words)]
+
+    def folder_for(self, task: str, sample_size: int | None) -> Path:
+        """A sample's files go into a folder of their own, if they would replace those of more examples."""
+        earlier = self.folder / f"{task}_targets"
+        is_smaller = sample_size and earlier.is_file() and len(earlier.read_bytes().splitlines()) > sample_size
+        return self.folder / f"sample_of_{sample_size}" if is_smaller else self.folder
 
     def _evaluate(self, model: LoadedModel, data: EvalSet, words: Sequence[str]) -> dict[str, Any]:
         files = {"inputs": data.texts("inputs"), "targets": data.targets}
@@ -98,17 +111,19 @@ class Evaluation:
         if data.needs_scores:
             scores = files[f"{model.step}_scores"] = model.score(data.examples)
         # Written first, so that a metric that raises doesn't cost the decoding.
-        self.team.once(lambda: self._write(data.name, files))
+        folder = self.team.once(lambda: self._write(data, files))
 
         metrics = data.metrics(outputs, predictions, scores)
         if not metrics:
-            log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {self.folder}.")
+            log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {folder}.")
         result = {"step": model.step, "task": data.name, **metrics}
         if listener := self.on_outcome:
-            outcome = Outcome(result, data, texts, [score for _, score in outputs], predictions)
+            outcome = Outcome(result, data, texts, [score for _, score in outputs], predictions, folder)
             self.team.once(lambda: listener(outcome), patient=True)
         return result
 
-    def _write(self, task: str, files: Mapping[str, Sequence[Any]]) -> None:
+    def _write(self, data: EvalSet, files: Mapping[str, Sequence[Any]]) -> Path:
+        folder = self.folder_for(data.name, len(data.examples) if data.is_sample else None)
         for suffix, values in files.items():
-            write_lines(self.folder / f"{task}_{suffix}", values, final_newline=False)
+            write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
+        return folder

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.run import Checkpoint, Step
 from ipu_t5.checkpoints.sources import Weights, step_of
 from ipu_t5.loading import Loader, TaskVocabulary
@@ -22,6 +23,7 @@ class Contents(NamedTuple):
     source: Weights
     state: dict[str, Any]
     attachments: Attachments
+    inference: InferenceConfig
     vocabulary: Vocabulary
     network: T5
 
@@ -32,9 +34,9 @@ class LiveReader:
     team: Team
     of_task: TaskVocabulary = lambda: None
 
-    def one(self, step: Step, exact: bool = False) -> Contents:
+    def one(self, step: Step) -> Contents:
         def choose() -> list[Weights]:
-            return [self.team.once(lambda: self.loader.select_one(step, exact))]
+            return [self.team.once(lambda: self.loader.select_one(step))]
 
         return next(self.each(choose(), choose))
 
@@ -58,10 +60,10 @@ class LiveReader:
         """Pruning renames the whole folder first. So an error with the folder still there is a real one."""
         saved = source if isinstance(source, Checkpoint) else None
         try:
-            # These two may rightly be missing, so they come before the weights, which show if the folder has gone.
+            # These may rightly be missing, so they come before the weights, which show if the folder has gone.
             state, attachments = (saved.state(), read_attachments(saved.folder)) if saved else ({}, {})
-            vocabulary = self.loader.vocabulary(source, self.of_task)
-            found.append(Contents(source, state, attachments, vocabulary, self.loader.network(source)))
+            config, vocabulary = InferenceConfig.of(source), self.loader.vocabulary(source, self.of_task)
+            found.append(Contents(source, state, attachments, config, vocabulary, self.loader.network(source)))
         except Exception:
             if not (saved and saved.is_gone()):
                 raise

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_t5.batch import EOS_ID, Example, ended
 from ipu_t5.checkpoints.attachments import Attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.data.shortening import shortened
+from ipu_t5.data.tables.templates import FilledText
 from ipu_t5.decoding import Decoding, Hypothesis, Prompt
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.inspection.audit import Audit, Auditor
@@ -28,18 +32,38 @@ class Prediction(NamedTuple):
 @dataclass(frozen=True)
 class LoadedModel:
     step: int
-    predictor: Predictor
+    make_predictor: Callable[[Lengths], Predictor]
     vocabulary: Vocabulary
-    lengths: Lengths
+    config: InferenceConfig
     auditor: Auditor
     attachments: Attachments = field(default_factory=dict)
 
+    @property
+    def lengths(self) -> Lengths:
+        return self.config.lengths
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return self.make_predictor(self.lengths)
+
+    def with_lengths(self, lengths: Lengths) -> LoadedModel:
+        """Only a device with fixed shapes needs another predictor for them."""
+        return self if lengths == self.lengths else replace(self, config=replace(self.config, lengths=lengths))
+
+    def holding(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> LoadedModel:
+        """This model, with lengths that cut none of the texts, unless the user gave it others."""
+        if self.config.sequence_length:
+            return self
+        longest = Lengths(*(max(self.vocabulary.lengths(side), default=0) for side in (inputs, targets)))
+        return self.with_lengths(self.lengths.holding(longest, subject))
+
     def predict(self, texts: Sequence[str], options: Decoding, seed: int) -> list[list[Prediction]]:
         """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
-        self.audit("the texts to predict from", texts)
+        model = self.holding("the texts to predict from", texts)
+        model.audit("the texts to predict from", texts)
         filled = [index for index, text in enumerate(texts) if text.strip()]
-        inputs = self._encode([texts[index] for index in filled], self.lengths.inputs)
-        found = dict(zip(filled, self.generate(inputs, options, seed)))
+        inputs = self._encode([texts[index] for index in filled], model.lengths.inputs)
+        found = dict(zip(filled, model.generate(inputs, options, seed)))
         blank = [Hypothesis([], 0.0)] * options.n_best
         return [
             [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in found.get(index, blank)]
@@ -66,6 +90,7 @@ class LoadedModel:
         return results
 
     def examples(self, inputs: Sequence[str], targets: Sequence[str]) -> list[Example]:
+        """Call it on a model that is `holding` the texts."""
         self.audit("the texts to score", inputs, targets)
         encoded_inputs = self._encode(inputs, self.lengths.inputs)
         encoded_targets = self._encode(targets, self.lengths.targets)
@@ -89,4 +114,10 @@ class LoadedModel:
         self.auditor.report(subject, Audit(self.vocabulary, lengths).add(inputs, targets))
 
     def _encode(self, texts: Sequence[str], length: int) -> list[np.ndarray]:
-        return [ended(self.vocabulary.encode(text), length) for text in texts]
+        return [ended(self._tokens(text, length), length) for text in texts]
+
+    def _tokens(self, text: str, length: int) -> list[int]:
+        tokens = self.vocabulary.encode(text)
+        if len(tokens) >= length and isinstance(text, FilledText) and not text.template.ends_in_its_field:
+            return self.vocabulary.encode(shortened(text, self.vocabulary, length))
+        return tokens

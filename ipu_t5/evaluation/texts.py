@@ -1,19 +1,125 @@
-"""The texts that `predict` and `score` take, and the files that they write."""
+"""The texts that `predict` and `score` take, in the template that the model was trained with."""
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
-from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence, Union
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
 
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.data.tables import Column, Options, Request, is_on_disk, read_rows, settled
-from ipu_t5.data.text_files import one_line, write_lines
+from ipu_t5.data.tables.sources import files_of, holds_plain_texts
+from ipu_t5.data.tables.templates import FilledText, Template, is_position
 from ipu_t5.errors import NotFoundError, UserError
-from ipu_t5.evaluation.loaded_model import Prediction
-from ipu_t5.settings import PathLike
+from ipu_t5.settings import UNSET, PathLike
 
 Texts = Union[PathLike, Iterable[Any]]
+
+
+class Inputs(NamedTuple):
+    """A source of texts with the reader's options, to be read once the model's template is known."""
+
+    source: Any
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, source: Texts | Inputs, **options: Any) -> Inputs:
+        """Refuses what isn't there, before any weights are loaded."""
+        if isinstance(source, Inputs):
+            return source
+        if isinstance(source, str) and not os.path.exists(source) and _is_prose(source):  # noqa: PTH110
+            raise NotFoundError(f"There is no file {source!r:.80}. To pass a text itself, put it in a list.")
+        if not isinstance(source, (os.PathLike, Iterable)):
+            raise UserError(f"Expected a file or a list of texts, not {source!r:.80}.")
+        if Options.from_keywords(**options).missing == "skip":
+            raise UserError("missing='skip' would put the outputs out of line with the rows. Use missing='empty'.")
+        found = settled(source, lists_name_files=False)
+        if is_on_disk(found):
+            files_of(found)
+        return cls(found, options)
+
+    def read(self, inputs: Column | None) -> list[str]:
+        """A text for each line or row, by this column or template."""
+        if inputs is None and isinstance(self.source, list) and not is_on_disk(self.source):
+            for index, text in enumerate(self.source):
+                if not isinstance(text, (str, Mapping)):
+                    raise UserError(f"Item {index} is {text!r:.80}, which isn't text. Pass only strings.")
+        template = None if inputs is None else Template(inputs, "inputs")
+        request = Request(
+            {"inputs": template.cells_only() if template else None}, Options(**self.options), keep_blank_rows=True
+        )
+        texts = [text for (text,) in read_rows(self.source, request, "The input")]
+        if template is None and isinstance(self.source, list) and len(self.source) == len(texts):
+            return [given if isinstance(given, FilledText) else text for given, text in zip(self.source, texts)]
+        if template is None or template.is_column:
+            return texts
+        rows = map(template.split_cells, texts)
+        return [template.fill(cells) if any(map(str.strip, cells)) else "" for cells in rows]
+
+    def for_model(self, config: InferenceConfig, inputs: Column | None = UNSET) -> list[str]:
+        """The texts in the form that the model was trained on, unless `inputs` is another template, or None."""
+        if inputs is None:
+            return self.read(None)
+        if inputs is not UNSET and not (given := Template(inputs, "inputs")).is_column:
+            is_in_memory = not is_on_disk(self.source)  # A text file may yet be a table, with that column's name.
+            if not (given.has_one_field and not is_position(given.fields[0]) and is_in_memory and self._are_plain()):
+                return self.read(inputs)
+            return [given.fill([text] * len(given.fields)) if text else "" for text in self.read(None)]
+        texts = self._read_as_in_training(config.templates) if inputs is UNSET else self.read(inputs)
+        templates = _Templates(config)
+        return [templates.applied(text, number) for number, text in enumerate(texts, start=1)]
+
+    def _read_as_in_training(self, templates: Sequence[Column | None]) -> list[str]:
+        """A table that has the template's columns fills it. A position may mean another column in another file."""
+        column = templates[0] if len(templates) == 1 else None
+        if column is None or self._are_plain():
+            return self.read(None)
+        template = Template(column, "inputs")
+        if template.has_one_field and is_position(template.fields[0]):
+            return self.read(None)
+        try:
+            return self.read(column)
+        except UserError as error:
+            with contextlib.suppress(UserError):
+                if not self._has_columns(column):
+                    return self.read(None)
+            raise error
+
+    def _has_columns(self, column: Column) -> bool:
+        request = Request({"inputs": column}, Options(**{**self.options, "missing": "empty"}), True, quiet=True)
+        with contextlib.suppress(UserError):
+            return next(read_rows(self.source, request, "The input"), None) is not None
+        return False
+
+    def _are_plain(self) -> bool:
+        return holds_plain_texts(self.source, Options(**self.options))
+
+
+class _Templates:
+    """A model's templates, for texts that came without one."""
+
+    def __init__(self, config: InferenceConfig):
+        own = [Template("{0}" if each is None else each, "inputs") for each in config.templates or [None]]
+        self._own = list({tuple(each.literals): each for each in own}.values())
+        known = [*self._own, *(Template(each, "inputs") for each in config.earlier_templates)]
+        self._with_words = [each for each in known if "".join(each.literals)]
+
+    def applied(self, text: str, number: int) -> str:
+        if isinstance(text, FilledText) or not text.strip():
+            return text
+        for template in self._with_words:
+            if fitted := template.fitted(text):
+                return fitted
+        if any(not "".join(template.literals) for template in self._own):  # It was trained on bare texts too.
+            return text
+        (template, *others) = self._own
+        if others or not template.has_one_field:
+            raise UserError(
+                f"This model was trained on inputs of the form {' or '.join(map(repr, self._own))}, and text {number} "
+                f"({text!r:.60}) isn't. Write it so, give rows with those columns, or choose with inputs: a template, "
+                "or '{0}' for the text as it is."
+            )
+        return template.fill([text] * len(template.fields))
 
 
 def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> list[str]:
@@ -24,30 +130,17 @@ def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> l
         inputs: A column's name, its position from 0, or a template. A plain text or line is "{0}".
         **options: As for `add_task`.
     """
-    if isinstance(source, str) and not os.path.exists(source) and _is_prose(source):  # noqa: PTH110
-        raise NotFoundError(f"There is no file {source!r:.80}. To pass a text itself, put it in a list.")
-    if not isinstance(source, (os.PathLike, Iterable)):
-        raise UserError(f"Expected a file or a list of texts, not {source!r:.80}.")
-    if options.get("missing") == "skip":
-        raise UserError("missing='skip' would put the outputs out of line with the rows. Use missing='empty'.")
-    request = Request({"inputs": inputs}, Options.from_keywords(**options), keep_blank_rows=True)
-    source = settled(source, lists_name_files=False)
-    if inputs is None and isinstance(source, list) and not is_on_disk(source):
-        for index, text in enumerate(source):
-            if not isinstance(text, (str, Mapping)):
-                raise UserError(f"Item {index} is {text!r:.80}, which isn't text. Pass only strings.")
-    return [text for (text,) in read_rows(source, request, "The input")]
+    return Inputs.of(source, **options).read(inputs)
 
 
 def _is_prose(text: str) -> bool:
     return len(text.split()) != 1 and "*" not in text
 
 
-def paired_texts(inputs: Texts, targets: Texts) -> tuple[list[str], list[str]]:
+def paired_texts(sources: list[str], candidates: list[str]) -> tuple[list[str], list[str]]:
     """With k times more targets than inputs, each input serves k targets in a row. A lone target serves all."""
-    sources, candidates = read_texts(inputs), read_texts(targets)
     if len(candidates) == 1:
-        candidates *= len(sources)
+        candidates = candidates * len(sources)
     if len(candidates) == len(sources):
         return sources, candidates
     if not sources or not candidates or len(candidates) % len(sources):
@@ -56,32 +149,3 @@ def paired_texts(inputs: Texts, targets: Texts) -> tuple[list[str], list[str]]:
             "Give one target, or the same number of targets for each input."
         )
     return [text for text in sources for _ in range(len(candidates) // len(sources))], candidates
-
-
-def shaped(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:
-    """One item for each input: a text or a `Prediction`, or a list of either."""
-    items = [[prediction if with_scores else prediction.text for prediction in best] for best in predictions]
-    return items if as_lists else [best[0] for best in items]
-
-
-def as_line(item: Any) -> str:
-    """One of `shaped`'s items, with tabs between its texts and scores."""
-    if isinstance(item, (list, tuple)):
-        return "\t".join(map(as_line, item))
-    return f"{item:g}" if isinstance(item, float) else one_line(str(item)).replace("\t", " ")
-
-
-def as_json(item: Any) -> str:
-    """The same as JSON, which keeps a text's tabs and line breaks."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(plain, value))
-        return value._asdict() if isinstance(value, Prediction) else value
-
-    return json.dumps(plain(item), ensure_ascii=False)
-
-
-def write_scores(prefix: Path, scores: Sequence[float], targets: Sequence[str], lengths: Iterable[int]) -> None:
-    for suffix, values in {"scores": map(as_line, scores), "targets": targets, "lengths": lengths}.items():
-        write_lines(Path(f"{prefix}.{suffix}"), values)

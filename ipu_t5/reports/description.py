@@ -18,7 +18,7 @@ from ipu_t5.estimators.interface import Estimator
 from ipu_t5.loading import Start
 from ipu_t5.reports.hyperparameters import Hyperparameters
 from ipu_t5.training.callbacks import TrainingRun
-from ipu_t5.training.changes import plain
+from ipu_t5.training.run_settings import plain
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
@@ -35,12 +35,12 @@ def describe_call(
     estimator = _with_precision(job.estimator, trainer.get("precision"))
     hyperparameters = Hyperparameters(
         learning_rate=None,  # This and the number of steps are read from the steps that were made.
-        seed=job.seed,
+        seed=job.settings.seed,
         distributed_type=_device_type(estimator, trainer),
         total_train_batch_size=job.rows.size,
-        optimizer=plain(job.optimizer),
+        optimizer=plain(job.settings.optimizer),
         lr_scheduler_type=_schedule_name(plain(schedule)),
-        lr_scheduler_warmup_steps=_warmup_steps(schedule, run.last_step),
+        lr_scheduler_warmup_steps=_warmup_steps(schedule, run.last_step - start.origin.get("first_step", 0)),
         training_precision=trainer.get("precision"),
         label_smoothing_factor=job.objective.label_smoothing,
         **(_ipu_sizes(job, estimator, start) if isinstance(estimator, IPUEstimator) else _sizes(job, trainer)),
@@ -102,7 +102,7 @@ def _sizes(job: TrainingJob, trainer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _ipu_sizes(job: TrainingJob, estimator: IPUEstimator, start: Start) -> dict[str, Any]:
-    plan, rows = estimator.plan(job.workload(start.network), job.optimizer), estimator.inference_batch_size
+    plan, rows = estimator.plan(job.workload(start.network), job.settings.optimizer), estimator.inference_batch_size
     return {
         "train_batch_size": plan.micro_batch_size,
         "gradient_accumulation_steps": plan.accumulation,

@@ -20,8 +20,8 @@ from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.reports.description import describe_call
 from ipu_t5.training.callbacks import Callback, TrainingRun
-from ipu_t5.training.changes import plain
 from ipu_t5.training.loop import Record
+from ipu_t5.training.run_settings import plain
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from ipu_t5.training.job import TrainingJob
 
 
-def recorded(job: TrainingJob, tasks: TaskSet, start: Start, schedule: Any) -> TrainingJob:
+def recorded(job: TrainingJob, tasks: TaskSet, start: Start) -> TrainingJob:
     """The job, with a recorder ahead of the user's callbacks, so that those find each step already on disk."""
-    details = {}
-    if validation := job.validation:
+    details, schedule = {}, job.settings.learning_rate_schedule
+    if validation := job.settings.validation:
         decoding = _decoding(validation.decoding(job.rows.lengths.targets), validation.rank_labels)
         if isinstance(job.objective, Lessons):
             decoding["decoding"]["classifier"] = "quick"
@@ -106,7 +106,8 @@ class EvalRecorder:
     max_examples: int | None = None
 
     def __call__(self, outcome: Outcome) -> None:
-        self.add(outcome.result, len(outcome.data.examples), {}, _review(outcome))
+        own = dataclasses.replace(self, summary_dir=outcome.folder)
+        own.add(outcome.result, len(outcome.data.examples), {}, _review(outcome))
 
     def add(
         self,

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Protocol, Sequence, Union
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence, Union
 
+from ipu_t5.batch import Batch
 from ipu_t5.checkpoints.run import RunFolder, write_errors
 from ipu_t5.checkpoints.standing import Standing
-from ipu_t5.data.grouping import Grouping
 from ipu_t5.deferred import defer
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Estimator, Trainer
@@ -19,23 +20,22 @@ from ipu_t5.inspection.training_text import audit_training_text
 from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
-from ipu_t5.optimizers import Optimizer
 from ipu_t5.processes import Team, torchrun_processes
 from ipu_t5.schedules import Schedule
 from ipu_t5.settings import Rows
 from ipu_t5.training.callbacks import Audience, Callback, TrainingRun
-from ipu_t5.training.changes import plain, report_changes
 from ipu_t5.training.claim import Claim
 from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Record, run_loop
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.progress import MixtureReport, Progress
 from ipu_t5.training.rescue import SKIPPED, Rescue
+from ipu_t5.training.run_settings import RunSettings, plain
 from ipu_t5.training.saving import Saver, saved_trainer_state
 from ipu_t5.training.scorers import OpenScorers, Scorer, task_scorers
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.validator import OWED, Referee, Validator
-from ipu_t5.training.workload import T5Workload, VariableFilter
+from ipu_t5.training.workload import T5Workload
 
 if TYPE_CHECKING:
     from ipu_t5.data.grouped_stream import GroupedStream
@@ -46,36 +46,35 @@ Stream = Union["TrainingStream", "GroupedStream"]
 
 
 class SettingsRecord(Protocol):
-    settings: Mapping[str, Any]
+    """The settings as the run keeps them, and with `model_dir` and the starting weights, as callbacks see them."""
+
+    settings: RunSettings
+
+    def arguments(self) -> Mapping[str, Any]: ...
 
     def write(self, last_step: int) -> None: ...
 
 
 @dataclass(frozen=True)
 class TrainingJob:
+    """Its `objective` is the settings', unless a recipe has made its own."""
+
     run: RunFolder
-    estimator: Estimator
+    settings: RunSettings
     rows: Rows
     objective: Objective
-    optimizer: Optimizer
     schedule: Schedule
-    variable_filter: VariableFilter
-    save_every: int
-    keep: int | None
-    seed: int
     auditor: Auditor
-    grouping: Grouping = False
+    claim: Claim
     callbacks: Sequence[Callback] = ()
-    validation: Validation | None = None
     open_scorers: OpenScorers = task_scorers
-    claim: Claim = field(default_factory=Claim)
+
+    @property
+    def estimator(self) -> Estimator:
+        return self.settings.estimator
 
     def workload(self, network: T5) -> T5Workload:
-        return T5Workload(network, self.objective, self.rows, self.variable_filter)
-
-    def claimed(self) -> ContextManager[None]:
-        """Locks the run and sets aside a damaged newest checkpoint. Choose the `Start`, and train, inside this."""
-        return self.claim.held(self.run, self.estimator.team())
+        return T5Workload(network, self.objective, self.rows, self.settings.variable_filter)
 
     def train(self, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord) -> list[Record]:
         """Of several processes, the first reads the data and sends each batch to the others."""
@@ -86,41 +85,44 @@ class TrainingJob:
         trainer_state = saved_trainer_state(start.resumed, start.network) if start.resumed else start.inherited
         with closing(self._stream(tasks, start)) as stream:
             team.once(lambda: self._open(stream, tasks, start))
-            with closing(self.estimator.trainer(workload, self.optimizer, self.seed, trainer_state)) as trainer:
+            optimizer, seed = self.settings.optimizer, self.settings.seed
+            with closing(self.estimator.trainer(workload, optimizer, seed, trainer_state)) as trainer:
                 return self._run(trainer, stream, tasks, start, last_step, record)
 
     def _run(
         self, trainer: Trainer, stream: Stream, tasks: TaskSet, start: Start, last_step: int, record: SettingsRecord
     ) -> list[Record]:
         """Everything that can refuse comes before the first write to disk, which is `record`'s."""
-        team, lengths, saved = self.estimator.team(), self.rows.lengths, start.resumed.state() if start.resumed else {}
-        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.settings))
+        team, saved = self.estimator.team(), start.resumed.state() if start.resumed else {}
+        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.arguments()))
         audience, interrupts = Audience(run, self.callbacks, team), Interrupts(team)
-        referee = Referee(Standing.of(saved), saved.get(OWED) if self.validation else None)
-        predictor = self.estimator.predictor(start.network, lengths)
-        model = LoadedModel(start.step, predictor, start.vocabulary, lengths, self.auditor)
+        referee = Referee(Standing.of(saved), saved.get(OWED) if self.settings.validation else None)
+        make_predictor = functools.lru_cache(None)(functools.partial(self.estimator.predictor, start.network))
+        model = LoadedModel(start.step, make_predictor, start.vocabulary, start.inference, self.auditor)
+        predictor = model.predictor
         validators = []
-        if settings := self.validation:
+        if settings := self.settings.validation:
             scorers = self._scorers(settings, tasks, start, model)
             referee.aim(settings, scorers)
-            every = settings.every or self.save_every
+            every = settings.every or self.settings.save_checkpoints_steps
             validators.append(Validator(settings, every, scorers, model, referee, team, run, audience, interrupts))
-        if verdict := referee.verdict(self.validation.patience if self.validation else None):
+        if verdict := referee.verdict(self.settings.validation.patience if self.settings.validation else None):
             log.warning(
                 f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
                 "To go on, raise Validation's patience."
             )
             return []
         run.best_step = referee.standing.best_step if referee.standing else None
-        report_changes(saved.get("settings", {}), run.settings)
+        record.settings.report_changes(saved.get("settings", {}))
         team.once(lambda: self._begin(record, last_step))
 
-        saver = Saver(
-            self.run, self.save_every, self.keep, start, trainer, stream, lengths.targets, team, run, audience, referee
-        )
+        saver = Saver(self.run, record.settings, start, trainer, stream, team, run, audience, referee)
         rescue = Rescue(saver, predictor)
         hooks = [Progress(), audience, *validators, saver, rescue, MixtureReport(stream)]
-        batches = (self.objective.prepare(team.once(stream.__next__), predictor) for _ in itertools.count())
+        drawn = (team.once(stream.__next__) for _ in itertools.count())
+        if start.origin.get("lengths_are_of_a_sample"):
+            drawn = (self._unless_cut(batch, audience) for batch in drawn)
+        batches = (self.objective.prepare(batch, predictor) for batch in drawn)
 
         def should_stop() -> str | None:
             if reason := interrupts.reason_to_stop():
@@ -137,6 +139,17 @@ class TrainingJob:
         interrupts.deliver()
         return history
 
+    def _unless_cut(self, batch: Batch, audience: Audience) -> Batch:
+        """A source that may be endless can't be measured in full. If a longer text comes, the run saves and stops."""
+        inputs, targets = self.rows.lengths
+        if any(len(each.inputs) >= inputs or len(each.targets) >= targets for each in batch.examples):
+            error = UserError(
+                f"A text is longer than the Task's first rows led training to expect, and doesn't fit {inputs:,} input "
+                f"and {targets:,} target tokens. Give a sequence_length, and run it again."
+            )
+            audience.fail(error, "the data")
+        return batch
+
     def _begin(self, record: SettingsRecord, last_step: int) -> None:
         with write_errors("the run's settings", self.run.path):
             self.claim.before_writing(self.run)
@@ -150,9 +163,10 @@ class TrainingJob:
             held_out = TaskSet(tasks.provider if settings.task is None else settings.task, settings.split)
         except UserError as error:
             raise UserError(
-                f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size."
+                f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size. "
+                "validation=None turns it off."
             ) from None
-        return self.open_scorers(held_out, settings, model, start, self.rows.feature_lengths)
+        return self.open_scorers(held_out, settings, model, start, self.settings.sequence_length)
 
     def _check_processes(self, team: Team, first_rate: float) -> None:
         if team.size == 1 and torchrun_processes() > 1:
@@ -161,16 +175,18 @@ class TrainingJob:
                 "model_dir of its own. To train one model together, use estimator=None or a DistributedEstimator."
             )
         # Otherwise their copies of a weight would differ, and nothing would show it.
-        team.agree("the seed", self.seed, "Give them one seed. Each draws its own dropout masks all the same.")
+        team.agree("the seed", self.settings.seed, "Give them one seed. Each draws its own dropout masks all the same.")
         team.agree("the learning rate", f"{first_rate:.6g}", "Give them one schedule.")
 
     def _stream(self, tasks: TaskSet, start: Start) -> Stream:
         from ipu_t5.data.grouped_stream import GroupedStream  # These load seqio.
         from ipu_t5.data.stream import TrainingStream
 
-        if self.grouping:
-            return GroupedStream(tasks, start.vocabulary, self.rows, self.seed, self.grouping)
-        return TrainingStream(tasks, start.vocabulary, self.rows, self.seed)
+        if self.settings.group_by_attribute:
+            return GroupedStream(
+                tasks, start.vocabulary, self.rows, self.settings.seed, self.settings.group_by_attribute
+            )
+        return TrainingStream(tasks, start.vocabulary, self.rows, self.settings.seed)
 
     def _open(self, stream: Stream, tasks: TaskSet, start: Start) -> None:
         tasks.check_files()

@@ -21,8 +21,8 @@ from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
-from ipu_t5.training.changes import plain
 from ipu_t5.training.loop import Hook, Record
+from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.validator import OWED, Referee
 
 if TYPE_CHECKING:
@@ -33,23 +33,17 @@ _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one chec
 
 @dataclass
 class Saver(Hook):
-    """Saves at the start of a new run, at each multiple of `every`, at each new best, and where the run ends."""
+    """Saves at the start of a new run, every `save_checkpoints_steps`, at each new best, and where the run ends."""
 
     folder: RunFolder
-    every: int
-    keep: int | None
+    settings: RunSettings
     start: Start
     trainer: Trainer
     stream: Stream
-    max_length: int
     team: Team
     run: TrainingRun
     audience: Audience
     referee: Referee
-
-    def __post_init__(self) -> None:
-        # A copy, which no callback can change. The folder may be moved.
-        self._settings = {name: plain(value) for name, value in self.run.settings.items() if name != "model_dir"}
 
     def on_start(self, step: int, last_step: int) -> None:
         self._last_milestone, self.saved_step = time.monotonic(), step
@@ -63,8 +57,8 @@ class Saver(Hook):
             self.amend(lambda state: {**{key: state[key] for key in state if key != OWED}, **self.referee.state()})
 
     def on_steps(self, records: Sequence[Record]) -> None:
-        step = records[-1]["step"]
-        if step == self.run.best_step or any(record["step"] % self.every == 0 for record in records):
+        step, every = records[-1]["step"], self.settings.save_checkpoints_steps
+        if step == self.run.best_step or any(record["step"] % every == 0 for record in records):
             self.save(step)
 
     def on_stop(self, step: int) -> None:
@@ -87,18 +81,19 @@ class Saver(Hook):
         check_finite(step, network.parameters(), trainer_state)
         milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {"origin": self.start.origin, "trainer": trainer_state.settings, "milestone": milestone}
-        state["settings"] = self._settings
+        state["settings"] = self.settings.to_json()
         state.update(self.referee.state())
         with self.folder.writing(step, state) as folder:
-            write_weights(folder, network, self.max_length)
+            write_weights(folder, network, self.start.inference.lengths.targets)
+            self.start.inference.write(folder)
             write_vocabulary(folder, self.start.vocabulary)
             write_attachments(folder, self.start.attachments)
             write_tensors(folder / OPTIMIZER_FILE, trainer_state.tensors)
             state["data"] = self.stream.save(folder)
         if milestone:
             self._last_milestone = time.monotonic()
-        if self.keep:
-            self.folder.prune(self.keep)
+        if keep := self.settings.keep_checkpoint_max:
+            self.folder.prune(keep)
 
 
 def check_finite(step: int, weights: Iterable[torch.Tensor], optimizer: TrainerState) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
 from ipu_t5.evaluation.evaluate import audit, decoded_texts, read_eval_sets
 from ipu_t5.evaluation.loaded_model import LoadedModel
@@ -23,20 +23,18 @@ class Scorer(NamedTuple):
 
 # Returns a scorer for each Task, by name. It runs in every process, once for each call to `train`, before anything is
 # written: this is the place to read the data, and to refuse it.
-OpenScorers = Callable[["TaskSet", Validation, LoadedModel, Start, Mapping[str, int]], Mapping[str, Scorer]]
-
-_MOST_TO_SAMPLE_FROM = 100_000  # A split such as C4's would take longer to read than to validate on.
+OpenScorers = Callable[["TaskSet", Validation, LoadedModel, Start, Optional[Mapping[str, int]]], Mapping[str, Scorer]]
 
 
 def task_scorers(
-    tasks: TaskSet, settings: Validation, model: LoadedModel, start: Start, lengths: Mapping[str, int]
+    tasks: TaskSet, settings: Validation, model: LoadedModel, start: Start, lengths: Mapping[str, int] | None
 ) -> Mapping[str, Scorer]:
     """The loss, and each Task's own metrics as `eval` computes them."""
-    cap, scorers = settings.max_examples, {}
-    for whole in read_eval_sets(tasks, model.vocabulary, lengths, cap and max(cap, _MOST_TO_SAMPLE_FROM)):
-        data = whole.sample(cap) if cap else whole  # The first so many won't do: files are often sorted by label.
+    scorers = {}
+    for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
         audit(model, data, settings.max_length)
-        words = data.label_words(settings.rank_labels) if settings.rank_labels and _wants(settings, data) else ()
+        ranks = settings.rank_labels and _wants(settings, data)
+        words = data.label_words(settings.rank_labels, model.config.labels) if ranks else ()
         scorers[data.name] = Scorer(functools.partial(_score, data, settings, words), _fingerprint(data))
     return scorers
 
@@ -51,10 +49,10 @@ def _wants(settings: Validation, data: EvalSet) -> bool:
 
 
 def _score(data: EvalSet, settings: Validation, words: Sequence[str], model: LoadedModel) -> dict[str, Any]:
+    options, model = settings.decoding(model.lengths.targets), model.with_lengths(data.lengths)
     scores = model.score(data.examples)
     result = {"loss": -sum(scores) / max(1, sum(example.loss_tokens for example in data.examples))}
     if not _wants(settings, data):
         return result
-    options = settings.decoding(model.lengths.targets)
     texts, outputs = decoded_texts(model, data, options, 0, words) if data.needs_predictions else ([], [])
     return {**result, **data.metrics(outputs, data.postprocess(texts), scores)}

@@ -11,9 +11,9 @@ from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.messages import log
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
-from ipu_t5.training.changes import plain
 from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import Hook, Record
+from ipu_t5.training.run_settings import plain
 from ipu_t5.training.scorers import Scorer
 from ipu_t5.training.validation import Validation, measures
 

@@ -189,7 +189,7 @@ def test_a_lone_cr_shifts_no_lines(save, capsys, end):
 def test_texts_to_predict_keep_their_place(save):
     assert read_texts(save("a.txt", 'text\n\n "a\tb \n\n')) == ["text", "", '"a\tb', ""]
     assert read_texts(save("a.txt", "a\n\nb"), "say: {0}") == ["say: a", "", "say: b"]
-    assert read_texts(save("a.csv", "id,body\n1,a\n,\n3,\n\n"), "say: {body}") == ["say: a", "", "say: "]
+    assert read_texts(save("a.csv", "id,body\n1,a\n,\n3,\n\n"), "say: {body}") == ["say: a", "", ""]
     assert read_texts(save("a.jsonl", '{"x": "a"}\n\n{"x": null}'), missing="empty") == ["a", "", ""]
     assert read_texts(["a.txt", "", " {0} "]) == ["a.txt", "", " {0} "]
     assert read_texts(pandas.DataFrame(RECORDS), "label") == ["007", "NA"]

@@ -35,7 +35,7 @@ def test_the_card_says_what_led_to_those_weights(make_model, task, tmp_path):
     first.train(task, 2)
     first.train(task, 4)
     (result,) = first.eval(task, max_length=3)
-    later = make_model(batch_size=2)
+    later = make_model(batch_size=2, validation=None)
     later.train(labelled_task(), 5)
 
     card = card_of(later.export(checkpoint_step=4))

@@ -12,6 +12,7 @@ from gin import config_parser
 from ipu_t5.errors import UserError, first_line
 
 CONFIG_FILE = "operative_config.gin"
+OURS_BESIDE_MESH = "ipu_t5_operative_config.gin"  # A run's own record, where Mesh's has the usual name.
 
 
 class Unbound:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from typing import Any, Callable, Iterator, Sequence
 
@@ -18,6 +19,7 @@ from ipu_t5.compat.tasks import vocabulary_of
 from ipu_t5.configuration.registry import default_estimator
 from ipu_t5.errors import UserError
 from ipu_t5.estimators import TorchEstimator
+from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.optimizers import Adafactor
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import as_predicate
@@ -99,6 +101,7 @@ class MeshConfig:
         given = {"estimator": estimator} if (estimator := self._micro_batching()) else {}
         return {
             **given,
+            "text_policy": text_policy(),
             "batch_size": self.get("run.batch_size", ("tokens_per_replica", 2048)),
             "sequence_length": self.lengths(),
             "pack": self.get("mesh_train_dataset_fn.pack", True),
@@ -137,7 +140,8 @@ class MeshConfig:
             if not isinstance(item, Reference) or item.name not in _SCHEDULES:
                 return live_gin.evaluated(item)
             arguments, scope = rules.SCHEDULE_ARGUMENTS[item.name].split(), item.selector.rpartition("/")[0]
-            return _SCHEDULES[item.name](**self._arguments(item.name, arguments, scope, self._schedule))
+            as_mesh = {"global_step": True} if item.name.startswith("linear_") else {}
+            return _SCHEDULES[item.name](**self._arguments(item.name, arguments, scope, self._schedule), **as_mesh)
 
         return map_leaves(convert, Reference("learning_rate_schedule_noam") if value is None else value)
 
@@ -159,6 +163,13 @@ class MeshConfig:
         if type(estimator) is not TorchEstimator or estimator.micro_batch_size:
             return None
         return dataclasses.replace(estimator, micro_batch_size=max(1, tokens // max(self.lengths().values())))
+
+
+def text_policy() -> TextPolicy:
+    """The T5 library never changes a vocabulary, so that takes a binding here."""
+    bound = gin.get_bindings("ipu_t5.Model", resolve_references=False).get("text_policy")
+    policy = copy.deepcopy(bound) or TextPolicy()  # Copying is how gin evaluates a reference.
+    return dataclasses.replace(policy, repair_vocabulary=bool(policy.repair_vocabulary))
 
 
 def _on_meshs_names(variable_filter: Any) -> Callable[[str], bool] | None:

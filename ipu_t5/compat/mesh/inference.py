@@ -12,13 +12,13 @@ from typing import Any, Iterable
 from ipu_t5 import settings
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index, run_folder
-from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps
+from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, Step, checked_step
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.summaries import report_metrics
 from ipu_t5.compat.mesh.training import refuse_another_architecture
 from ipu_t5.compat.released import Released, released_model
 from ipu_t5.compat.tasks import lengths_that_fit, open_tasks
-from ipu_t5.data.eval_set import EvalSet
+from ipu_t5.data.eval_set import EvalSet, FirstRows
 from ipu_t5.data.task_set import find_provider
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
@@ -46,7 +46,8 @@ class Inference:
         folder = self._output(summary_dir, f"{split}_eval", "summary_dir")
         checkpoints, tasks = self._select(steps), open_tasks(task, split)
         limit = self._config.get("mesh_eval_dataset_fn.num_eval_examples")
-        limit, model = None if limit == -1 else limit, None
+        limit = None if limit in (-1, None) else FirstRows(settings.whole_number("num_eval_examples", limit))
+        model = None
         for checkpoint in checkpoints:
             if model is None:
                 vocabulary = Loader(self._run, None, None, 0).vocabulary(checkpoint, tasks.own_vocabulary)
@@ -64,13 +65,14 @@ class Inference:
         inputs, model, options = _lines(input_file), self._model(vocabulary), self._decoding(**given)
         for checkpoint in self._select(steps):
             if checkpoint.step or steps not in ("all", None):
-                model.predict(inputs, output_file, checkpoint.step, **options)
+                model.predict(inputs, output_file, checkpoint.step, inputs=None, json_lines=False, **options)
 
     def score(
         self, inputs: Any, targets: Any, task: Any, split: str | None, scores_file: Any, steps: Any, vocabulary: Any
     ) -> tuple[list[float], list[str]]:
         step, model = self._one(steps, "Scoring"), self._model(vocabulary)
-        return model.score(_lines(inputs), _lines(targets), task, split or "validation", scores_file or None, step)
+        texts = _lines(inputs), _lines(targets)
+        return model.score(*texts, task, split or "validation", scores_file or None, step, template=None)
 
     def export(self, export_dir: Any, steps: Any, vocabulary: Any) -> str:
         step = self._one(steps, "Exporting")
@@ -89,7 +91,18 @@ class Inference:
         if not self._run.latest():
             refuse_shards_without_index(self._run.path)
             raise NotFoundError(f"{self._run.path} has no checkpoint. Check model_dir, or train first.")
-        return self._run.select(-1 if steps is None else steps)
+        if isinstance(steps, (list, tuple)):
+            return self._run.select([self._nearest(step) for step in steps])
+        return self._run.select(-1 if steps is None else steps if isinstance(steps, str) else self._nearest(steps))
+
+    def _nearest(self, step: Any) -> Step:
+        """As in the T5 library, a step that wasn't saved stands for the nearest that was."""
+        if isinstance(step := checked_step(step), str) or step == -1:
+            return step
+        distances = {checkpoint.step: abs(checkpoint.step - step) for checkpoint in self._run.checkpoints()}
+        if (nearest := min(distances, key=distances.__getitem__)) != step:
+            log.warning(f"{self._run.path} has no checkpoint at step {step}. Using the nearest, {nearest}.")
+        return nearest
 
     def _one(self, steps: CheckpointSteps, job: str) -> int:
         first, *others = self._select(-1 if steps is None else steps)

@@ -42,7 +42,7 @@ def select(table: Table, request: Request) -> Iterator[Row]:
     found: set[Column] = set()  # The nested fields that some row has.
     dead_ends: dict[Column, tuple[int, _DeadEnd]] = {}
     for number, cells in rows:
-        if not cells:
+        if not cells or (request.keep_blank_rows and all(_is_blank(cells[field.position]) for field in fields)):
             yield blank
             continue
         texts = []
@@ -139,9 +139,17 @@ def _follow(value: Any, path: tuple[str, ...]) -> Any:
     return value
 
 
+def _is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else _is_null(value)
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, _PRINTABLE) and value != value)  # NaN is how pandas says "missing".
+
+
 def _text(value: Any, label: Column, missing: str | None) -> str:
     """Its errors finish a sentence that the caller begins."""
-    if value is None or (isinstance(value, _PRINTABLE) and value != value):  # NaN is how pandas says "missing".
+    if _is_null(value):
         if missing in ("skip", "empty"):
             return ""
         raise UserError("has no value. Fill it in, or set missing='skip' or missing='empty'.")

@@ -12,7 +12,7 @@ from ipu_t5.data.tables import records
 from ipu_t5.data.tables.delimited import delimited_table, lines_table
 from ipu_t5.data.tables.files import File
 from ipu_t5.data.tables.json_files import json_table
-from ipu_t5.data.tables.options import FORMATS
+from ipu_t5.data.tables.options import FORMATS, Options
 from ipu_t5.data.tables.selection import select
 from ipu_t5.data.tables.table import NumberedCells, Request, Row, Table
 from ipu_t5.data.tables.workbooks import workbook_table
@@ -79,6 +79,15 @@ def read_rows(source: Any, request: Request, name: str) -> Iterator[Row]:
     """Streams the texts of a `settled` source. Errors use `name` for one that isn't a file."""
     for table in _tables(source, request, name):
         yield from select(table, request)
+
+
+def holds_plain_texts(source: Any, options: Options) -> bool:
+    """Whether a `settled` source is a list of texts, or files with one to a line, and so has no columns to name."""
+    if not is_on_disk(source):
+        return isinstance(source, list) and all(isinstance(item, str) for item in source)
+    request = Request({"inputs": None}, options, quiet=True)
+    are_lines = (_format(File(path, request), request) == "lines" for path in files_of(source))
+    return not isinstance(source, dict) and not options.pattern and all(are_lines)
 
 
 def _tables(source: Any, request: Request, name: str) -> Iterator[Table]:

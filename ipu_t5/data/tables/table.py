@@ -36,8 +36,10 @@ class Request:
     None asks for the obvious column: the only one for one role, and the usual pair for two.
     """
 
-    def __init__(self, columns: Mapping[str, Column | None], options: Options, keep_blank_rows: bool = False):
-        self.columns, self.options, self.keep_blank_rows = columns, options, keep_blank_rows
+    def __init__(
+        self, columns: Mapping[str, Column | None], options: Options, keep_blank_rows: bool = False, quiet: bool = False
+    ):
+        self.columns, self.options, self.keep_blank_rows, self._quiet = columns, options, keep_blank_rows, quiet
         self.templates = {role: Template(column, role) for role, column in columns.items() if column is not None}
         self.fields = [field for template in self.templates.values() for field in template.fields]
         self.names = [str(field) for field in self.fields if not is_position(field)]
@@ -46,7 +48,7 @@ class Request:
     def note(self, message: str) -> None:
         """Says what was assumed or left out. A glob may have the same to say of a thousand files."""
         self.notes.append(message)
-        if len(self.notes) <= _MOST_NOTES:
+        if len(self.notes) <= _MOST_NOTES and not self._quiet:
             log.warning(message + (" Further notes on this source aren't shown." * (len(self.notes) == _MOST_NOTES)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Union
+from typing import Sequence, Union
 
 from ipu_t5.errors import UserError
 from ipu_t5.settings import whole_number
@@ -12,10 +12,11 @@ Column = Union[int, str]
 
 # Other braces are text, so that a template can spell JSON with no escapes: {"city": "{city}"}.
 _FIELD = re.compile(r'\{([^{}"]+)\}')
+_BETWEEN_CELLS = "\x1f\0\x1f"
 
 
 class Template:
-    """`literals` are the texts before, between and after `fields`."""
+    """`literals` are the texts before, between and after `fields`. A lone name or position `is_column`."""
 
     def __init__(self, column: Column, role: str):
         if not isinstance(column, str):
@@ -25,6 +26,42 @@ class Template:
         parts = _FIELD.split(column) if isinstance(column, str) else []
         self.literals: list[str] = parts[::2] if len(parts) > 1 else ["", ""]
         self.fields: list[Column] = [*parts[1::2]] or [column]
+        self.is_column = len(parts) < 2
+        self._column = column
+
+    def __repr__(self) -> str:
+        return repr(self._column)
+
+    @property
+    def has_one_field(self) -> bool:
+        """Perhaps in several places."""
+        return len(set(self.fields)) == 1
+
+    @property
+    def ends_in_its_field(self) -> bool:
+        """Whether cutting the end off a text shortens its only field."""
+        return len(self.fields) == 1 and not self.literals[-1].strip()
+
+    def fill(self, cells: Sequence[str]) -> FilledText:
+        """Takes a cell for each of `fields`."""
+        text = FilledText("".join(literal + cell for literal, cell in zip(self.literals, [*cells, ""])))
+        text.template, text.cells = self, cells
+        return text
+
+    def cells_only(self) -> Column:
+        """A template with the same fields and none of the words, whose texts `split_cells` can take apart for sure."""
+        return self._column if self.is_column else _BETWEEN_CELLS.join(f"{{{field}}}" for field in self.fields)
+
+    def split_cells(self, text: str) -> list[str]:
+        return text.split(_BETWEEN_CELLS, len(self.fields) - 1)
+
+    def fitted(self, text: str) -> FilledText | None:
+        """The text with its cells, if it has this template's form. Outer spaces don't count."""
+        cells = self.match(text)
+        if cells is None and not self.is_column:
+            bare = Template(str(self._column).strip(), "inputs")
+            cells = bare.match(text.strip())
+        return None if cells is None else self.fill(cells)
 
     def format_string(self, slots: list[int]) -> str:
         """For `str.format`, which makes one pass, so that braces in a cell stay text."""
@@ -43,6 +80,13 @@ class Template:
                 return None
             cells.append(cell)
         return [*cells, rest]
+
+
+class FilledText(str):
+    """A text that was made from a template, and so needs no other."""
+
+    template: Template
+    cells: Sequence[str]
 
 
 def is_position(field: Column) -> bool:

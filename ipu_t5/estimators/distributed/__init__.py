@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 import torch
@@ -88,6 +88,9 @@ class DistributedEstimator(Estimator):
     def for_the_record(self) -> Estimator:
         """Without the layout, so that the run can go on with any number of processes."""
         return self._alone()
+
+    def for_inference(self) -> Estimator:
+        return replace(self, precision=self._alone().for_inference().precision)
 
     def describe(self) -> str:
         if world_size() == 1:

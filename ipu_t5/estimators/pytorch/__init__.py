@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
 from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement, find_device
@@ -19,8 +19,8 @@ class TorchEstimator(Estimator):
 
     Args:
         device: "cpu", "cuda" or "cuda:N". None means CUDA if there is a GPU.
-        precision: For matrix products; weights stay float32. "auto" means bfloat16 where that is native.
-            "int8" is for inference on a CPU.
+        precision: For matrix products; weights stay float32. "auto" means bfloat16 where that is native, except that
+            a CPU predicts and scores in float32. "int8" is for inference on a CPU.
         layout: "flat" spends nothing on padding. "rows" trains on the fixed shapes that an IPU needs.
         micro_batch_size: Rows in one forward and backward pass. None fits passes to `memory_gb`.
         memory_gb: About how much one pass may spend on activations. None means 1 on a CPU, and a third of a GPU.
@@ -45,6 +45,11 @@ class TorchEstimator(Estimator):
         if self.memory_gb is not None:
             real_number("memory_gb", self.memory_gb)
 
+    def for_inference(self) -> TorchEstimator:
+        """In bfloat16, an output would depend on the processor, and on the other texts in its batch."""
+        is_open = self.precision == "auto" and find_device(self.device).type == "cpu"
+        return replace(self, precision="float32") if is_open else self
+
     def describe(self) -> str:
         return str(self._placement())
 
@@ -56,7 +61,7 @@ class TorchEstimator(Estimator):
         return trainer
 
     def predictor(self, network: T5, lengths: Lengths) -> Predictor:
-        return TorchPredictor(network, self._placement())
+        return TorchPredictor(network, self.for_inference()._placement())
 
     def _placement(self, saved: TrainerState | None = None) -> Placement:
         return Placement.choose(self.device, self.precision, self.memory_gb, saved.settings if saved else {})

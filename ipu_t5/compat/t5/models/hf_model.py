@@ -20,6 +20,7 @@ from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
 from ipu_t5.checkpoints.sources import Weights, architecture_of
 from ipu_t5.compat import live_model
 from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.summaries import report_metrics
 from ipu_t5.compat.tasks import lengths_that_fit, open_tasks
 from ipu_t5.compat.torch_optimizers import FromFactory
@@ -130,6 +131,8 @@ class HfPyTorchModel:
             estimator=self._estimator,
             save_checkpoints_steps=save_steps,
             objective=Objective(z_loss=0),
+            pack=False,
+            text_policy=text_policy(),
         )
         initial = self._loaded.folder if self._loaded and not latest else None
         try:
@@ -190,7 +193,7 @@ class HfPyTorchModel:
         path = output_file and settings.writable_file(output_file)
         vocabulary = vocabulary["targets"] if isinstance(vocabulary, Mapping) else vocabulary
         model = self._reader(self._loaded, {"targets": settings.DEFAULT_LENGTH, **sequence_length}, vocabulary)
-        predictions = model.predict(texts, None, self.step, **_decoding(generate_kwargs))
+        predictions = model.predict(texts, None, self.step, inputs=None, **_decoding(generate_kwargs))
         for text, prediction in zip(texts, predictions):
             log.info(f"{text}\n  -> {prediction}")
         if path:

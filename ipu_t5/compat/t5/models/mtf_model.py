@@ -10,6 +10,7 @@ import gin
 from ipu_t5 import settings
 from ipu_t5.checkpoints.mesh.bindings import Binding
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
+from ipu_t5.checkpoints.origin import began_from
 from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
 from ipu_t5.compat.lacking import module_getattr
 from ipu_t5.compat.mesh import live_gin, training
@@ -19,7 +20,6 @@ from ipu_t5.compat.mesh.inference import Inference
 from ipu_t5.compat.released import is_in_cloud, note, released_model
 from ipu_t5.configuration.registry import default_estimator
 from ipu_t5.errors import UserError
-from ipu_t5.loading import Loader
 from ipu_t5.messages import log
 from ipu_t5.settings import BatchSize, Lengths, PathLike, SequenceLength
 
@@ -105,10 +105,13 @@ class MtfModel:
         split: str = "train",
     ) -> None:
         settings.whole_number("finetune_steps", finetune_steps, minimum=0)
-        loader, initial = Loader(RunFolder(self._own_folder()), None, None, 0), None
-        first_step = None
-        if not is_in_cloud(pretrained_model_dir):  # A resumed run's pretrained model may have moved on, or gone.
-            first_step = loader.finetuned_from(pretrained_model_dir, pretrained_checkpoint_step)
+        latest, initial, first_step = RunFolder(self._own_folder()).latest(), None, None
+        origin = latest.state().get("origin", {}) if latest else {}
+        # A resumed run's pretrained model may have moved on, or gone.
+        if not is_in_cloud(pretrained_model_dir) and began_from(
+            origin, pretrained_model_dir, pretrained_checkpoint_step
+        ):
+            first_step = origin["first_step"]
         if first_step is None:
             initial, first_step = training.with_its_step(pretrained_model_dir, pretrained_checkpoint_step)
         initial = pretrained_model_dir if is_in_cloud(pretrained_model_dir) else initial

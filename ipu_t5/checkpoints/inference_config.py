@@ -1,0 +1,58 @@
+"""What a model needs in order to be used as it was trained. Every checkpoint and export holds it."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ipu_t5.checkpoints.attachments import INFERENCE_FILE
+from ipu_t5.checkpoints.json_files import read_json, write_json
+from ipu_t5.checkpoints.run import FORMAT_VERSION, Checkpoint
+from ipu_t5.errors import UserError
+from ipu_t5.settings import Lengths, feature_lengths
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceConfig:
+    """A model's templates, labels and lengths. A model from elsewhere has the defaults.
+
+    Attributes:
+        templates: The `inputs` of the Tasks that it was last trained on, each once. None stands for a Task that has
+            no template.
+        earlier_templates: Those of the run's earlier Tasks. Text that fits one is left as it is.
+        labels: A classifier's possible outputs.
+        sequence_length: The lengths that the user gave, which cut longer text. With None, nothing is cut.
+        lengths: The numbers that training used, given or not.
+    """
+
+    templates: Sequence[str | int | None] = ()
+    earlier_templates: Sequence[str | int] = ()
+    labels: Sequence[str] = ()
+    sequence_length: Mapping[str, int] | None = None
+    lengths: Lengths = dataclasses.field(default_factory=Lengths)
+
+    @classmethod
+    def of(cls, source: object) -> InferenceConfig:
+        """That of a checkpoint, an export or any other source of weights."""
+        if not isinstance(source, Checkpoint):
+            return cls()
+        path = source.folder / INFERENCE_FILE
+        stored = read_json(path) if path.is_file() else source.state().get("inference")
+        if stored is None:
+            return cls()
+        try:
+            if stored.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise UserError(f"{path} is from a later release. Upgrade ipu_t5.")
+            return cls(**{**stored, "lengths": Lengths.of(feature_lengths(stored.get("lengths")))})
+        except (AttributeError, TypeError):
+            raise UserError(f"{path} doesn't describe a model. Restore it, or use another checkpoint.") from None
+
+    def with_sequence_length(self, given: Mapping[str, int] | None) -> InferenceConfig:
+        """Without the lengths that cut, the numbers are at least the usual ones."""
+        lengths = Lengths.of(given) if given else Lengths(*map(max, self.lengths, Lengths()))
+        return dataclasses.replace(self, sequence_length=given, lengths=lengths)
+
+    def write(self, folder: Path) -> None:
+        fields: dict[str, Any] = {**vars(self), "lengths": self.lengths._asdict()}
+        write_json(folder / INFERENCE_FILE, {"format_version": FORMAT_VERSION, **fields})

@@ -1,0 +1,91 @@
+"""What a run's checkpoints record of its Tasks: their templates, their labels and the lengths that their texts need."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
+
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.errors import NotFoundError
+from ipu_t5.loading import Start
+from ipu_t5.messages import log
+from ipu_t5.processes import Team
+from ipu_t5.settings import MAX_LENGTH, Lengths
+from ipu_t5.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ipu_t5.data.task_set import TaskSet
+
+_MOST_LABELS = 100
+_LONGEST_LABEL = 80  # In characters.
+_SAMPLE = 20_000  # Of a plain seqio Task, whose rows are slow to read.
+
+
+def with_inference_config(start: Start, tasks: TaskSet, sequence_length: Mapping[str, int] | None, team: Team) -> Start:
+    """Reads the Tasks through, unless the run has already done so for this data."""
+    saved, drawn = InferenceConfig.of(start.resumed), [task for task, _ in tasks.drawn_tasks(start.vocabulary)]
+    subject = [tasks.split, team.once(tasks.fingerprints, patient=True), start.vocabulary.size, sequence_length is None]
+    origin, labels, lengths = start.origin, saved.labels, saved.lengths
+    if origin.get("measured_for") != subject:
+        labels = team.once(lambda: _labels(drawn, tasks.split), patient=True)
+        lengths, is_sample = team.once(lambda: _lengths([] if sequence_length else drawn, tasks.split), patient=True)
+        origin = {**origin, "measured_for": subject, "lengths_are_of_a_sample": is_sample}
+    sources = (getattr(task.source, "user_splits", None) for task in drawn)
+    templates = list(dict.fromkeys(source and source.inputs for source in sources))
+    earlier = [each for each in [*saved.earlier_templates, *saved.templates] if each not in templates]
+    config = InferenceConfig(templates, [each for each in earlier if each is not None], labels, lengths=lengths)
+    return start._replace(origin=origin, inference=config.with_sequence_length(sequence_length))
+
+
+def lengths_to_check(task_sets: Sequence[TaskSet], vocabulary: Vocabulary) -> Lengths:
+    """Those that would hold every split's texts, as far as they are within the limit."""
+    from ipu_t5.data.lengths import longest_texts  # Loads seqio.
+
+    lengths = Lengths()
+    for tasks in task_sets:
+        for task in tasks.tasks(vocabulary):
+            with contextlib.suppress(NotFoundError):  # `check` names a split that is missing.
+                longest = longest_texts(task, tasks.split).lengths
+                lengths = lengths.holding(Lengths(*(min(length, MAX_LENGTH) for length in longest)), tasks.name)
+    return lengths
+
+
+def _lengths(tasks: Sequence[Any], split: str) -> tuple[Lengths, bool]:
+    """Also returns whether an example that reaches them is one that they have cut."""
+    from ipu_t5.data.lengths import longest_texts, takes_lengths  # These load seqio.
+    from ipu_t5.data.task_set import is_benchmark
+
+    lengths, is_sample = Lengths(), False
+    for task in tasks:
+        longest = longest_texts(task, split)
+        lengths = lengths.holding(longest.lengths, f"the {split!r} split of {task.name!r}")
+        is_sample |= longest.is_sample
+    if lengths != Lengths():
+        log.info(f"Making room for {lengths.inputs:,} input and {lengths.targets:,} target tokens, to cut no text.")
+    return lengths, is_sample and not any(takes_lengths(task) or is_benchmark(task) for task in tasks)
+
+
+def _labels(tasks: Sequence[Any], split: str) -> list[str]:
+    """Empty unless every Task is a classification."""
+    found: dict[str, None] = {}
+    for task in tasks:
+        own = getattr(task.source, "label_words", None)
+        if not (own := _repeated_targets(task, split) if own is None else own):
+            return []
+        found.update(dict.fromkeys(own))
+    return list(found)
+
+
+def _repeated_targets(task: Any, split: str) -> list[str]:
+    """The targets, if they are few and short. One that only one input has is left out, as it may be private."""
+    from ipu_t5.data.task_texts import TaskTexts  # Loads seqio.
+
+    texts = TaskTexts(task, split, Lengths()._asdict(), None if hasattr(task.source, "pairs") else _SAMPLE)
+    first_inputs: dict[str, str] = {}
+    repeated = set()
+    for inputs, target in texts.originals():
+        if first_inputs.setdefault(target.strip(), inputs) != inputs:
+            repeated.add(target.strip())
+        if len(first_inputs) > _MOST_LABELS or len(target) > _LONGEST_LABEL:
+            return []
+    return [] if texts.is_sample or 2 * len(repeated) < max(len(first_inputs), 4) else sorted(repeated)
