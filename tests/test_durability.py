@@ -20,13 +20,10 @@ from ipu_t5 import Model, UserError
 from ipu_t5.checkpoints import lock, weights
 from ipu_t5.checkpoints.run import RunFolder
 from ipu_t5.losses import SummedLoss
-from ipu_t5.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.conftest import ROOT
 from tests.test_callbacks import At
 from tests.test_checkpoints import steps_in, weights_at
-
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 def assert_same_weights(first, second, step):
@@ -180,21 +177,6 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(make_model, task):
         with pytest.raises(UserError, match=r"of format 2, and this release reads .* format 1\. Upgrade ipu_t5"):
             call()
     assert contents(model.model_dir) == before
-
-
-@pytest.mark.parametrize("step", [2, 3], ids=["without checksums", "with checksums"])
-def test_format_1_still_opens_and_resumes(tmp_path, capsys, step):
-    """Never write these files again: see the README beside them."""
-    shutil.copytree(FORMAT_1 / f"model.ckpt-{step}", tmp_path / "run" / f"model.ckpt-{step}")
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    settings = {"optimizer": ipu_t5.Adafactor(min_dim_size_to_factor=8), "learning_rate_schedule": 0.1, "pack": True}
-    model = tiny.model(tmp_path / "run", ByteVocabulary(), None, sequence_length=64, **settings)
-    if step == 2:
-        assert model.score(["red cat"], ["red"])[0] == pytest.approx([expected["score"]], rel=1e-5)
-    history = model.train(ipu_t5.add_task("words", {"train": tiny.pairs(20)}), 5)
-    found = [{key: record[key] for key in ("step", "loss", "tokens")} for record in history]
-    assert found == [pytest.approx(record, rel=1e-5) for record in expected["steps"][step - 2 :]]
-    assert "fresh state" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

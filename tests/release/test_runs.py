@@ -1,0 +1,114 @@
+"""Runs that release 0.1.0 wrote open, give the same answers, and resume. Never write them again: see the README."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ipu_t5
+from ipu_t5.vocabulary import ByteVocabulary
+from tests import tiny
+from tests.release import kinds
+
+HERE = Path(__file__).parent
+EXPECTED = json.loads((HERE / "expected.json").read_text(encoding="utf-8"))
+
+
+def close_to(expected):
+    """Leaves room for another processor's rounding."""
+    return pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+def far_from(found, other):
+    return found != pytest.approx(other, rel=2e-3, abs=2e-3)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """TensorFlow mixes its global seed into each shuffle. Transformers 4 sets one in any test of `IPUTrainer`."""
+    import tensorflow as tf
+
+    tf.random.set_seed(None)
+
+
+@pytest.fixture
+def copy_run(tmp_path, monkeypatch):
+    """Copies one run and the data to a new working folder."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(HERE / "data", "data")
+
+    def copy(name):
+        folder = shutil.copytree(HERE / "runs" / name, Path("runs", name))
+        for path in list(folder.rglob("*.gz")):
+            path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+            path.unlink()
+        return folder
+
+    return copy
+
+
+@pytest.mark.parametrize("name", kinds.KINDS)
+def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name):
+    before, kind = contents(copy_run(name)), kinds.KINDS[name]
+    shutil.rmtree("data")
+    model = kinds.open_run(name)
+    for step, expected in EXPECTED[name]["checkpoints"].items():
+        assert kinds.scores(model, kind, int(step)) == close_to(expected["scores"])
+        assert kinds.predictions(model, kind, int(step)) == expected["predictions"]
+    assert contents("runs") == before
+
+
+@pytest.mark.parametrize("name", kinds.KINDS)
+def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name):
+    copy_run(name)
+    found, expected = kinds.resume(name, kinds.KINDS[name].settings), EXPECTED[name]
+    assert found["steps"] == list(map(close_to, expected["resumed"]["steps"]))
+    assert found["scores"] == close_to(expected["resumed"]["scores"])
+    assert far_from(found["scores"], expected["scores_with_fresh_optimizer"])
+
+
+def test_the_best_checkpoint_and_the_held_out_rows_are_the_same(copy_run):
+    copy_run("plain")
+    kind, expected = kinds.KINDS["plain"], EXPECTED["plain"]
+    best = expected["eval"]["step"]
+    assert best < kind.step
+    (result,) = kinds.open_run("plain").eval(kind.task(), "best", "again")
+    assert {name: result[name] for name in expected["eval"]} == expected["eval"]
+    assert Path("again/reviews_inputs").read_text() == Path("runs/plain/validation_eval/reviews_inputs").read_text()
+
+    kinds.resume("plain", kind.settings)  # Validates again, and prunes all but the latest and the best.
+    assert kinds.scores(kinds.open_run("plain"), kind, "best") == close_to(expected["checkpoints"][str(best)]["scores"])
+
+
+def test_the_trainers_checkpoint_scores_and_predicts_the_same_and_is_not_rewritten(copy_run):
+    before, expected = contents(copy_run("trainer")), EXPECTED["trainer"]
+    found = kinds.read_trainer_checkpoint()
+    assert found == {"loss": close_to(expected["loss"]), "predictions": expected["predictions"]}
+    assert contents("runs") == before
+
+
+def test_the_trainer_resumes_from_its_weights_and_optimizer_state(copy_run):
+    copy_run("trainer")
+    found = kinds.resume_trainer()
+    assert found == close_to(EXPECTED["trainer"]["resumed"])
+    assert far_from(found, EXPECTED["trainer"]["resumed_with_fresh_optimizer"])
+
+
+@pytest.mark.parametrize("step", [2, 3], ids=["without checksums", "with checksums"])
+def test_a_lone_checkpoint_opens_and_resumes(tmp_path, capsys, step):
+    shutil.copytree(HERE / "format_1" / f"model.ckpt-{step}", tmp_path / "run" / f"model.ckpt-{step}")
+    expected = json.loads((HERE / "format_1" / "expected.json").read_text())
+    settings = {"optimizer": ipu_t5.Adafactor(min_dim_size_to_factor=8), "learning_rate_schedule": 0.1, "pack": True}
+    model = tiny.model(tmp_path / "run", ByteVocabulary(), None, sequence_length=64, **settings)
+    if step == 2:
+        assert model.score(["red cat"], ["red"])[0] == pytest.approx([expected["score"]], rel=1e-5)
+    history = model.train(ipu_t5.add_task("words", {"train": tiny.pairs(20)}), 5)
+    found = [{key: record[key] for key in ("step", "loss", "tokens")} for record in history]
+    assert found == [pytest.approx(record, rel=1e-5) for record in expected["steps"][step - 2 :]]
+    assert "fresh state" not in capsys.readouterr().err
