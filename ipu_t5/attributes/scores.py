@@ -9,7 +9,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from ipu_t5.attributes.judges import Classifier, HubClassifier, Judges, LanguageModel, QuickClassifier, SentenceEncoder
 from ipu_t5.data.grouping import Attribute
 from ipu_t5.errors import UserError
-from ipu_t5.metrics.text import bleu
+from ipu_t5.metrics.text import corpus_bleu
+from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizers
 
 _CLITIC = re.compile(r" (n't|'s|'re|'ve|'ll|'d|'m)\b", re.IGNORECASE)
 
@@ -54,15 +55,16 @@ class Panel:
             verdicts["similarity"] = self._encoder.similarities(sources, rewrites).tolist()
         return [row._replace(**{name: own[i] for name, own in verdicts.items()}) for i, row in enumerate(rows)]
 
-    def scores(self, rows: Sequence[Rewrite]) -> dict[str, float]:
+    def scores(self, rows: Sequence[Rewrite]) -> dict[str, Any]:
         """Takes judged rows. A direction's scores have names such as "negative_to_positive/accuracy"."""
-        found = _scores(rows)
+        tokenizers = _tokenizers(rows)
+        found: dict[str, Any] = _scores(rows, tokenizers)
         if self._classifier.held_out_accuracy is not None:
             found["judge_held_out_accuracy"] = self._classifier.held_out_accuracy
         for direction in dict.fromkeys((row.origin, row.target) for row in rows):
-            own = _scores([row for row in rows if (row.origin, row.target) == direction])
+            own = _scores([row for row in rows if (row.origin, row.target) == direction], tokenizers)
             found.update({f"{'_to_'.join(direction)}/{name}": value for name, value in own.items()})
-        return found
+        return {**found, "bleu_tokenizer": "+".join(sorted(set(tokenizers.values())))}
 
 
 def joined(text: str) -> str:
@@ -70,14 +72,21 @@ def joined(text: str) -> str:
     return _CLITIC.sub(r"\1", text)
 
 
-def _scores(rows: Sequence[Any]) -> dict[str, float]:
+def _tokenizers(rows: Sequence[Rewrite]) -> dict[str, str]:
+    """sacreBLEU's tokenizer for each source and reference. The usual "13a" splits only ASCII punctuation."""
+    texts = [text for row in rows for text in (row.source, row.reference) if text is not None]
+    spaced = "intl" if set(word_tokenizers(texts)) == {UNICODE} else "13a"
+    return dict(zip(texts, bleu_tokenizers(texts, spaced)))
+
+
+def _scores(rows: Sequence[Any], tokenizers: Mapping[str, str]) -> dict[str, float]:
     found = {
         "accuracy": 100 * statistics.fmean(row.judged == row.target for row in rows),
         "copy_accuracy": 100 * statistics.fmean(row.source_judged == row.target for row in rows),
-        "self_bleu": _bleu([(row.source, row.rewrite) for row in rows]),
+        "self_bleu": _bleu([(row.source, row.rewrite) for row in rows], tokenizers),
     }
     if referenced := [(row.reference, row.rewrite) for row in rows if row.reference is not None]:
-        found["reference_bleu"] = _bleu(referenced)
+        found["reference_bleu"] = _bleu(referenced, tokenizers)
     for name in ("perplexity", "source_perplexity"):
         if getattr(rows[0], name) is not None:
             found[name] = statistics.median(getattr(row, name) for row in rows)
@@ -90,6 +99,6 @@ def _scores(rows: Sequence[Any]) -> dict[str, float]:
     return found
 
 
-def _bleu(pairs: Sequence[tuple[str, str]]) -> float:
+def _bleu(pairs: Sequence[tuple[str, str]], tokenizers: Mapping[str, str]) -> float:
     references, rewrites = ([joined(text).lower() for text in texts] for texts in zip(*pairs))
-    return bleu(references, rewrites, tokenizer="13a")["bleu"]
+    return corpus_bleu([references], rewrites, [tokenizers[reference] for reference, _ in pairs])

@@ -1,4 +1,4 @@
-"""Metrics in seqio's form, under the T5 library's names. All but the loss are percentages.
+"""Metrics in seqio's form, under the T5 library's names. All scores but the loss are percentages.
 
 Each imports its library when it is first called: together they take seconds to load.
 """

@@ -6,6 +6,7 @@ import statistics
 from typing import Any, Callable, Mapping, Sequence
 
 from ipu_t5.metrics.labels import f1_score_with_invalid
+from ipu_t5.metrics.tokenization import tokenizer_name
 
 Metric = Callable[..., Mapping[str, Any]]
 Rows = Sequence[Mapping[str, Any]]
@@ -16,10 +17,10 @@ def mean_group_metric(
 ) -> Metric:
     """Scores each group alone, and takes the mean. Each group's own score can be added, as "<group>-<name>"."""
 
-    def mean_over_groups(targets: Rows, predictions: Rows) -> dict[str, float]:
+    def mean_over_groups(targets: Rows, predictions: Rows) -> dict[str, Any]:
         groups = _groups(targets, predictions, group_key, value_key)
         scores = {group: metric_fn(*zip(*pairs)) for group, pairs in groups.items()}
-        means = {name: statistics.fmean(each[name] for each in scores.values()) for name in next(iter(scores.values()))}
+        means = {name: _mean([each[name] for each in scores.values()]) for name in next(iter(scores.values()))}
         own = {f"{group}-{name}": value for group, each in scores.items() for name, value in each.items()}
         return {**means, **own} if return_subgroup_scores else means
 
@@ -38,6 +39,13 @@ def deduplicate_metric(metric_fn: Metric, group_key: str = "group", value_key: s
 
 def multirc_f1_over_all_answers(targets: Rows, predictions: Rows) -> dict[str, float]:
     return f1_score_with_invalid([row["value"] for row in targets], [row["value"] for row in predictions])
+
+
+def _mean(values: Sequence[Any]) -> float | str:
+    """Tokenizers' names are joined instead."""
+    if isinstance(values[0], str):
+        return tokenizer_name(name for value in values for name in value.split("+"))
+    return statistics.fmean(values)
 
 
 def _groups(targets: Rows, predictions: Rows, group_key: str, value_key: str) -> dict[Any, list[tuple[Any, Any]]]:

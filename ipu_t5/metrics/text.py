@@ -1,4 +1,4 @@
-"""Metrics for free text."""
+"""Metrics for free text. Each names its tokenizer in its result. With `tokenizer=None`, the references choose it."""
 
 from __future__ import annotations
 
@@ -11,34 +11,68 @@ import string
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
+import regex
+
+from ipu_t5.metrics import tokenization
+from ipu_t5.metrics.tokenization import ASCII, UNICODE, tokenizer_name
+from ipu_t5.settings import one_of
 
 ROUGE_KEYS = ("rouge1", "rouge2", "rougeLsum")
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _PUNCTUATION_AS_SPACES = str.maketrans(dict.fromkeys(string.punctuation + "\u2018\u2019\u00b4", " "))
+_ANY_PUNCTUATION = regex.compile(r"\p{P}")
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 
 
-def bleu(targets: Sequence[Any], predictions: Sequence[str], tokenizer: str = "intl") -> dict[str, float]:
+def bleu(targets: Sequence[Any], predictions: Sequence[str], tokenizer: str | None = None) -> dict[str, Any]:
     """Cased corpus BLEU. For several references, `targets` is a list of lists, each as long as `predictions`."""
+    references = _reference_sets(targets)
+    rows = [" ".join(filter(None, row)) for row in zip(*references)]
+    tokenizers = [tokenizer] * len(rows) if tokenizer else tokenization.bleu_tokenizers(rows, "intl")
+    return {"bleu": corpus_bleu(references, predictions, tokenizers), "bleu_tokenizer": tokenizer_name(tokenizers)}
+
+
+def corpus_bleu(references: Sequence[Sequence[str]], predictions: Sequence[str], tokenizers: Sequence[str]) -> float:
+    """`tokenizers` names one of sacreBLEU's for each row. `references` is [sets, rows]."""
     import sacrebleu
+
+    by_name = {name: sacrebleu.BLEU(tokenize=name).tokenizer for name in set(tokenizers)}
+
+    def tokenized(texts: Sequence[str]) -> list[str]:
+        # sacreBLEU takes None for a missing reference.
+        return [text and by_name[name](text.rstrip()) for name, text in zip(tokenizers, texts)]
 
     # `force` only silences advice about text that looks tokenized.
-    scorer = sacrebleu.BLEU(tokenize=tokenizer, smooth_method="exp", force=True)
-    return {"bleu": scorer.corpus_score(list(predictions), _reference_sets(targets)).score}
+    scorer = sacrebleu.BLEU(tokenize="none", smooth_method="exp", force=True)
+    return scorer.corpus_score(tokenized(predictions), list(map(tokenized, references))).score
 
 
-def chrf(targets: Sequence[Any], predictions: Sequence[str]) -> dict[str, float]:
+def chrf(targets: Sequence[Any], predictions: Sequence[str]) -> dict[str, Any]:
     import sacrebleu
 
-    return {"chrf": sacrebleu.CHRF().corpus_score(list(predictions), _reference_sets(targets)).score}
+    score = sacrebleu.CHRF().corpus_score(list(predictions), _reference_sets(targets)).score
+    return {"chrf": score, "chrf_tokenizer": tokenizer_name(["char"])}
 
 
 def rouge(
-    targets: Sequence[str], predictions: Sequence[str], score_keys: Sequence[str] = ROUGE_KEYS
-) -> dict[str, float]:
-    """The bootstrap's median F-measure, without stemming. Sentences end at a newline or at " . "."""
-    return bootstrapped_f_measures(rouge_scores(targets, predictions, score_keys))
+    targets: Sequence[str],
+    predictions: Sequence[str],
+    score_keys: Sequence[str] = ROUGE_KEYS,
+    tokenizer: str | None = None,
+) -> dict[str, Any]:
+    """The bootstrap's median F-measure, without stemming.
+
+    With the "ascii" tokenizer, sentences end at a newline or at " . ". With "unicode", also at any script's full stop.
+    """
+    tokenizers, scores = _word_tokenizers(targets, tokenizer), []
+    for name, target, prediction in zip(tokenizers, targets, predictions):
+        if name == ASCII:
+            scores += rouge_scores([target], [prediction], score_keys)
+        else:
+            target, prediction = (tokenization.as_lines(tokenization.folded(text)) for text in (target, prediction))
+            scores += rouge_scores([target], [prediction], score_keys, tokenizer=_UnicodeTokenizer())
+    return {**bootstrapped_f_measures(scores), "rouge_tokenizer": tokenizer_name(tokenizers)}
 
 
 def rouge_scores(
@@ -63,20 +97,36 @@ def bootstrapped_f_measures(scores: Sequence[Mapping[str, Any]]) -> dict[str, fl
         return {key: 100 * float(interval.mid.fmeasure) for key, interval in bootstrap.aggregate().items()}
 
 
-def squad(targets: Sequence[str | Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
+def squad(
+    targets: Sequence[str | Sequence[str]], predictions: Sequence[str], tokenizer: str | None = None
+) -> dict[str, Any]:
     """Exact match and word F1, each against the best of a target's answers, minding no case, punctuation or article."""
-    return _answer_scores(targets, predictions, _NO_PUNCTUATION)
+    return _answer_scores(targets, predictions, _NO_PUNCTUATION, tokenizer)
 
 
-def trivia_qa(targets: Sequence[str | Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
+def trivia_qa(
+    targets: Sequence[str | Sequence[str]], predictions: Sequence[str], tokenizer: str | None = None
+) -> dict[str, Any]:
     """Like `squad`, but punctuation parts words."""
-    return _answer_scores(targets, predictions, _PUNCTUATION_AS_SPACES)
+    return _answer_scores(targets, predictions, _PUNCTUATION_AS_SPACES, tokenizer)
 
 
 def token_loss(targets: Sequence[Mapping[str, Any]], scores: Sequence[float]) -> dict[str, float]:
     """Cross-entropy in nats for each target token. It pairs with the postprocessor `with_token_count`."""
     loss = -math.fsum(scores) / sum(target["tokens"] for target in targets)
     return {"loss": loss}
+
+
+class _UnicodeTokenizer:
+    """In the form that rouge-score takes."""
+
+    tokenize = staticmethod(tokenization.words)
+
+
+def _word_tokenizers(references: Sequence[str], given: str | None) -> list[str]:
+    if given is None:
+        return tokenization.word_tokenizers(references)
+    return [one_of("tokenizer", given, [ASCII, UNICODE])] * len(references)
 
 
 def _reference_sets(targets: Sequence[Any]) -> list[list[str]]:
@@ -95,17 +145,30 @@ def _numpy_seeded() -> Iterator[None]:
 
 
 def _answer_scores(
-    targets: Sequence[str | Sequence[str]], predictions: Sequence[str], punctuation: Mapping[int, Any]
-) -> dict[str, float]:
-    def words(text: str) -> list[str]:
-        return _ARTICLE.sub(" ", text.lower().translate(punctuation)).split()
-
+    targets: Sequence[str | Sequence[str]],
+    predictions: Sequence[str],
+    punctuation: Mapping[int, Any],
+    tokenizer: str | None,
+) -> dict[str, Any]:
+    rows = [[target] if isinstance(target, str) else list(target) for target in targets]
+    references = [" ".join(row) for row in rows]
+    tokenizers = _word_tokenizers(references, tokenizer)
     exact, overlap = [], []
-    for target, prediction in zip(targets, predictions):
-        found, answers = words(prediction), list(map(words, [target] if isinstance(target, str) else target))
+    for name, row, reference, prediction in zip(tokenizers, rows, references, predictions):
+        # Beside another script, "a" is no article: it is the A of a vitamin, say.
+        has_articles = name == ASCII or not tokenization.has_other_script(reference)
+        found, *answers = (_answer_words(text, name, punctuation, has_articles) for text in (prediction, *row))
         exact.append(found in answers)
         overlap.append(max(_word_f1(answer, found) for answer in answers))
-    return {"em": 100 * statistics.fmean(exact), "f1": 100 * statistics.fmean(overlap)}
+    scores = {"em": 100 * statistics.fmean(exact), "f1": 100 * statistics.fmean(overlap)}
+    return {**scores, "squad_tokenizer": tokenizer_name(tokenizers)}
+
+
+def _answer_words(text: str, tokenizer: str, punctuation: Mapping[int, Any], has_articles: bool) -> list[str]:
+    if tokenizer == UNICODE:
+        text = tokenization.with_spaces(_ANY_PUNCTUATION.sub(".", tokenization.folded(text)))
+    text = text.lower().translate(punctuation)
+    return (_ARTICLE.sub(" ", text) if has_articles else text).split()
 
 
 def _word_f1(answer: Sequence[str], found: Sequence[str]) -> float:

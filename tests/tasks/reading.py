@@ -17,7 +17,11 @@ def scores(name, outputs, split="validation"):
     examples = [{**row, "targets_pretokenized": row["targets"]} for row in rows(name, split, len(outputs))]
     targets = [task.postprocess_fn(row["targets"].decode(), example=row, is_target=True) for row in examples]
     found = [task.postprocess_fn(text, example=row, is_target=False) for text, row in zip(outputs, examples)]
-    return {key: value for metric in task.metric_fns for key, value in metric(targets, found).items()}
+    return without_tokenizers(dict(item for metric in task.metric_fns for item in metric(targets, found).items()))
+
+
+def without_tokenizers(result):
+    return {name: value for name, value in result.items() if not name.endswith("_tokenizer")}
 
 
 def shares(mixture):

@@ -45,19 +45,19 @@ def test_an_undefined_correlation_is_zero_with_a_warning(name, said):
 def test_bleu():
     # 5 of 6 words, 3 of 5 pairs, 2 of 4 triples and 1 of 3 quadruples; and 6 words for the reference's 7.
     expected = 100 * math.exp(1 - 7 / 6) * (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25
-    assert metrics.bleu(["a b c d e f g"], ["a b c d E f"]) == approx({"bleu": expected})
-    assert metrics.bleu([["w x y z"], ["a b c d"]], ["a b c d"]) == approx({"bleu": 100})
-    assert metrics.bleu(["« a b »"], ["«a b»"]) == approx({"bleu": 100})  # Only the intl tokenizer splits these.
+    assert metrics.bleu(["a b c d e f g"], ["a b c d E f"]) == approx({"bleu": expected, "bleu_tokenizer": "intl"})
+    assert metrics.bleu([["w x y z"], ["a b c d"]], ["a b c d"])["bleu"] == approx(100)
+    assert metrics.bleu(["« a b »"], ["«a b»"])["bleu"] == approx(100)  # Only the intl tokenizer splits these.
 
 
 def test_chrf():
     # Only orders 1 and 2 exist, with precision and recall both 1/2, and then both 0.
-    assert metrics.chrf(["ab"], ["ac"]) == approx({"chrf": 25})
+    assert metrics.chrf(["ab"], ["ac"]) == approx({"chrf": 25, "chrf_tokenizer": "char"})
 
 
 def test_rouge_splits_sentences_and_does_not_stem():
     found = metrics.rouge(["cats run . dogs bark"], ["dogs bark . cats running"])
-    assert found == approx({"rouge1": 75, "rouge2": 100 / 3, "rougeLsum": 75})
+    assert found == approx({"rouge1": 75, "rouge2": 100 / 3, "rougeLsum": 75, "rouge_tokenizer": "ascii"})
 
 
 def test_rouge_repeats_and_leaves_numpy_alone():
@@ -70,7 +70,7 @@ def test_rouge_repeats_and_leaves_numpy_alone():
 
 def test_squad_takes_the_best_answer():
     found = metrics.squad([["Paris", "The Eiffel Tower"], ["red fox"], "blue"], ["eiffel tower!", "a red big dog", ""])
-    assert found == approx({"em": 100 / 3, "f1": 100 * (1 + 0.4 + 0) / 3})
+    assert found == approx({"em": 100 / 3, "f1": 100 * (1 + 0.4 + 0) / 3, "squad_tokenizer": "ascii"})
 
 
 def test_groups():
@@ -98,4 +98,10 @@ def test_a_pronouns_referent(prediction, candidate, expected):
 def test_add_task_takes_metrics_by_name(make_model):
     ipu_t5.add_task("named", {"validation": tiny.pairs(3)}, metrics=["bleu", "chrf", "rouge", "squad", "macro_f1"])
     [result] = make_model().eval("named", max_length=3)
-    assert set(result) == {"step", "task", "bleu", "chrf", "rouge1", "rouge2", "rougeLsum", "em", "f1", "macro_f1"}
+    scores = {"bleu", "chrf", "rouge1", "rouge2", "rougeLsum", "em", "f1", "macro_f1"}
+    assert set(result) == {
+        "step",
+        "task",
+        *scores,
+        *(f"{name}_tokenizer" for name in ("bleu", "chrf", "rouge", "squad")),
+    }

@@ -7,7 +7,7 @@ import pytest
 
 import ipu_t5
 from ipu_t5.data.backend import seqio
-from tests.tasks.reading import pairs, scores
+from tests.tasks.reading import pairs, scores, without_tokenizers
 
 pytestmark = pytest.mark.usefixtures("data_dir")
 
@@ -80,6 +80,7 @@ def trains_and_evaluates(model, name, split="train"):
     history = model.train(name, 2, split=split)
     assert [record["examples"] for record in history] == [4, 4] and math.isfinite(history[-1]["loss"])
     [result] = model.eval(name, max_examples=4, max_length=2)
+    result = without_tokenizers(result)
     assert (result.pop("step"), result.pop("task")) == (2, name) and all(map(math.isfinite, result.values()))
     return set(result)
 

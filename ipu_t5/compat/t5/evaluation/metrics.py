@@ -1,4 +1,4 @@
-"""Stands in for `t5.evaluation.metrics`."""
+"""Stands in for `t5.evaluation.metrics`. As there, the tokenizers are fixed, and results hold only numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from ipu_t5.metrics import (
     Metric,
     accuracy,
     all_match,
-    bleu,
     deduplicate_metric,
     f1_score_with_invalid,
     mean_group_metric,
@@ -19,11 +18,10 @@ from ipu_t5.metrics import (
     pearson_corrcoef,
     sequence_accuracy,
     spearman_corrcoef,
-    squad,
     text,
-    trivia_qa,
 )
 from ipu_t5.metrics import mean_multiclass_f1 as _mean_multiclass_f1
+from ipu_t5.metrics.tokenization import ASCII
 
 __all__ = [
     "accuracy",
@@ -44,6 +42,20 @@ __all__ = [
     "trivia_qa",
 ]
 __getattr__ = module_getattr(__name__)
+
+
+def bleu(targets: Sequence[Any], predictions: Sequence[str], tokenizer: str = "intl") -> dict[str, float]:
+    return {"bleu": text.bleu(targets, predictions, tokenizer)["bleu"]}
+
+
+def squad(targets: Sequence[str | Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
+    scores = text.squad(targets, predictions, ASCII)
+    return {"em": scores["em"], "f1": scores["f1"]}
+
+
+def trivia_qa(targets: Sequence[str | Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
+    scores = text.trivia_qa(targets, predictions, ASCII)
+    return {"em": scores["em"], "f1": scores["f1"]}
 
 
 def rouge(
