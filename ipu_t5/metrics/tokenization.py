@@ -111,7 +111,7 @@ def tokenizer_name(tokenizers: Iterable[str]) -> str:
 
 @functools.lru_cache(maxsize=None)
 def _text_metric(base: type) -> type:
-    class TokenizerName(str, base):  # type: ignore[misc, valid-type]
+    class TokenizerName(str, base):
         def __init__(self, name: str):
             self.textdata = str(name)
 
