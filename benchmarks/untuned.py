@@ -31,7 +31,7 @@ def measure(model: ipu_t5.Model, task: str, folder: Path) -> dict[str, Any]:
     )
     return {
         "rows": len(targets),
-        "metrics": {name: value for name, value in result.items() if name not in ("step", "task")},
+        "metrics": {name: value for name, value in result.items() if name != "step" and not isinstance(value, str)},
         "correct": sum(target == found for target, found in zip(targets, predictions)),
         "commonest_outputs": collections.Counter(outputs).most_common(3),
     }

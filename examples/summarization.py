@@ -10,6 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from text_pairs import TextArguments, fine_tune
 from transformers import HfArgumentParser
 
+from ipu_t5 import metrics
 from ipu_t5.trainer import IPUSeq2SeqTrainingArguments
 
 
@@ -22,7 +23,11 @@ class Arguments(TextArguments):
 
 
 def rouge(references, outputs):
-    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
+    names = ["rouge1", "rouge2", "rougeL"]
+    found = metrics.rouge(references, outputs, names)
+    if found.pop("rouge_tokenizer") != "ascii":  # rouge-score's tokenizer and stemmer know only English.
+        return found
+    scorer = RougeScorer(names, use_stemmer=True)
     scores = list(map(scorer.score, references, outputs))
     return {name: 100 * np.mean([score[name].fmeasure for score in scores]) for name in scores[0]}
 

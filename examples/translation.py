@@ -5,10 +5,11 @@ python examples/translation.py --train_file train.jsonl --validation_file valida
 
 from dataclasses import dataclass
 
-import sacrebleu
 from text_pairs import TextArguments, fine_tune
 from transformers import HfArgumentParser
 
+from ipu_t5.metrics.text import corpus_bleu
+from ipu_t5.metrics.tokenization import bleu_tokenizers
 from ipu_t5.trainer import IPUSeq2SeqTrainingArguments
 
 
@@ -21,7 +22,7 @@ class Arguments(TextArguments):
 
 
 def bleu(references, outputs):
-    return {"bleu": sacrebleu.corpus_bleu(outputs, [references]).score}
+    return {"bleu": corpus_bleu([references], outputs, bleu_tokenizers(references, "13a"))}
 
 
 if __name__ == "__main__":

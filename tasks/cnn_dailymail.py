@@ -25,7 +25,8 @@ def register() -> None:
     }
     prompt = functools.partial(prompts.summarize, article_key="article", summary_key="highlights")
     source = LargePublicSource("cnn_dailymail", places, prompt)
-    register_public_task(["cnn_dailymail", "cnn_dailymail_v002"], source, [metrics.rouge])
+    published = functools.partial(metrics.rouge, tokenizer="ascii")
+    register_public_task(["cnn_dailymail", "cnn_dailymail_v002"], source, [published])
 
 
 def _layouts(split: str, listed: str) -> list[Layout]:

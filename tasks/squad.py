@@ -23,7 +23,8 @@ def register() -> None:
         ("squad_context_free", "context_free", False),
     ):
         source = PublicSource(places, functools.partial(prompts.squad, include_context=include_context))
-        register_public_task([name, f"squad_v010_{version}"], source, [metrics.squad], postprocessors.qa)
+        published = functools.partial(metrics.squad, tokenizer="ascii")
+        register_public_task([name, f"squad_v010_{version}"], source, [published], postprocessors.qa)
 
 
 def _read(path: Path) -> Iterator[prompts.Record]:

@@ -41,7 +41,8 @@ def register() -> None:
     register_public_task(_names("multirc"), source, measures, postprocessors.multirc)
 
     source = PublicSource(_places("record", "ReCoRD", _record, (100730, 10000, 10000)), prompts.record)
-    register_public_task(_names("record"), source, [metrics.deduplicate_metric(metrics.squad)], postprocessors.record)
+    published = functools.partial(metrics.squad, tokenizer="ascii")
+    register_public_task(_names("record"), source, [metrics.deduplicate_metric(published)], postprocessors.record)
 
     _register_wsc()
     for name, folder, count in (("axb", "AX-b", 1104), ("axg", "AX-g", 356)):

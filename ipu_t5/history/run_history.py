@@ -97,6 +97,8 @@ def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
     """From what `eval` returns. Metrics that aren't numbers are left out, and undefined ones become None."""
     values = {name: value for name, value in result.items() if name != "step"}
     metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+    if names := {name: str(value) for name, value in values.items() if str(name).endswith("_tokenizer")}:
+        details["tokenizers"] = names
     return {"kind": kind, "step": result["step"], "task": result["task"], "metrics": metrics, **details, "time": _now()}
 
 

@@ -91,7 +91,12 @@ def read_runs(model_dirs: PathLike | Sequence[PathLike]) -> list[Run]:
 
 
 def decoding_of(result: Entry) -> str:
-    """How an evaluation's outputs were made, in a few words."""
+    """How an evaluation's outputs were made, and split for its metrics, in a few words."""
+    tokenizers = (f"{name} {value}" for name, value in result.get("tokenizers", {}).items())
+    return ", ".join(filter(None, [_search_of(result), *tokenizers]))
+
+
+def _search_of(result: Entry) -> str:
     options = result.get("decoding")
     if not isinstance(options, dict):
         return ""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ipu_t5
+from ipu_t5.configuration.arguments import NAMES
 from ipu_t5.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.release import kinds
@@ -64,10 +65,11 @@ def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name)
     assert contents("runs") == before
 
 
+@pytest.mark.parametrize("settings", ["given again", "left out"])
 @pytest.mark.parametrize("name", kinds.KINDS)
-def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name):
+def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name, settings):
     copy_run(name)
-    found, expected = kinds.resume(name, kinds.KINDS[name].settings), EXPECTED[name]
+    found, expected = kinds.resume(name, {} if settings == "left out" else kinds.KINDS[name].settings), EXPECTED[name]
     assert found["steps"] == list(map(close_to, expected["resumed"]["steps"]))
     assert found["scores"] == close_to(expected["resumed"]["scores"])
     assert far_from(found["scores"], expected["scores_with_fresh_optimizer"])
@@ -84,6 +86,22 @@ def test_the_best_checkpoint_and_the_held_out_rows_are_the_same(copy_run):
 
     kinds.resume("plain", kind.settings)  # Validates again, and prunes all but the latest and the best.
     assert kinds.scores(kinds.open_run("plain"), kind, "best") == close_to(expected["checkpoints"][str(best)]["scores"])
+
+
+@pytest.mark.parametrize("name", ["plain", "mixture", "lora"])
+def test_a_lone_checkpoint_gives_the_settings_that_its_record_would(copy_run, name):
+    folder, names = copy_run(name), set(NAMES) - {"estimator", "sequence_length", "seed"}
+    recorded = {each: getattr(ipu_t5.Model(folder), each) for each in names}
+    (folder / "operative_config.gin").unlink()
+    assert {each: getattr(ipu_t5.Model(folder), each) for each in recorded} == recorded
+    assert all(recorded[each] == value for each, value in kinds.KINDS[name].settings.items() if each in recorded)
+
+
+def test_a_run_and_its_export_default_to_the_best_checkpoint_and_the_recorded_template(copy_run):
+    model, kind, expected = ipu_t5.Model(copy_run("plain")), kinds.KINDS["plain"], EXPECTED["plain"]
+    best, bare = expected["checkpoints"][str(expected["eval"]["step"])], [text.split(": ")[1] for text in kind.inputs]
+    for reader in (model, ipu_t5.Model("new", model.export())):
+        assert reader.score(bare, kind.targets)[0] == close_to(best["scores"])
 
 
 def test_the_trainers_checkpoint_scores_and_predicts_the_same_and_is_not_rewritten(copy_run):

@@ -7,6 +7,7 @@ import functools
 import json
 import pickle
 import unicodedata
+from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -215,6 +216,9 @@ def test_a_run_validates_records_and_prints_a_result_with_a_name(make_model, tmp
     for kind in ("validation", "eval"):
         (entry,) = reading.lines(model.model_dir, kind)
         assert entry["metrics"]["rouge1"] == results[0]["rouge1"]
+        assert entry["tokenizers"] == {"rouge_tokenizer": "unicode"}
+    for page in (ipu_t5.write_report(model.model_dir), f"{model.export()}/README.md"):
+        assert "greedy, rouge_tokenizer unicode" in Path(page).read_text(encoding="utf-8")
     board = reading.tensorboard(model.model_dir)
     assert reading.scalars(board, "validation/cities/rouge1") == [(1, approx(results[0]["rouge1"]))]
 
