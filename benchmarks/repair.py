@@ -1,19 +1,20 @@
 """Vocabulary repair: t5-small learns to write braces, `<`, `Ł` and newlines, which T5's vocabulary lacks.
 
-    python benchmarks/repair.py
+    python benchmarks/repair.py [--lora]
 
 Nothing here is timed.
 """
 
 from __future__ import annotations
 
+import argparse
 import random
 import tempfile
 
 import ipu_t5
 
 CITIES = ["Łódź", "Paris", "Kraków", "Berlin", "Gdańsk", "Rome"]
-STEPS = 80
+STEPS, LORA_STEPS = 80, 200
 
 
 def pair(city: str, variable: str, bound: int) -> tuple[str, str]:
@@ -21,6 +22,9 @@ def pair(city: str, variable: str, bound: int) -> tuple[str, str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lora", action="store_true", help="train LoRA's default adapters, with AdamW at 0.003")
+    lora = ipu_t5.LoRA() if parser.parse_args().lora else None
     shown = pair("Łódź", "x", 3)
     pairs = [pair(city, variable, bound) for city in CITIES for variable in "xyzn" for bound in range(40)]
     pairs.remove(shown)
@@ -32,10 +36,10 @@ def main() -> None:
             "google-t5/t5-small",
             batch_size=8,
             sequence_length=48,
-            learning_rate_schedule=0.01,
-            text_policy=ipu_t5.TextPolicy(repair_vocabulary=True),
+            learning_rate_schedule=0.003 if lora else 0.01,
+            lora=lora,
         )
-        model.train("to_json", STEPS)
+        model.train("to_json", LORA_STEPS if lora else STEPS)
         print(f"Held-out exact match: {model.eval('to_json')[0]['accuracy']:.0f}%")
         print(f"{shown[0]!r} -> {model.predict([shown[0]])[0]!r}")
 

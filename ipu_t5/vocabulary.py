@@ -17,6 +17,7 @@ ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-define
 
 T5_SENTINELS = 100
 SENTINEL = re.compile(r"▁?<extra_id_(\d+)>")
+SPACE_RUNS = tuple("▁" * length for length in (2, 3, 4, 8))  # The pieces for indentation.
 
 
 class Vocabulary(abc.ABC):
@@ -40,6 +41,11 @@ class Vocabulary(abc.ABC):
         """Whether the character, inside a word, comes back from its ids as it was."""
         return character in self.decode(self.encode(f"a{character}a"))
 
+    @functools.cached_property
+    def keeps_spaces(self) -> bool:
+        """Whether a run of spaces comes back whole."""
+        return self.keeps("   ")
+
     def lacks(self, character: str) -> bool:
         """Whether it has no id at all, as against being rewritten."""
         return False
@@ -61,6 +67,7 @@ class SentencePieceVocabulary(Vocabulary):
         for number in reversed(range(0 if has_sentinels else extra_ids)):
             model.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=ModelProto.SentencePiece.USER_DEFINED)
         self.serialized: bytes = model.SerializeToString()
+        self.keeps_spaces = not model.normalizer_spec.remove_extra_whitespaces
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=self.serialized)
         if self.processor.eos_id() != EOS_ID or self.processor.pad_id() != PAD_ID:
             raise UserError(
@@ -84,6 +91,21 @@ class SentencePieceVocabulary(Vocabulary):
     def lacks(self, character: str) -> bool:
         return self.processor.unk_id() in self.encode(character)
 
+    def keeps(self, character: str) -> bool:
+        return not (self.lacks(character) or self.rewrites(character))
+
+    def normalize(self, text: str) -> str:
+        """The text as it is just before it is cut into pieces."""
+        return self.processor.normalize(text).replace("▁", " ")
+
+    def rewrites(self, character: str) -> bool:
+        """Whether normalization changes it, as T5's does `²` and the newline."""
+        return f"0{character}0" not in self.normalize(f"0{character}0")  # No accent composes with a digit.
+
+    def can_add(self, piece: str) -> bool:
+        """SentencePiece keeps NUL and `▁` for itself, and no piece may be there twice."""
+        return piece not in ("\0", "▁") and self.processor.piece_to_id(piece) == self.processor.unk_id()
+
     def lengths(self, texts: Sequence[str]) -> list[int]:
         return [len(ids) + 1 for ids in self.processor.encode(list(texts))]
 
@@ -105,11 +127,25 @@ class SentencePieceVocabulary(Vocabulary):
         return self._pieces[max(self.sentinel_ids, default=self.size) + 1 :]
 
     def with_pieces(self, pieces: Iterable[str]) -> SentencePieceVocabulary:
-        """A copy with `pieces` at the end, so that no id moves. SentencePiece matches them before it normalizes."""
-        model = ModelProto.FromString(self.serialized)
+        """A copy with `pieces` after the sentinels, so that no id moves. Each is a character or one of `SPACE_RUNS`.
+
+        It gets sentinels if it has none, since they mark where the added pieces begin.
+        """
+        model, kinds = (
+            ModelProto.FromString(SentencePieceVocabulary(self.serialized).serialized),
+            ModelProto.SentencePiece,
+        )
+        rarest = min(piece.score for piece in model.pieces)
         for piece in pieces:
-            model.pieces.add(piece=piece, score=0.0, type=ModelProto.SentencePiece.USER_DEFINED)
-        return SentencePieceVocabulary(model.SerializeToString(), extra_ids=0)
+            if piece in SPACE_RUNS:
+                # With a score of 0, the ways to cut a long run tie exactly, and every tokenizer picks the same one.
+                model.pieces.add(piece=piece, score=0.0, type=kinds.NORMAL)
+                model.normalizer_spec.remove_extra_whitespaces = False
+            elif self.rewrites(piece):  # SentencePiece matches this kind before it normalizes.
+                model.pieces.add(piece=piece, score=0.0, type=kinds.USER_DEFINED)
+            else:
+                model.pieces.add(piece=piece, score=rarest, type=kinds.NORMAL)
+        return SentencePieceVocabulary(model.SerializeToString())
 
     @functools.cached_property
     def _pieces(self) -> list[str]:

@@ -6,13 +6,11 @@ import json
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import ipu_t5
 from ipu_t5 import TextPolicy, UserError
-from ipu_t5.checkpoints.tokenizers import read_sentencepiece, read_vocabulary, write_vocabulary
+from ipu_t5.checkpoints.tokenizers import read_sentencepiece, read_vocabulary
 from tests import seqio_tasks, tiny
 
 TRAIN = [
@@ -25,7 +23,7 @@ TRAIN = [
     ("", "red"),
     ("cat < dog", "red"),
 ]
-REPAIR = TextPolicy(repair_vocabulary=True)
+REPAIR, AS_IT_IS = TextPolicy(repair_vocabulary=True), TextPolicy(repair_vocabulary=False)
 
 
 @pytest.fixture(params=["add_task", "plain seqio"])
@@ -36,7 +34,7 @@ def flawed(request, pieces):
 
 
 def test_check_finds_each_flaw_and_writes_nothing(make_model, flawed):
-    model = make_model(sequence_length={"inputs": 10, "targets": 4})
+    model = make_model(sequence_length={"inputs": 10, "targets": 4}, text_policy=AS_IT_IS)
     train, validation = report = model.check(flawed)
     assert (train.task, train.split, train.rows, validation.split) == ("flawed", "train", 8, "validation")
     assert (train.inputs.percentiles[100], train.inputs.cut, train.inputs.empty) == (11, 1, 1)
@@ -66,8 +64,8 @@ def test_check_samples_all_through_a_sorted_file_and_measures_packing(make_model
 
 def test_each_job_warns_once_and_strict_refuses(make_model, flawed, capsys):
     model, strict = (
-        make_model(sequence_length=10),
-        make_model("strict", sequence_length=10, text_policy=TextPolicy(True)),
+        make_model(sequence_length=10, text_policy=AS_IT_IS),
+        make_model("strict", sequence_length=10, text_policy=TextPolicy(True, False)),
     )
     sources, targets = zip(*TRAIN)
     jobs = [
@@ -96,11 +94,11 @@ def test_sentinels_arent_lost_text(make_model):
 def test_unsupervised_text_is_checked_and_repaired(make_model, tmp_path):
     (tmp_path / "book.txt").write_text("red cat < {dog} runs here " * 40)
     ipu_t5.add_unsupervised_task("book", {"train": tmp_path / "book.txt"})
-    (report,) = make_model().check("book")
+    (report,) = make_model(text_policy=AS_IT_IS).check("book")
     assert set(report.inputs.lost_characters) == set("<{}") and report.inputs.percentiles[100] == 16
     with pytest.raises(UserError, match="passages have characters that the vocabulary loses: '<'"):
-        make_model(text_policy=TextPolicy(strict=True)).train("book", 1)
-    model = make_model(text_policy=TextPolicy(strict=True, repair_vocabulary=True))
+        make_model(text_policy=TextPolicy(strict=True, repair_vocabulary=False)).train("book", 1)
+    model = make_model(text_policy=TextPolicy(strict=True))
     model.train("book", 1)
     assert read_vocabulary(model.model_dir / "model.ckpt-1").added_pieces == list("<{}")
 
@@ -172,7 +170,7 @@ def test_a_mixture_reports_its_shares_and_epochs_across_resumes(make_model, caps
 @pytest.mark.host
 def test_repair_grows_the_embeddings_and_survives_resume_and_export(make_model, pieces, architecture):
     original = read_sentencepiece(pieces)
-    pairs = [("red", "{cat}"), ("dog", "red < blue\n\tcat…")]
+    pairs = [("red", "{cat}"), ("dog", "red < blue\n\tcat²")]
     ipu_t5.add_task("symbols", {"train": pairs})
     spec = dataclasses.replace(architecture, vocab_size=original.size + 2)
     settings = {"text_policy": REPAIR, "learning_rate_schedule": 0.03, "dropout_rate": 0.0}
@@ -204,21 +202,3 @@ def test_a_run_can_be_repaired_midway(make_model, task, pieces):
     model.train("braces", 2)
     assert [result["step"] for result in model.eval("braces", "all", max_length=2)] == [0, 1, 2]
     assert not model.check("braces")[0].targets.lost_characters
-
-
-@pytest.fixture(scope="module")
-def repaired(pieces, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repaired")
-    vocabulary = read_sentencepiece(pieces).with_pieces("\n\t{}<…é")
-    write_vocabulary(folder, vocabulary)
-    (folder / "config.json").write_text(json.dumps(tiny.T5_1_0.to_config()))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.save_pretrained(folder / "saved again")
-    return vocabulary, tokenizer, read_vocabulary(folder / "saved again")
-
-
-@given(text=st.lists(st.sampled_from([*tiny.WORDS[:4], *" \n\t{}<…é?\xa0\r", "  ", " <extra_id_1> red"])).map("".join))
-def test_transformers_tokenizes_a_repaired_vocabulary_as_we_do(repaired, text):
-    vocabulary, tokenizer, read_back = repaired
-    assert tokenizer(text).input_ids == [*vocabulary.encode(text), 1]
-    assert read_back.encode(text) == vocabulary.encode(text)

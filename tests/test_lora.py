@@ -14,6 +14,7 @@ from ipu_t5.checkpoints import weights
 from ipu_t5.decoding import Decoding, Prompt, decode
 from ipu_t5.losses import SummedLoss
 from ipu_t5.network import adapters, attention, kernels, sparse
+from ipu_t5.network.embeddings import with_rows_for
 from ipu_t5.network.features import fixed_row_features, flat_features
 from ipu_t5.network.lora import LoRA
 from ipu_t5.network.padded_cache import PaddedDecoder
@@ -170,6 +171,27 @@ def test_estimators_train_alike_and_leave_the_base_alone(estimator, tolerance):
     moved, should = runs.weights(ours) - start, runs.weights(theirs) - start
     assert (moved - should).norm() < 10 * tolerance * should.norm()
     assert torch.equal(runs.weights(adapters.base_of(ours)), runs.weights(runs.network()))
+
+
+@pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1], ids=["tied", "untied"])
+@pytest.mark.parametrize("ids", [range(100, 150), range(120, 199)], ids=["within the table", "past its end"])
+@pytest.mark.usefixtures("poptorch")
+def test_new_rows_train_as_the_merged_tables_rows_would(architecture, ids):
+    def network():
+        return with_rows_for(trained(architecture=architecture), ids, unknown_id=2, seed=0)
+
+    sgd = {"optimizer": ipu_t5.SGD(), "schedule": lambda *_: 0.03}
+    whole = copy.deepcopy(adapters.merged(network()))
+    expected, _ = runs.train(runs.cpu(), whole, range(1), **sgd)
+    in_pieces = runs.ipu(layers_per_ipu=[2, 2], projection_serialization_factor=2)
+    for estimator in (runs.cpu(), ipu_t5.TorchEstimator("cpu", "float32", layout="rows"), in_pieces):
+        records, _ = runs.train(estimator, ours := network(), range(1), **sgd)
+        assert runs.losses(records) == pytest.approx(runs.losses(expected), rel=1e-5)
+        for name, table in whole.tables.items():
+            torch.testing.assert_close(ours.new_rows[name].values(), table.weight[ids.start : ids.stop])
+        assert torch.equal(runs.weights(adapters.base_of(ours)), runs.weights(runs.network(architecture)))
+    on_ipus, on_cpu = (each.predictor(ours, runs.LENGTHS).score(SHORT) for each in (runs.ipu(), runs.cpu()))
+    assert on_ipus == pytest.approx(on_cpu, rel=1e-4)
 
 
 @pytest.mark.usefixtures("poptorch")

@@ -185,17 +185,18 @@ def test_a_config_that_belies_the_adapter_is_refused(run, adapt, changes):
 def test_both_exports_give_the_runs_results_in_their_own_libraries(run, base, adapt, tmp_path, monkeypatch):
     pytest.importorskip("peft")
     expected, folder = pytest.approx(scores(run), rel=1e-5), tmp_path / "export"
-    monkeypatch.chdir(tmp_path)
     for adapter in (False, True, False):  # Each must clear away the other's files.
         run.export(folder, adapter=adapter, max_length=31)
         assert [(folder / name).exists() for name in ("adapter_config.json", "config.json")] == [adapter, not adapter]
         card, theirs = (folder / "README.md").read_text(), {}
         assert f"library_name: {'peft' if adapter else 'transformers'}" in card
+        monkeypatch.chdir(tmp_path)
         exec(re.search("```python(.*?)```", card, re.DOTALL)[1], theirs)
         assert their_scores(theirs["model"], theirs["tokenizer"]) == expected
         inputs = theirs["tokenizer"]("red cat " * 99, truncation=True, return_tensors="pt")
         assert inputs["input_ids"].shape[1] == run.sequence_length["inputs"]
         assert theirs["model"].generate(**inputs, suppress_tokens=[1]).shape[1] == 32
+        monkeypatch.chdir(folder)  # Transformers looks for an adapter's base from the working folder.
         assert their_scores(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), theirs["tokenizer"]) == expected
         assert scores(adapt("reader", folder, vocabulary=None)) == expected
 
@@ -250,9 +251,64 @@ def test_pefts_own_adapters_load_and_train_on(base, adapt, task, tmp_path):
             scores(adapt("reader", folder))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "spare", "new"),
+    [(tiny.T5_1_0, 9, "{<}"), (tiny.T5_1_0, 1, "{<}"), (tiny.T5_1_1, 9, "{"), (tiny.T5_1_1, 1, "{<}")],
+    ids=["tied", "tied and grown", "untied", "untied and grown"],
+)
+def test_new_rows_are_trained_saved_and_exported(adapt, base, pieces, tmp_path, monkeypatch, architecture, spare, new):
+    peft, size = pytest.importorskip("peft"), tokenizers.read_sentencepiece(pieces).size
+    frozen = T5.random(dataclasses.replace(architecture, vocab_size=size + spare), seed=5)
+    frozen.shared.weight.detach().mul_(4)  # As in a pretrained T5, the embeddings are large.
+    weights.write_network(base, frozen, max_length=19)
+    task, text = ipu_t5.add_task("symbols", {"train": [(f"red {new}", f"{new} cat")]}), f"{new} red {new}"
+    whole, model = adapt("whole"), adapt()
+    whole.train(task, 2), model.train(task, 1), adapt(model_spec=None).train(task, 2)
+    torch.testing.assert_close(saved(model, 2), saved(whole, 2), rtol=0, atol=0)
+    rows = {name: tensor for name, tensor in saved(model, 2).items() if ".lora." not in name}
+    assert {name: len(x) for name, x in rows.items()} == {
+        f"{table}.new_rows.weight": len(new) for table in frozen.tables
+    }
+    assert all((x != saved(model, 0)[name]).all() for name, x in rows.items())
+    assert config_of(model, 2)["base"]["name"] == str(base) and not list(model.model_dir.glob("base-*"))
+
+    def logits(theirs):
+        return theirs(**transformers.AutoTokenizer.from_pretrained(folder)(text, text_target=text, return_tensors="pt"))
+
+    folder, expected = model.export(tmp_path / "merged"), whole.score([text], [text])[0]
+    merged = logits(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder))
+    assert [-merged.loss.item() * merged.logits.shape[1]] == pytest.approx(expected, rel=1e-5)
+    folder = model.export(tmp_path / "adapter", adapter=True)
+    assert adapt("reader", folder, vocabulary=None).score([text], [text])[0] == pytest.approx(expected, rel=1e-5)
+    monkeypatch.chdir(folder)
+    theirs = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)
+    torch.testing.assert_close(logits(theirs).logits, merged.logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits(theirs.merge_and_unload()).logits, merged.logits, atol=1e-4, rtol=1e-4)
+
+    frozen.shared.weight.detach()[-1, 0] += 1
+    weights.write_network(base, frozen, max_length=19)
+    for reader in (adapt(), adapt("reader", folder, vocabulary=None)):
+        with pytest.raises(ipu_t5.UserError, match="other weights"):
+            scores(reader)
+
+
+def test_an_adapter_and_its_base_move_together(run, base, adapt, tmp_path, monkeypatch):
+    expected, folder = pytest.approx(scores(run), rel=1e-5), Path(run.export(tmp_path / "adapter", adapter=True))
+    assert not [file.name for file in folder.iterdir() if str(tmp_path).encode() in file.read_bytes()]
+    (moved := tmp_path / "moved").mkdir()
+    base, folder = (each.rename(moved / each.name) for each in (base, folder))
+    assert scores(adapt("reader", folder)) == expected
+
+    edit(folder / "adapter_config.json", base_model_name_or_path=str(base))  # As earlier exports have it.
+    assert scores(adapt("reader", folder)) == expected
+    (folder / "base_fingerprint.json").unlink()  # And as PEFT's own do.
+    monkeypatch.chdir(tmp_path)
+    for name in ("moved/base", "./moved/base"):
+        edit(folder / "adapter_config.json", base_model_name_or_path=name)
+        assert scores(adapt("reader", folder)) == expected
+
+
 def test_settings_that_would_waste_a_run(adapt, task, said):  # noqa: F811
-    with pytest.raises(ipu_t5.UserError, match="freezes the embeddings"):
-        adapt(text_policy=ipu_t5.TextPolicy(repair_vocabulary=True))
     with pytest.raises(ipu_t5.UserError, match=r"ipu_t5\.LoRA object"):
         adapt(lora=8)
     mistyped = adapt(model_spec=tiny.T5_1_0, lora=ipu_t5.LoRA(targets=["query"]))

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import re
 from pathlib import Path
-from typing import Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 from torch import Tensor
 
@@ -19,11 +19,14 @@ from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import attach, base_of, tunable
 from ipu_t5.network.architecture import LORA, Architecture
+from ipu_t5.network.embeddings import with_new_rows
 from ipu_t5.network.lora import Base, LoRA
 from ipu_t5.network.t5 import T5
 from ipu_t5.settings import PathLike, local_path
 
 _FINGERPRINT = re.compile(r"sha256:([0-9a-f]{64})")
+_FIRST_NEW_ROW = "first_new_row"
+NEW_ROWS = ".new_rows.weight"  # Follows a table's name. Files have the rows' own values, with no scale.
 
 
 def identify_base(network: T5, name: object) -> Base:
@@ -53,8 +56,11 @@ def write_adapter(folder: Path, network: T5, max_length: int) -> None:
         log.info(f"Keeping the frozen weights in {copy}, since no hub model or exported folder is known to have them.")
         with appearing_whole(copy) as staging:
             weights.write_network(staging, base_of(network), max_length)
-    weights.write_tensors(folder / weights.FILE_OF_KIND[LORA], tunable(network))
-    own = {"lora": dataclasses.asdict(network.lora), "base": network.base._asdict()}
+    tensors: dict[str, Tensor] = dict(tunable(network))
+    own: dict[str, Any] = {"lora": dataclasses.asdict(network.lora), "base": network.base._asdict()}
+    for table, rows in network.new_rows.items():
+        tensors[f"{table}{NEW_ROWS}"], own[_FIRST_NEW_ROW] = rows.values(), rows.start
+    weights.write_tensors(folder / weights.FILE_OF_KIND[LORA], tensors)
     write_json(folder / weights.CONFIG_FILE, {**network.architecture.to_config(LORA), **own})
 
 
@@ -84,18 +90,23 @@ def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewher
     missing, _ = weights.copy_weights(network, tensors, folder)
     if lacking := set(missing) - set(tunable(network)):
         raise UserError(f"{folder}'s config calls for {min(lacking)}, which its base lacks. Restore the config.")
-    load_tunable(network, weights.read_tensors(weights.weight_file(folder)), folder)
-    return network
+    first_new_row = read_json(folder / weights.CONFIG_FILE).get(_FIRST_NEW_ROW)
+    return with_tuned(network, weights.read_tensors(weights.weight_file(folder)), first_new_row, folder)
 
 
-def load_tunable(network: T5, tensors: Mapping[str, Tensor], folder: Path) -> None:
-    expected = tunable(network)
-    if odd := sorted(tensors.keys() ^ expected.keys()):
+def with_tuned(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | None, folder: Path) -> T5:
+    """Loads the adapters' `tensors` into `network`, and returns it with any new rows that are among them."""
+    rows = {} if first_new_row is None else {table: f"{table}{NEW_ROWS}" for table in network.tables}
+    expected = {*tunable(network), *rows.values()}
+    if odd := sorted(tensors.keys() ^ expected):
         raise UserError(
             f"{folder} {'lacks' if odd[0] in expected else 'has no use for'} {odd[0]}, by its own LoRA settings. "
             "Restore it, or use another checkpoint."
         )
     weights.copy_weights(network, tensors, folder)
+    if first_new_row is None:
+        return network
+    return with_new_rows(network, first_new_row, {table: tensors[name] for table, name in rows.items()})
 
 
 def _is_lasting(name: str) -> bool:
@@ -133,7 +144,8 @@ def _find_base(
             problems.append(f"{place} isn't a whole model in Transformers' format")
             continue
         of_base, tensors = weights.read_weights(source.folder)
-        network = T5(dataclasses.replace(architecture, tie_word_embeddings=of_base.tie_word_embeddings))
+        tied, size = of_base.tie_word_embeddings, of_base.vocab_size  # New rows may have made the adapter's larger.
+        network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
         attach(network, lora)
         if fingerprint(network, tensors) == base.fingerprint:
             return network, tensors, place

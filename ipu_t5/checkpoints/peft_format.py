@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any, Collection
+
+import torch
+from torch import Tensor
 
 from ipu_t5.checkpoints import adapters, locate, weights
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.weights import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE
+from ipu_t5.deferred import value_of
 from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.messages import log
-from ipu_t5.network.adapters import adapted_names, projection_names, tunable, with_lora
+from ipu_t5.network.adapters import adapted_names, merged, projection_names, tunable, with_lora
 from ipu_t5.network.architecture import PLAIN
 from ipu_t5.network.lora import Base, LoRA
 from ipu_t5.network.t5 import T5
@@ -23,6 +28,10 @@ _FINGERPRINT_FILE = "base_fingerprint.json"  # Apart, since PEFT warns of any ke
 FILES = (PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, _FINGERPRINT_FILE)
 
 _THEIR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_TOKENS = "trainable_token_indices"
+_THEIR_ROWS = "base_model.model.{}.token_adapter.trainable_tokens_delta"  # They replace a table's, despite the name.
+_WHOLE_HEAD = "base_model.model.lm_head.weight"
+_STACKS_TABLES = ("encoder.embed_tokens", "decoder.embed_tokens")
 # Any other setting that is switched on is a variant of LoRA, which would be computed wrongly here.
 _UNDERSTOOD = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "base_model_name_or_path"),
@@ -33,38 +42,58 @@ _UNDERSTOOD = {
 _REMEDY = "Merge it with PEFT's merge_and_unload, and give the folder that you save."
 
 
-def peft_base(network: T5, source: object) -> str:
-    """Where PEFT will find the base of a `network` that was read from `source`. Refuses one that PEFT can't run."""
+def peft_base(network: T5, source: object, folder: Path) -> str:
+    """The base of a `network` that was read from `source`: a hub name, or a path from the export's `folder`.
+
+    Refuses a network that PEFT can't run.
+    """
     if network.base is None or not isinstance(source, Checkpoint):
         raise UserError("This model has no adapter to export. Leave out adapter, or train with lora=ipu_t5.LoRA().")
     if network.architecture.kind != PLAIN:
         raise UserError("PEFT can't run CAE-T5's changes to the network. Leave out adapter, to export it merged.")
-    return network.base.name or str(adapters.kept_copy(source.folder, network.base))
+    place = network.base.name or str(adapters.kept_copy(source.folder, network.base))
+    if locate.hub_name(place):
+        return place
+    relative = Path(os.path.relpath(Path(place).resolve(), folder.resolve())).as_posix()
+    return relative if relative.startswith("../") else f"./{relative}"  # So that it can't pass for a hub name.
 
 
 def write_peft_adapter(folder: Path, network: T5, place: str, max_length: int) -> None:
     """Writes `FILES`, and the defaults for decoding. `place` is the `peft_base`."""
     lora, base = network.lora, network.base
     assert lora and base
-    if not locate.hub_name(place):
-        log.info(f"The adapter's base is {place}, a folder on this machine. Whoever uses the adapter needs it too.")
-    tensors = {
+    if place.startswith("."):
+        log.info(f"The adapter's base is {place}, counting from its own folder. Move and share the two together.")
+    tensors: dict[str, Tensor] = {
         "base_model.model.{}.lora_{}.weight".format(*name.split(".lora.")): parameter
         for name, parameter in tunable(network).items()
+        if ".lora." in name
     }
     config = {
         **{"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM", "inference_mode": True, "bias": "none"},
         **{"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "base_model_name_or_path": place},
         "target_modules": _briefly(adapted_names(network), network),
     }
+    if rows := _their_rows(network):
+        if "lm_head" in rows and network.architecture.vocab_size > len(network.lm_head.weight):
+            # In making the tables longer, Transformers 5 replaces an untied head with the embeddings. So it goes whole.
+            del rows["lm_head"]
+            config["modules_to_save"], tensors[_WHOLE_HEAD] = ["lm_head"], value_of(merged(network).lm_head.weight)
+        config[_TOKENS] = {module: list(ids) for module, (ids, _) in rows.items()}
+        tensors.update({_THEIR_ROWS.format(module): values for module, (_, values) in rows.items()})
     weights.write_tensors(folder / PEFT_WEIGHTS_FILE, tensors)
     write_json(folder / PEFT_CONFIG_FILE, config)
     write_json(folder / _FINGERPRINT_FILE, base.fingerprint)
     weights.write_generation_config(folder, max_length)
 
 
+def least_vocab_size(folder: Path) -> int:
+    """The rows that the embeddings must have, for the adapter's new ones."""
+    return _new_ids(folder).stop
+
+
 def base_checkpoint(folder: Path) -> Checkpoint:
-    name = _read_config(folder)["base_model_name_or_path"]
+    name = _base_name(folder)
     remedy = f"Correct base_model_name_or_path in its {PEFT_CONFIG_FILE}."
     try:
         base = locate.locate_checkpoint(name)
@@ -77,18 +106,22 @@ def base_checkpoint(folder: Path) -> Checkpoint:
 
 def read_peft_adapter(folder: Path, dropout_rate: float | None, defer: bool) -> T5:
     config, base = _read_config(folder), base_checkpoint(folder)
-    tensors = {}
-    for name, tensor in weights.read_tensors(weights.weight_file(folder)).items():
+    theirs, ids = weights.read_tensors(weights.weight_file(folder)), _new_ids(folder)
+    plain, tensors, rows = weights.read_network(base.folder, dropout_rate, defer), {}, {}
+    for module in config.get(_TOKENS) or ():
+        if (values := theirs.pop(_THEIR_ROWS.format(module), None)) is not None and module in plain.tables:
+            rows[f"{module}{adapters.NEW_ROWS}"] = values
+    if ids and _WHOLE_HEAD in theirs:
+        rows[f"lm_head{adapters.NEW_ROWS}"] = theirs.pop(_WHOLE_HEAD)[ids.start : ids.stop]
+    for name, tensor in theirs.items():
         if not (parts := _THEIR_NAME.fullmatch(name)):
             raise UserError(f"{folder} holds more than LoRA's matrices, such as {name}. {_REMEDY}")
         tensors[f"{parts[1]}.lora.{parts[2]}"] = tensor
-    plain = weights.read_network(base.folder, dropout_rate, defer)
     targets = _briefly({name.partition(".lora.")[0] for name in tensors}, plain)
     lora = LoRA(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0), targets)
     if config.get("use_rslora"):
         lora = LoRA(lora.rank, lora.alpha * math.sqrt(lora.rank), lora.dropout, targets)
-    network = with_lora(plain, lora)
-    adapters.load_tunable(network, tensors, folder)
+    network = adapters.with_tuned(with_lora(plain, lora), {**tensors, **rows}, ids.start if ids else None, folder)
 
     found = adapters.fingerprint(network, dict(network.named_parameters()))
     if (folder / _FINGERPRINT_FILE).is_file() and read_json(folder / _FINGERPRINT_FILE) != found:
@@ -96,8 +129,36 @@ def read_peft_adapter(folder: Path, dropout_rate: float | None, defer: bool) -> 
             f"{folder} was trained on other weights than those of {base.folder}. "
             f"Put its base back, or correct base_model_name_or_path in its {PEFT_CONFIG_FILE}."
         )
-    network.base = Base(locate.hub_name(config["base_model_name_or_path"]) or str(base.folder.absolute()), found)
+    network.base = Base(locate.hub_name(_base_name(folder)) or str(base.folder.absolute()), found)
     return network
+
+
+def _base_name(folder: Path) -> str:
+    """Our relative paths count from the adapter's folder, and PEFT's own from the working folder."""
+    name = _read_config(folder)["base_model_name_or_path"]
+    is_ours, beside = (folder / _FINGERPRINT_FILE).is_file(), folder / name
+    is_beside = (is_ours and name.startswith(".")) or (beside.is_dir() and not Path(name).exists())
+    return str(beside.resolve()) if is_beside else name
+
+
+def _their_rows(network: T5) -> dict[str, tuple[range, Tensor]]:
+    """The new rows' ids and values, by Transformers' modules."""
+    rows = {name: (range(own.start, own.stop), own.values()) for name, own in network.new_rows.items()}
+    if not rows or network.architecture.tie_word_embeddings:
+        return rows
+    # Transformers 5 calls every head tied, and PEFT then ties the tables' new rows unless their ids differ. So each
+    # stack's table is named, and the decoder's rows begin with one of the base's own.
+    (ids, values), (encoder, decoder) = rows["shared"], _STACKS_TABLES
+    unchanged = value_of(network.shared.weight)[ids.start - 1 : ids.start].to(values)
+    longer = range(ids.start - 1, ids.stop), torch.cat([unchanged, values])
+    return {**rows, encoder: (ids, values.clone()), decoder: longer}
+
+
+def _new_ids(folder: Path) -> range:
+    """Those of the new rows."""
+    tokens = _read_config(folder).get(_TOKENS)
+    listed = tokens and tokens["shared"]
+    return range(listed[0], listed[-1] + 1) if listed else range(0)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -105,7 +166,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
     config = read_json(path)
     if not isinstance(config, dict) or not isinstance(config.get("base_model_name_or_path"), str):
         raise UserError(f"{path} doesn't name a base model. Give it a base_model_name_or_path.")
-    foreign = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
+    # PEFT has many ways to train rows, and only that of our own exports is understood.
+    ours = {_TOKENS, "modules_to_save"} if (folder / _FINGERPRINT_FILE).is_file() and config.get(_TOKENS) else set()
+    foreign = [key for key, value in config.items() if value and key not in _UNDERSTOOD | ours]
     foreign += ["peft_type"] * (config.get("peft_type") != "LORA")
     # The others, such as PiSSA, change the base too.
     foreign += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in (True, False, "gaussian"))

@@ -16,6 +16,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import merged
 from ipu_t5.network.architecture import Architecture
+from ipu_t5.network.embeddings import lengthen_tables
 from ipu_t5.network.t5 import T5
 from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import PathLike
@@ -36,7 +37,9 @@ def architecture_of(source: Weights) -> Architecture:
         return source
     if isinstance(source, MeshCheckpoint):
         return source.architecture()
-    return weights.read_architecture(_base_if_peft(source).folder)
+    architecture = weights.read_architecture(_base_if_peft(source).folder)
+    least = peft_format.least_vocab_size(source.folder) if weights.is_peft(source.folder) else 0
+    return dataclasses.replace(architecture, vocab_size=max(architecture.vocab_size, least))
 
 
 def vocabulary_folder(source: Checkpoint) -> Path:
@@ -70,7 +73,10 @@ def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:
 
 
 def overlay(network: T5, checkpoint: Checkpoint) -> None:
-    """Loads the weights that both have, and lists the others."""
+    """Loads the weights that both have, and lists the others. The tables grow to a repaired checkpoint's size."""
+    size = architecture_of(checkpoint).vocab_size
+    if size > network.architecture.vocab_size and tokenizers.has_added_pieces(checkpoint.folder):
+        lengthen_tables(network, size)
     untouched, unused = weights.copy_weights(network, _tensors(checkpoint), checkpoint.folder)
     if untouched:
         log.warning(f"Not in {checkpoint.folder}, and so left as model_spec has them: {', '.join(untouched)}")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from typing import Any, Mapping, Sequence
 
 from ipu_t5.data.pairs import UserSplits
 from ipu_t5.data.tables import Column, Options, Source
 from ipu_t5.errors import UserError
 from ipu_t5.metrics import Metric, as_metrics
+from ipu_t5.normalization import comparable_text
 
 
 def add_task(
@@ -46,9 +45,4 @@ def add_task(
 
     from ipu_t5.data.text_task import UserSource, register_text_task  # Loads seqio.
 
-    return register_text_task(name, UserSource(user_splits), metric_functions, single_spaces)
-
-
-def single_spaces(text: str, **_: Any) -> str:
-    """No T5 vocabulary can write runs of spaces, outer spaces or decomposed accents, so those mustn't count."""
-    return re.sub(r"[^\S\n\t]+", " ", unicodedata.normalize("NFC", text).replace("\r\n", "\n")).strip()
+    return register_text_task(name, UserSource(user_splits), metric_functions, comparable_text)

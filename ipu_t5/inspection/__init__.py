@@ -1,1 +1,1 @@
-"""What is wrong with the data: text that is cut or can't be written, the report of `check`, and vocabulary repair."""
+"""What is wrong with the data: text that is cut or can't be written, the report of `check`, and the pieces to add."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
 from ipu_t5.errors import UserError
 from ipu_t5.messages import log
+from ipu_t5.normalization import is_indented, may_be_rewritten
 from ipu_t5.settings import Lengths, instance_of
 from ipu_t5.vocabulary import Vocabulary
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 _SENTINEL = re.compile(r"(?<!\S)<extra_id_\d+>")  # As in seqio, a sentinel counts only at the start of a word.
 _CHUNK = 2000
 _CHARACTERS_SHOWN = 8
+INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,17 @@ class TextPolicy:
 
     Args:
         strict: Refuse it, instead of warning.
-        repair_vocabulary: Before training, add the characters that the training split needs.
+        repair_vocabulary: Before training, add the characters, line breaks and indentation that the training split
+            needs. None does so for your own data, True for built-in benchmarks too, and False never.
     """
 
     strict: bool = False
-    repair_vocabulary: bool = False
+    repair_vocabulary: bool | None = None
 
     def __post_init__(self) -> None:
         instance_of("strict", self.strict, bool)
-        instance_of("repair_vocabulary", self.repair_vocabulary, bool)
+        if self.repair_vocabulary is not None:
+            instance_of("repair_vocabulary", self.repair_vocabulary, bool)
 
 
 class SideAudit:
@@ -58,16 +62,18 @@ class SideAudit:
 
     def add_characters(self, texts: Sequence[str]) -> None:
         self.count += len(texts)
-        texts = [self._plain(text) for text in texts]
+        originals, texts = texts, [unicodedata.normalize("NFC", without_markers(t, self._vocabulary)) for t in texts]
         new = set("".join(texts)) - self._seen
         self._seen |= new
         lost = {*self.lost, *filter(self._loses, new)}
-        for text in texts if lost else ():
-            found = lost.intersection(text)
+        for original, text in zip(originals, texts):
+            found = lost.intersection(text) if lost else set()
+            if not self._vocabulary.keeps_spaces and is_indented(original):
+                found.add(INDENTATION)
             self.texts_with_losses += bool(found)
             self.lost.update(sorted(found))
             for character in found:
-                self.lost_examples.setdefault(character, text)
+                self.lost_examples.setdefault(character, original if character == INDENTATION else text)
 
     @property
     def cut(self) -> int:
@@ -84,25 +90,14 @@ class SideAudit:
             more = f" and {len(self.lost) - _CHARACTERS_SHOWN} more" if len(self.lost) > _CHARACTERS_SHOWN else ""
             yield (
                 f"{self.texts_with_losses:,} of {self.count:,} {self.side} have characters that the vocabulary loses: "
-                f"{shown}{more} (in full fine-tuning, TextPolicy(repair_vocabulary=True) or --repair_vocabulary adds "
-                "those that the training split has)"
+                f"{shown}{more} (training on text that has them adds them, unless repair_vocabulary is False or the "
+                "Task has a vocabulary of its own; for a built-in benchmark, set it to True)"
             )
-
-    def _plain(self, text: str) -> str:
-        """Without what only looks lost: sentinels, T5's target for no label, and accents that will be composed."""
-        if "<" in text:
-            text = "" if text == "<unk>" else _SENTINEL.sub(self._unless_encoded, text)
-        return unicodedata.normalize("NFC", text)
-
-    def _unless_encoded(self, sentinel: re.Match[str]) -> str:
-        return "" if len(self._vocabulary.encode(sentinel[0])) == 1 else sentinel[0]
 
     def _loses(self, character: str) -> bool:
         if self._vocabulary.lacks(character):
             return True
-        # An input is none the worse for "…" becoming "...", but a target can then never be matched.
-        matters = self.side == "targets" or character in "\n\t"
-        return matters and not self._vocabulary.keeps(character)
+        return not (self._vocabulary.keeps(character) or may_be_rewritten(character, self.side != "inputs"))
 
 
 class Audit:
@@ -130,10 +125,6 @@ class Audit:
             self.passages.add_characters(chunk)
         return self
 
-    @property
-    def lost(self) -> set[str]:
-        return {*self.inputs.lost, *self.targets.lost, *self.passages.lost}
-
     def problems(self) -> list[str]:
         return [*self.inputs.problems(), *self.targets.problems(), *self.passages.problems()]
 
@@ -145,7 +136,8 @@ class Auditor:
         self.policy = policy
         self._said: set[str] = set()
 
-    def report(self, subject: str, audit: Audit) -> None:
+    def report(self, subject: str, audit: Audit, *, published: bool = False) -> None:
+        """What a benchmark loses to its `published` vocabulary and lengths is part of its figures, and no fault."""
         if not audit.problems():
             return
         message = f"In {subject}, {'; '.join(audit.problems())}."
@@ -153,10 +145,21 @@ class Auditor:
             raise UserError(f"{message} Fix that, or turn off strict.")
         if message not in self._said:
             self._said.add(message)
-            log.warning(message)
+            (log.info if published else log.warning)(message)
 
 
-def chunks(items: Iterable[T]) -> Iterator[list[T]]:
+def without_markers(text: str, vocabulary: Vocabulary) -> str:
+    """Less what only looks lost: sentinels, T5's target for no label, and the end of the last line."""
+    if "<" in text:
+        text = "" if text == "<unk>" else _SENTINEL.sub(lambda found: _unless_encoded(found[0], vocabulary), text)
+    return text.rstrip()
+
+
+def _unless_encoded(sentinel: str, vocabulary: Vocabulary) -> str:
+    return "" if len(vocabulary.encode(sentinel)) == 1 else sentinel
+
+
+def chunks(items: Iterable[T], size: int = _CHUNK) -> Iterator[list[T]]:
     iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, _CHUNK)):
+    while chunk := list(itertools.islice(iterator, size)):
         yield chunk

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import itertools
 import re
 from dataclasses import dataclass
@@ -13,10 +15,11 @@ import numpy as np
 from ipu_t5.batch import Example, ended
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.errors import NotFoundError
-from ipu_t5.inspection.audit import Audit, SideAudit, chunks
+from ipu_t5.inspection.audit import Audit, SideAudit, TextPolicy, chunks
+from ipu_t5.inspection.needed_pieces import needed_pieces, tasks_to_read
 from ipu_t5.messages import log
 from ipu_t5.settings import Rows
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.vocabulary import SentencePieceVocabulary, Vocabulary
 
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
@@ -57,14 +60,16 @@ class SplitReport:
     labels: dict[str, int] | None  # None if the targets don't look like labels.
     packing: tuple[float, float]  # The share of a fixed row's slots that hold real tokens: unpacked, and packed.
     examples: list[tuple[str, str]]  # As the model will see them.
+    added_pieces: Sequence[str] = ()  # What training will add to the vocabulary. The other fields count on these.
 
 
 def check_tasks(
-    task_sets: Sequence[TaskSet], vocabulary: Vocabulary, rows: Rows, limit: int | None
+    task_sets: Sequence[TaskSet], vocabulary: Vocabulary, rows: Rows, limit: int | None, *, policy: TextPolicy
 ) -> list[SplitReport]:
     """`task_sets` are the splits of one Task or Mixture."""
     from ipu_t5.data.task_texts import TaskTexts  # Loads seqio.
 
+    vocabulary, added = _as_trained(task_sets[0].provider, vocabulary, rows, limit, policy)
     by_task: dict[str, dict[str, TaskTexts]] = collections.defaultdict(dict)
     missing = []
     for tasks in task_sets:
@@ -77,7 +82,22 @@ def check_tasks(
         raise missing[0]
     for absent in missing:
         log.warning(f"Leaving out a split. {absent}")
-    return [report for name, splits in by_task.items() for report in _report_task(name, splits, rows)]
+    reports = [report for name, splits in by_task.items() for report in _report_task(name, splits, rows)]
+    return [dataclasses.replace(report, added_pieces=added.get(report.task, ())) for report in reports]
+
+
+def _as_trained(
+    provider: Any, vocabulary: Vocabulary, rows: Rows, limit: int | None, policy: TextPolicy
+) -> tuple[Vocabulary, dict[str, list[str]]]:
+    """The vocabulary that a run on the "train" split would have, and the new pieces by the Tasks that were read."""
+    from ipu_t5.data.task_set import TaskSet  # Loads seqio.
+
+    if "train" in provider.splits and isinstance(vocabulary, SentencePieceVocabulary):
+        tasks = TaskSet(provider, "train", quiet=True)
+        with contextlib.suppress(NotFoundError):  # The report itself says which splits are missing.
+            if pieces := needed_pieces(tasks, vocabulary, rows, policy, limit):
+                return vocabulary.with_pieces(pieces), dict.fromkeys(tasks_to_read(tasks, policy), pieces)
+    return vocabulary, {}
 
 
 def _report_task(name: str, splits: dict[str, TaskTexts], rows: Rows) -> list[SplitReport]:
@@ -105,7 +125,6 @@ class _Tally:
         self._findings: dict[str, Finding] = {}
         self._labels: collections.Counter[str] = collections.Counter()
         self._first: list[Sequence[str]] = []
-        self._keeps_spaces = vocabulary.decode(vocabulary.encode("a  a")) == "a  a"
 
     def add(self, pairs: Sequence[Sequence[str]]) -> None:
         self._audit.add_pairs(pairs)
@@ -120,7 +139,7 @@ class _Tally:
             for side, text in (("inputs", source), ("targets", target)):
                 if not text.strip():
                     self._note(f"empty {side}", text)
-                elif not self._keeps_spaces and _LOST_SPACES.search(text):
+                elif not self._vocabulary.keeps_spaces and _LOST_SPACES.search(text):
                     self._note(f"spaces in {side}", text)
             self._pairs_seen.add(hash((source, target)))
             self.inputs_seen.add(hash(source))

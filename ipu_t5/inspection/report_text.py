@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, List
 
+from ipu_t5.inspection.needed_pieces import describe
 from ipu_t5.inspection.report import Finding, SideReport, SplitReport
 
 _WIDTH = 100
@@ -24,6 +25,8 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
     if not report.rows_read:
         yield "  ! The split is empty."
         return
+    if report.added_pieces and report.split == "train":
+        yield f"  training will add to the vocabulary: {describe(report.added_pieces)}"
     yield from _side_lines("inputs", report.inputs)
     yield from _side_lines("targets", report.targets)
     yield from _finding("repeat an earlier row", report.duplicates)
@@ -50,7 +53,8 @@ def _side_lines(side: str, report: SideReport) -> Iterator[str]:
         yield f"  ! {rows:,} {side} lose {character!r}, as in {text[start : start + 41]!r}"
     if len(report.lost_characters) > _SHOWN:
         yield f"  ! The {side} lose {len(report.lost_characters) - _SHOWN} more characters."
-    yield from _finding(f"lose repeated or outer spaces in their {side}", report.lost_spaces)
+    if spaces := report.lost_spaces:  # No fault: indentation that is lost is among the characters.
+        yield f"  {spaces.rows:,} {side} lose repeated or outer spaces, such as {_quoted(spaces.example)}"
 
 
 def _finding(what: str, finding: Finding | None) -> Iterator[str]:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from ipu_t5.deferred import Fetch, defer, is_hollow, redirect, value_of
 from ipu_t5.network.layers import Projection
 from ipu_t5.network.lora import LoRA, LowRank
+from ipu_t5.network.new_rows import NewRows
 from ipu_t5.network.t5 import T5
 
 
 def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
     """A network that computes the same, and shares the weights that it keeps.
 
-    Adapters of this shape are kept. Any others are merged, and new ones start.
+    Adapters of this shape are kept. Any others are merged, and new ones start. New rows train on with either.
     """
     if lora is None:
         return merged(network)
     if network.lora == lora:
         return network
     is_kept = has_shape_of(network, lora)
-    source = network if is_kept else merged(network)
+    source = network if is_kept else without_adapters(network)
     adapted, generator = T5(network.architecture), torch.Generator().manual_seed(seed)
     for adapter in attach(adapted, lora):
         adapter.start(generator)
@@ -60,28 +64,40 @@ def tunable(network: T5) -> dict[str, nn.Parameter]:
     """The parameters that training may change. With LoRA, CAE-T5's are among them, since they start untrained."""
     if network.lora is None:
         return dict(network.named_parameters())
-    adapters = [module for module in network.modules() if isinstance(module, LowRank)]
+    adapters = [module for module in network.modules() if isinstance(module, (LowRank, NewRows))]
     modules = [*adapters, *network.encoder.entrance, *network.decoder.entrance]
     own = {parameter for module in modules for parameter in module.parameters()}
     return {name: parameter for name, parameter in network.named_parameters() if parameter in own}
 
 
 def base_of(network: T5) -> T5:
-    """The network without its adapters."""
-    return T5(network.architecture).share_weights(network)
+    """The network without its adapters and its new rows."""
+    architecture = dataclasses.replace(network.architecture, vocab_size=len(network.shared.weight))
+    return T5(architecture).share_weights(network).set_new_rows({})
 
 
 def merged(network: T5) -> T5:
-    """A network with no adapters that computes the same. Only the adapted matrices take new memory."""
+    """A plain network that computes the same. Only the matrices that change take new memory."""
+    if not network.new_rows:
+        return without_adapters(network)
+    plain = T5(network.architecture).share_weights(without_adapters(network)).set_new_rows({})
+    for name, rows in network.new_rows.items():
+        frozen = network.tables[name].weight
+        shape = (network.architecture.vocab_size, frozen.shape[1])
+        plain.tables[name].weight = _computed(_splicing(frozen, rows), shape, frozen)
+    if network.architecture.tie_word_embeddings:
+        plain.lm_head.weight = plain.shared.weight
+    return plain
+
+
+def without_adapters(network: T5) -> T5:
+    """As `merged`, but its new rows stay apart."""
     if network.lora is None:
         return network
-    plain, projections = base_of(network), _projections(network)
+    plain, projections = T5(network.architecture).share_weights(network), _projections(network)
     for name in adapted_names(network):
-        weight, add_up = projections[name].weight, _adding_up(projections[name])
-        parameter = nn.Parameter(torch.empty_like(weight) if weight.is_meta else add_up())
-        if parameter.is_meta:
-            redirect(parameter, add_up)
-        plain.get_submodule(name).weight = parameter
+        weight = projections[name].weight
+        plain.get_submodule(name).weight = _computed(_adding_up(projections[name]), weight.shape, weight)
     return plain
 
 
@@ -91,6 +107,22 @@ def placed_like(network: T5, original: T5) -> T5:
         defer(network)
         return network
     return network.to(original.shared.weight.device)
+
+
+def _computed(compute: Fetch, shape: Sequence[int], original: Tensor) -> nn.Parameter:
+    """Deferred, if the `original` is."""
+    parameter = nn.Parameter(original.new_empty(shape) if original.is_meta else compute())
+    if parameter.is_meta:
+        redirect(parameter, compute)
+    return parameter
+
+
+def _splicing(table: Tensor, rows: NewRows) -> Fetch:
+    def splice() -> Tensor:
+        frozen = value_of(table).float()
+        return rows.spliced(frozen, rows.values().to(frozen), dim=0)
+
+    return splice
 
 
 def _adding_up(projection: Projection) -> Fetch:

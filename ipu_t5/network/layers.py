@@ -12,6 +12,7 @@ from ipu_t5 import versions
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.kernels import linear, rms_norm
 from ipu_t5.network.lora import LowRank
+from ipu_t5.network.new_rows import NewRows
 from ipu_t5.network.sparse import Firing, SparseFeedForward
 
 Dropout = Callable[[Tensor], Tensor]
@@ -61,16 +62,34 @@ class OutputProjection(Projection):
         return super().forward(shrunk).clamp(-_HALF_LIMIT, _HALF_LIMIT).float() * _HEADROOM
 
 
+class Head(Projection):
+    """The projection onto the vocabulary."""
+
+    def __init__(self, d_model: int, vocab_size: int):
+        super().__init__(d_model, vocab_size)
+        self.new_rows: NewRows | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x)
+        return logits if self.new_rows is None else self.new_rows.into_logits(logits, x)
+
+    def matrix(self) -> Tensor:
+        return self.weight if self.new_rows is None else self.new_rows.into_table(self.weight)
+
+
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, d_model: int):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, d_model))
+        self.new_rows: NewRows | None = None
 
     def initialize(self) -> None:
         nn.init.normal_(self.weight)
 
     def forward(self, tokens: Tensor) -> Tensor:
         # The residual stream starts here, and is float32 whatever the weights are: it outgrows float16.
+        if self.new_rows is not None:
+            return self.new_rows.look_up(tokens, self.weight)
         return F.embedding(tokens, self.weight).float()
 
 

@@ -37,7 +37,7 @@ class Outline(NamedTuple):
     layers: Sequence[Part]
     head: Part  # If `tied`, its parameters are counted with the embedding's.
     tied: bool
-    vocab_size: int
+    vocab_size: int  # Of the head's own matrix, which new rows may pass.
     rows_per_row: int = 1  # The rows that go through the chain for each row of a batch, if an objective adds some.
 
 
@@ -88,7 +88,7 @@ def outline_of(network: T5, lengths: Lengths, prefix: str = "") -> Outline:
     own, trained = (0, 0) if tied else _count(network.lm_head)
     hidden = Values(targets * a.d_model)
     head = Part(prefix + "lm_head", "head", own, trained, logits * a.d_model, hidden, Values(logits, 2 * logits))
-    return Outline(embedding, encoder + decoder, head, tied, a.vocab_size)
+    return Outline(embedding, encoder + decoder, head, tied, len(network.lm_head.weight))
 
 
 def _count(*modules: nn.Module) -> tuple[int, int]:

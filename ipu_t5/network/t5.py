@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple, cast
+from typing import Mapping, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.network.attention import Attention, PositionBias, SameExample, Sight, Unprojected
 from ipu_t5.network.conditioning import AttributeEmbedding, Bottleneck, Conditions, summaries
-from ipu_t5.network.layers import Dropout, Embedding, FeedForward, Projection, RMSNorm
+from ipu_t5.network.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
 from ipu_t5.network.layouts import Flat, Layout
 from ipu_t5.network.lora import Base, LoRA
+from ipu_t5.network.new_rows import NewRows
 
 
 def no_dropout(x: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ class T5(nn.Module):
         self.shared = Embedding(architecture.vocab_size, architecture.d_model)
         self.encoder = Stack(architecture, is_decoder=False)
         self.decoder = Stack(architecture, is_decoder=True)
-        self.lm_head = Projection(architecture.d_model, architecture.vocab_size)
+        self.lm_head = Head(architecture.d_model, architecture.vocab_size)
         if architecture.tie_word_embeddings:
             self.lm_head.weight = self.shared.weight
         self.lora: LoRA | None = None  # With adapters: their settings, and what they are added to.
@@ -140,8 +141,27 @@ class T5(nn.Module):
                     initialize()
         return network
 
+    @property
+    def tables(self) -> dict[str, Embedding | Head]:
+        """The modules that have a row for each id. A tied head has none of its own."""
+        head = {} if self.architecture.tie_word_embeddings else {"lm_head": self.lm_head}
+        return {"shared": self.shared, **head}
+
+    @property
+    def new_rows(self) -> dict[str, NewRows]:
+        """Of those `tables` that have any."""
+        return {name: table.new_rows for name, table in self.tables.items() if table.new_rows is not None}
+
+    def set_new_rows(self, rows: Mapping[str, NewRows]) -> T5:
+        """Takes the very parameters of `rows`, in place of any others."""
+        head = "shared" if self.architecture.tie_word_embeddings else "lm_head"
+        for table, own in ((self.shared, rows.get("shared")), (self.lm_head, rows.get(head))):
+            table.new_rows = own and NewRows(own.start, own.weight, own.scale)
+        return self
+
     def share_weights(self, other: T5) -> T5:
-        """Takes the very parameters of `other`, where their names agree."""
+        """Takes the very parameters of `other`, where their names agree, and its new rows."""
+        self.set_new_rows(other.new_rows)
         parameters = dict(other.named_parameters(remove_duplicate=False))
         for name in dict(self.named_parameters(remove_duplicate=False)).keys() & parameters.keys():
             owner, _, leaf = name.rpartition(".")

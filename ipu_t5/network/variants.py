@@ -9,7 +9,7 @@ from torch import nn
 
 from ipu_t5.deferred import value_of
 from ipu_t5.errors import UserError
-from ipu_t5.network.adapters import merged, placed_like
+from ipu_t5.network.adapters import placed_like, without_adapters
 from ipu_t5.network.t5 import T5
 
 # Of a token embedding's size. The source is heard from the first step, and the decoder can still read its tokens.
@@ -32,7 +32,7 @@ def with_changes(
     if new == old:
         return network
 
-    changed, token_size = T5(new).share_weights(merged(network)), _size(network.shared.weight)
+    changed, token_size = T5(new).share_weights(without_adapters(network)), _size(network.shared.weight)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         for stack in (changed.encoder, changed.decoder):

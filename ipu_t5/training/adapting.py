@@ -1,4 +1,4 @@
-"""What `Model(lora=...)` changes about a run: its network, and the settings that can go with it."""
+"""What `lora` and `variable_filter` change about a run: its network, and the settings that can go with it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from ipu_t5.checkpoints.adapters import identify_base, read_settings
 from ipu_t5.checkpoints.weights import is_adapter
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.inspection.audit import TextPolicy
 from ipu_t5.loading import Start
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import has_shape_of, tunable, with_lora
+from ipu_t5.network.embeddings import with_rows_apart, with_spare_rows
 from ipu_t5.network.lora import LoRA
 from ipu_t5.optimizers import LAMB, Adafactor, AdamW, Optimizer
 from ipu_t5.seeds import derive_seed
-from ipu_t5.settings import instance_of
+from ipu_t5.training.repair import added_ids
+from ipu_t5.training.workload import VariableFilter, as_predicate
 
 
 def default_optimizer(estimator: Estimator, lora: LoRA | None) -> Optimizer:
@@ -21,15 +22,7 @@ def default_optimizer(estimator: Estimator, lora: LoRA | None) -> Optimizer:
     return estimator.default_optimizer() if lora is None else AdamW()
 
 
-def check_lora(lora: LoRA | None, text_policy: TextPolicy) -> None:
-    if lora is not None and instance_of("lora", lora, LoRA) and text_policy.repair_vocabulary:
-        raise UserError(
-            "LoRA freezes the embeddings, so it couldn't learn the characters that repair_vocabulary adds. "
-            "Leave out one of the two, or start from a model whose vocabulary has been repaired."
-        )
-
-
-def adapted(start: Start, lora: LoRA | None, optimizer: Optimizer, seed: int) -> Start:
+def adapted(start: Start, lora: LoRA | None, optimizer: Optimizer, variable_filter: VariableFilter, seed: int) -> Start:
     """Comes after any other change to the network, since the base's fingerprint must be that of what is trained."""
     if start.resumed:
         _refuse_a_change(start, lora)
@@ -37,7 +30,12 @@ def adapted(start: Start, lora: LoRA | None, optimizer: Optimizer, seed: int) ->
         log.info(f"Merging the starting model's adapter, to train {'a new one' if lora else 'all the weights'}.")
     network = with_lora(start.network, lora, derive_seed(seed, "lora"))
     if lora is None:
-        return start._replace(network=network)
+        if len(network.shared.weight) > len(start.network.shared.weight):
+            network = with_spare_rows(network)
+        # Whatever the filter freezes, a piece that the run has added would be of no use with its random rows.
+        ids, is_trained = added_ids(start.origin), as_predicate(variable_filter)
+        frozen = [name for name in network.tables if ids and not is_trained(f"{name}.weight")]
+        return start._replace(network=with_rows_apart(network, ids, frozen))
 
     if network.base is None:
         network.base = identify_base(network, start.origin.get("init_checkpoint") or start.origin.get("model_spec"))

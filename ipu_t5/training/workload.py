@@ -36,13 +36,15 @@ class T5Workload:
         if not self.trained_parameters() and network.lora:
             raise UserError(
                 f"variable_filter {variable_filter!r} matches no parameter of the adapters, and LoRA trains no others. "
-                f"Their names are like {next(iter(candidates))!r}."
+                f"Their names are like {next(name for name in candidates if '.lora.' in name)!r}."
             )
         if not self.trained_parameters():
             raise UserError(
                 f"variable_filter {variable_filter!r} matches no parameter. Names are those of Transformers, such as "
                 "'shared.weight' and 'decoder.block.0.layer.0.SelfAttention.q.weight'."
             )
+        for new_rows in network.new_rows.values():
+            new_rows.requires_grad_()
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self._network.named_parameters() if parameter.requires_grad}

@@ -10,6 +10,7 @@ from ipu_t5.checkpoints.weights import random_network
 from ipu_t5.deferred import value_of
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.network.adapters import with_lora
+from ipu_t5.network.embeddings import with_rows_for
 from ipu_t5.training.loop import run_loop
 from tests import tiny
 from tests.ipu import runs
@@ -39,6 +40,7 @@ class Case:
     then: Any = None  # The layout that takes over halfway, with the optimizer's state.
     defer: bool = True
     lora: Any = None
+    new_ids: Any = None
 
     def distributed(self):
         layouts = [self.layout, self.then] if self.then else [self.layout]
@@ -50,6 +52,7 @@ class Case:
 
     def _run(self, estimators, defer):
         network, saved, losses = with_lora(random_network(self.architecture, 0, defer), self.lora), None, []
+        network = with_rows_for(network, self.new_ids, unknown_id=2, seed=0) if self.new_ids else network
         for estimator, steps in zip(estimators, [range(2), range(2, 4)] if len(estimators) > 1 else [range(4)]):
             workload = runs.workload(network, variable_filter=self.variable_filter)
             with contextlib.closing(estimator.trainer(workload, self.optimizer, 0, saved)) as trainer:
