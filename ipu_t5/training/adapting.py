@@ -30,10 +30,10 @@ def adapted(start: Start, lora: LoRA | None, optimizer: Optimizer, variable_filt
         log.info(f"Merging the starting model's adapter, to train {'a new one' if lora else 'all the weights'}.")
     network = with_lora(start.network, lora, derive_seed(seed, "lora"))
     if lora is None:
-        if len(network.shared.weight) > len(start.network.shared.weight):
+        ids, is_trained = added_ids(start.origin), as_predicate(variable_filter)
+        if ids and len(network.shared.weight) > len(start.network.shared.weight):
             network = with_spare_rows(network)
         # Whatever the filter freezes, a piece that the run has added would be of no use with its random rows.
-        ids, is_trained = added_ids(start.origin), as_predicate(variable_filter)
         frozen = [name for name in network.tables if ids and not is_trained(f"{name}.weight")]
         return start._replace(network=with_rows_apart(network, ids, frozen))
 

@@ -33,7 +33,7 @@ CASES = {
     "frozen shards": Case(MIXED, variable_filter=r"^decoder\.block\.1"),
     **{f"{name}, CAE-T5": Case(LAYOUTS[name], CAE) for name in ("replicas x shards", "stages", "replicas x stages")},
     **{f"{name}, LoRA": Case(LAYOUTS[name], **ADAPTED) for name in ("replicas", "stages", "replicas x shards")},
-    "LoRA with new rows": Case(MIXED, then={"shards": 4}, new_ids=range(140, 143), **ADAPTED),
+    "LoRA with new rows": Case(MIXED, then={"shards": 4}, new_ids=range(140, 143), defer=False, **ADAPTED),
     "LoRA with longer tables": Case(MIXED, UNTIED, new_ids=range(120, 199), **ADAPTED),
     "LoRA, changing layout": Case(MIXED, UNTIED, then={"shards": 4}, defer=False, **ADAPTED),
     "LoRA in the last stage": Case({"stages": 4}, optimizer=ipu_t5.SGD(0.9), lora=LoRA(targets="decoder.block.1.*")),
