@@ -73,8 +73,9 @@ def test_a_spreadsheet_needs_no_python(command, make_model, tmp_path):
     flags = ["--train_file", "my reviews.csv", "--inputs", "red {review} <", "--targets", "label"]
     flags += ["--validation_size", 0.25, "--sequence_length", 12, "--model_spec", make_model("start").export()]
     report = command("check", *flags)
-    assert "my_reviews, train: 15 rows" in report and "15 inputs lose '<'" in report
-    assert "turn off strict" in command("train", *flags, "--model_dir", "run", "--steps", 1, "--strict", status=2)
+    assert "my_reviews, train: 15 rows" in report and "training will add to the vocabulary: '<'" in report
+    cutting = [*flags, "--sequence_length", 4, "--model_dir", "cut", "--steps", 1, "--strict"]
+    assert "turn off strict" in command("train", *cutting, status=2)
     command("train", *flags, "--model_dir", "run", "--steps", 1, "--strict", "--repair_vocabulary")
     assert "lose '<'" not in command("check", "--model_dir", "run")
     assert json.loads(command("eval", "--model_dir", "run", "--rank_labels"))["task"] == "my_reviews"

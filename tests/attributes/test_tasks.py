@@ -107,7 +107,7 @@ def test_seqio_alone_reads_the_text_and_its_attribute():
         ([("warm", f"text {number}") for number in range(9)], "attribute of their own"),
         ({1: ["red"], "1": ["blue"]}, "written alike"),
         ({None: ["red"], "cold": ["blue"]}, "can't name an attribute"),
-        ({"\u6696": ["red"], "\u51b7": ["blue"]}, "can't tell"),
+        ({"red\u2026": ["red"], "red...": ["blue"]}, "can't tell"),
         ([("red", "warm"), ("blue", "")], "has no attribute"),
     ],
 )
