@@ -87,11 +87,11 @@ class SummedLoss(TokenLoss):
     """Returns a sum, so that micro-batches, replicas and stages simply add up."""
 
     def _finish(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        head = self.network.lm_head.weight
-        dtype = versions.autocast_type(hidden.device) or head.dtype
+        dtype = versions.autocast_type(hidden.device) or self.network.lm_head.weight.dtype
         # In float16, a gradient taken before the loss is scaled would underflow.
         if hidden.dim() == 3 or dtype == torch.float16 or not torch.is_grad_enabled():
             return super()._finish(hidden, targets, weights).sum()
+        head = self.network.lm_head.matrix()
         scaled, settings = self.network.scaled_for_head(hidden), (self._z_loss, self._label_smoothing)
         with torch.autocast(hidden.device.type, enabled=False) if dtype != head.dtype else contextlib.nullcontext():
             return _HeadAndLoss.apply(scaled.to(dtype), head, targets, weights, self._chunks(hidden), *settings)

@@ -203,7 +203,7 @@ class Model:
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
         chosen = self._settings("batch_size", "sequence_length", "pack", "text_policy")
         rows = chosen.rows(Lengths() if chosen.sequence_length else lengths_to_check(task_sets, vocabulary))
-        return DataReport(check_tasks(task_sets, vocabulary, rows, limit))
+        return DataReport(check_tasks(task_sets, vocabulary, rows, limit, policy=chosen.text_policy))
 
     @configurable_method
     def train(
@@ -433,7 +433,7 @@ class Model:
         config = self._with_given_lengths(config)
         options = decoding(config.lengths)
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
-        base = peft_base(network, source) if settings.instance_of("adapter", adapter, bool) else None
+        base = peft_base(network, source, folder) if settings.instance_of("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
         parts = (network, vocabulary, config, options, attachments, base)
         self._team.once(lambda: export_model(folder, *parts), patient=True)
@@ -488,11 +488,11 @@ class Model:
             settings.writable_folder(self.model_dir)
             start = self._loader.start(initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
             rows = chosen.rows(Lengths())
-            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, chosen.lora, chosen.seed)
+            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, self._team, chosen.seed)
             start = with_inference_config(start, tasks, chosen.sequence_length, self._team)
             job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), claim)
             job, start = with_recipe(job, tasks, start)
-            start = adapting.adapted(start, chosen.lora, chosen.optimizer, chosen.seed)
+            start = adapting.adapted(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
             self._name_device(chosen.estimator.describe())
             kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
             record = WriteRecord(self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method)

@@ -64,7 +64,7 @@ def digest(checkpoint: Checkpoint) -> str:
 @functools.lru_cache(maxsize=16)
 def _digest(checkpoint: Checkpoint, version: Any) -> str:
     total = hashlib.sha256()
-    for name, tensor in sorted(sources._tensors(checkpoint).items()):
+    for name, tensor in sorted(sources.tensors_of(checkpoint).items()):
         total.update(f"{name}{list(tensor.shape)}".encode())
         total.update(tensor.float().contiguous().numpy().data)
     return f"sha256:{total.hexdigest()}"

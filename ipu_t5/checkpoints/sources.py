@@ -77,7 +77,7 @@ def overlay(network: T5, checkpoint: Checkpoint) -> None:
     size = architecture_of(checkpoint).vocab_size
     if size > network.architecture.vocab_size and tokenizers.has_added_pieces(checkpoint.folder):
         lengthen_tables(network, size)
-    untouched, unused = weights.copy_weights(network, _tensors(checkpoint), checkpoint.folder)
+    untouched, unused = weights.copy_weights(network, tensors_of(checkpoint), checkpoint.folder)
     if untouched:
         log.warning(f"Not in {checkpoint.folder}, and so left as model_spec has them: {', '.join(untouched)}")
     if unused:
@@ -99,7 +99,8 @@ def _base_if_peft(source: Checkpoint) -> Checkpoint:
     return peft_format.base_checkpoint(source.folder) if weights.is_peft(source.folder) else source
 
 
-def _tensors(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+    """Its whole weights under our names, with any adapter merged in."""
     if isinstance(checkpoint, MeshCheckpoint):
         return checkpoint.tensors()
     if weights.is_adapter(checkpoint.folder):

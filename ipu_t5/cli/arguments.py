@@ -41,6 +41,7 @@ def share_or_count(text: str) -> float:
 
 
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")
+_REPAIR = "TextPolicy.repair_vocabulary"
 _SEED = Flag("seed", "for the data's order, dropout and sampling", int)
 _SPLIT = Flag("split", "the Task's split")
 _CHECKPOINTS = Flag(
@@ -180,7 +181,10 @@ def make_parser() -> argparse.ArgumentParser:
         if name not in ("check", "export", "plan", "compile"):
             _add_switch(command, "TextPolicy.strict", "refuse text that would be cut or lost")
         if name in ("train", "finetune"):
-            _add_switch(command, "TextPolicy.repair_vocabulary", "add the characters that the vocabulary lacks")
+            _add_switch(command, _REPAIR, "add the characters that the vocabulary lacks, even for a benchmark")
+            command.add_argument(
+                "--no_repair_vocabulary", dest=_REPAIR, action="store_const", const=False, help="never add any"
+            )
             _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
         if name in TRAINING_COMMANDS:
             _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)

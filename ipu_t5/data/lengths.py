@@ -7,7 +7,7 @@ import itertools
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from ipu_t5.data.attribute_task import AttributeSource
-from ipu_t5.data.backend import iterating, seqio, tf
+from ipu_t5.data.backend import iterating, quiet_seqio, seqio, tf
 from ipu_t5.data.task_set import TEXT_FEATURES, UNCUT, is_benchmark, known_size, read_task, reading_errors
 from ipu_t5.data.task_texts import TaskTexts
 from ipu_t5.data.vocabularies import from_seqio
@@ -48,7 +48,12 @@ def takes_lengths(task: Any) -> bool:
 
 def is_finite(task: Any, split: str) -> bool:
     """Whether the Task's source is known to end."""
-    return isinstance(task.source, (seqio.FileDataSource, seqio.TfdsDataSource)) or bool(known_size(task, split))
+    source = task.source
+    if not isinstance(source, seqio.FunctionDataSource):
+        return True
+    with reading_errors(task.name, split), quiet_seqio():
+        size = int(source.get_dataset(split=split, shuffle=False, seed=0).cardinality())
+    return size >= 0 or (size != tf.data.INFINITE_CARDINALITY and bool(known_size(task, split)))
 
 
 def _of_texts(pairs: Iterable[Sequence[str]], vocabulary: Vocabulary) -> Lengths:

@@ -19,6 +19,7 @@ from ipu_t5.data.text_task import CheckedSource, UserSource, with_pairs
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
 from ipu_t5.errors import UserError, did_you_mean
 from ipu_t5.messages import log
+from ipu_t5.normalization import comparable_text
 from ipu_t5.vocabulary import Vocabulary
 
 TEXT_FEATURES = ("inputs", "targets")
@@ -221,6 +222,8 @@ def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
     # `Task.replace` would lose a subclass's behaviour.
     task = copy.copy(original)
     task._output_features = features
+    if task._postprocess_fn is comparable_text:
+        task._postprocess_fn = functools.partial(comparable_text, vocabulary=vocabulary)
     source = task.source
     if isinstance(source, seqio.FunctionDataSource) and "seed" not in inspect.signature(source._dataset_fn).parameters:
         task._source = copy.copy(source)

@@ -41,7 +41,7 @@ def read_eval_sets(
 def audit(model: LoadedModel, data: EvalSet, cap: int | None = None) -> None:
     if data.has_original_text:
         texts = data.texts("inputs"), data.texts("targets")
-        model.with_lengths(data.lengths).audit(f"the examples of {data.name!r}", *texts, cap)
+        model.with_lengths(data.lengths).audit(f"the examples of {data.name!r}", *texts, cap, data.is_benchmark)
 
 
 def check_rank_labels(given: Any) -> None:

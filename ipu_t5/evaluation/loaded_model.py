@@ -108,10 +108,17 @@ class LoadedModel:
         )
         return [(words[i], Hypothesis(choices[i].tolist(), float(row[i]))) for row, i in zip(scores, scores.argmax(1))]
 
-    def audit(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = (), cap: int | None = None) -> None:
+    def audit(
+        self,
+        subject: str,
+        inputs: Sequence[str],
+        targets: Sequence[str] = (),
+        cap: int | None = None,
+        published: bool = False,
+    ) -> None:
         """Warns of text that is cut or lost, or refuses it. `cap` stands in for the targets' length."""
         lengths = self.lengths._replace(targets=cap or self.lengths.targets)
-        self.auditor.report(subject, Audit(self.vocabulary, lengths).add(inputs, targets))
+        self.auditor.report(subject, Audit(self.vocabulary, lengths).add(inputs, targets), published=published)
 
     def _encode(self, texts: Sequence[str], length: int) -> list[np.ndarray]:
         return [ended(self._tokens(text, length), length) for text in texts]

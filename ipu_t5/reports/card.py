@@ -35,11 +35,15 @@ _USAGE = {  # By the library that loads the export.
 {_NAME}
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name)
 {_GENERATING}""",
-    "peft": f"""from peft import AutoPeftModelForSeq2SeqLM
-from transformers import AutoTokenizer, GenerationConfig
+    "peft": f"""from peft import PeftConfig, PeftModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 {_NAME}
-tokenizer, model = AutoTokenizer.from_pretrained(name), AutoPeftModelForSeq2SeqLM.from_pretrained(name)
+tokenizer, base = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name).base_model_name_or_path
+base = AutoModelForSeq2SeqLM.from_pretrained(name + "/" + base if base.startswith(".") else base)
+if len(tokenizer) > base.config.vocab_size:
+    base.resize_token_embeddings(len(tokenizer))
+model = PeftModelForSeq2SeqLM.from_pretrained(base, name)
 model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)  # PEFT doesn't read it.
 {_GENERATING}""",
     "ipu_t5": f"""import ipu_t5

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _MOST_LABELS = 100
 _LONGEST_LABEL = 80  # In characters.
-_SAMPLE = 20_000  # Of a plain seqio Task, whose rows are slow to read.
 
 
 def with_inference_config(start: Start, tasks: TaskSet, sequence_length: Mapping[str, int] | None, team: Team) -> Start:
@@ -80,12 +79,11 @@ def _repeated_targets(task: Any, split: str) -> list[str]:
     """The targets, if they are few and short. One that only one input has is left out, as it may be private."""
     from ipu_t5.data.task_texts import TaskTexts  # Loads seqio.
 
-    texts = TaskTexts(task, split, Lengths()._asdict(), None if hasattr(task.source, "pairs") else _SAMPLE)
     first_inputs: dict[str, str] = {}
     repeated = set()
-    for inputs, target in texts.originals():
+    for inputs, target in TaskTexts(task, split, Lengths()._asdict()).untokenized():
         if first_inputs.setdefault(target.strip(), inputs) != inputs:
             repeated.add(target.strip())
         if len(first_inputs) > _MOST_LABELS or len(target) > _LONGEST_LABEL:
             return []
-    return [] if texts.is_sample or 2 * len(repeated) < max(len(first_inputs), 4) else sorted(repeated)
+    return [] if 2 * len(repeated) < max(len(first_inputs), 4) else sorted(repeated)

@@ -82,7 +82,7 @@ class TrainingJob:
             defer(start.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
         team, workload = self.estimator.team(), self.workload(start.network)
         self._check_processes(team, self.schedule(start.step, last_step))
-        trainer_state = saved_trainer_state(start.resumed, start.network) if start.resumed else start.inherited
+        trainer_state = saved_trainer_state(start.resumed, start) if start.resumed else start.inherited
         with closing(self._stream(tasks, start)) as stream:
             team.once(lambda: self._open(stream, tasks, start))
             optimizer, seed = self.settings.optimizer, self.settings.seed

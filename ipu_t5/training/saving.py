@@ -12,16 +12,15 @@ from ipu_t5.checkpoints.attachments import write_attachments
 from ipu_t5.checkpoints.run import OPTIMIZER_FILE, Checkpoint, RunFolder
 from ipu_t5.checkpoints.sources import write_weights
 from ipu_t5.checkpoints.tokenizers import write_vocabulary
-from ipu_t5.checkpoints.weights import read_architecture, read_tensors, write_tensors
+from ipu_t5.checkpoints.weights import read_tensors, write_tensors
 from ipu_t5.deferred import value_of
 from ipu_t5.errors import NotFiniteError
 from ipu_t5.estimators.interface import Trainer, TrainerState
 from ipu_t5.loading import Start
-from ipu_t5.messages import log
-from ipu_t5.network.t5 import T5
 from ipu_t5.processes import Team
 from ipu_t5.training.callbacks import Audience, TrainingRun
 from ipu_t5.training.loop import Hook, Record
+from ipu_t5.training.repair import after_any_repair
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.validator import OWED, Referee
 
@@ -103,9 +102,7 @@ def check_finite(step: int, weights: Iterable[torch.Tensor], optimizer: TrainerS
             raise NotFiniteError.unsaved(f"The {subject} at step {step} aren't finite")
 
 
-def saved_trainer_state(checkpoint: Checkpoint, network: T5) -> TrainerState | None:
-    if read_architecture(checkpoint.folder).vocab_size != network.architecture.vocab_size:
-        log.info("The embeddings have grown, so the optimizer starts with fresh state.")
+def saved_trainer_state(checkpoint: Checkpoint, start: Start) -> TrainerState | None:
+    if not (settings := checkpoint.state().get("trainer")):
         return None
-    settings = checkpoint.state().get("trainer")
-    return settings and TrainerState(settings, read_tensors(checkpoint.folder / OPTIMIZER_FILE))
+    return after_any_repair(TrainerState(settings, read_tensors(checkpoint.folder / OPTIMIZER_FILE)), start)

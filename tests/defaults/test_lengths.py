@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 import ipu_t5
 from ipu_t5 import Model, UserError
 from ipu_t5.checkpoints.tokenizers import read_sentencepiece
-from ipu_t5.data import lengths
+from ipu_t5.data import lengths, task_texts
 from ipu_t5.data.backend import seqio, tf
 from ipu_t5.data.shortening import shortened
 from ipu_t5.data.tables import store
 from ipu_t5.data.tables.templates import Template
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
+from ipu_t5.inspection import training_text
 from tests import tiny
 
 ONE_LAYER = ipu_t5.Architecture(vocab_size=192, d_model=8, d_kv=4, d_ff=8, num_heads=2, num_layers=1)
@@ -85,6 +86,8 @@ def test_a_text_past_the_limit_is_refused_before_any_work(uncut, tmp_path):
 
 def test_an_endless_task_that_outgrows_its_first_rows_saves_and_stops(uncut, monkeypatch):
     monkeypatch.setattr(lengths, "ENDLESS_ROWS", 2)
+    monkeypatch.setattr(task_texts, "_ENDLESS_LIMIT", 2)
+    monkeypatch.setattr(training_text, "_SAMPLE", 2)
     model = uncut(batch_size=1)
     with pytest.raises(UserError, match="Give a sequence_length"):
         model.train(plain_task([("red", "cat"), ("red", "dog"), (LONG, "cat")], endless=True), 9)

@@ -17,7 +17,6 @@ def test_a_sample_is_spread_over_a_sorted_split_and_stays_the_same(make_model, t
     task = ipu_t5.add_task("plain", {"validation": BY_LABEL}) if kind == "file" else plain_task(BY_LABEL)
     if kind == "large seqio":
         monkeypatch.setattr(eval_set, "ENDLESS_ROWS", 50)
-        task.source._num_input_examples = {"validation": len(BY_LABEL)}
     for name in ("first", "second"):
         make_model().eval(task, summary_dir=tmp_path / name, max_examples=40, max_length=1)
     first, second = ((tmp_path / name / "plain_targets").read_text().split() for name in ("first", "second"))

@@ -27,7 +27,7 @@ from ipu_t5.estimators.ipu.trainer import PipelineTrainer, Recipe, free_ipus
 from ipu_t5.estimators.pytorch import TorchEstimator
 from ipu_t5.estimators.spread import SpreadPredictor
 from ipu_t5.messages import log
-from ipu_t5.network.adapters import base_of
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.outline import Outline, outline_of
 from ipu_t5.network.t5 import T5
 from ipu_t5.optimizers import LAMB, SGD, AdamW, Optimizer
@@ -166,7 +166,7 @@ class IPUEstimator(Estimator):
         if key not in self._kept:
             while self._kept:
                 self._kept.popitem()[1].close()
-            planner, rows = self._planner(outline_of(base_of(network), lengths)), self.inference_batch_size
+            planner, rows = self._planner(outline_of(merged(network), lengths)), self.inference_batch_size
             plan = functools.lru_cache(None)(lambda beams: self._announced(planner.inference(beams, rows)))
             self._kept[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
         return self._kept[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Sequence, TypeVar
+from typing import Any, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ def annotate(graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, ch
     head = plan.stages[-1].parts[-1]
     if head.group == "head" and plan.head_pieces > 1:
         parent, _, name = head.module.rpartition(".")
-        serialized = _SerializedHead(root.get_parameter(f"{head.module}.weight"), plan.head_pieces, backend)
+        serialized = _SerializedHead(root.get_submodule(head.module), plan.head_pieces, backend)
         root.get_submodule(parent).add_module(name, serialized)
     for index, (ipu, parts) in enumerate(plan.stages):
         # The first stage begins with the graph itself, so that no operation comes before it.
@@ -48,13 +48,14 @@ def annotate(graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, ch
 
 
 class _SerializedHead(nn.Module):
-    def __init__(self, weight: nn.Parameter, pieces: int, backend: Backend):
+    def __init__(self, head: Any, pieces: int, backend: Backend):
         super().__init__()
-        self.weight = weight
+        self.weight, self.new_rows = head.weight, getattr(head, "new_rows", None)
         self._multiply = lambda x, matrix: backend.matmul_in_pieces(x, matrix, pieces)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self.weight.t())
+        logits = self._multiply(x, self.weight.t())
+        return logits if self.new_rows is None else self.new_rows.into_logits(logits, x)
 
 
 class TrainingGraph(nn.Module):

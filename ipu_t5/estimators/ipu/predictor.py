@@ -19,7 +19,7 @@ from ipu_t5.estimators.ipu.plan import Plan
 from ipu_t5.estimators.ipu.stepper import Stepper
 from ipu_t5.estimators.ipu.trainer import free_ipus
 from ipu_t5.messages import log
-from ipu_t5.network.adapters import base_of, merged
+from ipu_t5.network.adapters import merged
 from ipu_t5.network.features import fixed_row_features
 from ipu_t5.network.fixed_cache import DecoderStep
 from ipu_t5.network.t5 import T5
@@ -57,7 +57,7 @@ class Programs:
         self, network: T5, lengths: Lengths, dtype: torch.dtype, backend: Backend, plan: Callable[[int], Plan]
     ):
         self.lengths, self.attributes = lengths, network.architecture.attribute_embeddings
-        self._network = graphs.device_copy(base_of(network), dtype).eval().requires_grad_(False)
+        self._network = graphs.device_copy(merged(network), dtype).eval().requires_grad_(False)
         self._dtype, self._backend, self._plan_for_beams = dtype, backend, plan
         self._compiled: dict[Any, Compiled] = {}
 
