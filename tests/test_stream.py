@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ipu_t5
 from ipu_t5.checkpoints.tokenizers import read_sentencepiece
-from ipu_t5.data import reader
+from ipu_t5.data import reader, task_order
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.data.stream import TrainingStream
 from ipu_t5.data.task_set import TaskSet
@@ -50,7 +50,7 @@ def noised_file(pieces, tmp_path):
 @pytest.fixture
 def generated(pieces):
     source = seqio_tasks.from_generator(tiny.pairs(1500))  # Too long to sit whole in the buffers.
-    return seqio_tasks.register("generated", source, seqio_tasks.t5_style(pieces), shuffle_buffer_size=20).name
+    return seqio_tasks.register("generated", source, seqio_tasks.t5_style(pieces), shuffle_buffer_size=None).name
 
 
 def test_the_first_epoch_has_every_example_once_in_an_order_set_by_the_seed(open_stream, task, pieces):
@@ -173,7 +173,8 @@ def test_packing_fills_rows_without_losing_or_overflowing(lengths, rows):
         assert inputs + len(left_over.inputs) > 12 or targets + len(left_over.targets) > 8
 
 
-def test_closing_a_half_read_stream_stops_its_python_generator(open_stream, pieces):
+def test_closing_a_half_read_stream_stops_its_python_generator(open_stream, pieces, monkeypatch):
+    monkeypatch.setattr(task_order, "PYTHON_WINDOW", task_order.PYTHON_WINDOW._replace(rows=500))
     events = []
 
     def dataset_fn(split, shuffle_files):

@@ -11,7 +11,8 @@ from ipu_t5.batch import Batch
 from ipu_t5.data.attribute_rows import AttributeRows
 from ipu_t5.data.grouping import Attribute, Grouping, next_turn, step_shares
 from ipu_t5.data.stream import Share, TrainingStream, position_if_in
-from ipu_t5.data.task_set import TaskSet
+from ipu_t5.data.task_order import TaskOrder
+from ipu_t5.data.task_set import TaskSet, reading_errors
 from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import Rows
 from ipu_t5.vocabulary import Vocabulary
@@ -19,6 +20,8 @@ from ipu_t5.vocabulary import Vocabulary
 
 class _OneAttribute(TaskSet):
     """The Tasks that have an attribute, each at the rate at which it would supply that attribute's examples."""
+
+    is_shuffled = True
 
     def __init__(self, whole: TaskSet, drawn: list[tuple[Any, float]], fingerprints: dict[str, str]):
         vars(self).update(vars(whole))
@@ -88,11 +91,20 @@ class GroupedStream:
     def close(self) -> None:
         self._resources.close()
 
+    def _repeatable(self, task: Any, seed: int) -> Any:
+        """An attribute's rows are shuffled by their numbers, which must be the same in every run."""
+        order = TaskOrder(task, self._tasks.split, self._rows.feature_lengths)
+        if task.shuffle_buffer_size is None or not order.shuffles_without_seed():
+            return task
+        self._resources.callback(order.close)
+        with reading_errors(task.name, self._tasks.split):
+            return order.shuffled_task(seed, 1)
+
     def _divide(self) -> dict[Attribute, _OneAttribute]:
         tasks, seed = self._tasks, derive_seed(self._seed, "attributes")
         stores = []
         for task, rate in tasks.drawn_tasks(self._vocabulary):  # Refuses any that has no attribute, before reading.
-            store = AttributeRows(task, tasks.split, self._rows.feature_lengths, seed)
+            store = AttributeRows(self._repeatable(task, seed), tasks.split, self._rows.feature_lengths, seed)
             self._resources.callback(store.close)
             stores.append((store, rate))
         drawn = collections.defaultdict(list)

@@ -63,9 +63,12 @@ class Reader:
         if prefix and position["has_iterator"]:
             with reading_errors(self.name, self._split):
                 iterator = self._open_iterators.enter_context(iterating(self._dataset()))
-            with contextlib.suppress(tf.errors.OpError, IndexError, AssertionError):  # Damaged, or of other data.
-                tf.train.Checkpoint(iterator=iterator).read(str(prefix)).assert_consumed()
+            if read_iterator(iterator, prefix):
                 self._iterator = iterator
+
+    def start_next_pass(self) -> None:
+        self._pass, self._offset = self._pass + 1, 0
+        self.close()
 
     def close(self) -> None:
         self._iterator = None
@@ -78,8 +81,7 @@ class Reader:
                     raise empty_split_error(self.name, self._split)
                 self.epoch_size = max(1, self._offset // self._epochs)
                 self._epochs = max(1, REPLAY_LIMIT // self.epoch_size)
-                self._pass, self._offset = self._pass + 1, 0
-                self.close()
+                self.start_next_pass()
         return to_example({name: features[name].numpy() for name in TEXT_FEATURES if name in features})
 
     def _started(self) -> Any:
@@ -94,18 +96,37 @@ class Reader:
         return self._iterator
 
     def _dataset(self) -> Any:
-        dataset = self._open_dataset(derive_seed(self._seed, self.name, self._pass), self._epochs)
-        options = tf.data.Options()
-        options.deterministic = True
-        # The SentencePiece op counts as stateful, though it only holds the vocabulary.
-        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-        return dataset.with_options(options)
+        return repeatable(self._open_dataset(derive_seed(self._seed, self.name, self._pass), self._epochs))
 
     def _write_iterator(self, prefix: Path) -> bool:
-        try:
-            tf.train.Checkpoint(iterator=self._started()).write(str(prefix))
-        except tf.errors.OpError:
-            self._can_save_iterator = False
-            for partial in prefix.parent.glob(f"{prefix.name}[._]*"):
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        self._can_save_iterator = write_iterator(self._started(), prefix)
         return self._can_save_iterator
+
+
+def repeatable(dataset: Any) -> Any:
+    """With the options that let its iterator be saved, and go on in the same order."""
+    options = tf.data.Options()
+    options.deterministic = True
+    # The SentencePiece op counts as stateful, though it only holds the vocabulary.
+    options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return dataset.with_options(options)
+
+
+def write_iterator(iterator: Any, prefix: Path) -> bool:
+    """False, leaving no file, if TensorFlow can't save it."""
+    try:
+        tf.train.Checkpoint(iterator=iterator).write(str(prefix))
+    except tf.errors.OpError:
+        for partial in prefix.parent.glob(f"{prefix.name}[._]*"):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        return False
+    return True
+
+
+def read_iterator(iterator: Any, prefix: Path) -> bool:
+    """False if the files are missing, damaged or of other data. The iterator is then of no use."""
+    try:
+        tf.train.Checkpoint(iterator=iterator).read(str(prefix)).assert_consumed()
+    except (tf.errors.OpError, IndexError, AssertionError):
+        return False
+    return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple
@@ -12,7 +11,8 @@ import numpy as np
 from ipu_t5.batch import Batch, Example
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.data.reader import Reader
-from ipu_t5.data.task_set import TEXT_FEATURES, TaskSet, known_size, read_task, to_example
+from ipu_t5.data.task_order import TaskOrder
+from ipu_t5.data.task_set import TEXT_FEATURES, TaskSet, known_size, to_example
 from ipu_t5.messages import log
 from ipu_t5.seeds import derive_seed
 from ipu_t5.settings import Rows
@@ -30,10 +30,13 @@ class TrainingStream:
     """Endless batches, which depend only on the Tasks, `rows`, `seed` and the step at which the stream began."""
 
     def __init__(self, tasks: TaskSet, vocabulary: Vocabulary, rows: Rows, seed: int):
-        self._tasks, self._prepared, self._rows, self._seed = tasks, tasks.tasks(vocabulary), rows, seed
+        self._tasks, self._rows, self._seed = tasks, rows, seed
         self._identity = {"task": tasks.name, "split": tasks.split, "seed": seed}
         self._form = {"lengths": rows.feature_lengths, "vocabulary_size": vocabulary.size}
         self._drawn = tasks.drawn_tasks(vocabulary)
+        # A Mixture's own way of drawing is given all its Tasks, whatever their rates.
+        read = tasks.tasks(vocabulary) if tasks.custom_sample_fn() else [task for task, _ in self._drawn]
+        self._orders = {task.name: TaskOrder(task, tasks.split, rows.feature_lengths) for task in read}
         self._fingerprints = tasks.fingerprints()
         self._readers: list[Reader] = []
         self._rates: list[float] = []
@@ -57,9 +60,15 @@ class TrainingStream:
             log.warning(f"The data of {self._tasks.name!r} has changed or moved. Going on with it as it is now.")
         # A saved iterator holds examples, already tokenized and cut.
         iterators = folder if saved and is_same_data and saved["form"] == self._form else None
+        reordered = self._start_orders(saved.get("orders", {}) if saved else {}, is_same_data, iterators)
         for reader in self._readers:
-            if reader.name in positions:
-                position = positions[reader.name]
+            position = positions.get(reader.name)
+            if position and (reader.name in reordered or (reordered and self._tasks.custom_sample_fn())):
+                log.info(f"The rows of {reader.name!r} are now shuffled in another way, so a new epoch begins.")
+                reader.restore(position, None)
+                reader.start_next_pass()
+                reader.check()
+            elif position:
                 reader.restore(position, iterators and iterators / position["file"])
             else:
                 reader.check()
@@ -78,6 +87,7 @@ class TrainingStream:
     def save(self, folder: Path, prefix: str = "data_iterator") -> dict[str, Any]:
         """Returns the position as JSON values, and may write iterator files into `folder`."""
         files = {reader: f"{prefix}_{index}" for index, reader in enumerate(self._readers)}
+        sources = {name: f"{prefix}_source_{index}" for index, name in enumerate(self._orders)}
         return {
             "identity": self._identity,
             "first_step": self._first_step,
@@ -85,6 +95,8 @@ class TrainingStream:
             "form": self._form,
             "chooser": self._chooser.bit_generator.state,
             "left_over": [{"inputs": e.inputs.tolist(), "targets": e.targets.tolist()} for e in self._left_over],
+            # First, since reading ahead may move on to a later window than the one that a reader's iterator needs.
+            "orders": {name: {**self._orders[name].save(folder / f), "file": f} for name, f in sources.items()},
             "readers": {reader.name: {**reader.save(folder / file), "file": file} for reader, file in files.items()},
         }
 
@@ -101,6 +113,18 @@ class TrainingStream:
     def close(self) -> None:
         for reader in self._readers:
             reader.close()
+        for order in self._orders.values():
+            order.close()
+
+    def _start_orders(self, saved: Mapping[str, Any], is_same_data: bool, folder: Path | None) -> set[str]:
+        """Returns the names of the Tasks whose order isn't the one in which any saved position was counted."""
+        if self._tasks.is_shuffled:
+            return set()
+        for name, order in self._orders.items():
+            place = saved.get(name) if is_same_data else None
+            order.start(place, folder / place["file"] if folder and place else None)
+        used_windows = {name for name, place in saved.items() if place["uses_windows"]}
+        return {name for name, order in self._orders.items() if order.uses_windows != (name in used_windows)}
 
     def _examples(self) -> Iterator[Example]:
         while self._left_over:
@@ -116,19 +140,12 @@ class TrainingStream:
         if sample_fn := self._tasks.custom_sample_fn():
 
             def open_mixture(seed: int, epochs: int) -> Any:
-                datasets = [self._open_task(task, seed, None).map(_text_features) for task in self._prepared]
+                datasets = [order.open(seed, None).map(_text_features) for order in self._orders.values()]
                 return sample_fn(datasets, rates, seed)
 
             return [Reader(self._tasks.name, split, open_mixture, seed)], [1.0]
-        drawn = self._drawn
-        readers = [Reader(task.name, split, functools.partial(self._open_task, task), seed) for task, _ in drawn]
-        return readers, [rate for _, rate in drawn]
-
-    def _open_task(self, task: Any, seed: int, epochs: int | None) -> Any:
-        # seqio refuses to shuffle a Task that has turned its buffer off.
-        shuffle = task.shuffle_buffer_size is not None or getattr(task.source, "performs_internal_shuffling", False)
-        lengths = self._rows.feature_lengths
-        return read_task(task, self._tasks.split, lengths, shuffle=shuffle, seed=seed, num_epochs=epochs)
+        readers = [Reader(name, split, order.open, seed) for name, order in self._orders.items()]
+        return readers, [rate for _, rate in self._drawn]
 
 
 def position_if_in(saved: Mapping[str, Any] | None, identity: Mapping[str, Any]) -> Mapping[str, Any] | None:

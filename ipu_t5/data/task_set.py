@@ -45,6 +45,8 @@ def find_provider(mixture_or_task: Any) -> Any:
 class TaskSet:
     """The Tasks of a Task or Mixture that have `split`."""
 
+    is_shuffled = False  # Whether every Task is known to shuffle all its rows by the seed.
+
     def __init__(self, mixture_or_task: Any, split: str, quiet: bool = False):
         self.provider, self.split = find_provider(mixture_or_task), split
         self.name: str = self.provider.name
@@ -110,12 +112,16 @@ class TaskSet:
         return None if sample_fn is usual else sample_fn
 
 
+def is_cached(task: Any) -> bool:
+    with quiet_seqio():
+        return bool(task.requires_caching or (task.supports_caching and task.cache_dir))
+
+
 def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any) -> Any:
     """`task.get_dataset`, from the offline cache if the Task has one."""
     with quiet_seqio():
-        cached = task.requires_caching or (task.supports_caching and bool(task.cache_dir))
         # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
-        dataset = task.get_dataset(dict(lengths), split, use_cached=cached, try_in_mem_cache=False, **options)
+        dataset = task.get_dataset(dict(lengths), split, use_cached=is_cached(task), try_in_mem_cache=False, **options)
     # Its maps already read ahead, and seqio's final prefetch logs "SEVERE STARVATION" whenever a step is slow.
     dataset = dataset._input_dataset if type(dataset).__name__.endswith("PrefetchDataset") else dataset
     no_prefetch = tf.data.Options()
@@ -212,10 +218,15 @@ def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
     source = task.source
     if isinstance(source, seqio.FunctionDataSource) and "seed" not in inspect.signature(source._dataset_fn).parameters:
         task._source = copy.copy(source)
-        task._source._dataset_fn = functools.partial(_unshuffled, source._dataset_fn)
+        task._source._dataset_fn = Unseeded(source._dataset_fn)
     return task
 
 
-def _unshuffled(dataset_fn: Callable[..., Any], split: str, shuffle_files: bool, seed: int | None = None) -> Any:
-    """A function that takes no seed can't shuffle repeatably, so it is left to the Task's seeded buffer."""
-    return dataset_fn(split=split, shuffle_files=False)
+@dataclasses.dataclass(frozen=True)
+class Unseeded:
+    """A `dataset_fn` that takes no seed. It can't shuffle repeatably, so that is left to `TaskOrder`."""
+
+    dataset_fn: Callable[..., Any]
+
+    def __call__(self, split: str, shuffle_files: bool, seed: int | None = None) -> Any:
+        return self.dataset_fn(split=split, shuffle_files=False)
