@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers.modelcard import TrainingSummary, parse_log_history
 
 from ipu_t5.reports.hyperparameters import Hyperparameters
+from ipu_t5.trainer.local_paths import is_absolute, last_name
 
 if TYPE_CHECKING:
     from ipu_t5.trainer.trainer import IPUTrainer
@@ -15,12 +16,14 @@ if TYPE_CHECKING:
 
 def model_card(trainer: IPUTrainer, details: dict[str, Any]) -> str:
     source = getattr(getattr(trainer.model, "config", None), "_name_or_path", "")
+    base = details["finetuned_from"] or (source if source and not Path(source).is_dir() else None)
+    details = {name: last_name(value) for name, value in details.items()}
     tags = [details["tags"]] if isinstance(details["tags"], str) else details["tags"] or []
     _, eval_lines, eval_results = parse_log_history(trainer.state.log_history)
     eval_results = _results_of_best(trainer) or eval_results
     filled = {
         "model_name": details["model_name"] or Path(trainer.args.output_dir).name,
-        "finetuned_from": details["finetuned_from"] or (source if source and not Path(source).is_dir() else None),
+        "finetuned_from": None if is_absolute(base) else base,  # The card links to it on the hub.
         "tags": list(dict.fromkeys([*tags, "generated_from_trainer"])),
         "dataset": details["dataset"] or details["dataset_tags"],
         "license": details["license"] or "",  # Given None, it would ask the hub.

@@ -19,7 +19,7 @@ from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.errors import UserError
 from ipu_t5.messages import log
 from ipu_t5.settings import writable_folder
-from ipu_t5.trainer import optimization, placing, saving
+from ipu_t5.trainer import local_paths, optimization, placing, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.data import Batches, take_rows
 from ipu_t5.trainer.devices import IPUs
@@ -161,7 +161,7 @@ class IPUTrainer:
         return output
 
     def save_model(self, output_dir: str | None = None) -> None:
-        """Writes the model, its tokenizer or processor, the IPU config and the arguments."""
+        """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path."""
         folder = writable_folder(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)
         self._fetch_weights()
@@ -169,7 +169,10 @@ class IPUTrainer:
         if self.processing_class is not None:
             self.processing_class.save_pretrained(folder)
         self.ipu_config.save_pretrained(folder)
-        write_json(folder / saving.ARGUMENTS_FILE, self.args.to_dict())
+        arguments = {name: local_paths.last_name(value) for name, value in self.args.to_dict().items()}
+        write_json(folder / saving.ARGUMENTS_FILE, arguments)
+        local_paths.drop_from_configs(folder)
+        local_paths.make_adapters_relative(folder)
 
     def save_state(self) -> None:
         self.state.save_to_json(str(Path(self.args.output_dir) / saving.STATE_FILE))
