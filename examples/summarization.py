@@ -18,7 +18,6 @@ class Arguments(TextArguments):
     source_column: str = "article"
     target_column: str = "highlights"
     source_prefix: str = "summarize: "
-    max_source_length: int = 512
 
 
 def rouge(references, outputs):

@@ -17,7 +17,6 @@ class Arguments(TextArguments):
     source_column: str = "en"
     target_column: str = "de"
     source_prefix: str = "translate English to German: "
-    max_target_length: int = 128
 
 
 def bleu(references, outputs):

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from ipu_t5.trainer import IPUSeq2SeqTrainer
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretrained]
@@ -38,6 +39,15 @@ def test_text(run, tmp_path, name, metric):
     files = "--train_file rows.jsonl --validation_file rows.jsonl --output_dir out"
     run(name, f"{files} --max_steps 1 --max_target_length 16 --save_strategy no")
     assert results(tmp_path / "out")[metric] > 30
+
+
+def test_text_is_not_cut_to_a_default_length(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(IPUSeq2SeqTrainer, "train", lambda self, **_: sys.exit(self.train_dataset))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"article": "house " * 600, "highlights": "house " * 70}) + "\n")
+    with pytest.raises(SystemExit) as stopped:
+        run("summarization.py", "--train_file rows.jsonl --validation_file rows.jsonl --output_dir out")
+    (row,) = stopped.value.code
+    assert row["attention_mask"].sum() > 600 and (row["labels"] != -100).sum() > 70
 
 
 def test_images(run, tmp_path):
