@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Iterator
+from typing import Any, Iterator
 
 from ipu_t5 import hub
 from ipu_t5.model import Model
+from ipu_t5.schedules import LinearDecay
 
 _STEPS = 80
+# At a constant rate the loss keeps spiking, and the last step may land on a spike.
+_SCHEDULE = [0.003, LinearDecay(0.5)]
 _SHOWN = 5
 
 
-def run_demo(model_dir: str | None = None) -> Iterator[str]:
-    """Yields the lines to print."""
+def run_demo(model_dir: str | None = None, seed: int | None = None) -> Iterator[str]:
+    """Yields the lines to print. With no `seed`, the model takes gin's `Model.seed`, or else its default."""
     from ipu_t5.tasks import dates  # Loads seqio.
 
+    seeded: dict[str, Any] = {} if seed is None else {"seed": seed}
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(
-            model_dir or scratch, hub.T5_SMALL, batch_size=16, sequence_length=24, learning_rate_schedule=0.003
+            model_dir or scratch,
+            hub.T5_SMALL,
+            batch_size=16,
+            sequence_length=24,
+            learning_rate_schedule=_SCHEDULE,
+            **seeded,
         )
         held_out = dates.read("validation")
         yield f"The task: {held_out[0][0]!r} -> {held_out[0][1]!r}"
