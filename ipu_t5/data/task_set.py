@@ -138,7 +138,8 @@ def reading_errors(name: str, split: str) -> Iterator[None]:
         raise
     except (ValueError, tf.errors.OpError) as error:
         # TensorFlow wraps the cause in the names of its graph's nodes.
-        cause = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*|Error in user-defined.*?(?:: |$)", "", str(error)).strip()
+        nodes = r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*|Error in user-defined.*?(?:: |$)|Iterator::\S+: "
+        cause = re.sub(nodes, "", str(error)).strip()
         raise UserError(
             f"Can't read the {split!r} split of {name!r}. Check its files and preprocessors: {cause}"
         ) from error
