@@ -205,7 +205,8 @@ def noise_span_to_unique_sentinel(tokens: Any, noise_mask: Any, sentinels: Seque
 def _hide(segments: Any, make_mask: Callable[..., Any], hide: Callable[..., Any], kept: Sequence[str] = ()) -> Any:
     """The targets hide just what the inputs show."""
     segments = segments.filter(lambda features: tf.size(features["targets"]) > 1)
-    return denoise(segments, make_mask, lambda x, mask, _: hide(x, mask), lambda x, mask, _: hide(x, ~mask), kept)
+    # AutoGraph tells the lambdas on one line apart by their arguments' names.
+    return denoise(segments, make_mask, lambda x, mask, _: hide(x, mask), lambda y, mask, _: hide(y, ~mask), kept)
 
 
 def _shared_length(features: Features, keys: Sequence[str]) -> Any:
