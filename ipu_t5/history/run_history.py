@@ -67,13 +67,21 @@ class History:
             self._add(entries, may_repeat, self.folder)
 
     def add_eval(self, entry: Entry, review: Mapping[str, Any], summary_dir: Path) -> None:
-        """Replaces an earlier result whose prediction files this one has overwritten."""
+        """Replaces the earlier results of the same evaluation, except those on more examples, which it goes beside."""
         inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
         name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
         entry = {**entry, "folder": name}
+
+        def is_same(other: Entry) -> bool:
+            return _identity(other) == _identity(entry)
+
         with self._locked():
+            if any(is_same(other) and _coverage(other) > _coverage(entry) for other in self.metrics()):
+                self._metrics.drop(lambda other: is_same(other) and _coverage(other) <= _coverage(entry))
+                self._metrics.append([entry])  # TensorBoard and the review have room for one, and keep the fuller.
+                return
             # The review comes first, since `rewind` finds the folders by them.
-            self._reviews.drop(lambda other: _identity(other) == _identity(entry))
+            self._reviews.drop(is_same)
             self._reviews.append([{**{key: entry[key] for key in _IDENTITY}, **review}])
             self._add([entry], True, summary_dir)
 
@@ -111,6 +119,10 @@ def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) 
 
 def _identity(entry: Entry) -> str:
     return repr([entry.get(key) for key in _IDENTITY])
+
+
+def _coverage(entry: Entry) -> float:
+    return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 
 def _tag_group(entry: Entry) -> str:

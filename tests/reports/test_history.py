@@ -1,6 +1,7 @@
 """metrics.jsonl and TensorBoard's events hold each step once, whatever happens to the run."""
 
 import errno
+import json
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from ipu_t5.history import History
 from ipu_t5.history import lines as lines_module
 from ipu_t5.history.run_history import result_entry
 from tests import attribute_tasks
-from tests.reports.reading import lines, scalars, tensorboard
+from tests.reports.reading import labelled_task, lines, scalars, tensorboard
 
 
 class Death(BaseException):
@@ -98,3 +99,19 @@ def test_other_peoples_lines_are_kept_and_undefined_values_are_strict_json(tmp_p
     assert text.startswith(theirs) and "NaN" not in text
     assert [entry["metrics"] for entry in history.metrics()] == [{"pearson": None}]
     assert "Skipping 2 damaged lines" in capsys.readouterr().err
+
+
+def test_a_sample_never_replaces_a_fuller_result(make_model):
+    model, task = make_model(), labelled_task()
+    model.train(task, 1)
+    kept = []
+    for count in (3, 6, 3, 3, None, 1):
+        model.eval(task, max_examples=count, rank_labels=True)
+        kept.append([entry["examples"] for entry in lines(model.model_dir, "eval")])
+    assert kept == [[3], [6], [6, 3], [6, 3], [12], [12, 1]]
+    full, sample = (entry["metrics"]["accuracy"] for entry in lines(model.model_dir, "eval"))
+    assert full != sample
+    assert scalars(tensorboard(model.model_dir / "validation_eval"), "eval/labels/accuracy") == [
+        (1, pytest.approx(full))
+    ]
+    assert json.loads((model.model_dir / "reviews.jsonl").read_text())["examples"] == 12
