@@ -1,4 +1,4 @@
-"""A run's history, read for showing."""
+"""A run's history, read for showing. Reports and cards are shared, so it has no absolute path."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ipu_t5.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.history import History
 from ipu_t5.history.lines import Entry
 from ipu_t5.history.run_history import METRICS_FILE
+from ipu_t5.reports.paths import ShortPaths
 from ipu_t5.settings import PathLike, local_path
 
 # Settings that leave the weights as they are, or whose effect the hyperparameters show.
@@ -26,12 +27,17 @@ class Run:
     reviews: Sequence[Entry]
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> Run:
-        history = History(folder)
+    def read(cls, folder: Path, name: str, paths: ShortPaths | None = None) -> Run:
+        """Runs that are shown together share their `paths`."""
+        history, shortened = History(folder), (paths or ShortPaths()).within
         metrics = history.metrics()
         steps = [entry for entry in metrics if entry["kind"] == "train"]
-        results = [_overall(entry) for entry in metrics if entry["kind"] != "train"]
-        return cls(name, steps, results, history.settings(), history.reviews())
+        results = [shortened(_overall(entry)) for entry in metrics if entry["kind"] != "train"]
+        reviews = [  # The examples are quoted as they are.
+            {**review, **{key: shortened(review[key]) for key in ("task", "split", "folder")}}
+            for review in history.reviews()
+        ]
+        return cls(name, steps, results, shortened(history.settings()), reviews)
 
     @property
     def best_step(self) -> int | None:
@@ -76,14 +82,13 @@ class Phase:
 
 
 def read_runs(model_dirs: PathLike | Sequence[PathLike]) -> list[Run]:
-    """Each is named by as much of its path as tells it from the others."""
     given = model_dirs if isinstance(model_dirs, (list, tuple)) else [model_dirs]
     paths = [local_path(getattr(each, "model_dir", each)) for each in given]
     if not paths:
         raise UserError("There are no runs to show. Give one run's folder, or several.")
     folders = list(dict.fromkeys(Path(os.path.normpath(path.absolute())) for path in paths))
-    depth = next(n for n in range(1, 4096) if len({folder.parts[-n:] for folder in folders}) == len(folders))
-    runs = [Run.read(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]
+    short_paths = ShortPaths()
+    runs = [Run.read(folder, name, short_paths) for folder, name in zip(folders, _names(folders, short_paths))]
     for folder, run in zip(folders, runs):
         if not run.steps and not run.results:
             raise NotFoundError(_nothing_recorded(folder))
@@ -103,6 +108,14 @@ def decoding_of(result: Entry) -> str:
 def examples_of(result: Entry) -> str:
     limit = result.get("max_examples")
     return str(result.get("examples") or (f"up to {limit}" if limit else "all"))
+
+
+def _names(folders: Sequence[Path], paths: ShortPaths) -> list[str]:
+    """As much of each path as tells it from the others, unless that would be the whole of one."""
+    depth = next(n for n in range(1, 4096) if len({folder.parts[-n:] for folder in folders}) == len(folders))
+    if any(depth >= len(folder.parts) - 1 for folder in folders):  # The first part is the root.
+        return [paths.name(str(folder)) for folder in folders]
+    return [str(Path(*folder.parts[-depth:])) for folder in folders]
 
 
 def _overall(result: Entry) -> Entry:
