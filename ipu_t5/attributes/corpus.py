@@ -59,3 +59,8 @@ def distinct(names: Sequence[str], vocabulary: Vocabulary, most_tokens: int) -> 
 def evenly(items: Sequence[T], count: int) -> list[T]:
     """At most `count`, spread over all, since files are often sorted."""
     return [items[index * len(items) // count] for index in range(count)] if len(items) > count else list(items)
+
+
+def seeded_sample(items: Sequence[T], count: int | None) -> list[T]:
+    """At most `count`, in order, and the same every time. An even spread could keep step with a pattern in the rows."""
+    return [items[index] for index in sorted(np.random.RandomState(0).permutation(len(items))[:count])]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from typing import NamedTuple, Sequence
 
@@ -50,20 +51,20 @@ class Editor:
     def edit(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
         """For each text and attribute, some rewrites, best first. The text itself is among those considered."""
         drafts = [self._finalists(own) for own in self._drafts(asked)]
-        questions = [self._question(draft.text, target) for own, (_, target) in zip(drafts, asked) for draft in own]
-        by_network = iter(self.model.score(questions))
+        verdicts = self._by_network([([draft.text for draft in own], to) for own, (_, to) in zip(drafts, asked)])
         ranked = [
-            [Prediction(draft.text, self._merit(draft, _log_odds(next(by_network)))) for draft in own] for own in drafts
+            [Prediction(draft.text, self._merit(draft, by_network)) for draft, by_network in zip(own, verdict)]
+            for own, verdict in zip(drafts, verdicts)
         ]
         return [sorted(own, key=lambda prediction: -prediction.score) for own in ranked]
 
     def _drafts(self, asked: Sequence[tuple[str, int]]) -> list[list[_Draft]]:
-        classifier, vocabulary = self._lexicon.classifier, self.model.vocabulary
+        vocabulary = self.model.vocabulary
         split = [words.split_words(text) for text, _ in asked]
         plans = [
             (index, gaps)
-            for index, (own, (_, target)) in enumerate(zip(split, asked))
-            for gaps in _gap_choices(-classifier.support(own, target))
+            for index, support in enumerate(self._supports(split, [target for _, target in asked]))
+            for gaps in _gap_choices(-support)
         ]
         prompts = [
             Prompt(
@@ -90,8 +91,21 @@ class Editor:
             for own, (_, target), found in zip(split, asked, likelihoods)
         ]
 
+    def _supports(self, texts: Sequence[list[str]], targets: Sequence[int]) -> list[np.ndarray]:
+        """For each text, [words]: how far its target's log-odds would fall without each word."""
+        if self._knows_words:
+            return [self._lexicon.classifier.support(own, target) for own, target in zip(texts, targets)]
+        without = [["".join(own[:place] + own[place + 1 :]) for place in range(len(own))] for own in texts]
+        asked = [(["".join(own), *others], target) for own, others, target in zip(texts, without, targets)]
+        return [whole - np.array(others) for whole, *others in self._by_network(asked)]
+
+    def _by_network(self, asked: Sequence[tuple[Sequence[str], int]]) -> list[list[float]]:
+        """For each list of texts and its attribute, the network's log-odds that each text has it."""
+        scores = iter(self.model.score([self._question(text, target) for texts, target in asked for text in texts]))
+        return [[_log_odds(next(scores)) for _ in texts] for texts, _ in asked]
+
     def _draft(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Draft:
-        (classifier, phrases), own = self._lexicon, words.split_words(text)
+        (classifier, phrases, _), own = self._lexicon, words.split_words(text)
         runs = [(_runs(source, size), _runs(own, size)) for size in (1, 2, 3)]
         cost = (
             self.strength * _LEFTOVER * float((-classifier.support(own, target) - _HARMLESS).clip(min=0).sum())
@@ -103,11 +117,12 @@ class Editor:
         return _Draft(text, cost, classifier.log_odds(own, target))
 
     def _finalists(self, drafts: Sequence[_Draft]) -> list[_Draft]:
-        count = max(_FINALISTS, self.options.n_best)
+        count = max(_FINALISTS, self.options.n_best) if self._knows_words else len(drafts)
         return sorted(drafts, key=lambda draft: -self._merit(draft, draft.by_words))[:count]
 
     def _merit(self, draft: _Draft, by_network: float) -> float:
-        doubt = float(np.logaddexp(0, -(_NETWORKS_SAY * by_network + (1 - _NETWORKS_SAY) * draft.by_words)))
+        say = _NETWORKS_SAY if self._knows_words else 1.0
+        doubt = float(np.logaddexp(0, -(say * by_network + (1 - say) * draft.by_words)))
         return -self.strength * _DOUBT * doubt - draft.cost
 
     def _decoding(self) -> Decoding:
@@ -123,6 +138,11 @@ class Editor:
     def _lexicon(self) -> Lexicon:
         assert self.skill.lexicon
         return self.skill.lexicon
+
+    @functools.cached_property
+    def _knows_words(self) -> bool:
+        """With an empty lexicon, the network does the word classifier's work too."""
+        return bool(self._lexicon.classifier.weights.any())
 
     def _encode(self, text: str) -> np.ndarray:
         return ended(self.model.vocabulary.encode(text), self.model.lengths.inputs)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
 
-from ipu_t5.attributes.corpus import evenly
+from ipu_t5.attributes.corpus import seeded_sample
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.attributes.rewriting import Rewriter
 from ipu_t5.attributes.scores import Panel, Rewrite
@@ -102,7 +102,7 @@ class TransferEvaluation:
             skill.index(origin)
             for direction in ((str(origin), target) for target in attributes if target != str(origin)):
                 pairs = list(itertools.zip_longest(own, by_name.get(direction, ())))
-                rows += [Rewrite(*direction, text, "", known) for text, known in evenly(pairs, self.limit or len(own))]
+                rows += [Rewrite(*direction, text, "", known) for text, known in seeded_sample(pairs, self.limit)]
         if not rows:
             raise UserError(f"The {self.split!r} split of {task!r} has no texts. Check its files.")
         if with_judges and task not in self._panels:

@@ -9,10 +9,8 @@ import numpy as np
 
 from ipu_t5.attributes import words
 from ipu_t5.attributes.corpus import Corpus
-from ipu_t5.attributes.phrases import Phrases
 from ipu_t5.attributes.recipe import Classroom, Recipe, Text
 from ipu_t5.attributes.skill import INFILLING, Lexicon, Skill
-from ipu_t5.attributes.word_classifier import WordClassifier
 from ipu_t5.batch import Example, ended
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Predictor
@@ -53,11 +51,11 @@ class Infilling(Recipe):
                 f"Infilling needs T5's sentinels, which the model's vocabulary (a {vocabulary}) lacks. "
                 "Start from a T5 with a SentencePiece vocabulary, or use objective=ipu_t5.Cycle()."
             )
-        if saved and saved.recipe == INFILLING and saved.data == corpus.fingerprint:
+        if saved and saved.lexicon and saved.lexicon.is_shareable and saved.data == corpus.fingerprint:
             return saved
         log.info("Finding the words that mark each attribute.")
         codes = [f"{name}: " for name in corpus.attributes]
-        lexicon = Lexicon(WordClassifier.fit(corpus.texts), Phrases.count(corpus.texts))
+        lexicon = Lexicon.fit(corpus.texts)
         return Skill(INFILLING, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint, lexicon)
 
     def examples(

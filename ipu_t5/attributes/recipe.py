@@ -59,14 +59,18 @@ class Lessons(Objective):
     rows: int = 1
 
     @classmethod
-    def of(cls, recipe: Recipe, room: Classroom, seed: int) -> Lessons:
+    def of(cls, recipe: Recipe, room: Classroom, seed: int, extra_draws: Sequence[float] = ()) -> Lessons:
+        """`extra_draws` has, for each attribute, the chance that one of its texts takes the place of a batch's."""
         names = room.corpus.attributes_by_tokens(room.vocabulary, room.lengths.inputs)
 
         def teach(batch: Batch, predictor: Predictor) -> Batch:
             texts = [Text(example.targets[:-1], names[tuple(example.inputs[:-1])]) for example in batch.examples]
             # Seeded by the batch itself, so that a resumed run and every process draw the same noise.
             content = zlib.crc32(np.concatenate([example.targets for example in batch.examples]).astype("<i8").data)
-            lists = recipe.examples(texts, room, predictor, np.random.default_rng([seed, content]))
+            random = np.random.default_rng([seed, content])
+            if any(extra_draws):
+                texts = [_drawn(extra_draws, room, random) or text for text in texts]
+            lists = recipe.examples(texts, room, predictor, random)
             return Batch(_in_rows(lists, [len(row) for row in batch.rows], room.lengths), batch.attribute)
 
         return cls(recipe.z_loss, recipe.label_smoothing, teach, recipe.rows_per_row)
@@ -77,6 +81,15 @@ class Lessons(Objective):
 
     def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
         return self.teach(batch, predictor)
+
+
+def _drawn(chances: Sequence[float], room: Classroom, random: np.random.Generator) -> Text | None:
+    attribute = int(np.searchsorted(np.cumsum(chances), random.random(), side="right"))
+    if attribute == len(chances):
+        return None
+    texts = room.corpus.texts[attribute]
+    tokens = room.vocabulary.encode(texts[int(random.integers(len(texts)))])
+    return Text(np.array(tokens[: room.lengths.targets - 1], np.int64), attribute)
 
 
 def _in_rows(lists: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:

@@ -7,13 +7,16 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Sequence
 
+import numpy as np
 from safetensors import numpy as safetensors
 
 from ipu_t5.attributes.phrases import Phrases
+from ipu_t5.attributes.shared_phrases import MIN_TEXTS
 from ipu_t5.attributes.word_classifier import WordClassifier
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, Attachments
 from ipu_t5.data.grouping import Attribute
 from ipu_t5.errors import UserError, did_you_mean, first_line
+from ipu_t5.messages import log
 
 FORMAT_VERSION = 1
 INFILLING, CYCLE = "infilling", "cycle"
@@ -24,15 +27,32 @@ class Lexicon(NamedTuple):
 
     classifier: WordClassifier
     phrases: Phrases
+    min_texts: int = MIN_TEXTS  # So many distinct training texts have each word and phrase that it knows.
+
+    @classmethod
+    def fit(cls, texts: Sequence[Sequence[str]]) -> Lexicon:
+        """`texts` has a list for each attribute."""
+        return cls(WordClassifier.fit(texts), Phrases.count(texts))
+
+    @classmethod
+    def empty(cls, attributes: int) -> Lexicon:
+        return cls(WordClassifier.empty(attributes), Phrases.count([[]] * attributes))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Lexicon:
         saved = safetensors.load(content)
         classifier = WordClassifier(saved["weights"], saved["biases"])
-        return cls(classifier, Phrases(saved["keys"], saved["counts"], saved["totals"]))
+        phrases = Phrases(saved["keys"], saved["counts"], saved["totals"])
+        return cls(classifier, phrases, int(saved["min_texts"].item()) if "min_texts" in saved else 1)
 
     def to_bytes(self) -> bytes:
-        return safetensors.save({**vars(self.classifier), **vars(self.phrases)})
+        return safetensors.save(
+            {**vars(self.classifier), **vars(self.phrases), "min_texts": np.array([self.min_texts])}
+        )
+
+    @property
+    def is_shareable(self) -> bool:
+        return self.min_texts >= MIN_TEXTS
 
 
 @dataclass(frozen=True)
@@ -77,3 +97,19 @@ class Skill:
                 + did_you_mean(str(attribute), names)
             )
         return names.index(str(attribute))
+
+
+def shareable(attachments: Attachments) -> Attachments:
+    """The attachments for an export: the same, unless their lexicon knows phrases that few training texts share.
+
+    Such a lexicon is emptied, not pruned. It has only hashes, and a count can't tell many texts from many spellings
+    of one, so nothing in it can be shown to be shared.
+    """
+    skill = Skill.read(attachments)
+    if skill is None or skill.lexicon is None or skill.lexicon.is_shareable:
+        return attachments
+    log.warning(
+        "This model's word counts could give its training text away, so the export leaves them out and rewrites with "
+        "the network alone. To export safe counts, train the run for one more step first."
+    )
+    return {**attachments, LEXICON_FILE: Lexicon.empty(len(skill.attributes)).to_bytes()}

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Mapping
 
+from ipu_t5.attributes.balance import check_rare_attributes, extra_draws
 from ipu_t5.attributes.corpus import Corpus
 from ipu_t5.attributes.infilling import Infilling
 from ipu_t5.attributes.recipe import Classroom, Lessons, Recipe
@@ -13,7 +14,6 @@ from ipu_t5.attributes.skill import Skill
 from ipu_t5.attributes.validation import transfer_scorers
 from ipu_t5.errors import UserError
 from ipu_t5.loading import Start
-from ipu_t5.messages import log
 from ipu_t5.network.t5 import T5
 from ipu_t5.seeds import derive_seed
 from ipu_t5.training.job import TrainingJob
@@ -22,19 +22,16 @@ from ipu_t5.training.objective import Objective
 if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
-_LOPSIDED = 10
-_FEW_TEXTS = 5
-
 
 def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[TrainingJob, Start]:
     """An ordinary Task, or an objective of the user's own, needs nothing, and leaves a model that doesn't rewrite."""
     recipe = _recipe(job.objective, tasks)
     if recipe is None:
         return job, start._replace(attachments={})
-    corpus, skill = job.estimator.team().once(lambda: _study(recipe, job, tasks, start))
+    corpus, skill, extra = job.estimator.team().once(lambda: _study(recipe, job, tasks, start))
     room = Classroom(skill, corpus, start.vocabulary, job.rows.lengths)
     scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.team())
-    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.seed), open_scorers=scorers)
+    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.seed, extra), open_scorers=scorers)
     network = recipe.network(start.network, len(skill.attributes), derive_seed(job.seed, "recipe"))
     if network is not start.network:
         if start.resumed:
@@ -68,20 +65,13 @@ def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
     return None
 
 
-def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Corpus, Skill]:
+def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Corpus, Skill, list[float]]:
     tasks.check_files()
-    parts = [task.source.texts(tasks.split) for task, rate in zip(tasks.members, tasks.rates) if rate]
-    corpus = Corpus.of(parts, tasks.fingerprints())
+    parts = [(task.source.texts(tasks.split), rate) for task, rate in zip(tasks.members, tasks.rates) if rate]
+    corpus = Corpus.of((texts for texts, _ in parts), tasks.fingerprints())
     corpus.attributes_by_tokens(start.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
-    sizes = {name: len(texts) for name, texts in zip(corpus.attributes, corpus.texts)}
-    rarest = min(sizes, key=sizes.__getitem__)
-    if not job.grouping and max(sizes.values()) > _LOPSIDED * sizes[rarest]:
-        log.warning(f"{rarest!r} has few of the texts, and will seldom be seen. Set group_by_attribute=True.")
-    if sizes[rarest] < _FEW_TEXTS < max(sizes.values()) / 2:
-        strays = [name for name, size in sizes.items() if size < _FEW_TEXTS]
-        log.warning(
-            f"The attributes {strays!r:.200} have under {_FEW_TEXTS} texts each. If they are typos, correct them."
-        )
+    if not start.resumed:
+        check_rare_attributes(corpus)
     if isinstance(job.grouping, Mapping) and (unused := [name for name, weight in job.grouping.items() if not weight]):
         raise UserError(
             f"group_by_attribute gives {unused[0]!r} no turns, so the model couldn't learn to rewrite toward it. "
@@ -95,4 +85,4 @@ def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tu
             f"for the {skill.recipe} recipe for {list(skill.attributes)}. "
             "Give the same objective and attributes as before, or use a new model_dir."
         )
-    return corpus, skill
+    return corpus, skill, [] if job.grouping else extra_draws(corpus, parts)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 import numpy as np
 
-from ipu_t5.attributes.corpus import Corpus, evenly
+from ipu_t5.attributes.corpus import Corpus, seeded_sample
 from ipu_t5.attributes.evaluation import TransferEvaluation
 from ipu_t5.attributes.recipe import Classroom, Recipe, Text
 from ipu_t5.evaluation.loaded_model import LoadedModel
@@ -38,7 +38,7 @@ def transfer_scorers(
     for task, source in attribute_sources(tasks).items():
         whole = source.texts(tasks.split)
         limit = settings.max_examples and -(-settings.max_examples // max(1, len(whole)))
-        held_out = {room.skill.index(name): evenly(own, limit or len(own)) for name, own in whole.items()}
+        held_out = {room.skill.index(name): seeded_sample(own, limit) for name, own in whole.items()}
         options = settings.decoding(model.lengths.targets)
         evaluation = TransferEvaluation({task: source}, tasks.split, limit, options, 0, None, team)
         evaluation.open(room.skill, with_judges=not settings.loss_only)

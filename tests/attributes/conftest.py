@@ -31,3 +31,16 @@ def pieces(tmp_path_factory):
 @pytest.fixture
 def colours():
     return ipu_t5.add_attribute_task("colours", splits()).name
+
+
+@pytest.fixture
+def three_colours():
+    return ipu_t5.add_attribute_task("three", splits(MARKS)).name
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, pieces):
+    settings = {"batch_size": 24, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
+    model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, **settings)
+    model.train(ipu_t5.add_attribute_task("three", splits(MARKS)), 150)
+    return model

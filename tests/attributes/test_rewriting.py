@@ -12,20 +12,11 @@ from ipu_t5.attributes.editing import Editor
 from ipu_t5.attributes.phrases import Phrases
 from ipu_t5.cli import main
 from ipu_t5.evaluation.loaded_model import Prediction
-from tests import tiny
 from tests.attributes.conftest import MARKS, splits
 
 SOURCE = "the red cat sleeps here ."
 IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
 IN_GREEN = "the green cat sleeps here ."
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, pieces):
-    settings = {"batch_size": 24, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
-    model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, **settings)
-    model.train(ipu_t5.add_attribute_task("three", splits(MARKS)), 150)
-    return model
 
 
 @given(strategies.text(), strategies.sets(strategies.integers(0, 12)))
