@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sentencepiece
 
 import ipu_t5
 from ipu_t5.reports.paths import ShortPaths
 from ipu_t5.reports.runs import read_runs
+from tests import tiny
 from tests.reports.reading import Page
 
 
@@ -76,3 +78,33 @@ def test_runs_that_only_their_whole_paths_tell_apart_are_numbered(make_model, ta
     make_model().train(task, 1)
     copy = shutil.copytree(tmp_path / "run", Path(tmp_path, "copy", *tmp_path.parts[1:], "run"))
     assert [run.name for run in read_runs([tmp_path / "run", copy])] == ["run", "run (2)"]
+
+
+def field(number, content):
+    """A short one, in protobuf's wire format."""
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def test_an_exported_vocabulary_doesnt_tell_what_it_was_trained_on(make_model, tmp_path):
+    texts, folder = [text for text, _ in tiny.pairs(200)], tmp_path / "own.private"
+    folder.mkdir()
+    (folder / "text.txt").write_text("\n".join(texts))
+    (folder / "rules.tsv").write_text("41\t61\n")
+    sentencepiece.SentencePieceTrainer.train(
+        **{
+            "input": folder / "text.txt",
+            "model_prefix": folder / "own",
+            "normalization_rule_tsv": folder / "rules.tsv",
+        },
+        **{"vocab_size": 40, "hard_vocab_limit": False, "minloglevel": 2},
+        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "num_threads": 1},
+    )
+    # As trainers with a self_test_sample_size wrote it: field 4 has samples, each with a text and its pieces.
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "own.model")).encode("red cat", out_type=str)
+    with (folder / "own.model").open("ab") as file:
+        file.write(field(4, field(1, field(1, b"red cat") + field(2, " ".join(pieces).encode()))))
+    files = folder / "own.model", Path(make_model(vocabulary=folder / "own.model").export(), "spiece.model")
+    own, exported = (file.read_bytes() for file in files)
+    assert all(part in own and part not in exported for part in (b"red cat", b".private"))
+    before, after = (sentencepiece.SentencePieceProcessor(model_proto=model) for model in (own, exported))
+    assert after.encode([*texts, "cAt"]) == before.encode([*texts, "cAt"])
