@@ -14,6 +14,7 @@ from ipu_t5 import settings
 from ipu_t5.attributes import rewriting
 from ipu_t5.attributes.evaluation import transfer_evaluation
 from ipu_t5.attributes.judges import Judges
+from ipu_t5.attributes.skill import shareable
 from ipu_t5.attributes.training import as_planned, with_recipe
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.inference_config import InferenceConfig
@@ -294,7 +295,7 @@ class Model:
         eval_sets: dict[str, list[EvalSet]] = {}  # By what decides their tokens, which can change within a run.
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
             options, lengths = decoding(model.lengths), model.config.sequence_length
-            recorder = EvalRecorder(self.model_dir, folder, split, options, rank_labels, max_examples)
+            recorder = EvalRecorder(self.model_dir, split, options, rank_labels, max_examples)
             evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
             if transfer := transfer or transfer_evaluation(
                 tasks, evaluation, max_examples, judges, strength, recorder.add
@@ -435,7 +436,7 @@ class Model:
         folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder) if settings.instance_of("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
-        parts = (network, vocabulary, config, options, attachments, base)
+        parts = (network, vocabulary, config, options, shareable(attachments), base)
         self._team.once(lambda: export_model(folder, *parts), patient=True)
         card = functools.partial(model_card, source, state, spec, folder, options, kind)
         self._team.once(lambda: write_card(folder, card()), patient=True)

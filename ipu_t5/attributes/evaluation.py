@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
 
-from ipu_t5.attributes.corpus import evenly
+from ipu_t5.attributes.corpus import seeded_sample
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.attributes.rewriting import Rewriter
 from ipu_t5.attributes.scores import Panel, Rewrite
@@ -16,7 +16,7 @@ from ipu_t5.attributes.skill import Skill
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
-from ipu_t5.evaluation.evaluate import Evaluation
+from ipu_t5.evaluation.evaluate import Evaluation, folder_for
 from ipu_t5.evaluation.loaded_model import LoadedModel
 from ipu_t5.evaluation.outputs import as_line
 from ipu_t5.processes import Team
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from ipu_t5.data.attribute_task import AttributeSource
     from ipu_t5.data.task_set import TaskSet
 
-OnResult = Callable[[Dict[str, Any], int, Dict[str, Any]], None]  # Also takes the number of rewrites, and the method.
+# Takes the folder of its files, the result, the number of rewrites, and the method.
+OnResult = Callable[[Path, Dict[str, Any], int, Dict[str, Any]], None]
 
 _COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
 
@@ -102,7 +103,7 @@ class TransferEvaluation:
             skill.index(origin)
             for direction in ((str(origin), target) for target in attributes if target != str(origin)):
                 pairs = list(itertools.zip_longest(own, by_name.get(direction, ())))
-                rows += [Rewrite(*direction, text, "", known) for text, known in evenly(pairs, self.limit or len(own))]
+                rows += [Rewrite(*direction, text, "", known) for text, known in seeded_sample(pairs, self.limit)]
         if not rows:
             raise UserError(f"The {self.split!r} split of {task!r} has no texts. Check its files.")
         if with_judges and task not in self._panels:
@@ -110,20 +111,22 @@ class TransferEvaluation:
         return rows
 
     def _score(self, task: str, step: int, skill: Skill, rows: Sequence[Rewrite]) -> dict[str, Any]:
-        self._write(task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
+        folder = self.folder and folder_for(self.folder, task, len(rows) if self.limit else None)
+        _write(folder, task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
         judged = self._panels[task].judge(rows)
-        self._write(task, step, judged)
+        _write(folder, task, step, judged)
         result = {"step": step, "task": task, **self._panels[task].scores(judged)}
-        if self.on_result:
+        if self.on_result and folder:
             strength = {"strength": 1.0 if self.strength is None else self.strength} if skill.lexicon else {}
-            self.on_result(result, len(rows), {**strength, **self.judges.names()})
+            self.on_result(folder, result, len(rows), {**strength, **self.judges.names()})
         return result
 
-    def _write(self, task: str, step: int, rows: Sequence[Rewrite]) -> None:
-        if self.folder is None:
-            return
-        columns = [name for name in _COLUMNS if any(getattr(row, name) is not None for row in rows)]
-        cells = [["" if getattr(row, name) is None else getattr(row, name) for name in columns] for row in rows]
-        write_lines(self.folder / f"{task}_{step}_rewrites.tsv", map(as_line, [columns, *cells]))
-        write_lines(self.folder / f"{task}_targets", (row.source for row in rows), final_newline=False)
-        write_lines(self.folder / f"{task}_{step}_predictions", (row.rewrite for row in rows), final_newline=False)
+
+def _write(folder: Path | None, task: str, step: int, rows: Sequence[Rewrite]) -> None:
+    if folder is None:
+        return
+    columns = [name for name in _COLUMNS if any(getattr(row, name) is not None for row in rows)]
+    cells = [["" if getattr(row, name) is None else getattr(row, name) for name in columns] for row in rows]
+    write_lines(folder / f"{task}_{step}_rewrites.tsv", map(as_line, [columns, *cells]))
+    write_lines(folder / f"{task}_targets", (row.source for row in rows), final_newline=False)
+    write_lines(folder / f"{task}_{step}_predictions", (row.rewrite for row in rows), final_newline=False)

@@ -55,8 +55,10 @@ class Rewriter:
         """The `n_best` for each text. A blank text has no pieces, and so keeps its place."""
         pieces = [list(self._pieces(text)) for text in texts]
         asked = [(piece, target) for own, target in zip(pieces, targets) for piece in own]
-        self.model.audit("the texts to rewrite", [piece.strip() for piece, _ in asked])
-        found = iter(self._edit(asked) if self.skill.recipe == INFILLING else self._decode(asked))
+        bare = [piece.strip() for piece, _ in asked]
+        roomy = dataclasses.replace(self, model=self.model.holding("the texts to rewrite", bare))  # For a huge word.
+        roomy.model.audit("the texts to rewrite", bare)
+        found = iter(roomy._edit(asked) if self.skill.recipe == INFILLING else roomy._decode(asked))
         results = []
         for text, own in zip(texts, pieces):
             tail = text[len(text.rstrip()) :] if own else ""

@@ -52,6 +52,7 @@ def export_model(
             weights.write_network(staging, network, decoding.max_length)
         add_decoding(staging, decoding)
         tokenizers.write_vocabulary(staging, vocabulary)
+        tokenizers.remove_training_details(staging)
         tokenizers.add_fast_tokenizer(staging)
         tokenizers.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)

@@ -14,6 +14,7 @@ from ipu_t5.vocabulary import SENTINEL, T5_SENTINELS, ByteVocabulary, ModelProto
 
 PIECE_FILES = ("spiece.model", "tokenizer.json")
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+_PATH_FIELDS = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv")
 _CUSTOM_KEY = "ipu_t5_custom_vocabulary"
 
 
@@ -80,6 +81,20 @@ def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
     else:
         config = {_CUSTOM_KEY: str(vocabulary)}
     write_json(folder / TOKENIZER_CONFIG_FILE, config)
+
+
+def remove_training_details(folder: Path) -> None:
+    """A SentencePiece model keeps the paths that it was trained from, and may keep sentences to test itself on."""
+    if (path := folder / PIECE_FILES[0]).is_file():
+        # By a list of what stays, since the library's own description of the file may not name the sentences' field.
+        kept = ("pieces", "trainer_spec", "normalizer_spec", "denormalizer_spec")
+        given = ModelProto.FromString(path.read_bytes()).ListFields()
+        model = ModelProto(**{field.name: value for field, value in given if field.name in kept})
+        for spec in (model.trainer_spec, model.normalizer_spec, model.denormalizer_spec):
+            for field, _ in spec.ListFields():
+                if field.name in _PATH_FIELDS:
+                    spec.ClearField(field.name)
+        path.write_bytes(model.SerializeToString())
 
 
 def add_fast_tokenizer(folder: Path) -> None:

@@ -13,6 +13,8 @@ from ipu_t5.errors import UserError
 
 
 class AttributeSource(CheckedSource):
+    label_words = ()  # Its targets are training texts, however few and short they are.
+
     def __init__(self, splits: AttributeSplits):
         super().__init__(splits.names, self._pairs)
         self._own = splits

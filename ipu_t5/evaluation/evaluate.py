@@ -62,6 +62,13 @@ def decoded_texts(
     return [model.vocabulary.decode(output.tokens) for output in outputs], outputs
 
 
+def folder_for(summary_dir: Path, task: str, sample_size: int | None) -> Path:
+    """Where an evaluation's files go. A sample's get a folder of their own, if they would replace a fuller set."""
+    earlier = summary_dir / f"{task}_targets"
+    is_smaller = sample_size and earlier.is_file() and len(earlier.read_bytes().splitlines()) > sample_size
+    return summary_dir / f"sample_of_{sample_size}" if is_smaller else summary_dir
+
+
 class Outcome(NamedTuple):
     """One Task's evaluation. The lists have an item for each example, or none if nothing was decoded."""
 
@@ -93,12 +100,6 @@ class Evaluation:
         words = [data.label_words(ranked, model.config.labels) if ranked else () for data in eval_sets]
         return [self._evaluate(model.with_lengths(data.lengths), data, own) for data, own in zip(eval_sets, words)]
 
-    def folder_for(self, task: str, sample_size: int | None) -> Path:
-        """A sample's files go into a folder of their own, if they would replace those of more examples."""
-        earlier = self.folder / f"{task}_targets"
-        is_smaller = sample_size and earlier.is_file() and len(earlier.read_bytes().splitlines()) > sample_size
-        return self.folder / f"sample_of_{sample_size}" if is_smaller else self.folder
-
     def _evaluate(self, model: LoadedModel, data: EvalSet, words: Sequence[str]) -> dict[str, Any]:
         files = {"inputs": data.texts("inputs"), "targets": data.targets}
         outputs: list[Any] = []
@@ -123,7 +124,7 @@ class Evaluation:
         return result
 
     def _write(self, data: EvalSet, files: Mapping[str, Sequence[Any]]) -> Path:
-        folder = self.folder_for(data.name, len(data.examples) if data.is_sample else None)
+        folder = folder_for(self.folder, data.name, len(data.examples) if data.is_sample else None)
         for suffix, values in files.items():
             write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
         return folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Iterable, Mapping, Sequence
 
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
@@ -17,6 +17,7 @@ from ipu_t5.errors import UserError
 from ipu_t5.history.lines import Entry
 from ipu_t5.network.architecture import LORA, PLAIN
 from ipu_t5.reports.description import library_versions
+from ipu_t5.reports.paths import ShortPaths
 from ipu_t5.reports.results import shown
 from ipu_t5.reports.runs import Phase, Run, decoding_of, examples_of
 
@@ -102,6 +103,8 @@ def _ancestry(start: Any) -> Ancestry:
     names: list[str] = []
     while isinstance(start, (str, Path)) and len(names) < _LONGEST_ANCESTRY:
         path = Path(start)
+        if isinstance(start, str) and PureWindowsPath(start).drive and not path.exists():
+            return Ancestry([*names, _code(ShortPaths().name(start))], None)
         if isinstance(start, str) and not path.is_absolute() and not path.exists():
             return Ancestry([*names, f"[{_text(start)}](https://huggingface.co/{start})"], start)
         is_checkpoint = path.name.startswith("model.ckpt-")

@@ -99,18 +99,17 @@ class EvalRecorder:
     """An `Evaluation`'s `on_outcome`."""
 
     model_dir: Path
-    summary_dir: Path
     split: str
     options: Decoding
     rank_labels: bool | Sequence[str]
     max_examples: int | None = None
 
     def __call__(self, outcome: Outcome) -> None:
-        own = dataclasses.replace(self, summary_dir=outcome.folder)
-        own.add(outcome.result, len(outcome.data.examples), {}, _review(outcome))
+        self.add(outcome.folder, outcome.result, len(outcome.data.examples), {}, _review(outcome))
 
     def add(
         self,
+        summary_dir: Path,
         result: Mapping[str, Any],
         examples: int,
         method: Mapping[str, Any],
@@ -123,9 +122,9 @@ class EvalRecorder:
         entry["decoding"].update(plain(method))
         try:
             if os.access(self.model_dir, os.W_OK):
-                History(self.model_dir).add_eval(entry, mistakes or review([]), self.summary_dir)
+                History(self.model_dir).add_eval(entry, mistakes or review([]), summary_dir)
             else:  # It is someone else's run, or there is none.
-                add_events(self.summary_dir, [entry])
+                add_events(summary_dir, [entry])
         except OSError as error:
             log.warning(
                 f"Can't record these results in {self.model_dir} ({first_line(error)}). Reports will lack them."
