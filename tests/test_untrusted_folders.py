@@ -66,7 +66,7 @@ def test_a_runs_gin_file_imports_nothing_from_the_run_unasked(make_model, task, 
     for line, command, said in [
         ("import theirs.stowaway", ["eval"], "--module_import theirs.stowaway"),
         ("from theirs import stowaway", ["train", "--steps=2"], "code in the run's own folder"),
-        ("import theirs.stowaway  #/Model.seed = 1", ["score"], "code in the run's own folder"),
+        ("import theirs.stowaway  #/Model.train.mixture_or_task_name = 1", ["score"], "code in the run's own folder"),
         ("include 'other.gin'", ["eval"], "includes another file"),
         ("from __gin__ import dynamic_registration", ["eval"], "dynamic registration"),
     ]:

@@ -78,6 +78,8 @@ def _measurements(results: Sequence[Entry]) -> dict[tuple[str, str, str, str], l
     for entry in sorted(results, key=lambda entry: entry["kind"] == "eval"):
         split = entry.get("split", "validation")
         detail = entry["kind"] if split == "validation" else f"{entry['kind']} on {split}"
+        if entry["kind"] == "eval" and entry.get("max_examples"):
+            detail += f", sample of {entry['max_examples']}"
         for metric, value in entry["metrics"].items():
             points[entry["task"], metric, entry["kind"], detail].append((entry["step"], value))
     return points

@@ -118,8 +118,13 @@ def _results(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def _latest_reviews(run: Run) -> list[Entry]:
-    """The one made last, since the checkpoint that matters may be the best and not the newest."""
-    return list({(review["task"], review["split"]): review for review in run.reviews if review["examples"]}.values())
+    """The one made last, since the best checkpoint may not be the newest. Of one step's, the fullest."""
+    chosen: dict[tuple[str, str], Entry] = {}
+    for review in filter(lambda review: review["examples"], run.reviews):
+        earlier = chosen.get(key := (review["task"], review["split"]))
+        if not (earlier and earlier["step"] == review["step"] and earlier["examples"] > review["examples"]):
+            chosen[key] = review
+    return list(chosen.values())
 
 
 def _settings(runs: Sequence[Run]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """metrics.jsonl and TensorBoard's events hold each step once, whatever happens to the run."""
 
 import errno
-import json
 import shutil
 
 import pytest
@@ -11,7 +10,7 @@ from ipu_t5.history import History
 from ipu_t5.history import lines as lines_module
 from ipu_t5.history.run_history import result_entry
 from tests import attribute_tasks
-from tests.reports.reading import labelled_task, lines, scalars, tensorboard
+from tests.reports.reading import labelled_task, lines, read, scalars, tensorboard
 
 
 class Death(BaseException):
@@ -108,10 +107,11 @@ def test_a_sample_never_replaces_a_fuller_result(make_model):
     for count in (3, 6, 3, 3, None, 1):
         model.eval(task, max_examples=count, rank_labels=True)
         kept.append([entry["examples"] for entry in lines(model.model_dir, "eval")])
-    assert kept == [[3], [6], [6, 3], [6, 3], [12], [12, 1]]
-    full, sample = (entry["metrics"]["accuracy"] for entry in lines(model.model_dir, "eval"))
+    assert kept == [[3], [6], [6, 3], [6, 3], [3, 12], [3, 12, 1]]
+    _, full, sample = (entry["metrics"]["accuracy"] for entry in lines(model.model_dir, "eval"))
     assert full != sample
     assert scalars(tensorboard(model.model_dir / "validation_eval"), "eval/labels/accuracy") == [
         (1, pytest.approx(full))
     ]
-    assert json.loads((model.model_dir / "reviews.jsonl").read_text())["examples"] == 12
+    page = read(ipu_t5.write_report(model.model_dir))
+    assert sum(int(count) for row in page.table("confusion")[1:] for count in row[1:]) == 12

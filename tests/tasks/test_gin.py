@@ -34,7 +34,7 @@ def test_a_runs_record_makes_its_mixture_again(tmp_path):
     seqio.TaskRegistry.reset()
     seqio.MixtureRegistry.reset()
     tasks.register()
-    parse_record(tmp_path, for_training=False, for_tasks=True)
+    parse_record(tmp_path, for_training=False)
     again = bound_task()
     assert shares(again) == pytest.approx({"book": 1 / 3, "first": 2 / 15, "second": 3 / 15, "normalize_dates": 1 / 3})
     assert again.tasks[0].recipe == mixture.tasks[0].recipe
