@@ -156,7 +156,8 @@ class Model:
     ):
         self.model_dir = run_folder(model_dir)
         self._arguments = ModelArguments(self.model_dir, locals())
-        self.callbacks = checked_callbacks(callbacks)
+        checked_callbacks(callbacks)
+        self.callbacks = callbacks
         self._run = RunFolder(self.model_dir)
         self._loader = Loader(
             self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights

@@ -190,7 +190,7 @@ class TrainingJob:
 
     def _open(self, stream: Stream, tasks: TaskSet, start: Start) -> None:
         tasks.check_files()
-        audit_training_text(tasks, start.vocabulary, self.rows, self.auditor)
+        audit_training_text(tasks, start.vocabulary, self.rows, self.auditor, bool(self.settings.sequence_length))
         saved, folder = (start.resumed.state(), start.resumed.folder) if start.resumed else ({}, None)
         stream.start(start.step, saved.get("data"), folder)
         for _ in range(saved.get(SKIPPED, 0)):

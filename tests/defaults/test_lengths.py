@@ -102,6 +102,13 @@ def test_a_given_length_is_remembered_until_none_is_given(uncut, task, tmp_path)
         assert reader.score(["red cat dog bird"], ["red"]) == cut != whole
 
 
+def test_training_counts_every_text_that_a_given_length_cuts(uncut, capsys):
+    pairs = [("red", "cat")] * 30_000
+    pairs[1234] = LONG, "cat"
+    uncut(sequence_length=16).train(ipu_t5.add_task("one_long", {"train": pairs}), 1)
+    assert "1 of 30,000 inputs are cut to 16 tokens" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_cut_shortens_the_longest_field_wherever_the_template_is_used(uncut, tmp_path, monkeypatch, capsys, on_disk):
     monkeypatch.setenv(store.CACHE_VARIABLE, str(tmp_path / "cache"))

@@ -10,7 +10,8 @@ from ipu_t5.history import History
 from ipu_t5.history import lines as lines_module
 from ipu_t5.history.run_history import result_entry
 from tests import attribute_tasks
-from tests.reports.reading import labelled_task, lines, read, scalars, tensorboard
+from tests.reports.reading import labelled_task, lines, scalars, tensorboard
+from tests.reports.test_page import read
 
 
 class Death(BaseException):
