@@ -8,6 +8,7 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any, Iterable, Mapping, Sequence
 
+from ipu_t5.attributes.shared_phrases import MIN_TEXTS
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.json_files import read_json
 from ipu_t5.checkpoints.run import Checkpoint
@@ -144,9 +145,7 @@ def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
     targets = ", ".join(map(_code, attributes))
     sections = ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
     if (folder / LEXICON_FILE).is_file():
-        sections.append(
-            f"`{LEXICON_FILE}` counts the training text's phrases, and its sentences can be rebuilt from that."
-        )
+        sections.append(f"`{LEXICON_FILE}` knows only phrases that at least {MIN_TEXTS} distinct training texts share.")
     return sections
 
 

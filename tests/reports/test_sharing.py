@@ -147,7 +147,7 @@ def test_a_rewriters_card_has_code_that_runs_and_only_the_overall_scores(make_mo
     model.train(task, 1)
     model.eval(task, strength=2, max_length=2)
     card = card_of(model.export())
-    assert "strength 2, classifier quick" in card.text and "greedy" not in card.text and "rebuilt" in card.text
+    assert "strength 2, classifier quick" in card.text and "greedy" not in card.text and "3 distinct" in card.text
     assert any("/" in name for name in lines(model.model_dir, "validation")[0]["metrics"])
     assert "accuracy" in card.data.metrics and not any("/" in name for name in card.data.metrics)
     monkeypatch.chdir(model.model_dir)
