@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import threading
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional
 
@@ -13,7 +14,7 @@ from ipu_t5.checkpoints import locate, sources, tokenizers, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index
-from ipu_t5.checkpoints.origin import began_from, digest, name_of, new_origin, portable_name
+from ipu_t5.checkpoints.origin import began_from, digest, may_hold, name_of, new_origin, portable_name
 from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, RunFolder, Step, checked_step
 from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of, step_of
 from ipu_t5.deferred import is_hollow
@@ -82,7 +83,7 @@ class Loader:
             raise NotFoundError(f"{path} has no checkpoint.{hint} Check model_dir, train first, or give a model_spec.")
         if steps not in (UNSET, -1, 0, "all", [-1], [0]):
             raise NotFoundError(f"{self._run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
-        found = self._spec_weights(self.model_spec)
+        found = self._spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
         if identity_of(found) not in self._networks:
             log.info(f"{self._run.path} has no checkpoint. Using model_spec's weights as step 0.")
         return [found]
@@ -199,15 +200,21 @@ class Loader:
         raise self._other_weights(origin, initial, "To go on with this run, call train without them")
 
     def _refuse_another_spec(self, latest: Checkpoint, to_train: bool) -> None:
-        """Beside an `init_checkpoint`, a `model_spec` gives only the size."""
+        """A `model_spec` may name the run's own `model_spec` or its `init_checkpoint`, or give just the size."""
         spec, origin = self.model_spec, latest.state().get("origin", {})
-        began = origin.get("model_spec")
-        if spec is None or began is None or origin.get("init_checkpoint") or self._spec_is_the_run_folder():
+        began, initial = origin.get("model_spec"), origin.get("init_checkpoint")
+        goes_on_from_mesh = initial and Path(initial).parent == self._run.path
+        if spec is None or not name_of(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
             return
         if isinstance(spec, Architecture):
-            if to_train and isinstance(began, str):
+            if to_train and isinstance(began, str) and not initial:
                 raise self._other_weights(origin, "random weights", "To go on with this run, leave out model_spec")
-        elif (to_train or portable_name(spec) != began) and not began_from(origin, spec):
+            return
+        if portable_name(spec) == began and (initial or not to_train):  # Spares each prediction a look at the weights.
+            return
+        if began_from(origin, spec):
+            return
+        if not (initial and isinstance(began, str) and may_hold(began, digest(locate.locate_checkpoint(spec)))):
             raise self._other_weights(origin, spec, "To use this run, leave out model_spec")
 
     def _other_weights(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
@@ -234,8 +241,10 @@ class Loader:
         return network
 
     @staticmethod
-    def _spec_weights(spec: PathLike | Architecture) -> Weights:
-        return spec if isinstance(spec, Architecture) else dataclasses.replace(locate.locate_checkpoint(spec), step=0)
+    def _spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
+        if isinstance(spec, Architecture):
+            return spec
+        return dataclasses.replace(locate.locate_checkpoint(spec, step), step=0)
 
     def _read_given_vocabulary(self) -> Vocabulary | None:
         given = self._given_vocabulary

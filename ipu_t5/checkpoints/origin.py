@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 from pathlib import Path
 from typing import Any, Mapping
 
 from ipu_t5.checkpoints import locate, sources
+from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
 from ipu_t5.checkpoints.run import BEST, Checkpoint, Step
 from ipu_t5.errors import NotFoundError
+from ipu_t5.history import History
 from ipu_t5.network.architecture import Architecture
 from ipu_t5.settings import UNSET, PathLike, local_path
 
-Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step and weights, as JSON values.
+Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step, weights and source_run, as JSON values.
 
 
 def new_origin(spec: PathLike | Architecture | None, initial: PathLike | None, first_step: int) -> dict[str, Any]:
     origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": first_step}
     if isinstance(name := name_of(origin), str):
         origin["weights"] = digest(locate.locate_checkpoint(name))
+        if run := _run_of(name):
+            origin["source_run"] = _progress(run)
     return origin
 
 
@@ -42,18 +45,19 @@ def began_from(origin: Origin, source: PathLike, step: Step = UNSET) -> bool:
     name = name_of(origin)
     if not isinstance(name, str):
         return False
-    is_its_step = step in (UNSET, -1, BEST, origin["first_step"])
-    if is_its_step and locate.hub_name(source) == name:
+    is_named_again = portable_name(source) in (name, _run_of(name)) and step in (UNSET, -1, BEST, origin["first_step"])
+    if is_named_again and _name_is_enough(origin, source):
         return True
-    is_its_run = Path(name).name.startswith("model.ckpt-") and portable_name(source) == str(Path(name).parent)
-    if is_its_step and (is_its_run or portable_name(source) == name):
-        found = _if_there(name)
-        return found is None or origin.get("weights") in (None, digest(found))
     given = digest(locate.locate_checkpoint(source, step))
-    if "weights" in origin:
-        return origin["weights"] == given
-    found = _if_there(name)
-    return found is None or digest(found) == given  # With nothing left to compare, they are taken to have moved.
+    return origin["weights"] == given if "weights" in origin else may_hold(name, given)
+
+
+def may_hold(name: str, weights: str) -> bool:
+    """Whether a recorded name has these weights. If it has gone, they are taken to have moved."""
+    try:
+        return digest(locate.locate_checkpoint(name)) == weights
+    except NotFoundError:
+        return True
 
 
 def digest(checkpoint: Checkpoint) -> str:
@@ -70,10 +74,29 @@ def _digest(checkpoint: Checkpoint, version: Any) -> str:
     return f"sha256:{total.hexdigest()}"
 
 
-def _if_there(name: str) -> Checkpoint | None:
-    with contextlib.suppress(NotFoundError):
-        return locate.locate_checkpoint(name)
-    return None
+def _name_is_enough(origin: Origin, source: PathLike) -> bool:
+    """Whether the weights under the run's own name for them can't or needn't be compared."""
+    if locate.hub_name(source) or "weights" not in origin or not local_path(source).exists():
+        return True
+    then = origin.get("source_run")
+    if not then or portable_name(source) != _run_of(name_of(origin)):
+        return False
+    # The same run has trained on. One that was made again in its place would have had another loss.
+    now = _progress(portable_name(source), then["step"])
+    return now["step"] > then["step"] and now["loss"] == then["loss"]
+
+
+def _run_of(name: str) -> str | None:
+    """The run folder, if `name` is a checkpoint in one."""
+    return str(Path(name).parent) if Path(name).name.startswith("model.ckpt-") else None
+
+
+def _progress(run: str, step: int | None = None) -> dict[str, Any]:
+    """A run's latest step, and its training loss at `step`, by default that one. Pruning leaves the loss on record."""
+    latest = max((checkpoint.step for checkpoint in RunWithMesh(Path(run)).checkpoints()), default=0)
+    wanted = ("train", latest if step is None else step)
+    losses = [entry["loss"] for entry in History(Path(run)).metrics() if (entry["kind"], entry["step"]) == wanted]
+    return {"step": latest, "loss": losses[-1] if losses else None}
 
 
 def _pinned(source: PathLike | Architecture | None) -> Any:

@@ -144,7 +144,8 @@ class EvalSet:
             if name in merged or name in ("step", "task"):
                 raise UserError(f"The results for {self.name!r} would have {name!r} twice. Rename that metric.")
             value = value.value if isinstance(value, seqio.metrics.Scalar) else value
-            merged[name] = value.item() if getattr(value, "shape", None) == () else value
+            value = value.item() if getattr(value, "shape", None) == () else value
+            merged[name] = str(value) if isinstance(value, str) else value  # A tokenizer's name is of a subclass.
         return merged
 
     def _from_pairs(self, split: str, lengths: Mapping[str, int], limit: int | None) -> list[dict[str, Any]]:

@@ -23,13 +23,24 @@ def shortened(text: FilledText, vocabulary: Vocabulary, length: int) -> str:
                 f"sequence_length is {length}. Raise that, or shorten the template."
             )
         cap = _lowered(cap, [len(ids) for ids in tokens], excess)
-        cells = [
-            cell if len(ids) <= cap else cell[: len(vocabulary.decode(ids[:cap]))]
-            for cell, ids in zip(text.cells, tokens)
-        ]
+        cells = [_start(cell, ids, cap, vocabulary) for cell, ids in zip(text.cells, tokens)]
         result = text.template.fill(cells)
         excess = vocabulary.lengths([result])[0] - length
     return result
+
+
+def _start(cell: str, ids: list[int], cap: int, vocabulary: Vocabulary) -> str:
+    """As much of a cell as takes `cap` of its `ids`."""
+    if len(ids) <= cap:
+        return cell
+    if cell.startswith(decoded := vocabulary.decode(ids[:cap])):
+        return decoded
+    # The vocabulary rewrites it, as it does runs of spaces, so the place must be searched for.
+    fits, too_long = 0, len(cell)
+    while too_long - fits > 1:
+        middle = (fits + too_long) // 2
+        fits, too_long = (middle, too_long) if len(vocabulary.encode(cell[:middle])) <= cap else (fits, middle)
+    return cell[:fits]
 
 
 def _lowered(cap: int, sizes: Sequence[int], excess: int) -> int:

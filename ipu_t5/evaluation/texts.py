@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.data.tables import Column, Options, Request, is_on_disk, read_rows, settled
 from ipu_t5.data.tables.sources import files_of, holds_plain_texts
-from ipu_t5.data.tables.templates import FilledText, Template, is_position
+from ipu_t5.data.tables.templates import FilledText, Template
 from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.settings import UNSET, PathLike
 
@@ -60,32 +60,38 @@ class Inputs(NamedTuple):
         """The texts in the form that the model was trained on, unless `inputs` is another template, or None."""
         if inputs is None:
             return self.read(None)
-        if inputs is not UNSET and not (given := Template(inputs, "inputs")).is_column:
-            is_in_memory = not is_on_disk(self.source)  # A text file may yet be a table, with that column's name.
-            if not (given.has_one_field and not is_position(given.fields[0]) and is_in_memory and self._are_plain()):
-                return self.read(inputs)
-            return [given.fill([text] * len(given.fields)) if text else "" for text in self.read(None)]
-        texts = self._read_as_in_training(config.templates) if inputs is UNSET else self.read(inputs)
+        if inputs is not UNSET and not Template(inputs, "inputs").is_column:
+            return self._in_another_template(inputs)
+        column = self._own_columns(config.templates) if inputs is UNSET else inputs
         templates = _Templates(config)
-        return [templates.applied(text, number) for number, text in enumerate(texts, start=1)]
+        texts = enumerate(self.read(column), start=1)
+        return [templates.applied(text, number, was_filled_here=column is not None) for number, text in texts]
 
-    def _read_as_in_training(self, templates: Sequence[Column | None]) -> list[str]:
-        """A table that has the template's columns fills it. A position may mean another column in another file."""
-        column = templates[0] if len(templates) == 1 else None
-        if column is None or self._are_plain():
-            return self.read(None)
-        template = Template(column, "inputs")
-        if template.has_one_field and is_position(template.fields[0]):
-            return self.read(None)
-        try:
-            return self.read(column)
-        except UserError as error:
-            with contextlib.suppress(UserError):
-                if not self._has_columns(column):
-                    return self.read(None)
-            raise error
+    def _in_another_template(self, inputs: Column) -> list[str]:
+        """A text in a list fills a lone field, whatever its name. A text file may yet be a table that has the name."""
+        template = Template(inputs, "inputs")
+        if template.names_one_column and not is_on_disk(self.source) and self._are_plain():
+            return [template.fill([text] * len(template.fields)) if text else "" for text in self.read(None)]
+        return self.read(inputs)
 
-    def _has_columns(self, column: Column) -> bool:
+    def _own_columns(self, templates: Sequence[Column | None]) -> Column | None:
+        """The one of a model's templates that this table can fill, or None to read the table's obvious column."""
+        if self._are_plain():
+            return None
+        parsed = {column: Template(column, "inputs") for column in templates if column is not None}
+        # A lone position may mean another column in another file.
+        named = [column for column, each in parsed.items() if each.names_one_column or not each.has_one_field]
+        fields = {column: set(parsed[column].fields) for column in named if self._has_columns(column)}
+        if not fields:  # Reading by a lone template names the column that is missing.
+            return named[0] if len(named) == 1 and not self._has_columns(None) else None
+        widest = [column for column, own in fields.items() if not any(own < other for other in fields.values())]
+        if len(widest) == 1:
+            return widest[0]
+        if len(shared := set().union(*fields.values())) == 1:  # Each text then has to say which it is for.
+            return shared.pop()
+        raise UserError(f"These rows could fill any of the model's templates {widest}. Choose one, as inputs.")
+
+    def _has_columns(self, column: Column | None) -> bool:
         request = Request({"inputs": column}, Options(**{**self.options, "missing": "empty"}), True, quiet=True)
         with contextlib.suppress(UserError):
             return next(read_rows(self.source, request, "The input"), None) is not None
@@ -104,12 +110,14 @@ class _Templates:
         known = [*self._own, *(Template(each, "inputs") for each in config.earlier_templates)]
         self._with_words = [each for each in known if "".join(each.literals)]
 
-    def applied(self, text: str, number: int) -> str:
-        if isinstance(text, FilledText) or not text.strip():
+    def applied(self, text: str, number: int, was_filled_here: bool) -> str:
+        if isinstance(text, FilledText):
+            is_open = was_filled_here and text.template.has_one_field
+            return (is_open and self._fitted(text.cells[0])) or text
+        if not text.strip():
             return text
-        for template in self._with_words:
-            if fitted := template.fitted(text):
-                return fitted
+        if fitted := self._fitted(text):
+            return fitted
         if any(not "".join(template.literals) for template in self._own):  # It was trained on bare texts too.
             return text
         (template, *others) = self._own
@@ -120,6 +128,9 @@ class _Templates:
                 "or '{0}' for the text as it is."
             )
         return template.fill([text] * len(template.fields))
+
+    def _fitted(self, text: str) -> FilledText | None:
+        return next(filter(None, (template.fitted(text) for template in self._with_words)), None)
 
 
 def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> list[str]:

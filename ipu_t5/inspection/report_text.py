@@ -6,6 +6,7 @@ from typing import Iterator, List
 
 from ipu_t5.inspection.needed_pieces import describe
 from ipu_t5.inspection.report import Finding, SideReport, SplitReport
+from ipu_t5.settings import MAX_LENGTH
 
 _WIDTH = 100
 _SHOWN = 10
@@ -44,7 +45,9 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
 def _side_lines(side: str, report: SideReport) -> Iterator[str]:
     median, most, nearly_all, longest = report.percentiles.values()
     yield f"  {side}, in tokens with EOS: median {median}, 90% {most}, 99% {nearly_all}, longest {longest}"
-    if report.cut:
+    if report.cut and report.limit == MAX_LENGTH:
+        yield f"  ! {report.cut:,} {side} have over {MAX_LENGTH:,} tokens. That takes a sequence_length."
+    elif report.cut:
         yield f"  ! {report.cut:,} {side} would be cut at {report.limit}. A length of {longest} would hold them all."
     if report.empty:
         yield f"  ! {report.empty:,} {side} are empty."

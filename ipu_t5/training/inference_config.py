@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import re
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from ipu_t5.data.task_set import TaskSet
 
 _MOST_LABELS = 100
+_FEWEST_INPUTS = 3
 _LONGEST_LABEL = 80  # In characters.
 
 
@@ -28,6 +31,8 @@ def with_inference_config(start: Start, tasks: TaskSet, sequence_length: Mapping
     if origin.get("measured_for") != subject:
         labels = team.once(lambda: _labels(drawn, tasks.split), patient=True)
         lengths, is_sample = team.once(lambda: _lengths([] if sequence_length else drawn, tasks.split), patient=True)
+        if not saved.sequence_length:  # The model can still write what an earlier Task taught it.
+            lengths = Lengths(*map(max, lengths, saved.lengths))
         origin = {**origin, "measured_for": subject, "lengths_are_of_a_sample": is_sample}
     sources = (getattr(task.source, "user_splits", None) for task in drawn)
     templates = list(dict.fromkeys(source and source.inputs for source in sources))
@@ -76,14 +81,14 @@ def _labels(tasks: Sequence[Any], split: str) -> list[str]:
 
 
 def _repeated_targets(task: Any, split: str) -> list[str]:
-    """The targets, if they are few and short. One that only one input has is left out, as it may be private."""
+    """The targets, if they are few and short. One that few inputs have is left out, as it may be private."""
     from ipu_t5.data.task_texts import TaskTexts  # Loads seqio.
 
-    first_inputs: dict[str, str] = {}
-    repeated = set()
+    inputs_of: dict[str, set[str]] = collections.defaultdict(set)
     for inputs, target in TaskTexts(task, split, Lengths()._asdict()).untokenized():
-        if first_inputs.setdefault(target.strip(), inputs) != inputs:
-            repeated.add(target.strip())
-        if len(first_inputs) > _MOST_LABELS or len(target) > _LONGEST_LABEL:
+        if len(own := inputs_of[target.strip()]) < _FEWEST_INPUTS:
+            own.add(re.sub(r"\W", "", inputs.casefold()))  # Case and punctuation don't make it another.
+        if len(inputs_of) > _MOST_LABELS or len(target) > _LONGEST_LABEL:
             return []
-    return [] if 2 * len(repeated) < max(len(first_inputs), 4) else sorted(repeated)
+    shared = sorted(target for target, own in inputs_of.items() if len(own) == _FEWEST_INPUTS)
+    return shared if 2 * len(shared) >= max(len(inputs_of), 4) else []

@@ -95,7 +95,9 @@ class RunSettings:
     def as_trained(self, rows: Rows, dropout_rate: float) -> RunSettings:
         """With what was left to the model or to the number of processes filled in, for the run to keep."""
         estimator = self.estimator.for_the_record()
-        return dataclasses.replace(self, batch_size=rows.size, dropout_rate=dropout_rate, estimator=estimator)
+        is_in_tokens = isinstance(self.batch_size, (tuple, list)) and self.batch_size[0].startswith("tokens")
+        size: BatchSize = ("tokens_per_batch", rows.size * max(rows.lengths)) if is_in_tokens else rows.size
+        return dataclasses.replace(self, batch_size=size, dropout_rate=dropout_rate, estimator=estimator)
 
     def by_name(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

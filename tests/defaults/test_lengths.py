@@ -65,6 +65,21 @@ def test_training_makes_room_for_its_texts(uncut, kind, tmp_path):
         assert "would be cut" not in repr(uncut("new").check(task))
 
 
+def test_a_later_task_keeps_the_room_and_the_budget_of_tokens(uncut, task, tmp_path):
+    assert uncut(batch_size=("tokens_per_batch", 1024)).train(task, 1)[0]["examples"] == 2
+    reopened = Model(tmp_path / "run")
+    assert reopened.train(ipu_t5.add_task("long", {"train": [("red", LONG)]}), 2)[0]["examples"] == 1
+    reopened.train(task, 3)
+    assert reopened.sequence_length == {"inputs": 512, "targets": 1024}
+
+
+@pytest.mark.parametrize("space", [" ", " " * 50])
+def test_a_typed_text_keeps_its_question_and_all_the_context_that_fits(pieces, space):
+    vocabulary, template = read_sentencepiece(pieces), Template("here {context} there {question}", "inputs")
+    text = template.fitted(f"here {space}red there{space}{'cat ' * 20}there dog sings")
+    assert shortened(text, vocabulary, 9).split() == ["here", "red", "there", "cat", "cat", "there", "dog", "sings"]
+
+
 def test_validation_is_not_cut_and_leaves_the_training_rows_as_they_are(uncut, capsys):
     task = ipu_t5.add_task("long", {"train": tiny.pairs(4), "validation": [(LONG, "red")]})
     model = uncut(batch_size=1, validation=ipu_t5.Validation(loss_only=True))

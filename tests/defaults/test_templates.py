@@ -41,6 +41,7 @@ def test_every_way_in_gets_the_template_once(make_model, command, tmp_path):
         ("table.csv", {}),
         ("renamed.csv", {"inputs": "review"}),
         ([{"text": "red cat", "id": 1}, {"text": None, "id": 2}], {}),
+        ([{"text": "bird sings red cat", "id": 1}, {"text": "", "id": 2}], {}),
         (pandas.DataFrame({"alone": ["red cat", None]}), {}),
         (ipu_t5.read_texts("table.csv", "text"), {}),
         (ipu_t5.read_texts("table.csv", "bird sings {text}"), {}),
@@ -72,6 +73,19 @@ def test_a_text_that_could_fill_several_fields_or_templates_is_refused(make_mode
         model.predict(["red"])
 
 
+def test_rows_fill_the_one_of_a_mixtures_templates_that_they_have_the_columns_of(make_model):
+    forms = {"one": "bird {text}", "two": "dog {text} runs {other}", "bare": "other"}
+    tasks = [ipu_t5.add_task(name, {"train": ROWS}, inputs=form, targets="label") for name, form in forms.items()]
+    model = make_model()
+    model.train(ipu_t5.add_mixture("three_forms", tasks), 1)
+    for row, text in [
+        ({"text": "red"}, "bird red"),
+        ({"text": "red", "other": "cat"}, "dog red runs cat"),
+        ({"other": "cat", "id": 1}, "cat"),
+    ]:
+        assert answers(model, [row]) == answers(model, [text], inputs=None)
+
+
 def test_a_position_is_not_taken_to_mean_the_same_column_of_another_table(make_model):
     model = make_model()
     model.train(ipu_t5.add_task("pairs", {"train": tiny.pairs(4)}, inputs="bird {0}", targets=1), 1)
@@ -80,9 +94,9 @@ def test_a_position_is_not_taken_to_mean_the_same_column_of_another_table(make_m
         model.predict([{"id": 1, "text": "red"}])
 
 
-def test_an_export_has_the_labels_and_no_target_that_one_text_had(make_model, tmp_path):
+def test_an_export_has_the_labels_and_no_target_that_few_texts_had(make_model, tmp_path):
     model = make_model()
-    rows = [*ROWS, *[{"text": "cat", "label": "bird sleeps there"}] * 3]
+    rows = [*ROWS, *[{"text": text, "label": "bird sleeps there"} for text in ("cat", "Cat", "cat!", "dog")]]
     model.train(ipu_t5.add_task("rows", {"train": rows}, inputs="text", targets="label"), 1)
     folder = Path(model.export())
     assert json.loads((folder / "inference_config.json").read_text())["labels"] == ["green", "red"]

@@ -26,7 +26,10 @@ def test_the_default_is_the_best_once_validation_has_seen_the_latest(make_model,
     model.predict(["red"], tmp_path / "out", max_length=1)
     assert (tmp_path / "out-2").exists() and command("export", "--model_dir=run").endswith("export-2\n")
     assert score(make_model("reader", model.model_dir)) == best
+    assert score(make_model("reader", model.model_dir), checkpoint_steps=-1) == score(model, checkpoint_steps=-1)
     assert make_model("tuned", None).finetune(script.task, 1, model.model_dir)[0]["step"] == 3
+    with pytest.raises(UserError, match="began from other weights"):
+        make_model("tuned", None).finetune(script.task, 2, model.model_dir, -1)
     started = make_model("started", None)
     started.train(script.task, 1, init_checkpoint=model.model_dir)
     assert score(started, checkpoint_steps=0) == best
@@ -53,6 +56,7 @@ def test_other_starting_weights_are_refused_by_their_content(make_model, task, t
         lambda: make_model("run", second).predict(["red"]),
         lambda: make_model("run", tiny.T5_1_0).train(task, 2),
         lambda: make_model("run", None).train(task, 2, init_checkpoint=second),
+        lambda: make_model("tuned", second).predict(["red"]),
         lambda: make_model("random", second).train(task, 2),
         lambda: make_model("tuned", None).finetune(task, 1, second),  # It would have nothing to do.
     ):
@@ -66,6 +70,19 @@ def test_other_starting_weights_are_refused_by_their_content(make_model, task, t
     with pytest.raises(UserError, match="began from other weights"):
         make_model("run", first).train(task, 4)
     assert len(Model(tmp_path / "run").train(task, 4)) == 1
+
+
+def test_a_source_run_may_train_on_and_prune_but_not_be_made_again(make_model, task):
+    source = make_model("source", keep_checkpoint_max=1)
+    source.train(task, 1)
+    tuned = make_model("tuned", None)
+    tuned.finetune(task, 1, source.model_dir)
+    source.train(task, 2)
+    assert [record["step"] for record in tuned.finetune(task, 2, source.model_dir)] == [3]
+    shutil.rmtree(source.model_dir)
+    make_model("source", seed=1).train(task, 2)
+    with pytest.raises(UserError, match="began from other weights"):
+        tuned.finetune(task, 3, source.model_dir)
 
 
 def test_ids_never_take_another_meaning(make_model, task, tmp_path):

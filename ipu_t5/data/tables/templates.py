@@ -38,6 +38,10 @@ class Template:
         return len(set(self.fields)) == 1
 
     @property
+    def names_one_column(self) -> bool:
+        return self.has_one_field and not is_position(self.fields[0])
+
+    @property
     def ends_in_its_field(self) -> bool:
         """Whether cutting the end off a text shortens its only field."""
         return len(self.fields) == 1 and not self.literals[-1].strip()
@@ -57,11 +61,23 @@ class Template:
 
     def fitted(self, text: str) -> FilledText | None:
         """The text with its cells, if it has this template's form. Outer spaces don't count."""
-        cells = self.match(text)
-        if cells is None and not self.is_column:
-            bare = Template(str(self._column).strip(), "inputs")
-            cells = bare.match(text.strip())
-        return None if cells is None else self.fill(cells)
+        bare = self if self.is_column else Template(str(self._column).strip(), "inputs")
+        for template, candidate in ((self, text), (bare, text.strip())):
+            if template.match(candidate) is not None:
+                return self.fill(template._match_from_the_end(candidate))
+        return None
+
+    def _match_from_the_end(self, text: str) -> list[str]:
+        """As `match`, for a text that matches, but each field begins where the literal before it last occurs.
+
+        Cutting keeps the start of each field, so a last field survives even if an earlier one has the template's words.
+        """
+        first, *between, last = self.literals
+        cells, rest = [], text[len(first) : len(text) - len(last)]
+        for literal in reversed(between):
+            rest, _, cell = rest.rpartition(literal) if literal else (rest, "", "")
+            cells.append(cell)
+        return [rest, *reversed(cells)]
 
     def format_string(self, slots: list[int]) -> str:
         """For `str.format`, which makes one pass, so that braces in a cell stay text."""
@@ -75,7 +91,7 @@ class Template:
             return None
         cells, rest = [], line[len(first) : len(line) - len(last)]
         for literal in between:
-            cell, found, rest = rest.partition(literal)
+            cell, found, rest = rest.partition(literal) if literal else ("", "adjacent", rest)
             if not found:
                 return None
             cells.append(cell)
