@@ -36,11 +36,12 @@ def _start(cell: str, ids: list[int], cap: int, vocabulary: Vocabulary) -> str:
     if cell.startswith(decoded := vocabulary.decode(ids[:cap])):
         return decoded
     # The vocabulary rewrites it, as it does runs of spaces, so the place must be searched for.
-    fits, too_long = 0, len(cell)
-    while too_long - fits > 1:
-        middle = (fits + too_long) // 2
-        fits, too_long = (middle, too_long) if len(vocabulary.encode(cell[:middle])) <= cap else (fits, middle)
-    return cell[:fits]
+    too_short, enough = 0, len(cell)
+    while enough - too_short > 1:
+        middle = (too_short + enough) // 2
+        has_them = vocabulary.encode(cell[:middle])[:cap] == ids[:cap]
+        too_short, enough = (too_short, middle) if has_them else (middle, enough)
+    return cell[:enough]
 
 
 def _lowered(cap: int, sizes: Sequence[int], excess: int) -> int:
