@@ -22,6 +22,14 @@ def splits(attributes=("warm", "cold")):
     }
 
 
+def varied_splits():
+    """A lexicon counts each distinct text once, and the few short sentences are too little to tell it what is odd."""
+    found, pick = splits(MARKS), random.Random(0).choice
+    for texts in found["train"].values():
+        texts[50:] = [f"{text[:-1]}{pick(ACTS)} {pick(PLACES)} ." for text in texts[50:]]
+    return found
+
+
 @pytest.fixture(scope="session")
 def pieces(tmp_path_factory):
     words = [*MARKS, *(word for marks in MARKS.values() for word in marks), *ANIMALS, *ACTS, *PLACES]
@@ -35,12 +43,12 @@ def colours():
 
 @pytest.fixture
 def three_colours():
-    return ipu_t5.add_attribute_task("three", splits(MARKS)).name
+    return ipu_t5.add_attribute_task("three", varied_splits()).name
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, pieces):
     settings = {"batch_size": 24, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
     model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, **settings)
-    model.train(ipu_t5.add_attribute_task("three", splits(MARKS)), 150)
+    model.train(ipu_t5.add_attribute_task("three", varied_splits()), 150)
     return model
