@@ -162,7 +162,7 @@ def test_a_benchmarks_losses_are_no_warning(make_model, monkeypatch):
 
 @pytest.mark.parametrize("source", ["generator", "repeated and filtered", "finite"])
 def test_a_seqio_task_is_read_untokenized_and_not_for_ever(original, monkeypatch, source):
-    monkeypatch.setattr("ipu_t5.data.task_texts._ENDLESS_LIMIT", 50)
+    monkeypatch.setattr("ipu_t5.data.task_texts.ENDLESS_ROWS", 50)
     rows = {"inputs": ["red"] * 99 + ["{"], "targets": ["<"] * 100}
 
     def dataset(split, shuffle_files, seed=None):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping
@@ -14,7 +13,7 @@ from ipu_t5.checkpoints import locate, weights
 from ipu_t5.checkpoints.json_files import read_json, write_json
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
 from ipu_t5.checkpoints.run import appearing_whole
-from ipu_t5.deferred import hollow_copy, value_of
+from ipu_t5.deferred import hollow_copy
 from ipu_t5.errors import NotFoundError, UserError
 from ipu_t5.messages import log
 from ipu_t5.network.adapters import attach, base_of, tunable
@@ -41,11 +40,8 @@ def identify_base(network: T5, name: object) -> Base:
 
 def fingerprint(network: T5, tensors: Mapping[str, Tensor]) -> str:
     """Of the `tensors` that `network` would keep frozen. It depends on their values, and not on the files' form."""
-    digest = hashlib.sha256()
-    for name in sorted(dict(network.named_parameters()).keys() & tensors.keys() - tunable(network).keys()):
-        digest.update(f"{name}{list(tensors[name].shape)}".encode())
-        digest.update(value_of(tensors[name]).cpu().float().contiguous().numpy().data)
-    return f"sha256:{digest.hexdigest()}"
+    frozen = dict(network.named_parameters()).keys() & tensors.keys() - tunable(network).keys()
+    return weights.digest_of({name: tensors[name] for name in frozen})
 
 
 def write_adapter(folder: Path, network: T5, max_length: int) -> None:

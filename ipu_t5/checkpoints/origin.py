@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from pathlib import Path
 from typing import Any, Mapping
 
 from ipu_t5.checkpoints import locate, sources
 from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
 from ipu_t5.checkpoints.run import BEST, Checkpoint, Step
+from ipu_t5.checkpoints.weights import digest_of
 from ipu_t5.errors import NotFoundError
 from ipu_t5.history import History
 from ipu_t5.network.architecture import Architecture
@@ -67,11 +67,7 @@ def digest(checkpoint: Checkpoint) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _digest(checkpoint: Checkpoint, version: Any) -> str:
-    total = hashlib.sha256()
-    for name, tensor in sorted(sources.tensors_of(checkpoint).items()):
-        total.update(f"{name}{list(tensor.shape)}".encode())
-        total.update(tensor.float().contiguous().numpy().data)
-    return f"sha256:{total.hexdigest()}"
+    return digest_of(sources.tensors_of(checkpoint))
 
 
 def _name_is_enough(origin: Origin, source: PathLike) -> bool:

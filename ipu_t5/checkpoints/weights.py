@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import pickle
@@ -107,6 +108,15 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(path)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise UserError(f"Can't read {path} ({first_line(error)}). Restore it, or use another checkpoint.") from None
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of the tensors' names, shapes and values, whatever their type and device."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{list(tensors[name].shape)}".encode())
+        digest.update(value_of(tensors[name]).cpu().float().contiguous().numpy().data)
+    return f"sha256:{digest.hexdigest()}"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from ipu_t5.data.backend import seqio
-from ipu_t5.data.lengths import ENDLESS_ROWS, is_finite, longest_texts, takes_lengths
+from ipu_t5.data.lengths import is_finite, longest_texts, takes_lengths
 from ipu_t5.data.task_set import (
     TEXT_FEATURES,
     UNCUT,
@@ -22,7 +22,7 @@ from ipu_t5.data.task_set import (
     reading_errors,
     to_example,
 )
-from ipu_t5.data.task_texts import TaskTexts
+from ipu_t5.data.task_texts import ENDLESS_ROWS, TaskTexts
 from ipu_t5.data.text_task import UserSource, with_pairs
 from ipu_t5.errors import UserError
 from ipu_t5.settings import Lengths

@@ -9,13 +9,12 @@ from typing import Any, Iterable, NamedTuple, Sequence
 from ipu_t5.data.attribute_task import AttributeSource
 from ipu_t5.data.backend import iterating, quiet_seqio, seqio, tf
 from ipu_t5.data.task_set import TEXT_FEATURES, UNCUT, is_benchmark, known_size, read_task, reading_errors
-from ipu_t5.data.task_texts import TaskTexts
+from ipu_t5.data.task_texts import ENDLESS_ROWS, TaskTexts
 from ipu_t5.data.vocabularies import from_seqio
 from ipu_t5.messages import progress_bar
 from ipu_t5.settings import DEFAULT_LENGTH, Lengths
 from ipu_t5.vocabulary import Vocabulary
 
-ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
 _CHUNK = 2000
 _ROOM_FOR_A_CODE = 32  # A recipe puts its attribute's control code beside the text, on either side.
 _USUAL_STEPS = (seqio.preprocessors.append_eos_after_trim,)

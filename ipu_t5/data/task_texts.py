@@ -18,7 +18,7 @@ _ONLY_TOKENIZES = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_
 _TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
 _RUNS = 20  # A sample of a file is so many runs of rows, spread evenly, since files are often sorted.
 _ROWS_IN_A_PASSAGE = 50  # Roughly, for sizing a sample.
-_ENDLESS_LIMIT = 100_000
+ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
 _BATCH = 1000
 
 
@@ -85,7 +85,7 @@ class TaskTexts:
         early = list(itertools.takewhile(lambda step: getattr(step, "func", step) not in _TOKENIZERS, steps))
         # A function that doesn't say how many rows it makes may make them for ever.
         may_be_endless = isinstance(task.source, seqio.FunctionDataSource)
-        most = self._limit or max(_ENDLESS_LIMIT, self.rows or 0)
+        most = self._limit or max(ENDLESS_ROWS, self.rows or 0)
         if early == steps or task.requires_caching:  # Its text can be had only beside its tokens.
             pairs = self._through_seqio(most if may_be_endless else self._limit)
             with contextlib.closing(pairs):
@@ -110,7 +110,7 @@ class TaskTexts:
     def _through_seqio(self, limit: int | None) -> Generator[Sequence[str], None, None]:
         with reading_errors(self._task.name, self._split):
             dataset = read_task(self._task, self._split, self._lengths, shuffle=False, seed=0, num_epochs=1)
-            limit = limit or (_ENDLESS_LIMIT if dataset.cardinality() == tf.data.INFINITE_CARDINALITY else None)
+            limit = limit or (ENDLESS_ROWS if dataset.cardinality() == tf.data.INFINITE_CARDINALITY else None)
             with iterating(dataset) as iterator:
                 for features in itertools.islice(iterator, limit):
                     yield [self._text(features, name) for name in TEXT_FEATURES]

@@ -76,8 +76,8 @@ class History:
             return _identity(other) == _identity(entry)
 
         with self._locked():
-            if any(is_same(other) and _coverage(other) > _coverage(entry) for other in self.metrics()):
-                self._metrics.drop(lambda other: is_same(other) and _coverage(other) <= _coverage(entry))
+            if any(is_same(other) and coverage(other) > coverage(entry) for other in self.metrics()):
+                self._metrics.drop(lambda other: is_same(other) and coverage(other) <= coverage(entry))
                 self._metrics.append([entry])  # TensorBoard and the review have room for one, and keep the fuller.
                 return
             # The review comes first, since `rewind` finds the folders by them.
@@ -123,7 +123,8 @@ def _identity(entry: Entry) -> str:
     return repr([entry.get(key) for key in _IDENTITY])
 
 
-def _coverage(entry: Entry) -> float:
+def coverage(entry: Entry) -> float:
+    """The number of examples that a result is on, or infinity for a whole split."""
     return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import re
 from pathlib import Path, PureWindowsPath
 from typing import Any, Iterable, Mapping, Sequence
@@ -11,11 +10,13 @@ from typing import Any, Iterable, Mapping, Sequence
 from ipu_t5.attributes.shared_phrases import MIN_TEXTS
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.json_files import read_json
+from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.sources import Weights
 from ipu_t5.decoding import Decoding
 from ipu_t5.errors import UserError
 from ipu_t5.history.lines import Entry
+from ipu_t5.history.run_history import coverage
 from ipu_t5.network.architecture import LORA, PLAIN
 from ipu_t5.reports.description import library_versions
 from ipu_t5.reports.paths import ShortPaths
@@ -67,7 +68,7 @@ def model_card(source: Weights, state: dict[str, Any], spec: Any, folder: Path, 
 
     if isinstance(source, Checkpoint) and state:
         run, step = Run.read(source.folder.parent, source.folder.absolute().parent.name), state["step"]
-        run, start = run.until(step), _start(state)
+        run, start = run.until(step), name_of(state.get("origin", {}))
     else:
         run, step = Run(folder.absolute().name, [], [], [], []), None
         start = source.folder if spec is None and isinstance(source, Checkpoint) else spec
@@ -94,11 +95,6 @@ def model_card(source: Weights, state: dict[str, Any], spec: Any, folder: Path, 
     return "\n\n".join(sections) + "\n"
 
 
-def _start(state: Mapping[str, Any]) -> Any:
-    origin = state.get("origin", {})
-    return origin.get("init_checkpoint") or origin.get("model_spec")
-
-
 def _ancestry(start: Any) -> Ancestry:
     """Follows local checkpoints back, as far as they still exist."""
     names: list[str] = []
@@ -111,7 +107,7 @@ def _ancestry(start: Any) -> Ancestry:
         is_checkpoint = path.name.startswith("model.ckpt-")
         names.append(_code(f"{path.absolute().parent.name}/{path.name}" if is_checkpoint else path.absolute().name))
         try:
-            start = _start(Checkpoint(path).state())
+            start = name_of(Checkpoint(path).state().get("origin", {}))
         except (UserError, OSError):
             start = None
     return Ancestry([*names, *["random weights"] * (start is not None and not isinstance(start, (str, Path)))], None)
@@ -152,13 +148,9 @@ def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
 def _final_results(run: Run, step: int | None) -> list[Entry]:
     """Of these very weights, one for each Task, split and metric: that on most examples, and then the last made."""
     entries = [entry for entry in run.results if entry["step"] == step and entry["metrics"]]
-    entries.sort(key=lambda entry: (_coverage(entry), entry["kind"] == "eval", entry.get("time") or 0))
+    entries.sort(key=lambda entry: (coverage(entry), entry["kind"] == "eval", entry.get("time") or 0))
     best = {(entry["task"], entry.get("split"), name): entry for entry in entries for name in entry["metrics"]}
     return [{**entry, "metrics": {name: entry["metrics"][name]}} for (_, _, name), entry in best.items()]
-
-
-def _coverage(entry: Entry) -> float:
-    return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 
 def _eval_results(results: Sequence[Entry]) -> list[Any]:

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
+from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.errors import UserError
 from ipu_t5.history.lines import Entry
 from ipu_t5.reports.curves import panels_of
@@ -82,7 +83,7 @@ def _overview(run: Run, colour: str) -> dict[str, Any]:
     facts = {}
     if run.calls:
         origin, names = run.calls[-1]["origin"], (str(call["data"].get("name")) for call in run.calls)
-        start = origin.get("init_checkpoint") or origin.get("model_spec")
+        start = name_of(origin)
         facts["Started from"] = start if isinstance(start, str) else "random weights"
         facts["Trained on"] = ", then ".join(dict.fromkeys(names))
         facts["Ran on"] = run.calls[-1].get("device", "")

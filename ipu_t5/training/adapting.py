@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ipu_t5.checkpoints.adapters import identify_base, read_settings
+from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.checkpoints.weights import is_adapter
 from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Estimator
@@ -38,7 +39,7 @@ def adapted(start: Start, lora: LoRA | None, optimizer: Optimizer, variable_filt
         return start._replace(network=with_rows_apart(network, ids, frozen))
 
     if network.base is None:
-        network.base = identify_base(network, start.origin.get("init_checkpoint") or start.origin.get("model_spec"))
+        network.base = identify_base(network, name_of(start.origin))
     trained, total = (sum(p.numel() for p in each) for each in (tunable(network).values(), network.parameters()))
     log.info(f"LoRA's adapters are {trained:,} of the {total:,} parameters.")
     if isinstance(optimizer, LAMB) or (isinstance(optimizer, Adafactor) and optimizer.multiply_by_parameter_scale):

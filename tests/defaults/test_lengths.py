@@ -101,7 +101,7 @@ def test_a_text_past_the_limit_is_refused_before_any_work(uncut, tmp_path):
 
 def test_an_endless_task_that_outgrows_its_first_rows_saves_and_stops(uncut, monkeypatch):
     monkeypatch.setattr(lengths, "ENDLESS_ROWS", 2)
-    monkeypatch.setattr(task_texts, "_ENDLESS_LIMIT", 2)
+    monkeypatch.setattr(task_texts, "ENDLESS_ROWS", 2)
     monkeypatch.setattr(training_text, "_SAMPLE", 2)
     model = uncut(batch_size=1)
     with pytest.raises(UserError, match="Give a sequence_length"):
