@@ -20,10 +20,10 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 import ipu_t5
-from ipu_t5.batch import EOS_ID, PAD_ID, Batch, Example
+from ipu_t5.core.batch import EOS_ID, PAD_ID, Batch, Example
+from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding import Decoding, Prompt
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import Lengths, Rows
+from ipu_t5.models.t5 import T5
 from ipu_t5.training.workload import T5Workload
 
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
@@ -59,7 +59,7 @@ def peer_model(architecture: ipu_t5.Architecture, device: str) -> torch.nn.Modul
 
 
 def our_training(network: T5, optimizer: object, examples: list[Example], size: int, device: str) -> Job:
-    workload = T5Workload(network, ipu_t5.Objective(), Rows(size, {"inputs": 256, "targets": 256}, False))
+    workload = T5Workload(network, ipu_t5.Objective(), BatchShape(size, {"inputs": 256, "targets": 256}, False))
     trainer = ipu_t5.TorchEstimator(device).trainer(workload, optimizer, 0, None)
     batches = [Batch([[example] for example in examples[at : at + size]]) for at in range(0, len(examples), size)]
 

@@ -28,7 +28,7 @@ from typing import Any
 import torch
 
 import ipu_t5
-from ipu_t5.vocabulary import ByteVocabulary
+from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 
 STEPS = 24
 _OPERATIONS = {"write": ("open",), "rename": ("os.rename",), "delete": ("os.remove", "os.rmdir")}
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
-    for module in ("ipu_t5.data.stream", "ipu_t5.tasks", "torch._dynamo"):  # Once, for all forks to share.
+    for module in ("ipu_t5.data.seqio.stream", "ipu_t5.tasks", "torch._dynamo"):  # Once, for all forks to share.
         importlib.import_module(module)
     gc.freeze()
 

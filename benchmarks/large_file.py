@@ -35,10 +35,10 @@ def write_file(path: Path, rows: int) -> None:
 
 def run_stage(stage: str, folder: Path, batches: int) -> dict:
     import ipu_t5
-    from ipu_t5.data.stream import TrainingStream
-    from ipu_t5.data.task_set import TaskSet
-    from ipu_t5.settings import Rows
-    from ipu_t5.vocabulary import ByteVocabulary
+    from ipu_t5.core.lengths import BatchShape
+    from ipu_t5.data.seqio.stream import TrainingStream
+    from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 
     began = time.perf_counter()
     task = ipu_t5.add_task("large", {"train": folder / "large.csv"}, inputs="review: {text}", targets="label")
@@ -47,7 +47,7 @@ def run_stage(stage: str, folder: Path, batches: int) -> dict:
         return {"seconds": time.perf_counter() - began}
 
     vocabulary, position = ByteVocabulary(), folder / "position.json"
-    rows = Rows(BATCH_SIZE, {"inputs": 128, "targets": 8}, pack=False)
+    rows = BatchShape(BATCH_SIZE, {"inputs": 128, "targets": 8}, pack=False)
     with contextlib.closing(TrainingStream(TaskSet("large", "train"), vocabulary, rows, seed=0)) as stream:
 
         def examples(count: int):

@@ -40,11 +40,11 @@ def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Ste
     import numpy as np
 
     import ipu_t5
-    from ipu_t5.batch import EOS_ID, Batch, Example
-    from ipu_t5.checkpoints import adapters, locate, sources, weights
-    from ipu_t5.network.adapters import with_lora
-    from ipu_t5.optimizers import as_optimizer
-    from ipu_t5.settings import Rows, feature_lengths
+    from ipu_t5.checkpoints import locate, lora_adapters, sources, weights
+    from ipu_t5.core.batch import EOS_ID, Batch, Example
+    from ipu_t5.core.lengths import BatchShape, feature_lengths
+    from ipu_t5.models.lora_adapters import with_lora
+    from ipu_t5.optim.optimizers import as_optimizer
     from ipu_t5.training.workload import T5Workload
 
     def step(number: int, pairs: Pairs) -> int:
@@ -55,8 +55,8 @@ def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Ste
     network, vocabulary = weights.read_network(locate.locate_checkpoint(model).folder), locate.locate_vocabulary(model)
     if targets:
         network = with_lora(network, ipu_t5.LoRA(RANK, ALPHA, targets=targets))
-        network.base = adapters.identify_base(network, model)
-    workload = T5Workload(network, ipu_t5.Objective(), Rows(peer.BATCH_SIZE, feature_lengths(None), pack=False))
+        network.base = lora_adapters.identify_base(network, model)
+    workload = T5Workload(network, ipu_t5.Objective(), BatchShape(peer.BATCH_SIZE, feature_lengths(None), pack=False))
     estimator = ipu_t5.TorchEstimator("cpu", "float32")
     with contextlib.closing(estimator.trainer(workload, as_optimizer(optimizer), 0, None)) as trainer:
         yield step

@@ -39,10 +39,10 @@ def memory(arguments: argparse.Namespace) -> dict[str, float]:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import ipu_t5
-    from ipu_t5.batch import Batch, Example
     from ipu_t5.checkpoints.locate import locate_checkpoint
     from ipu_t5.checkpoints.weights import read_network, write_network
-    from ipu_t5.settings import Rows
+    from ipu_t5.core.batch import Batch, Example
+    from ipu_t5.core.lengths import BatchShape
     from ipu_t5.training.workload import T5Workload
 
     def measure(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -53,17 +53,17 @@ def memory(arguments: argparse.Namespace) -> dict[str, float]:
     found: dict[str, float] = {}
     register_optimizer_step_post_hook(measure)
     estimator = ipu_t5.DistributedEstimator(replicas=1, device="cpu", precision="float32")
-    team, source = estimator.team(), locate_checkpoint(arguments.model).folder
+    process_group, source = estimator.process_group(), locate_checkpoint(arguments.model).folder
     before = process_megabytes("VmRSS")
     network = read_network(source, defer=estimator.defers_weights)
-    workload = T5Workload(network, ipu_t5.Objective(), Rows(4, {"inputs": 8, "targets": 8}, False))
+    workload = T5Workload(network, ipu_t5.Objective(), BatchShape(4, {"inputs": 8, "targets": 8}, False))
     with contextlib.closing(estimator.trainer(workload, ipu_t5.AdamW(), 0, None)) as trainer:
-        team.once(lambda: write_network(Path(arguments.folder), network, 8))
+        process_group.on_rank_zero(lambda: write_network(Path(arguments.folder), network, 8))
         found["loading and saving"] = process_megabytes("VmHWM") - before
         for step in range(2):
             trainer.run(step, [Batch([[Example(np.arange(5, 13), np.arange(5, 13))]] * 4)], [1e-4])
         found["training"] = process_megabytes("VmHWM") - before
-    everyones = team.gather(found)
+    everyones = process_group.gather(found)
     return {name: max(each[name] for each in everyones) for name in found}
 
 
@@ -81,12 +81,12 @@ def examples_a_second(arguments: argparse.Namespace) -> float:
     """By processor time, over TensorFlow's threads too. It includes packing each batch for sending."""
     import ipu_t5.tasks
     from ipu_t5.checkpoints.locate import locate_vocabulary
-    from ipu_t5.data.stream import TrainingStream
-    from ipu_t5.data.task_set import TaskSet
-    from ipu_t5.settings import Rows
+    from ipu_t5.core.lengths import BatchShape
+    from ipu_t5.data.seqio.stream import TrainingStream
+    from ipu_t5.data.seqio.task_set import TaskSet
 
     ipu_t5.tasks.register()
-    rows = Rows(2048, {"inputs": 512, "targets": 114}, False)
+    rows = BatchShape(2048, {"inputs": 512, "targets": 114}, False)
     with contextlib.closing(
         TrainingStream(TaskSet(TASK, "train"), locate_vocabulary(arguments.model), rows, 0)
     ) as stream:

@@ -10,66 +10,74 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import gin
 
-from ipu_t5 import settings
 from ipu_t5.attributes import rewriting
 from ipu_t5.attributes.evaluation import transfer_evaluation
 from ipu_t5.attributes.judges import Judges
-from ipu_t5.attributes.skill import shareable
+from ipu_t5.attributes.rewriter_config import shareable
 from ipu_t5.attributes.training import as_planned, with_recipe
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
+from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, checked_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.peft_format import peft_base
-from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step, checked_step
-from ipu_t5.configuration.arguments import ModelArguments
-from ipu_t5.configuration.files import MODULE
-from ipu_t5.configuration.record import WriteRecord
-from ipu_t5.configuration.registry import bound_arguments, configurable_method
+from ipu_t5.checkpoints.run_lock import RunLock
+from ipu_t5.checkpoints.sources import Weights, step_of
+from ipu_t5.config.arguments import ModelArguments
+from ipu_t5.config.gin_files import MODULE
+from ipu_t5.config.operative_config import OperativeConfigWriter
+from ipu_t5.config.registry import bound_arguments, configurable_method
+from ipu_t5.core.checks import (
+    UNSET,
+    PathLike,
+    check_int,
+    check_type,
+    check_writable_file,
+    check_writable_folder,
+    local_path,
+)
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape, BatchSize, Lengths, SequenceLength
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.data.checks.audit import Auditor, TextPolicy
+from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.grouping import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Decoding
-from ipu_t5.errors import UserError
-from ipu_t5.estimators import Estimator
-from ipu_t5.evaluation import outputs
-from ipu_t5.evaluation.evaluate import Evaluation, audit, check_rank_labels, read_eval_sets
-from ipu_t5.evaluation.live_runs import Contents, LiveReader
-from ipu_t5.evaluation.loaded_model import LoadedModel
-from ipu_t5.evaluation.texts import Inputs, Texts, paired_texts, read_texts
-from ipu_t5.inspection.audit import Auditor, TextPolicy
-from ipu_t5.inspection.report import check_tasks
-from ipu_t5.inspection.report_text import DataReport
-from ipu_t5.loading import Loader, TaskVocabulary, Weights, step_of
-from ipu_t5.messages import log
-from ipu_t5.network.adapters import with_lora
-from ipu_t5.network.architecture import LORA
-from ipu_t5.network.lora import LoRA
-from ipu_t5.network.t5 import T5
-from ipu_t5.optimizers import Optimizer
-from ipu_t5.processes import Team
-from ipu_t5.reports.card import model_card
+from ipu_t5.estimators.interface import Estimator
+from ipu_t5.evaluation.evaluator import Evaluator, audit, check_rank_labels, read_eval_sets
+from ipu_t5.inference import outputs
+from ipu_t5.inference.checkpoint_reader import CheckpointReader, Contents
+from ipu_t5.inference.inputs import Inputs, Texts, paired_texts, read_texts
+from ipu_t5.inference.loading import ModelLoader, TaskVocabulary
+from ipu_t5.inference.text_model import TextModel
+from ipu_t5.models.architecture import LORA
+from ipu_t5.models.lora_adapters import with_lora
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.lora import LoRA
+from ipu_t5.optim.optimizers import Optimizer
+from ipu_t5.reports.model_card import model_card
 from ipu_t5.reports.recorders import EvalRecorder, recorded
 from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
-from ipu_t5.settings import UNSET, BatchSize, Lengths, PathLike, Rows, SequenceLength
-from ipu_t5.training import adapting
+from ipu_t5.training import initial_state
 from ipu_t5.training.callbacks import Callback, checked_callbacks
-from ipu_t5.training.claim import Claim
-from ipu_t5.training.inference_config import lengths_to_check, with_inference_config
+from ipu_t5.training.early_stopping import PENDING_VALIDATION
+from ipu_t5.training.initial_state import lengths_to_check, with_inference_config
 from ipu_t5.training.job import TrainingJob
-from ipu_t5.training.loop import Record
+from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.objective import Objective
-from ipu_t5.training.repair import with_repaired_vocabulary
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.validation import Validation
-from ipu_t5.training.validator import OWED
+from ipu_t5.training.vocabulary_repair import with_repaired_vocabulary
 from ipu_t5.training.workload import VariableFilter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ipu_t5.data.eval_set import EvalSet
-    from ipu_t5.data.task_set import TaskSet
+    from ipu_t5.data.seqio.eval_set import EvalSet
+    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 class _Setting:
@@ -158,8 +166,8 @@ class Model:
         self._arguments = ModelArguments(self.model_dir, locals())
         checked_callbacks(callbacks)
         self.callbacks = callbacks
-        self._run = RunFolder(self.model_dir)
-        self._loader = Loader(
+        self._run = CheckpointManager(self.model_dir)
+        self._loader = ModelLoader(
             self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights
         )
         self._auditor = functools.lru_cache(None)(Auditor)  # One for each policy, since it says each thing once.
@@ -200,7 +208,7 @@ class Model:
 
         It loads no weights. Of a split with over `max_examples` rows it reads a sample; None reads them all.
         """
-        limit = None if max_examples is None else settings.whole_number("max_examples", max_examples)
+        limit = None if max_examples is None else check_int("max_examples", max_examples)
         task_sets = _open_splits(mixture_or_task_name, split)
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
         chosen = self._settings("batch_size", "sequence_length", "pack", "text_policy")
@@ -216,7 +224,7 @@ class Model:
         split: str = "train",
         *,
         first_step: int = 0,
-    ) -> list[Record]:
+    ) -> list[StepRecord]:
         """Trains until the run has made `steps` in total, resuming from its latest checkpoint.
 
         A new run takes from `init_checkpoint` the weights that both have, and starts at `first_step`.
@@ -224,10 +232,10 @@ class Model:
         Returns:
             For each step made: step, loss, learning_rate, examples, tokens and seconds.
         """
-        steps = settings.whole_number("steps", steps, minimum=0)
-        first_step = settings.whole_number("first_step", first_step, minimum=0)
+        steps = check_int("steps", steps, minimum=0)
+        first_step = check_int("first_step", first_step, minimum=0)
         tasks = _open_tasks(mixture_or_task_name, split)
-        self._team.once(lambda: self._loader.check_start(init_checkpoint), patient=True)
+        self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
         return self._train(tasks, init_checkpoint, first_step, steps, "train")
 
     @configurable_method
@@ -238,12 +246,12 @@ class Model:
         pretrained_model_dir: PathLike,
         pretrained_checkpoint_step: Step = UNSET,
         split: str = "train",
-    ) -> list[Record]:
+    ) -> list[StepRecord]:
         """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes. Returns as `train`."""
-        finetune_steps = settings.whole_number("finetune_steps", finetune_steps, minimum=0)
+        finetune_steps = check_int("finetune_steps", finetune_steps, minimum=0)
         tasks = _open_tasks(mixture_or_task_name, split)
         initial, step = pretrained_model_dir, checked_step(pretrained_checkpoint_step)
-        first_step = self._team.once(lambda: self._loader.check_start(initial, step), patient=True)
+        first_step = self._process_group.on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
         if first_step is None:
             pretrained = locate_checkpoint(pretrained_model_dir, step)
             self._loader.check_size(pretrained)
@@ -287,9 +295,9 @@ class Model:
         """
         decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
         if max_examples is not None:
-            settings.whole_number("max_examples", max_examples)
+            check_int("max_examples", max_examples)
         check_rank_labels(rank_labels)
-        folder = settings.writable_folder(summary_dir or self.model_dir / f"{split}_eval")
+        folder = check_writable_folder(summary_dir or self.model_dir / f"{split}_eval")
         sources = self._loader.select(checkpoint_steps, timeout)
         tasks, results = _open_tasks(mixture_or_task_name, split), Results()
         transfer = None
@@ -297,7 +305,9 @@ class Model:
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
             options, lengths = decoding(model.lengths), model.config.sequence_length
             recorder = EvalRecorder(self.model_dir, split, options, rank_labels, max_examples)
-            evaluation = Evaluation(options, self._sampling_seed(seed), folder, rank_labels, self._team, recorder)
+            evaluation = Evaluator(
+                options, self._sampling_seed(seed), folder, rank_labels, self._process_group, recorder
+            )
             if transfer := transfer or transfer_evaluation(
                 tasks, evaluation, max_examples, judges, strength, recorder.add
             ):
@@ -352,7 +362,7 @@ class Model:
         count = 1 if n_best is None else n_best
         decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha, n_best=count)
         given = Inputs.of(input_file)
-        prefix = None if output_file is None else settings.writable_file(output_file)
+        prefix = None if output_file is None else check_writable_file(output_file)
         sources = self._loader.select(checkpoint_steps)
         if prefix is None and not (isinstance(sources, list) and len(sources) == 1):
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
@@ -363,7 +373,7 @@ class Model:
             results = outputs.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
                 lines = outputs.as_lines(results, json_lines)
-                self._team.once(functools.partial(write_lines, Path(f"{prefix}-{model.step}"), lines))
+                self._process_group.on_rank_zero(functools.partial(write_lines, Path(f"{prefix}-{model.step}"), lines))
                 log.info(f"Wrote {prefix}-{model.step}")
         return results
 
@@ -387,17 +397,19 @@ class Model:
         """
         if (inputs is None, targets is None) != (mixture_or_task_name is not None,) * 2:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
-        prefix = None if scores_file is None else settings.writable_file(scores_file)
+        prefix = None if scores_file is None else check_writable_file(scores_file)
         if inputs is not None and targets is not None:
             given, candidates = Inputs.of(inputs), read_texts(targets)
-            model = self._loaded(LiveReader(self._loader, self._team).one(checkpoint_steps))
+            model = self._loaded(CheckpointReader(self._loader, self._process_group).one(checkpoint_steps))
             input_texts, target_texts = paired_texts(given.for_model(model.config, template), candidates)
             model = model.holding("the texts to score", input_texts, target_texts)
             examples = model.examples(input_texts, target_texts)
             scores = model.score(examples)
         else:
             tasks = _open_tasks(mixture_or_task_name, mixture_or_task_split)
-            model = self._loaded(LiveReader(self._loader, self._team, tasks.own_vocabulary).one(checkpoint_steps))
+            model = self._loaded(
+                CheckpointReader(self._loader, self._process_group, tasks.own_vocabulary).one(checkpoint_steps)
+            )
             eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
             examples = [example for data in eval_sets for example in data.examples]
             target_texts = [text for data in eval_sets for text in data.texts("targets")]
@@ -406,7 +418,9 @@ class Model:
             scores = [score for data in eval_sets for score in model.with_lengths(data.lengths).score(data.examples)]
         if prefix:
             lengths = [len(example.targets) for example in examples]
-            self._team.once(functools.partial(outputs.write_scores, prefix, scores, target_texts, lengths))
+            self._process_group.on_rank_zero(
+                functools.partial(outputs.write_scores, prefix, scores, target_texts, lengths)
+            )
         return scores, target_texts
 
     @configurable_method
@@ -429,23 +443,23 @@ class Model:
         LoRA's adapters are merged into the weights, or with `adapter`, written alone for PEFT.
         """
         decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
-        source, state, attachments, config, vocabulary, network = LiveReader(self._loader, self._team).one(
-            checkpoint_step
-        )
+        source, state, attachments, config, vocabulary, network = CheckpointReader(
+            self._loader, self._process_group
+        ).one(checkpoint_step)
         config = self._with_given_lengths(config)
         options = decoding(config.lengths)
-        folder = settings.local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
-        base = peft_base(network, source, folder) if settings.instance_of("adapter", adapter, bool) else None
+        folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
+        base = peft_base(network, source, folder) if check_type("adapter", adapter, bool) else None
         spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
         parts = (network, vocabulary, config, options, shareable(attachments), base)
-        self._team.once(lambda: export_model(folder, *parts), patient=True)
+        self._process_group.on_rank_zero(lambda: export_model(folder, *parts), no_timeout=True)
         card = functools.partial(model_card, source, state, spec, folder, options, kind)
-        self._team.once(lambda: write_card(folder, card()), patient=True)
+        self._process_group.on_rank_zero(lambda: write_card(folder, card()), no_timeout=True)
         return os.fspath(folder)
 
     def plot(self, output_file: PathLike | None = None) -> Figure:
         """Draws the run's losses and metrics so far. `output_file` is a .png, .svg or .pdf to write as well."""
-        from ipu_t5.reports.charts import plot  # Loads matplotlib.
+        from ipu_t5.reports.plots import plot  # Loads matplotlib.
 
         return plot(self.model_dir, output_file)
 
@@ -465,7 +479,7 @@ class Model:
 
     def _planned_job(self) -> TrainingJob:
         chosen = self._arguments.settings(self._run.saved_settings())
-        return self._training_job(chosen, self._saved_lengths(), 0, Claim())
+        return self._training_job(chosen, self._saved_lengths(), 0, RunLock())
 
     def _starting_network(self, chosen: RunSettings) -> T5:
         network = self._loader.network(self._loader.training_weights(), chosen.dropout_rate)
@@ -473,13 +487,15 @@ class Model:
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
-    ) -> list[Record]:
-        claim = Claim()
-        with claim.held(self._run, self._team):
+    ) -> list[StepRecord]:
+        run_lock = RunLock()
+        with run_lock.held(self._run, self._process_group):
             latest = self._loader.latest()
             reached, saved = (latest.step, latest.state()) if latest else (first_step, {})
-            self._team.agree("the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk.")
-            owes_validation = OWED in saved and self.validation
+            self._process_group.check_same(
+                "the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk."
+            )
+            owes_validation = PENDING_VALIDATION in saved and self.validation
             if reached > last_step or (reached == last_step and not owes_validation):
                 log.warning(
                     f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step "
@@ -487,33 +503,35 @@ class Model:
                 )
                 return []
             chosen = self._arguments.settings(saved.get("settings", {}))
-            settings.writable_folder(self.model_dir)
+            check_writable_folder(self.model_dir)
             start = self._loader.start(initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
             rows = chosen.rows(Lengths())
-            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, self._team, chosen.seed)
-            start = with_inference_config(start, tasks, chosen.sequence_length, self._team)
-            job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), claim)
+            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, self._process_group, chosen.seed)
+            start = with_inference_config(start, tasks, chosen.sequence_length, self._process_group)
+            job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), run_lock)
             job, start = with_recipe(job, tasks, start)
-            start = adapting.adapted(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
+            start = initial_state.adapted(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
             self._name_device(chosen.estimator.describe())
             kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
-            record = WriteRecord(self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method)
+            record = OperativeConfigWriter(
+                self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method
+            )
             history = recorded(job, tasks, start).train(tasks, start, last_step, record)
             if history:
                 self._loader.keep(self._run.exactly(-1), start.network)
         return Results(history)
 
-    def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, claim: Claim) -> TrainingJob:
+    def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, run_lock: RunLock) -> TrainingJob:
         rows, schedule = chosen.rows(lengths), as_schedule(chosen.rate, first_step, bound_arguments)
         auditor, callbacks = self._auditor(chosen.text_policy), checked_callbacks(self.callbacks)
-        return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, claim, callbacks)
+        return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, run_lock, callbacks)
 
     def _settings(self, *names: str) -> RunSettings:
         """Only these `names` are taken from the run, since it may have others that can't be had here."""
         saved = self._run.saved_settings()
         return self._arguments.settings({name: saved[name] for name in names if name in saved})
 
-    def _rows(self) -> Rows:
+    def _rows(self) -> BatchShape:
         return self._settings("batch_size", "sequence_length").rows(self._saved_lengths())
 
     def _saved_lengths(self) -> Lengths:
@@ -531,24 +549,24 @@ class Model:
         steps: CheckpointSteps,
         timeout: float | None = None,
         of_task: TaskVocabulary = lambda: None,
-    ) -> Iterator[LoadedModel]:
+    ) -> Iterator[TextModel]:
         """`sources` are the selection for `steps`."""
-        reader = LiveReader(self._loader, self._team, of_task)
+        reader = CheckpointReader(self._loader, self._process_group, of_task)
         return map(self._loaded, reader.each(sources, lambda: self._loader.select(steps, timeout)))
 
-    def _loaded(self, contents: Contents) -> LoadedModel:
+    def _loaded(self, contents: Contents) -> TextModel:
         source, _, attachments, config, vocabulary, network = contents
         self._name_device(self.estimator.for_inference().describe())
         make_predictor = functools.partial(self.estimator.predictor, network)
         config, auditor = self._with_given_lengths(config), self._auditor(self.text_policy)
-        return LoadedModel(step_of(source), make_predictor, vocabulary, config, auditor, attachments)
+        return TextModel(step_of(source), make_predictor, vocabulary, config, auditor, attachments)
 
     @property
-    def _team(self) -> Team:
-        return self.estimator.team()
+    def _process_group(self) -> ProcessGroup:
+        return self.estimator.process_group()
 
     def _sampling_seed(self, seed: int | None) -> int:
-        return self._settings("seed").seed if seed is None else settings.whole_number("seed", seed, minimum=0)
+        return self._settings("seed").seed if seed is None else check_int("seed", seed, minimum=0)
 
 
 def _name_device(description: str) -> None:
@@ -559,7 +577,7 @@ def _decoding(max_length: int | None, *options: Any, **more: Any) -> Callable[[L
     """Refuses bad options now. The default `max_length` has to wait for a model's lengths."""
     decoding = Decoding(*options, **more)
     if max_length is not None:
-        settings.whole_number("max_length", max_length)
+        check_int("max_length", max_length)
     return lambda lengths: dataclasses.replace(decoding, max_length=max_length or lengths.targets)
 
 
@@ -570,7 +588,7 @@ def _open_tasks(mixture_or_task: Any, split: str) -> TaskSet:
 def _open_splits(mixture_or_task: Any, split: str | None) -> list[TaskSet]:
     """None means every split."""
     from ipu_t5 import tasks  # These load seqio.
-    from ipu_t5.data.task_set import TaskSet, find_provider
+    from ipu_t5.data.seqio.task_set import TaskSet, find_provider
 
     tasks.register()
     splits = sorted(find_provider(mixture_or_task).splits) if split is None else [split]

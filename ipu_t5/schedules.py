@@ -13,8 +13,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, Container, Sequence, Union
 
-from ipu_t5.errors import UserError
-from ipu_t5.settings import instance_of, real_number
+from ipu_t5.core.checks import check_float, check_type
+from ipu_t5.core.errors import UserError
 
 Schedule = Callable[[int, int], float]
 ScheduleSpec = Union[float, Callable[..., float], Sequence[Any]]
@@ -24,7 +24,7 @@ class _NonNegativeSettings:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             subject = f"{type(self).__name__}'s {name}"
-            instance_of(subject, value, bool) if name == "global_step" else real_number(subject, value)
+            check_type(subject, value, bool) if name == "global_step" else check_float(subject, value)
 
 
 class _Linear(_NonNegativeSettings):
@@ -114,7 +114,7 @@ def as_schedule(
         factors = [as_schedule(factor, first_step, bound_arguments) for factor in spec]
         return lambda step, total: math.prod(factor(step, total) for factor in factors)
     if not callable(spec):
-        rate = real_number("learning_rate_schedule", spec)
+        rate = check_float("learning_rate_schedule", spec)
         return lambda step, total: rate
 
     function = spec() if isinstance(spec, type) else spec
@@ -129,7 +129,7 @@ def as_schedule(
             value = function(step, total)
         else:
             value = function(step, **{parameter.name: total})
-        return real_number(f"The learning rate for step {step + 1}", float(value))
+        return check_float(f"The learning rate for step {step + 1}", float(value))
 
     return checked
 

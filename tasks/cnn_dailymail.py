@@ -10,8 +10,8 @@ from typing import Iterator
 
 from ipu_t5 import metrics
 from ipu_t5.data import prompts
-from ipu_t5.data.public import HubFiles, Layout, PublicSplit, read_json_lines
-from ipu_t5.data.public_task import LargePublicSource, register_public_task
+from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
+from ipu_t5.data.seqio.public_task import LargePublicSource, register_public_task
 from ipu_t5.data.text_files import read_lines
 
 _SPLITS = {"train": ("train", 287113), "validation": ("val", 13368), "test": ("test", 11490)}
@@ -29,15 +29,15 @@ def register() -> None:
     register_public_task(["cnn_dailymail", "cnn_dailymail_v002"], source, [published])
 
 
-def _layouts(split: str, listed: str) -> list[Layout]:
+def _layouts(split: str, listed: str) -> list[FileLayout]:
     """The set mostly circulates as one table for each split. A sample is the last resort."""
     tables = [
-        Layout([f"cnn_dailymail/{stem}.{extension}"], read)
+        FileLayout([f"cnn_dailymail/{stem}.{extension}"], read)
         for stem in (split, f"{split}_sample")
         for extension, read in (("jsonl", read_json_lines), ("csv", _read_csv))
     ]
     originals = [f"url_lists/all_{listed}.txt", "cnn/stories", "dailymail/stories"]
-    return [*tables[:2], Layout([f"cnn_dailymail/{name}" for name in originals], _read_stories), *tables[2:]]
+    return [*tables[:2], FileLayout([f"cnn_dailymail/{name}" for name in originals], _read_stories), *tables[2:]]
 
 
 def _read_csv(path: Path) -> Iterator[prompts.Record]:

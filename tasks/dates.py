@@ -6,7 +6,7 @@ import datetime
 import random
 
 from ipu_t5 import metrics
-from ipu_t5.data.text_task import PairSource, is_registered, register_text_task
+from ipu_t5.data.seqio.text_task import PairSource, is_registered, register_text_task
 
 NAME = "normalize_dates"
 _SPLITS = {"validation": slice(0, 200), "train": slice(200, 8200)}
@@ -17,7 +17,7 @@ _FORMS = ("{month} {day}, {year}", "{day} {month} {year}", "the {nth} of {month}
 
 
 class _Generated(PairSource):
-    def is_at_hand(self, split: str) -> bool:
+    def is_available_offline(self, split: str) -> bool:
         return True
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_t5 import metrics
-from ipu_t5.data import postprocessors, prompts, pronouns
-from ipu_t5.data.public import HubFiles, Layout, PublicSplit
-from ipu_t5.data.public_task import PublicSource, register_public_task
+from ipu_t5.core.errors import UserError
+from ipu_t5.data import postprocessors, prompts
+from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
+from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
 from ipu_t5.data.text_files import read_tab_separated
-from ipu_t5.errors import UserError
 
 
 class _Set(NamedTuple):
@@ -75,7 +75,7 @@ def register() -> None:
     _register_mnli()
     held_out = {split: place for split, place in _places("wnli").items() if split != "train"}
     names = ["glue_wnli_simple_eval", "glue_wnli_v002_simple_eval"]
-    register_public_task(names, PublicSource(held_out, pronouns.wnli_simple), _ACCURACY, postprocessors.wsc_simple)
+    register_public_task(names, PublicSource(held_out, prompts.wnli_simple), _ACCURACY, postprocessors.wsc_simple)
 
 
 def _register_mnli() -> None:
@@ -87,7 +87,7 @@ def _register_mnli() -> None:
     # So that one name both trains and evaluates. The T5 library's has no plain validation split.
     matched = {split: places[f"{split}_matched"] for split in ("validation", "test")}
     register_public_task(["glue_mnli"], _classes("mnli", {**places, **matched}), _ACCURACY)
-    layout = Layout(["glue/diagnostic/diagnostic.tsv"], functools.partial(_read, _SETS["mnli"], "test"))
+    layout = FileLayout(["glue/diagnostic/diagnostic.tsv"], functools.partial(_read, _SETS["mnli"], "test"))
     diagnostic = PublicSplit([layout], HubFiles(_REPOSITORY, "ax/test"), 1104)
     register_public_task(_names("ax"), _classes("mnli", {"test": diagnostic}), [])
 
@@ -106,7 +106,7 @@ def _places(name: str) -> dict[str, PublicSplit]:
     data, places = _SETS[name], {}
     for split, rows in data.rows.items():
         file = f"glue/{data.folder}/{split.replace('validation', 'dev')}.tsv"
-        layout = Layout([file], functools.partial(_read, data, split))
+        layout = FileLayout([file], functools.partial(_read, data, split))
         places[split] = PublicSplit([layout], HubFiles(_REPOSITORY, f"{name}/{split}"), rows)
     return places
 

@@ -6,17 +6,17 @@ import contextlib
 import functools
 from typing import Any, Mapping
 
-from ipu_t5.data.backend import seqio
-from ipu_t5.data.public_task import PublicSource
-from ipu_t5.data.text_task import is_registered
-from ipu_t5.errors import NotFoundError
-from ipu_t5.messages import log
+from ipu_t5.core.errors import NotFoundError
+from ipu_t5.core.logging import log
+from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.seqio.public_task import PublicSource
+from ipu_t5.data.seqio.text_task import is_registered
 from ipu_t5.tasks import dpr
 
 
 def _dpr_rate(task: Any) -> float:
     """DPR isn't in SuperGLUE's download, and is under 1% of the mixture, so its absence shouldn't stop a run."""
-    is_missing = isinstance(task.source, PublicSource) and not task.source.is_at_hand("train")
+    is_missing = isinstance(task.source, PublicSource) and not task.source.is_available_offline("train")
     return 0 if is_missing and not _can_download(task) else 1322
 
 

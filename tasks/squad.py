@@ -9,13 +9,15 @@ from typing import Iterator
 
 from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
-from ipu_t5.data.public import HubFiles, Layout, PublicSplit
-from ipu_t5.data.public_task import PublicSource, register_public_task
+from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
+from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
 
 
 def register() -> None:
     places = {
-        split: PublicSplit([Layout([f"squad/{file}"], _read)], HubFiles("rajpurkar/squad", f"plain_text/{split}"), rows)
+        split: PublicSplit(
+            [FileLayout([f"squad/{file}"], _read)], HubFiles("rajpurkar/squad", f"plain_text/{split}"), rows
+        )
         for split, file, rows in (("train", "train-v1.1.json", 87599), ("validation", "dev-v1.1.json", 10570))
     }
     for name, version, include_context in (

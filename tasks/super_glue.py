@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from ipu_t5 import metrics
-from ipu_t5.data import postprocessors, prompts, pronouns
+from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.prompts import Record
-from ipu_t5.data.public import HubFiles, Layout, PublicSplit, read_json_lines
-from ipu_t5.data.public_task import PublicSource, register_public_task
+from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
+from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
 
 _REPOSITORY = "aps/super_glue"
 _FILES = {"train": "train.jsonl", "validation": "val.jsonl", "test": "test.jsonl"}
@@ -47,17 +47,17 @@ def register() -> None:
     _register_wsc()
     for name, folder, count in (("axb", "AX-b", 1104), ("axg", "AX-g", 356)):
         read = functools.partial(_read, functools.partial(_flat, _ENTAILMENT))
-        layout = Layout([f"super_glue/{folder}/{folder}.jsonl"], read)
+        layout = FileLayout([f"super_glue/{folder}/{folder}.jsonl"], read)
         place = PublicSplit([layout], HubFiles(_REPOSITORY, f"{name}/test"), count)
         register_public_task(_names(name), PublicSource({"test": place}, _as_rte, _ENTAILMENT), [])
 
 
 def _register_wsc() -> None:
     places = _places("wsc.fixed", "WSC", _wsc, (554, 104, 146))
-    true_rows = functools.partial(pronouns.wsc_simple, correct_referent_only=True)
+    true_rows = functools.partial(prompts.wsc_simple, correct_referent_only=True)
     training = PublicSource({"train": places["train"]}, true_rows)
-    held_out = PublicSource({split: places[split] for split in ("validation", "test")}, pronouns.wsc_simple)
-    both = PublicSource(places, pronouns.wsc_simple, training_prompt=true_rows)
+    held_out = PublicSource({split: places[split] for split in ("validation", "test")}, prompts.wsc_simple)
+    both = PublicSource(places, prompts.wsc_simple, training_prompt=true_rows)
     register_public_task(["super_glue_wsc_v102_simple_train"], training, [])
     register_public_task(["super_glue_wsc_v102_simple_eval"], held_out, _ACCURACY, postprocessors.wsc_simple)
     register_public_task(["super_glue_wsc"], both, _ACCURACY, postprocessors.wsc_simple)
@@ -71,7 +71,7 @@ def _places(name: str, folder: str, flatten: Flatten, rows: Sequence[int]) -> di
     read = functools.partial(_read, flatten)
     return {
         split: PublicSplit(
-            [Layout([f"super_glue/{folder}/{file}"], read)], HubFiles(_REPOSITORY, f"{name}/{split}"), count
+            [FileLayout([f"super_glue/{folder}/{file}"], read)], HubFiles(_REPOSITORY, f"{name}/{split}"), count
         )
         for (split, file), count in zip(_FILES.items(), rows)
     }

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ipu_t5.data import denoising, public
-from ipu_t5.data.corpus_task import CorpusSource, register_corpus_task
-from ipu_t5.data.text_task import is_registered
-from ipu_t5.data.unsupervised import OBJECTIVES
-from ipu_t5.errors import NotFoundError
+from ipu_t5.core.errors import NotFoundError
+from ipu_t5.data import public_files
+from ipu_t5.data.add_task import OBJECTIVES
+from ipu_t5.data.seqio import denoising
+from ipu_t5.data.seqio.corpus_task import CorpusSource, register_corpus_task
+from ipu_t5.data.seqio.text_task import is_registered
 
 _VALIDATION_FRACTION = 0.02
 
@@ -21,10 +22,10 @@ def register() -> None:
 
 
 def _places(split: str) -> list[Path]:
-    folder = public.data_dir()
+    folder = public_files.data_dir()
     if not folder or not (folder / "text").is_dir():
         raise NotFoundError(
-            f"Found no folder text/ under {public.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"Found no folder text/ under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put .txt files there, or name your own with ipu_t5.add_unsupervised_task."
         )
     return [folder / "text"]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from ipu_t5 import metrics
+from ipu_t5.core.errors import UserError
 from ipu_t5.data import prompts
-from ipu_t5.data.public import HubFiles, Layout, PublicSplit
-from ipu_t5.data.public_task import LargePublicSource, register_public_task
-from ipu_t5.errors import UserError
+from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
+from ipu_t5.data.seqio.public_task import LargePublicSource, register_public_task
 
 # For each edition and language: the sets that TFDS, and so T5, takes for validation and for test.
 _HELD_OUT = {
@@ -40,11 +40,11 @@ def _prompt(language: str, x: prompts.Record) -> prompts.TextExample:
     return prompts.translate(x["translation"], "en", language)
 
 
-def _layouts(stems: Sequence[str], language: str) -> list[Layout]:
+def _layouts(stems: Sequence[str], language: str) -> list[FileLayout]:
     """From 2014 each pair of languages has its own English side, so each may have its own folder."""
     read = functools.partial(_read, language)
     return [
-        Layout([f"{folder}/{stem}.{side}" for stem in stems for side in ("en", language)], read)
+        FileLayout([f"{folder}/{stem}.{side}" for stem in stems for side in ("en", language)], read)
         for folder in (f"wmt/en-{language}", "wmt")
     ]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ipu_t5.data import public
-from ipu_t5.data.attribute_task import AttributeSource, register_attribute_task
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.data import public_files
 from ipu_t5.data.attribute_texts import References, Texts
+from ipu_t5.data.seqio.attribute_task import AttributeSource, register_attribute_task
+from ipu_t5.data.seqio.text_task import is_registered
 from ipu_t5.data.text_files import read_lines
-from ipu_t5.data.text_task import is_registered
-from ipu_t5.errors import NotFoundError, UserError
 
 NAME = "yelp"
 _ATTRIBUTES = ("negative", "positive")  # Their files end in .0 and .1.
@@ -24,7 +24,7 @@ def register() -> None:
 class _Source(AttributeSource):
     is_benchmark = True
 
-    def is_at_hand(self, split: str) -> bool:
+    def is_available_offline(self, split: str) -> bool:
         return _is_at_hand(_FILES[split])
 
     def check(self) -> None:
@@ -57,15 +57,15 @@ class _Splits:
 
 
 def _is_at_hand(stem: str) -> bool:
-    folder = public.data_dir()
+    folder = public_files.data_dir()
     return folder is not None and all((folder / NAME / f"{stem}.{digit}").is_file() for digit in (0, 1))
 
 
 def _paths(stem: str) -> list[Path]:
-    folder = public.data_dir()
+    folder = public_files.data_dir()
     if folder is None or not _is_at_hand(stem):
         raise NotFoundError(
-            f"Found no {NAME}/{stem}.0 and .1 under {public.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"Found no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put them there, from data/yelp in github.com/lijuncen/Sentiment-and-Style-Transfer."
         )
     return [folder / NAME / f"{stem}.{digit}" for digit in (0, 1)]

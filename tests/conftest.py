@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 import subprocess
@@ -13,8 +14,11 @@ import pytest
 import torch
 
 import ipu_t5
-from ipu_t5 import cli, versions
+from ipu_t5 import cli
+from ipu_t5.core import versions
+from ipu_t5.nn.kernels import sparse
 from tests import tiny
+from tests.estimators.ipu import stand_in
 
 ROOT = Path(__file__).parent.parent
 DATA_DIR = Path(os.environ.get("IPU_T5_DATA_DIR") or ROOT.parent / "shared" / "data")
@@ -107,6 +111,49 @@ def usual_signals():
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
     assert {number: signal.signal(number, handler) for number, handler in before.items()} == usual
+
+
+@pytest.fixture
+def poptorch(monkeypatch):
+    """Puts the stand-in in poptorch's place, on a pretend machine of 16 IPUs."""
+    for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL", "POPTORCH_CACHE_DIR", "OMPI_COMM_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setitem(sys.modules, "poptorch", stand_in)
+    stand_in.machine.reset()
+    yield stand_in
+    stand_in.machine.reset()
+
+
+@pytest.fixture
+def no_poptorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "poptorch", None)
+
+
+@pytest.fixture
+def said(caplog):
+    """Returns all that the library has logged so far."""
+    logger = logging.getLogger("ipu_t5")
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def always_sparse(monkeypatch):
+    """A random network fires half its neurons. Returns the list of the times that zeros were skipped."""
+    found, build = [], sparse.ActiveNeurons.__init__
+    monkeypatch.setattr(sparse, "_MAX_FIRING", 1.0)
+    monkeypatch.setattr(sparse, "_MAX_THREADS", 10**6)
+    monkeypatch.setattr(sparse.ActiveNeurons, "__init__", lambda *given: found.append(build(*given)))
+    return found
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, pieces):
+    ipu_t5.add_task("first_words", {"train": tiny.pairs(200)})
+    model = tiny.model(tmp_path_factory.mktemp("trained"), pieces, learning_rate_schedule=0.03, batch_size=16)
+    model.train("first_words", 60)
+    return model
 
 
 def pytest_collection_finish():

@@ -7,7 +7,7 @@ import numpy as np
 import sentencepiece
 
 import ipu_t5
-from ipu_t5.batch import EOS_ID, Example
+from ipu_t5.core.batch import EOS_ID, Example
 
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "here", "there", "Łódź"]
 SIZES = {"vocab_size": 192, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 3, "num_layers": 2}

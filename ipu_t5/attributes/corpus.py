@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import difflib
 from dataclasses import dataclass
 from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
+from ipu_t5.attributes.shared_phrases import distinct_texts
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
 from ipu_t5.data.grouping import Attribute
-from ipu_t5.errors import UserError
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
-_MOST_TEXTS = 100_000  # Of one attribute. More would slow the classifier's fit without changing which words count.
+_MAX_TEXTS = 100_000  # Of one attribute. More would slow the classifier's fit without changing which words count.
+
+_LOPSIDED = 10
+_FEW_TEXTS = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Corpus:
             merged.setdefault(str(name), (name, []))[1].extend(texts)
         if len(merged) < 2:
             raise UserError(f"There is nothing to transfer between: the only attribute is {[*merged]}. Add another.")
-        samples = [evenly(texts, _MOST_TEXTS) for _, texts in merged.values()]
+        samples = [evenly(texts, _MAX_TEXTS) for _, texts in merged.values()]
         return cls([name for name, _ in merged.values()], samples, fingerprint)
 
     def longest(self, vocabulary: Vocabulary) -> int:
@@ -64,3 +70,40 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
 def seeded_sample(items: Sequence[T], count: int | None) -> list[T]:
     """At most `count`, in order, and the same every time. An even spread could keep step with a pattern in the rows."""
     return [items[index] for index in sorted(np.random.RandomState(0).permutation(len(items))[:count])]
+
+
+def check_rare_attributes(corpus: Corpus) -> None:
+    """Refuses a rare attribute that is a common one misspelt, and warns of the other rare ones."""
+    sizes = {name: len(texts) for name, texts in zip(corpus.attributes, corpus.texts)}
+    common = [name for name, size in sizes.items() if size > 2 * _FEW_TEXTS]
+    rare = [name for name, size in sizes.items() if size < _FEW_TEXTS and common]
+    for name, other in ((name, other) for name in rare for other in common if _are_alike(str(name), str(other))):
+        raise UserError(
+            f"The attribute {name!r} has only {sizes[name]} of the texts, and looks like a misspelling of {other!r}. "
+            f"Correct it, or give it at least {_FEW_TEXTS} texts."
+        )
+    if rare:
+        log.warning(f"The attributes {rare!r:.200} have under {_FEW_TEXTS} texts each, too few to learn them well.")
+
+
+def extra_draws(corpus: Corpus, parts: Sequence[tuple[Mapping[Attribute, Sequence[str]], float]]) -> list[float]:
+    """For each attribute, the chance that one of its texts takes an example's place in a step that isn't grouped.
+
+    It brings each up to a tenth of the commonest's share. `parts` has each Task's texts and its share of the examples.
+    """
+    shares = dict.fromkeys(map(str, corpus.attributes), 0.0)
+    for texts, rate in parts:
+        for name, own in texts.items():
+            shares[str(name)] += rate * len(own) / sum(map(len, texts.values()))
+    lacking = (max(shares.values()) / _LOPSIDED - np.array(list(shares.values()))).clip(min=0)
+    for index in lacking.nonzero()[0]:
+        if len(distinct_texts(corpus.texts[index])) < _FEW_TEXTS:  # The network would learn so few by heart.
+            lacking[index] = 0
+    return (lacking / (sum(shares.values()) + lacking.sum())).tolist()
+
+
+def _are_alike(first: str, second: str) -> bool:
+    """As "postive" and "Positive" are to "positive". Names such as "level1" and "level2" are meant to differ."""
+    first, second = first.casefold(), second.casefold()
+    is_close = abs(len(first) - len(second)) <= 1 and difflib.SequenceMatcher(None, first, second).ratio() > 0.85
+    return first == second or (is_close and (first + second).isalpha())

@@ -8,16 +8,16 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus, distinct
-from ipu_t5.attributes.recipe import Classroom, Recipe, Text
-from ipu_t5.attributes.skill import CYCLE, Skill
-from ipu_t5.batch import EOS_ID, Example, ended
+from ipu_t5.attributes.recipe import Recipe, RecipeContext, Text
+from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
+from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.checks import check_float, check_type
+from ipu_t5.core.errors import UserError
 from ipu_t5.decoding import Decoding, Prompt
-from ipu_t5.errors import UserError
 from ipu_t5.estimators.interface import Predictor
-from ipu_t5.network.t5 import T5
-from ipu_t5.network.variants import with_changes
-from ipu_t5.settings import instance_of, real_number
-from ipu_t5.vocabulary import SentencePieceVocabulary, Vocabulary
+from ipu_t5.models.resizing import with_changes
+from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
 _FIRST_PLAIN_ID = 3  # After padding, EOS and the unknown token.
 
@@ -48,14 +48,14 @@ class Cycle(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not sum(real_number(name, getattr(self, name)) for name in ("denoising_weight", "cycle_weight")):
+        if not sum(check_float(name, getattr(self, name)) for name in ("denoising_weight", "cycle_weight")):
             raise UserError("denoising_weight and cycle_weight are both 0, which leaves no loss. Make one positive.")
-        real_number("temperature", self.temperature)
+        check_float("temperature", self.temperature)
         for name in ("noise_density", "random_tokens"):
-            if real_number(name, getattr(self, name)) > 1:
+            if check_float(name, getattr(self, name)) > 1:
                 raise UserError(f"{name} is a share, so it must be at most 1, not {getattr(self, name)}.")
         for name in ("cut_cross_attention", "attribute_embedding"):
-            instance_of(name, getattr(self, name), bool)
+            check_type(name, getattr(self, name), bool)
         codes = {} if self.control_codes is None else self.control_codes
         if not isinstance(codes, Mapping) or not all(isinstance(code, str) and code.strip() for code in codes.values()):
             raise UserError(f"control_codes must be such as {{'toxic': 'Toxic:', 'civil': 'Civil:'}}, not {codes!r}.")
@@ -64,30 +64,36 @@ class Cycle(Recipe):
     def rows_per_row(self) -> int:
         return bool(self.denoising_weight) + bool(self.cycle_weight)
 
-    def skill(self, corpus: Corpus, vocabulary: Vocabulary, saved: Skill | None) -> Skill:
+    def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
         names = [str(name) for name in corpus.attributes]
         given = {str(name): code for name, code in (self.control_codes or {}).items()}
         if given and set(given) != set(names):
             raise UserError(f"control_codes has {list(given)}. Give it one code for each of {corpus.attributes}.")
         codes = [given.get(name) or f"{name[0].upper()}{name[1:]}:" for name in names]
         distinct(codes, vocabulary, max(vocabulary.lengths(codes)))
-        return Skill(CYCLE, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint)
+        return RewriterConfig(CYCLE, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint)
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
         return with_changes(network, self.cut_cross_attention, attributes if self.attribute_embedding else 0, seed)
 
     def examples(
-        self, texts: Sequence[Text], room: Classroom, predictor: Predictor, random: np.random.Generator
+        self, texts: Sequence[Text], room: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        codes = [np.array(room.vocabulary.encode(code)) for code in room.skill.codes]
+        codes = [np.array(room.vocabulary.encode(code)) for code in room.rewriter_config.codes]
         length = room.lengths.targets - max(map(len, codes))
         if length < 2:
             raise UserError("The control codes leave no room for text. Raise the targets' sequence_length.")
-        noised = [ended(self._noised(text.tokens, room.vocabulary, random), room.lengths.inputs) for text in texts]
+        noised = [
+            truncate_and_append_eos(self._noised(text.tokens, room.vocabulary, random), room.lengths.inputs)
+            for text in texts
+        ]
 
         def restoring(sources: Sequence[np.ndarray], weight: float) -> list[Example]:
             # The step's loss is a mean over the tokens of all its terms, and each term is to be a mean over its own.
-            targets, share = [ended(text.tokens, length) for text in texts], weight * self.rows_per_row
+            targets, share = (
+                [truncate_and_append_eos(text.tokens, length) for text in texts],
+                weight * self.rows_per_row,
+            )
             return [
                 Example(inputs, own, np.full(len(own), share, np.float32), codes[text.attribute], text.attribute)
                 for inputs, own, text in zip(sources, targets, texts)
@@ -100,10 +106,14 @@ class Cycle(Recipe):
                 Prompt(inputs, codes[other].tolist(), int(random.integers(2**30)), other)
                 for inputs, other in zip(noised, others)
             ]
-            cap = min(length, 2 * room.skill.longest)  # Early on, a rewrite may never end.
+            cap = min(length, 2 * room.rewriter_config.longest)  # Early on, a rewrite may never end.
             found = predictor.generate(prompts, Decoding(temperature=self.temperature, max_length=cap))
             rewrites = [[token for token in best.tokens if token != EOS_ID] for best, *_ in found]
-            terms.append(restoring([ended(tokens, room.lengths.inputs) for tokens in rewrites], self.cycle_weight))
+            terms.append(
+                restoring(
+                    [truncate_and_append_eos(tokens, room.lengths.inputs) for tokens in rewrites], self.cycle_weight
+                )
+            )
         return terms
 
     def _noised(self, tokens: np.ndarray, vocabulary: Vocabulary, random: np.random.Generator) -> np.ndarray:

@@ -11,13 +11,13 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from ipu_t5.attributes import words
-from ipu_t5.attributes.infilling import MOST_GAPS, QUESTION
-from ipu_t5.attributes.skill import Lexicon, Skill
-from ipu_t5.batch import EOS_ID, Example, ended
+from ipu_t5.attributes.infilling import MAX_GAPS, QUESTION
+from ipu_t5.attributes.rewriter_config import Lexicon, RewriterConfig
+from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.logging import log
+from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding import Decoding, Prompt
-from ipu_t5.evaluation.loaded_model import LoadedModel, Prediction
-from ipu_t5.messages import log
-from ipu_t5.seeds import derive_seed
+from ipu_t5.inference.text_model import Prediction, TextModel
 
 _FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
 _FINALISTS = 10  # The drafts of a text that the network is asked about.
@@ -42,8 +42,8 @@ class _Draft(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Editor:
-    model: LoadedModel
-    skill: Skill
+    model: TextModel
+    rewriter_config: RewriterConfig
     options: Decoding
     seed: int
     strength: float
@@ -68,7 +68,7 @@ class Editor:
         ]
         prompts = [
             Prompt(
-                self._encode(self.skill.codes[asked[index][1]] + words.with_sentinels(split[index], gaps)),
+                self._encode(self.rewriter_config.codes[asked[index][1]] + words.with_sentinels(split[index], gaps)),
                 seed=derive_seed(self.seed, "sample", number),
             )
             for number, (index, gaps) in enumerate(plans)
@@ -126,18 +126,18 @@ class Editor:
         return -self.strength * _DOUBT * doubt - draft.cost
 
     def _decoding(self) -> Decoding:
-        options, cap = self.options, min(self.options.max_length, 2 * self.skill.longest)
+        options, cap = self.options, min(self.options.max_length, 2 * self.rewriter_config.longest)
         count = options.beam_size if options.beam_size > 1 else max(_FILLS, options.n_best)
         beams = 1 if options.temperature else count
         return dataclasses.replace(options, beam_size=beams, n_best=count, alpha=0.0, max_length=cap)
 
     def _question(self, text: str, target: int) -> Example:
-        return Example(self._encode(QUESTION + text), self._encode(str(self.skill.attributes[target])))
+        return Example(self._encode(QUESTION + text), self._encode(str(self.rewriter_config.attributes[target])))
 
     @property
     def _lexicon(self) -> Lexicon:
-        assert self.skill.lexicon
-        return self.skill.lexicon
+        assert self.rewriter_config.lexicon
+        return self.rewriter_config.lexicon
 
     @functools.cached_property
     def _knows_words(self) -> bool:
@@ -145,7 +145,7 @@ class Editor:
         return bool(self._lexicon.classifier.weights.any())
 
     def _encode(self, text: str) -> np.ndarray:
-        return ended(self.model.vocabulary.encode(text), self.model.lengths.inputs)
+        return truncate_and_append_eos(self.model.vocabulary.encode(text), self.model.lengths.inputs)
 
 
 def _gap_choices(against: np.ndarray) -> list[words.Gaps]:
@@ -159,7 +159,7 @@ def _gap_choices(against: np.ndarray) -> list[words.Gaps]:
         *([place + side for place in order[:count] for side in (-1, 0, 1)] for count in (1, 2)),
         [place + side for place in order[:2] for side in (-1, 0)],
     ]
-    gaps = (words.gaps_over(place for place in places if 0 <= place < len(order))[:MOST_GAPS] for places in choices)
+    gaps = (words.gaps_over(place for place in places if 0 <= place < len(order))[:MAX_GAPS] for places in choices)
     return list(dict.fromkeys(filter(None, gaps)))
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from ipu_t5.attributes.corpus import evenly
+from ipu_t5.core.checks import PathLike
+from ipu_t5.core.errors import NotFoundError, UserError, first_line
+from ipu_t5.core.logging import progress_bar
 from ipu_t5.data.grouping import Attribute
-from ipu_t5.errors import NotFoundError, UserError, first_line
-from ipu_t5.messages import progress_bar
-from ipu_t5.settings import PathLike
 
-_BATCH, _MOST_TOKENS = 16, 512
-_MOST_TEXTS = 20_000  # Of each attribute, for the quick classifier.
+_BATCH, _MAX_TOKENS = 16, 512
+_MAX_TEXTS = 20_000  # Of each attribute, for the quick classifier.
 _HELD_OUT_ONE_IN = 10
 
 
@@ -67,7 +67,7 @@ class QuickClassifier:
         held_out: list[tuple[str, str]] = []
         for name, own in texts.items():
             # A repeated line on both sides would flatter it.
-            for place, text in enumerate(evenly(list(dict.fromkeys(own)), _MOST_TEXTS)):
+            for place, text in enumerate(evenly(list(dict.fromkeys(own)), _MAX_TEXTS)):
                 (held_out if place % _HELD_OUT_ONE_IN == 1 else kept).append((text, str(name)))
         runs = HashingVectorizer(analyzer="char", ngram_range=(3, 5), alternate_sign=False, norm=None)
         classifier = LinearSVC(C=0.5, class_weight="balanced", dual=True, random_state=0)
@@ -163,7 +163,7 @@ class _Judge:
     def run(self, texts: Sequence[str], read: Callable[[Any, Any], torch.Tensor], **options: Any) -> np.ndarray:
         """`read(batch, output)` for each text, in batches of similar length."""
         order, parts = np.argsort([len(text) for text in texts]), []
-        most = min(self.tokenizer.model_max_length, _MOST_TOKENS)
+        most = min(self.tokenizer.model_max_length, _MAX_TOKENS)
         options.update(padding=True, truncation=True, max_length=most, return_tensors="pt")
         for start in progress_bar(iterable=range(0, len(order), _BATCH), desc=self._role, leave=False, delay=2):
             batch = self.tokenizer([texts[i] for i in order[start : start + _BATCH]], **options).to(self.model.device)

@@ -10,13 +10,13 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus
-from ipu_t5.attributes.skill import Skill
-from ipu_t5.batch import Batch, Example
+from ipu_t5.attributes.rewriter_config import RewriterConfig
+from ipu_t5.core.batch import Batch, Example
+from ipu_t5.core.lengths import Lengths
 from ipu_t5.estimators.interface import Predictor
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import Lengths
+from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 from ipu_t5.training.objective import Objective
-from ipu_t5.vocabulary import Vocabulary
 
 
 class Text(NamedTuple):
@@ -24,10 +24,10 @@ class Text(NamedTuple):
     attribute: int
 
 
-class Classroom(NamedTuple):
+class RecipeContext(NamedTuple):
     """What stays the same from step to step."""
 
-    skill: Skill
+    rewriter_config: RewriterConfig
     corpus: Corpus
     vocabulary: Vocabulary
     lengths: Lengths
@@ -38,7 +38,7 @@ class Recipe(Objective, abc.ABC):
     """An objective for attribute Tasks."""
 
     @abc.abstractmethod
-    def skill(self, corpus: Corpus, vocabulary: Vocabulary, saved: Skill | None) -> Skill:
+    def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
         """`saved` is that of the checkpoint that the run resumes from."""
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
@@ -46,20 +46,20 @@ class Recipe(Objective, abc.ABC):
 
     @abc.abstractmethod
     def examples(
-        self, texts: Sequence[Text], room: Classroom, predictor: Predictor, random: np.random.Generator
+        self, texts: Sequence[Text], room: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
         """`rows_per_row` lists, each with an example for every text."""
 
 
 @dataclass(frozen=True)
-class Lessons(Objective):
+class RecipeObjective(Objective):
     """A recipe, as the objective of one call to `train`."""
 
     teach: Callable[[Batch, Predictor], Batch] = lambda batch, _: batch
     rows: int = 1
 
     @classmethod
-    def of(cls, recipe: Recipe, room: Classroom, seed: int, extra_draws: Sequence[float] = ()) -> Lessons:
+    def of(cls, recipe: Recipe, room: RecipeContext, seed: int, extra_draws: Sequence[float] = ()) -> RecipeObjective:
         """`extra_draws` has, for each attribute, the chance that one of its texts takes the place of a batch's."""
         names = room.corpus.attributes_by_tokens(room.vocabulary, room.lengths.inputs)
 
@@ -83,7 +83,7 @@ class Lessons(Objective):
         return self.teach(batch, predictor)
 
 
-def _drawn(chances: Sequence[float], room: Classroom, random: np.random.Generator) -> Text | None:
+def _drawn(chances: Sequence[float], room: RecipeContext, random: np.random.Generator) -> Text | None:
     attribute = int(np.searchsorted(np.cumsum(chances), random.random(), side="right"))
     if attribute == len(chances):
         return None

@@ -7,8 +7,8 @@ import statistics
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_t5.attributes.judges import Classifier, HubClassifier, Judges, LanguageModel, QuickClassifier, SentenceEncoder
+from ipu_t5.core.errors import UserError
 from ipu_t5.data.grouping import Attribute
-from ipu_t5.errors import UserError
 from ipu_t5.metrics.text import corpus_bleu
 from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizers
 
@@ -28,7 +28,7 @@ class Rewrite(NamedTuple):
     source_perplexity: float | None = None
 
 
-class Panel:
+class RewriteScorer:
     """The judges, loaded. `training_texts` are for the quick classifier."""
 
     def __init__(

@@ -6,33 +6,36 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Mapping
 
-from ipu_t5.attributes.balance import check_rare_attributes, extra_draws
-from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, extra_draws
 from ipu_t5.attributes.infilling import Infilling
-from ipu_t5.attributes.recipe import Classroom, Lessons, Recipe
-from ipu_t5.attributes.skill import Skill
+from ipu_t5.attributes.recipe import Recipe, RecipeContext, RecipeObjective
+from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.validation import transfer_scorers
-from ipu_t5.errors import UserError
-from ipu_t5.loading import Start
-from ipu_t5.network.t5 import T5
-from ipu_t5.seeds import derive_seed
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.inference.loading import InitialState
+from ipu_t5.models.t5 import T5
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.objective import Objective
 
 if TYPE_CHECKING:
-    from ipu_t5.data.task_set import TaskSet
+    from ipu_t5.data.seqio.task_set import TaskSet
 
 
-def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[TrainingJob, Start]:
+def with_recipe(job: TrainingJob, tasks: TaskSet, start: InitialState) -> tuple[TrainingJob, InitialState]:
     """An ordinary Task, or an objective of the user's own, needs nothing, and leaves a model that doesn't rewrite."""
     recipe = _recipe(job.objective, tasks)
     if recipe is None:
         return job, start._replace(attachments={})
-    corpus, skill, extra = job.estimator.team().once(lambda: _study(recipe, job, tasks, start))
-    room = Classroom(skill, corpus, start.vocabulary, job.rows.lengths)
-    scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.team())
-    job = dataclasses.replace(job, objective=Lessons.of(recipe, room, job.settings.seed, extra), open_scorers=scorers)
-    network = recipe.network(start.network, len(skill.attributes), derive_seed(job.settings.seed, "recipe"))
+    corpus, rewriter_config, extra = job.estimator.process_group().on_rank_zero(
+        lambda: _study(recipe, job, tasks, start)
+    )
+    room = RecipeContext(rewriter_config, corpus, start.vocabulary, job.rows.lengths)
+    scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.process_group())
+    job = dataclasses.replace(
+        job, objective=RecipeObjective.of(recipe, room, job.settings.seed, extra), open_scorers=scorers
+    )
+    network = recipe.network(start.network, len(rewriter_config.attributes), derive_seed(job.settings.seed, "recipe"))
     if network is not start.network:
         if start.resumed:
             raise UserError(
@@ -40,7 +43,7 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Trainin
                 "Use a new model_dir, with this one as init_checkpoint."
             )
         start = start._replace(network=network, inherited=None)
-    return job, start._replace(attachments=skill.attachments())
+    return job, start._replace(attachments=rewriter_config.attachments())
 
 
 def as_planned(objective: Objective, network: T5) -> T5:
@@ -51,7 +54,7 @@ def as_planned(objective: Objective, network: T5) -> T5:
 
 
 def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
-    from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
+    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
 
     if attribute_sources(tasks):
         if type(objective) is Objective:
@@ -68,7 +71,9 @@ def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
     return None
 
 
-def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tuple[Corpus, Skill, list[float]]:
+def _study(
+    recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: InitialState
+) -> tuple[Corpus, RewriterConfig, list[float]]:
     tasks.check_files()
     parts = [(task.source.texts(tasks.split), rate) for task, rate in zip(tasks.members, tasks.rates) if rate]
     corpus = Corpus.of((texts for texts, _ in parts), tasks.fingerprints())
@@ -81,12 +86,12 @@ def _study(recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: Start) -> tu
             f"group_by_attribute gives {unused[0]!r} no turns, so the model couldn't learn to rewrite toward it. "
             "Give it a weight, or leave it out of the Task."
         )
-    saved = Skill.read(start.attachments)
-    skill = recipe.skill(corpus, start.vocabulary, saved)
-    if saved and (saved.recipe, list(saved.attributes)) != (skill.recipe, list(skill.attributes)):
+    saved = RewriterConfig.read(start.attachments)
+    rewriter_config = recipe.rewriter_config(corpus, start.vocabulary, saved)
+    if saved and (saved.recipe, list(saved.attributes)) != (rewriter_config.recipe, list(rewriter_config.attributes)):
         raise UserError(
             f"{job.run.path} is learning the {saved.recipe} recipe for {list(saved.attributes)}, and this call asks "
-            f"for the {skill.recipe} recipe for {list(skill.attributes)}. "
+            f"for the {rewriter_config.recipe} recipe for {list(rewriter_config.attributes)}. "
             "Give the same objective and attributes as before, or use a new model_dir."
         )
-    return corpus, skill, [] if grouping else extra_draws(corpus, parts)
+    return corpus, rewriter_config, [] if grouping else extra_draws(corpus, parts)

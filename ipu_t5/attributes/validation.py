@@ -10,38 +10,37 @@ import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus, seeded_sample
 from ipu_t5.attributes.evaluation import TransferEvaluation
-from ipu_t5.attributes.recipe import Classroom, Recipe, Text
-from ipu_t5.evaluation.loaded_model import LoadedModel
-from ipu_t5.loading import Start
-from ipu_t5.processes import Team
-from ipu_t5.training.scorers import Scorer, task_scorers
-from ipu_t5.training.validation import Validation, measures
+from ipu_t5.attributes.recipe import Recipe, RecipeContext, Text
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.inference.loading import InitialState
+from ipu_t5.inference.text_model import TextModel
+from ipu_t5.training.validation import Scorer, Validation, measures, task_scorers
 
 if TYPE_CHECKING:
-    from ipu_t5.data.task_set import TaskSet
+    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 def transfer_scorers(
     recipe: Recipe,
-    room: Classroom,
-    team: Team,
+    room: RecipeContext,
+    process_group: ProcessGroup,
     tasks: TaskSet,
     settings: Validation,
-    model: LoadedModel,
-    start: Start,
+    model: TextModel,
+    start: InitialState,
     lengths: Mapping[str, int] | None,
 ) -> Mapping[str, Scorer]:
     """The recipe's loss, with the same noise every time, and `eval`'s scores by the quick classifier."""
-    from ipu_t5.data.attribute_task import attribute_sources  # Loads seqio.
+    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
 
     scorers = {}
     for task, source in attribute_sources(tasks).items():
         whole = source.texts(tasks.split)
         limit = settings.max_examples and -(-settings.max_examples // max(1, len(whole)))
-        held_out = {room.skill.index(name): seeded_sample(own, limit) for name, own in whole.items()}
+        held_out = {room.rewriter_config.index(name): seeded_sample(own, limit) for name, own in whole.items()}
         options = settings.decoding(model.lengths.targets)
-        evaluation = TransferEvaluation({task: source}, tasks.split, limit, options, 0, None, team)
-        evaluation.open(room.skill, with_judges=not settings.loss_only)
+        evaluation = TransferEvaluation({task: source}, tasks.split, limit, options, 0, None, process_group)
+        evaluation.open(room.rewriter_config, with_judges=not settings.loss_only)
         measure = functools.partial(_measure, recipe, room, held_out, None if settings.loss_only else evaluation)
         scorers[task] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
     return scorers or task_scorers(tasks, settings, model, start, lengths)
@@ -49,10 +48,10 @@ def transfer_scorers(
 
 def _measure(
     recipe: Recipe,
-    room: Classroom,
+    room: RecipeContext,
     held_out: Mapping[int, list[str]],
     evaluation: TransferEvaluation | None,
-    model: LoadedModel,
+    model: TextModel,
 ) -> dict[str, Any]:
     random, encode, most = np.random.default_rng(0), room.vocabulary.encode, room.lengths.targets - 1
     texts = [Text(np.array(encode(text)[:most], np.int64), index) for index, own in held_out.items() for text in own]
@@ -61,5 +60,5 @@ def _measure(
     terms = recipe.examples([texts[index] for index in random.permutation(len(texts))], room, model.predictor, random)
     examples = [example for term in terms for example in term]
     loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
-    (result,) = evaluation.results(model, room.skill) if evaluation else ({},)
+    (result,) = evaluation.results(model, room.rewriter_config) if evaluation else ({},)
     return {"loss": loss, **measures(result)}

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping
 
 KEY = "checksums"
 _CHUNK_BYTES = 2**20
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 # Spares each call to `predict` from reading the weights again. By inode, since a folder is renamed once it is whole.
 _remembered: dict[tuple[int, ...], str] = {}
 
@@ -75,7 +75,7 @@ def _of_file(path: Path, afresh: bool) -> str:
     with path.open("rb") as file:
         for _ in range(0, stat.st_size, _CHUNK_BYTES):
             total = zlib.crc32(file.read(_CHUNK_BYTES), total)
-    if len(_remembered) >= _MOST_REMEMBERED:
+    if len(_remembered) >= _MAX_REMEMBERED:
         _remembered.clear()
     _remembered[key] = found = f"{total:08x}"
     return found

@@ -6,18 +6,19 @@ import hashlib
 import tempfile
 from pathlib import Path
 
-from ipu_t5.checkpoints import adapters, peft_format, tokenizers, weights
+from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, remove_attachments, write_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
-from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
-from ipu_t5.checkpoints.run import STATE_FILE
+from ipu_t5.checkpoints.manager import STATE_FILE
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
+from ipu_t5.core.checks import check_writable_folder
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.lengths import MAX_LENGTH
+from ipu_t5.core.logging import log
 from ipu_t5.decoding import Decoding
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import MAX_LENGTH, writable_folder
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.generated.md"
@@ -38,9 +39,9 @@ def export_model(
 
     Given the `base` for PEFT to load, it writes only the network's adapters. Otherwise they are merged.
     """
-    writable_folder(folder)
-    adapters.protect_base(folder, network)
-    if (folder / STATE_FILE).exists() or RunWithMesh(folder).latest():
+    check_writable_folder(folder)
+    lora_adapters.protect_base(folder, network)
+    if (folder / STATE_FILE).exists() or MeshAwareManager(folder).latest():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete-") as name:
@@ -51,10 +52,10 @@ def export_model(
         else:
             weights.write_network(staging, network, decoding.max_length)
         add_decoding(staging, decoding)
-        tokenizers.write_vocabulary(staging, vocabulary)
-        tokenizers.remove_training_details(staging)
-        tokenizers.add_fast_tokenizer(staging)
-        tokenizers.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
+        tokenizer_files.write_vocabulary(staging, vocabulary)
+        tokenizer_files.remove_training_details(staging)
+        tokenizer_files.add_fast_tokenizer(staging)
+        tokenizer_files.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)
         config.write(staging)
         if not base:
@@ -62,7 +63,7 @@ def export_model(
             write_json(staging / weights.CONFIG_FILE, {**read_json(staging / weights.CONFIG_FILE), **own})
         remove_attachments(folder)
         # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
-        for stale in (*tokenizers.PIECE_FILES, *weights.WEIGHT_FILES, weights.CONFIG_FILE, *peft_format.FILES):
+        for stale in (*tokenizer_files.PIECE_FILES, *weights.WEIGHT_FILES, weights.CONFIG_FILE, *peft_format.FILES):
             if not (staging / stale).exists():
                 (folder / stale).unlink(missing_ok=True)
         for path in list(staging.iterdir()):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ipu_t5.checkpoints.attachments import INFERENCE_FILE
-from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.checkpoints.run import FORMAT_VERSION, Checkpoint
-from ipu_t5.errors import UserError
-from ipu_t5.settings import Lengths, feature_lengths
+from ipu_t5.checkpoints.manager import FORMAT_VERSION, Checkpoint
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.lengths import Lengths, feature_lengths
 
 
 @dataclasses.dataclass(frozen=True)

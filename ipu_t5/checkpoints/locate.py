@@ -7,15 +7,15 @@ import glob
 import re
 from pathlib import Path
 
-from ipu_t5 import hub
-from ipu_t5.checkpoints import tokenizers, weights
+from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY
-from ipu_t5.checkpoints.json_files import read_json
-from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh, mesh_checkpoint_at, refuse_shards_without_index
-from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
-from ipu_t5.errors import NotFoundError, did_you_mean
-from ipu_t5.settings import UNSET, PathLike, local_path
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.checkpoints.manager import BEST, Checkpoint, CheckpointManager, Step
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index, mesh_checkpoint_at
+from ipu_t5.core import hub
+from ipu_t5.core.checks import UNSET, PathLike, local_path
+from ipu_t5.core.errors import NotFoundError, did_you_mean
+from ipu_t5.core.json_files import read_json
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ORIGINAL_T5 = re.compile(r"t5-(small|base|large|3b|11b)")
@@ -30,10 +30,10 @@ def locate_checkpoint(source: PathLike, step: Step = UNSET) -> Checkpoint:
     checkpoint: Checkpoint | None = None if repository else mesh_checkpoint_at(local_path(source))
     if checkpoint is None:
         folder = _download_model(repository) if repository else _existing(source)
-        if RunWithMesh(folder).checkpoints():
-            return RunWithMesh(folder).exactly(step)
+        if MeshAwareManager(folder).checkpoints():
+            return MeshAwareManager(folder).exactly(step)
         if not ((folder / weights.CONFIG_FILE).is_file() or weights.is_peft(folder)):
-            refuse_shards_without_index(folder)
+            check_shards_have_index(folder)
             raise NotFoundError(
                 f"{folder} holds no model. Give a run folder, one of its model.ckpt-<step> checkpoints, "
                 f"or a Transformers folder with a {weights.CONFIG_FILE}."
@@ -46,7 +46,7 @@ def locate_checkpoint(source: PathLike, step: Step = UNSET) -> Checkpoint:
     return checkpoint
 
 
-def config_at_hand(source: PathLike) -> Checkpoint | None:
+def cached_config(source: PathLike) -> Checkpoint | None:
     """A model whose architecture, though perhaps not its weights, can be read without a download."""
     repository = hub_name(source)
     if repository:
@@ -64,11 +64,13 @@ def locate_vocabulary(source: PathLike) -> Vocabulary:
         _download_config(repository)
     folder = _download_vocabulary(repository) if repository else _existing(source)
     if folder and folder.is_file():
-        return tokenizers.read_sentencepiece(folder)
-    latest = folder and RunFolder(folder).latest()
-    vocabulary = folder and tokenizers.read_vocabulary(latest.folder if latest else folder)
+        return tokenizer_files.read_sentencepiece(folder)
+    latest = folder and CheckpointManager(folder).latest()
+    vocabulary = folder and tokenizer_files.read_vocabulary(latest.folder if latest else folder)
     if not vocabulary:
-        raise NotFoundError(f"Found no {' or '.join(tokenizers.PIECE_FILES)} in {source}. Give a SentencePiece file.")
+        raise NotFoundError(
+            f"Found no {' or '.join(tokenizer_files.PIECE_FILES)} in {source}. Give a SentencePiece file."
+        )
     return vocabulary
 
 
@@ -86,7 +88,7 @@ def hub_name(source: PathLike) -> str | None:
 def _existing(source: PathLike) -> Path:
     path = local_path(source)
     if not path.exists():
-        refuse_shards_without_index(path.parent, glob.escape(path.name))
+        check_shards_have_index(path.parent, glob.escape(path.name))
         siblings = [str(path.parent / entry.name) for entry in path.parent.glob("*")]
         hint = did_you_mean(str(path), siblings) or " Check the path, or give a hub name such as google-t5/t5-small."
         raise NotFoundError(f"{path} doesn't exist.{hint}")
@@ -125,8 +127,8 @@ def _download_vocabulary(repository: str) -> Path | None:
     """Some models have no piece file (ByT5), and some no tokenizer config."""
     folder = None
     with contextlib.suppress(NotFoundError):
-        folder = hub.fetch(repository, [tokenizers.TOKENIZER_CONFIG_FILE]).parent
-    if not (folder and tokenizers.is_byte_tokenizer(folder)):
+        folder = hub.fetch(repository, [tokenizer_files.TOKENIZER_CONFIG_FILE]).parent
+    if not (folder and tokenizer_files.is_byte_tokenizer(folder)):
         with contextlib.suppress(NotFoundError):
-            folder = hub.fetch(repository, tokenizers.PIECE_FILES).parent
+            folder = hub.fetch(repository, tokenizer_files.PIECE_FILES).parent
     return folder

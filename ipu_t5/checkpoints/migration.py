@@ -12,8 +12,8 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-from ipu_t5.checkpoints.mesh.bindings import CONFIG_FILE, OURS_BESIDE_MESH, Bindings, Macro, Reference, read_bindings
-from ipu_t5.errors import UserError
+from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, OURS_BESIDE_MESH, Bindings, Macro, Reference, read_bindings
+from ipu_t5.core.errors import UserError
 
 _IN_WORDS = ("optimizer", "objective", "learning_rate_schedule", "lora", "text_policy", "validation")
 _NOT_SETTINGS = ("model_dir", "model_spec", "vocabulary")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from ipu_t5.checkpoints import locate, sources
-from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
-from ipu_t5.checkpoints.run import BEST, Checkpoint, Step
+from ipu_t5.checkpoints.history import History
+from ipu_t5.checkpoints.manager import BEST, Checkpoint, Step
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
 from ipu_t5.checkpoints.weights import digest_of
-from ipu_t5.errors import NotFoundError
-from ipu_t5.history import History
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.settings import UNSET, PathLike, local_path
+from ipu_t5.core.checks import UNSET, PathLike, local_path
+from ipu_t5.core.errors import NotFoundError
+from ipu_t5.models.architecture import Architecture
 
 Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step, weights and source_run, as JSON values.
 
@@ -89,7 +89,7 @@ def _run_of(name: str) -> str | None:
 
 def _progress(run: str, step: int | None = None) -> dict[str, Any]:
     """A run's latest step, and its training loss at `step`, by default that one. Pruning leaves the loss on record."""
-    latest = max((checkpoint.step for checkpoint in RunWithMesh(Path(run)).checkpoints()), default=0)
+    latest = max((checkpoint.step for checkpoint in MeshAwareManager(Path(run)).checkpoints()), default=0)
     wanted = ("train", latest if step is None else step)
     losses = [entry["loss"] for entry in History(Path(run)).metrics() if (entry["kind"], entry["step"]) == wanted]
     return {"step": latest, "loss": losses[-1] if losses else None}

@@ -11,18 +11,18 @@ from typing import Any, Collection
 import torch
 from torch import Tensor
 
-from ipu_t5.checkpoints import adapters, locate, weights
-from ipu_t5.checkpoints.json_files import read_json, write_json
+from ipu_t5.checkpoints import locate, lora_adapters, weights
+from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
-from ipu_t5.checkpoints.run import Checkpoint
 from ipu_t5.checkpoints.weights import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE
-from ipu_t5.deferred import value_of
-from ipu_t5.errors import NotFoundError, UserError
-from ipu_t5.messages import log
-from ipu_t5.network.adapters import adapted_names, merged, projection_names, tunable, with_lora
-from ipu_t5.network.architecture import PLAIN
-from ipu_t5.network.lora import Base, LoRA
-from ipu_t5.network.t5 import T5
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.models.architecture import PLAIN
+from ipu_t5.models.lora_adapters import adapted_names, merged, projection_names, tunable, with_lora
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.lora import Base, LoRA
 
 _FINGERPRINT_FILE = "base_fingerprint.json"  # Apart, since PEFT warns of any key that it doesn't know.
 FILES = (PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, _FINGERPRINT_FILE)
@@ -51,7 +51,7 @@ def peft_base(network: T5, source: object, folder: Path) -> str:
         raise UserError("This model has no adapter to export. Leave out adapter, or train with lora=ipu_t5.LoRA().")
     if network.architecture.kind != PLAIN:
         raise UserError("PEFT can't run CAE-T5's changes to the network. Leave out adapter, to export it merged.")
-    place = network.base.name or str(adapters.kept_copy(source.folder, network.base))
+    place = network.base.name or str(lora_adapters.kept_copy(source.folder, network.base))
     if locate.hub_name(place):
         return place
     relative = Path(os.path.relpath(Path(place).resolve(), folder.resolve())).as_posix()
@@ -110,9 +110,9 @@ def read_peft_adapter(folder: Path, dropout_rate: float | None, defer: bool) -> 
     plain, tensors, rows = weights.read_network(base.folder, dropout_rate, defer), {}, {}
     for module in config.get(_TOKENS) or ():
         if (values := theirs.pop(_THEIR_ROWS.format(module), None)) is not None and module in plain.tables:
-            rows[f"{module}{adapters.NEW_ROWS}"] = values
+            rows[f"{module}{lora_adapters.NEW_ROWS}"] = values
     if ids and _WHOLE_HEAD in theirs:
-        rows[f"lm_head{adapters.NEW_ROWS}"] = theirs.pop(_WHOLE_HEAD)[ids.start : ids.stop]
+        rows[f"lm_head{lora_adapters.NEW_ROWS}"] = theirs.pop(_WHOLE_HEAD)[ids.start : ids.stop]
     for name, tensor in theirs.items():
         if not (parts := _THEIR_NAME.fullmatch(name)):
             raise UserError(f"{folder} holds more than LoRA's matrices, such as {name}. {_REMEDY}")
@@ -121,9 +121,9 @@ def read_peft_adapter(folder: Path, dropout_rate: float | None, defer: bool) -> 
     lora = LoRA(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0), targets)
     if config.get("use_rslora"):
         lora = LoRA(lora.rank, lora.alpha * math.sqrt(lora.rank), lora.dropout, targets)
-    network = adapters.with_tuned(with_lora(plain, lora), {**tensors, **rows}, ids.start if ids else None, folder)
+    network = lora_adapters.with_tuned(with_lora(plain, lora), {**tensors, **rows}, ids.start if ids else None, folder)
 
-    found = adapters.fingerprint(network, dict(network.named_parameters()))
+    found = lora_adapters.fingerprint(network, dict(network.named_parameters()))
     if (folder / _FINGERPRINT_FILE).is_file() and read_json(folder / _FINGERPRINT_FILE) != found:
         raise UserError(
             f"{folder} was trained on other weights than those of {base.folder}. "

@@ -8,18 +8,18 @@ from typing import Any, Mapping, Union
 
 from torch import Tensor
 
-from ipu_t5.checkpoints import adapters, peft_format, tokenizers, weights
+from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
+from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
-from ipu_t5.checkpoints.run import Checkpoint
-from ipu_t5.deferred import value_of
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.network.adapters import merged
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.network.embeddings import lengthen_tables
-from ipu_t5.network.t5 import T5
-from ipu_t5.seeds import derive_seed
-from ipu_t5.settings import PathLike
+from ipu_t5.core.checks import PathLike
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.resizing import lengthen_tables
+from ipu_t5.models.t5 import T5
 
 Weights = Union[Checkpoint, Architecture]  # An architecture stands for its random initial weights.
 
@@ -44,7 +44,7 @@ def architecture_of(source: Weights) -> Architecture:
 
 def vocabulary_folder(source: Checkpoint) -> Path:
     """PEFT doesn't save a tokenizer with an adapter."""
-    return source.folder if tokenizers.has_vocabulary(source.folder) else _base_if_peft(source).folder
+    return source.folder if tokenizer_files.has_vocabulary(source.folder) else _base_if_peft(source).folder
 
 
 def network_of(
@@ -62,20 +62,20 @@ def network_of(
     if weights.is_peft(source.folder):
         return peft_format.read_peft_adapter(source.folder, dropout_rate, defer)
     if weights.is_adapter(source.folder):
-        return adapters.read_adapter(source.folder, dropout_rate, defer, base)
+        return lora_adapters.read_adapter(source.folder, dropout_rate, defer, base)
     return weights.read_network(source.folder, dropout_rate, defer)
 
 
 def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:
     """All that training changes: with LoRA, just the adapters."""
-    write = adapters.write_adapter if network.lora else weights.write_network
+    write = lora_adapters.write_adapter if network.lora else weights.write_network
     write(checkpoint, network, max_length)
 
 
 def overlay(network: T5, checkpoint: Checkpoint) -> None:
     """Loads the weights that both have, and lists the others. The tables grow to a repaired checkpoint's size."""
     size = architecture_of(checkpoint).vocab_size
-    if size > network.architecture.vocab_size and tokenizers.has_added_pieces(checkpoint.folder):
+    if size > network.architecture.vocab_size and tokenizer_files.has_added_pieces(checkpoint.folder):
         lengthen_tables(network, size)
     untouched, unused = weights.copy_weights(network, tensors_of(checkpoint), checkpoint.folder)
     if untouched:
@@ -84,9 +84,9 @@ def overlay(network: T5, checkpoint: Checkpoint) -> None:
         log.warning(f"In {checkpoint.folder} but not in this model, and so not loaded: {', '.join(unused)}")
 
 
-def refuse_another_size(checkpoint: Checkpoint, wanted: Architecture) -> None:
+def check_same_size(checkpoint: Checkpoint, wanted: Architecture) -> None:
     found = architecture_of(checkpoint)
-    if found.vocab_size > wanted.vocab_size and tokenizers.has_added_pieces(checkpoint.folder):
+    if found.vocab_size > wanted.vocab_size and tokenizer_files.has_added_pieces(checkpoint.folder):
         wanted = dataclasses.replace(wanted, vocab_size=found.vocab_size)
     if differences := found.differences(wanted):
         raise UserError(

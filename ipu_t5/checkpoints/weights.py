@@ -15,14 +15,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ipu_t5 import versions
-from ipu_t5.batch import EOS_ID, PAD_ID
-from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.deferred import hollow_copy, redirect, value_of
-from ipu_t5.errors import NotFoundError, UserError, first_line
-from ipu_t5.network.adapters import merged
-from ipu_t5.network.architecture import KINDS, LORA, PLAIN, Architecture
-from ipu_t5.network.t5 import T5
+from ipu_t5.core import versions
+from ipu_t5.core.batch import EOS_ID, PAD_ID
+from ipu_t5.core.errors import NotFoundError, UserError, first_line
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
+from ipu_t5.models.architecture import KINDS, LORA, PLAIN, Architecture
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.t5 import T5
 
 CONFIG_FILE = "config.json"
 PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -157,7 +157,7 @@ def copy_weights(network: T5, tensors: Mapping[str, Tensor], source: Path) -> tu
                     f"this model's is {list(parameter.shape)}. Use a checkpoint and a configuration of one size."
                 )
             if parameter.is_meta:
-                redirect(parameter, tensors[name].detach)
+                set_fetch(parameter, tensors[name].detach)
             else:
                 parameter.copy_(tensors[name])
     return [name for name in parameters if name not in tensors], [name for name in tensors if name not in parameters]
@@ -167,7 +167,7 @@ def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = 
     """With `defer`, the weights stay in their memory-mapped files, and only the parts that are used get read."""
     architecture, tensors = read_weights(folder)
     network = T5(architecture.with_dropout(dropout_rate))
-    network = hollow_copy(network) if defer else network
+    network = meta_copy(network) if defer else network
     missing, unknown = copy_weights(network, tensors, folder)
     if missing or unknown:
         problem = f"lacks {len(missing)} weights" if missing else f"has {len(unknown)} weights too many"
@@ -182,19 +182,19 @@ def random_network(architecture: Architecture, seed: int, defer: bool = False) -
     """With `defer`, each weight keeps only the generator's state, and is drawn again when it is asked for."""
     if not defer:
         return T5.random(architecture, seed)
-    network = hollow_copy(T5(architecture))
+    network = meta_copy(T5(architecture))
     state = torch.Generator().manual_seed(seed).get_state()
     for owner, names in itertools.groupby(dict(network.named_parameters()), key=lambda name: name.rpartition(".")[0]):
-        layer, leaves = hollow_copy(network.get_submodule(owner)), [name.rpartition(".")[2] for name in names]
+        layer, leaves = meta_copy(network.get_submodule(owner)), [name.rpartition(".")[2] for name in names]
         for leaf in leaves:
-            redirect(network.get_parameter(f"{owner}.{leaf}"), functools.partial(_draw, layer, leaf, state.clone()))
+            set_fetch(network.get_parameter(f"{owner}.{leaf}"), functools.partial(_draw, layer, leaf, state.clone()))
         _draw(layer, leaves[0], state, advance=True)
     return network
 
 
 def _draw(layer: Any, name: str, state: Tensor, advance: bool = False) -> Tensor:
     """One of a layer's initial weights, from a generator's `state`."""
-    layer = hollow_copy(layer)
+    layer = meta_copy(layer)
     for leaf, parameter in list(layer.named_parameters(recurse=False)):
         setattr(layer, leaf, nn.Parameter(torch.empty(parameter.shape)))
     with torch.random.fork_rng(devices=[]):

@@ -14,15 +14,15 @@ from typing import Any, Callable, Iterable, Sequence
 from ipu_t5.cli.arguments import make_parser
 from ipu_t5.cli.bindings import bind_saved_settings_underneath, bind_users_settings, bound
 from ipu_t5.cli.demo import run_demo
-from ipu_t5.cli.ipu import run_check
+from ipu_t5.cli.ipu_check import run_check
 from ipu_t5.cli.tasks import task_lines
-from ipu_t5.configuration.files import gin_errors
-from ipu_t5.configuration.idle import refuse_idle_training_settings
-from ipu_t5.errors import UserError
-from ipu_t5.evaluation.outputs import as_line, as_lines
+from ipu_t5.config.gin_files import gin_errors
+from ipu_t5.config.unused_bindings import check_training_settings_used
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import is_first_process
+from ipu_t5.inference.outputs import as_line, as_lines
 from ipu_t5.model import Model
-from ipu_t5.processes import is_first_process
-from ipu_t5.reports.page import write_report
+from ipu_t5.reports.web_page import write_report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,7 +70,7 @@ def _run(arguments: argparse.Namespace) -> Iterable[str]:
     bind_saved_settings_underneath(arguments)
     with gin_errors("the settings"):
         model = Model()  # type: ignore[call-arg]
-    refuse_idle_training_settings(arguments.gin_param, lambda: model.optimizer)
+    check_training_settings_used(arguments.gin_param, lambda: model.optimizer)
     result = getattr(model, command)()
     if command == "eval":
         return map(_metrics_line, result)

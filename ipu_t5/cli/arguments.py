@@ -7,8 +7,10 @@ import dataclasses
 from typing import Any, Callable, NamedTuple, Sequence
 
 import ipu_t5
-from ipu_t5.cli import ipu, report
+from ipu_t5.cli import ipu_check
 from ipu_t5.data.tables import Options
+
+_SUMMARY = "Write one HTML page about a run, or comparing several, and print its path."
 
 
 class Flag(NamedTuple):
@@ -198,8 +200,8 @@ def make_parser() -> argparse.ArgumentParser:
             _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)
         if _TASK in flags:
             _add_flags(command.add_argument_group("your own files"), "add_task", _FILE_FLAGS)
-    ipu.add_check_flags(add_command("ipu-check", ipu.CHECK_SUMMARY))
-    report.add_report_command(commands)
+    ipu_check.add_check_flags(add_command("ipu-check", ipu_check.CHECK_SUMMARY))
+    add_report_command(commands)
     add_command("tasks", "List the registered Tasks and Mixtures.")
     demo = add_command("demo", "Teach t5-small to normalize dates, in a minute or two.")
     _add_flags(demo, "Model", [Flag("model_dir", "where to keep the run, by default nowhere"), _SEED])
@@ -216,3 +218,10 @@ def _add_flags(command: Any, selector: str, flags: Sequence[Flag]) -> None:
     for flag in flags:
         binding = f"{selector}.{flag.argument or flag.name}"
         command.add_argument(f"--{flag.name}", dest=binding, type=flag.type, help=flag.help, metavar=flag.name.upper())
+
+
+def add_report_command(commands: Any) -> None:
+    command = commands.add_parser("report", help=_SUMMARY, description=_SUMMARY, allow_abbrev=False)
+    command.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder")
+    command.add_argument("--model_dir", action="append", default=[], help="the same, as other commands take it")
+    command.add_argument("--output_file", help="by default report.html, in the run's folder or for several, here")

@@ -12,13 +12,13 @@ import gin
 
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.cli.arguments import TRAINING_COMMANDS
-from ipu_t5.configuration.files import gin_errors, parse_gin
-from ipu_t5.configuration.idle import refuse_idle_macros_and_scopes, refuse_placeholders
-from ipu_t5.configuration.record import parse_record
-from ipu_t5.errors import UserError
-from ipu_t5.evaluation.texts import Inputs
-from ipu_t5.processes import under_torchrun
-from ipu_t5.settings import local_path
+from ipu_t5.config.gin_files import gin_errors, parse_gin
+from ipu_t5.config.operative_config import parse_operative_config
+from ipu_t5.config.unused_bindings import check_macros_and_scopes_used, check_no_placeholders
+from ipu_t5.core.checks import local_path
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import under_torchrun
+from ipu_t5.inference.inputs import Inputs
 
 _TASK = "Model.{}.mixture_or_task_name"
 _NEEDS_NO_RUN = ("check", "plan", "compile")
@@ -61,12 +61,12 @@ def bind_saved_settings_underneath(arguments: argparse.Namespace) -> None:
         raise UserError("Say where the run is, with --model_dir or by binding Model.model_dir.")
     takes_task = command in ("check", "eval") or (command == "score" and bound("Model.score.inputs") is None)
     if takes_task or command in TRAINING_COMMANDS:
-        parse_record(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
+        parse_operative_config(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
     bind_users_settings(arguments)
-    refuse_idle_macros_and_scopes(arguments.gin_file, arguments.gin_param)
+    check_macros_and_scopes_used(arguments.gin_file, arguments.gin_param)
     if takes_task or command in ("train", "finetune"):
         _settle_task(arguments, local_path(model_dir))
-    refuse_placeholders(command)
+    check_no_placeholders(command)
     # Every run's record names its estimator, and an unchanged gin file must still spread out under torchrun.
     if under_torchrun() and repr(_unevaluated("Model.estimator")).endswith("TorchEstimator()"):
         gin.bind_parameter("Model.estimator", None)

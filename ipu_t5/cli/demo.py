@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from typing import Iterator
 
-from ipu_t5 import hub
+from ipu_t5.core import hub
 from ipu_t5.model import Model
 from ipu_t5.schedules import LinearDecay
 

@@ -9,9 +9,9 @@ _USUAL_ORDER = ("train", "validation", "test")
 
 def task_lines() -> list[str]:
     from ipu_t5 import tasks  # These load seqio.
-    from ipu_t5.data.backend import seqio
-    from ipu_t5.data.public import DATA_DIR_VARIABLE, data_dir
-    from ipu_t5.data.task_set import find_provider, registered_names
+    from ipu_t5.core.tensorflow import seqio
+    from ipu_t5.data.public_files import DATA_DIR_VARIABLE, data_dir
+    from ipu_t5.data.seqio.task_set import find_provider, registered_names
 
     tasks.register()
     rows = [("NAME", "AT HAND", "SPLITS")]
@@ -28,11 +28,11 @@ def task_lines() -> list[str]:
 def _describe(members: Sequence[Any]) -> tuple[str, str]:
     """Only built-in sources can say whether their data is there without reading it."""
     splits = sorted({split for task in members for split in task.splits}, key=_rank)
-    sources = [task.source for task in members if hasattr(task.source, "is_at_hand")]
-    states = [(split, source.is_at_hand(split)) for source in sources for split in source.splits]
-    missing = {split for split, is_at_hand in states if not is_at_hand}
+    sources = [task.source for task in members if hasattr(task.source, "is_available_offline")]
+    states = [(split, source.is_available_offline(split)) for source in sources for split in source.splits]
+    missing = {split for split, is_available_offline in states if not is_available_offline}
     if missing:
-        state = "partly" if any(is_at_hand for _, is_at_hand in states) else "no"
+        state = "partly" if any(is_available_offline for _, is_available_offline in states) else "no"
     else:
         state = "yes" if len(sources) == len(members) else "-"
     return state, ", ".join(f"[{split}]" if split in missing else split for split in splits)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ipu_t5.errors import UserError
+from ipu_t5.core.errors import UserError
 
 __all__ = ["install"]
 
@@ -39,10 +39,10 @@ class _Aliases:
         if name.partition(".")[0] != "t5":
             return None
         if name != "t5" and importlib.util.find_spec(f"{__name__}.{name}") is None:
-            from ipu_t5.compat.lacking import lacking
+            from ipu_t5.compat.missing_names import missing_name_error
 
             siblings = [file.stem for file in Path(path[0]).iterdir()]
-            raise ModuleNotFoundError(lacking(name, siblings), name=name)
+            raise ModuleNotFoundError(missing_name_error(name, siblings), name=name)
         return importlib.util.spec_from_loader(name, cls)  # type: ignore[arg-type]
 
     @staticmethod

@@ -14,8 +14,8 @@ from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.cli import exit_status
 from ipu_t5.compat import install
 from ipu_t5.compat.released import is_in_cloud
-from ipu_t5.errors import UserError
-from ipu_t5.processes import is_first_process
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import is_first_process
 
 PROGRAM = "ipu_t5_mesh_transformer"
 

@@ -9,12 +9,12 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor
 
-from ipu_t5.checkpoints import tokenizers, weights
-from ipu_t5.checkpoints.run import Checkpoint
+from ipu_t5.checkpoints import tokenizer_files, weights
+from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.sources import Weights, network_of
-from ipu_t5.network.adapters import merged
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import DEFAULT_LENGTH
+from ipu_t5.core.lengths import DEFAULT_LENGTH
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.t5 import T5
 
 
 class LiveModel:
@@ -53,5 +53,5 @@ def has_weights(ours: T5, tensors: Mapping[str, Tensor]) -> bool:
 def write(folder: Path, ours: T5, origin: Weights) -> None:
     """Writes it with the vocabulary of `origin`, if that has one."""
     weights.write_network(folder, ours, DEFAULT_LENGTH)
-    if isinstance(origin, Checkpoint) and (vocabulary := tokenizers.read_vocabulary(origin.folder)):
-        tokenizers.write_vocabulary(folder, vocabulary)
+    if isinstance(origin, Checkpoint) and (vocabulary := tokenizer_files.read_vocabulary(origin.folder)):
+        tokenizer_files.write_vocabulary(folder, vocabulary)

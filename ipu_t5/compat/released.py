@@ -7,9 +7,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from ipu_t5 import hub
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
+from ipu_t5.core import hub
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
 
 DEFAULT_VOCABULARY = "gs://t5-data/vocabs/cc_all.32000/sentencepiece.model"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from ipu_t5 import tasks as built_in
-from ipu_t5.data.backend import quiet_seqio
-from ipu_t5.data.task_set import TEXT_FEATURES, TaskSet, find_provider, reading_errors, registered_names
+from ipu_t5.core.tensorflow import quiet_seqio
+from ipu_t5.data.seqio.task_set import TEXT_FEATURES, TaskSet, find_provider, reading_errors, registered_names
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
 def open_tasks(mixture_or_task: Any, split: str) -> TaskSet:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from typing import Any, Mapping, Sequence
 
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data import prompts
-from ipu_t5.data.backend import seqio, tf
-from ipu_t5.errors import UserError
 
 Features = Mapping[str, Any]
 

@@ -1,4 +1,4 @@
-"""The T5 library's token preprocessors: `data/denoising.py`, under that library's signatures and gin names."""
+"""The T5 library's token preprocessors: `data/seqio/denoising.py`, under that library's signatures and gin names."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any, Callable, Mapping, Sequence
 
 import gin
 
-from ipu_t5.data import denoising
-from ipu_t5.data.backend import seqio, tf
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.data.seqio import denoising
 from ipu_t5.data.vocabularies import from_seqio
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
 
 Features = Mapping[str, Any]
 Lengths = Mapping[str, int]

@@ -9,8 +9,8 @@ from typing import Any, Callable, ClassVar, Iterable
 import torch
 from torch import Tensor
 
-from ipu_t5.errors import UserError
-from ipu_t5.optimizers import Optimizer
+from ipu_t5.core.errors import UserError
+from ipu_t5.optim.optimizers import Optimizer
 
 
 @dataclass(frozen=True)

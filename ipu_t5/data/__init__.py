@@ -1,5 +1,4 @@
-"""seqio and files.
+"""Examples: from users' tables, public data sets and seqio Tasks.
 
-seqio and TensorFlow cost seconds and most of a gigabyte, so only the modules that import `backend` load them.
-`text_files`, `pairs` and `packing` don't.
+seqio and TensorFlow cost seconds and most of a gigabyte, so only `seqio/` and `vocabularies.py` load them on import.
 """

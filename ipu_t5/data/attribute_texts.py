@@ -7,18 +7,18 @@ import os
 import re
 from typing import Any, Dict, List, Mapping, Optional, Protocol, Sequence, Tuple
 
+from ipu_t5.core.checks import check_int
+from ipu_t5.core.errors import UserError
 from ipu_t5.data.grouping import Attribute
-from ipu_t5.data.tables import Column, Options, Request, Source, Store, is_on_disk, settled
-from ipu_t5.data.tables.order import carve, checked_size
-from ipu_t5.errors import UserError
-from ipu_t5.settings import whole_number
+from ipu_t5.data.tables import Column, Options, Request, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables.splitting import checked_size, train_test_split
 
 Texts = Dict[Attribute, List[str]]
 Direction = Tuple[Attribute, Attribute]
 References = Dict[Direction, Sequence[Optional[str]]]  # A rewrite, or None, for each text of the first attribute.
 
 _FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
-_MOST_FILES_SOUGHT = 100
+_MAX_FILES_SOUGHT = 100
 _FEW_ATTRIBUTES = 5
 
 
@@ -67,11 +67,11 @@ def add_attribute_task(
         )
     columns = {"text": text, "attribute": attribute, "reference": reference}
     given = _UserSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
-    size, seed = checked_size(validation_size, given.names), whole_number("seed", seed, minimum=0)
+    size, seed = checked_size(validation_size, given.names), check_int("seed", seed, minimum=0)
     if size and "train" in (references or {}):
         raise UserError("validation_size can't hold out references. Give a 'validation' split with its own instead.")
 
-    from ipu_t5.data.attribute_task import register_attribute_task  # Loads seqio.
+    from ipu_t5.data.seqio.attribute_task import register_attribute_task  # Loads seqio.
 
     task = register_attribute_task(name, _Carved(given, size, seed) if size else given)
     if given.arguments:
@@ -97,7 +97,7 @@ class _Carved:
 
     def _part(self, name: Attribute, texts: Sequence[str], split: str) -> list[str]:
         try:
-            kept, held_out = carve([(text,) for text in dict.fromkeys(texts)], self._size, self._seed)
+            kept, held_out = train_test_split([(text,) for text in dict.fromkeys(texts)], self._size, self._seed)
         except UserError as error:
             raise UserError(f"For the attribute {name!r}, {error}") from None
         if split == "validation":
@@ -123,7 +123,7 @@ class _UserSplits:
                 "With a source for each attribute, leave it out."
             )
         self._sources = {
-            str(split): settled(source) if str(split) in self._tables else _settled_by_attribute(source)
+            str(split): resolve_source(source) if str(split) in self._tables else _settled_by_attribute(source)
             for split, source in splits.items()
         }
         self.names = list(self._sources)
@@ -132,7 +132,7 @@ class _UserSplits:
         ):
             raise UserError(f"references must be {{split: {{(from, to): source}}}}, with splits from {self.names}.")
         self._references = {split: _settled_each(own) for split, own in references.items()}
-        self._stores: dict[Any, Store] = {}
+        self._stores: dict[Any, RowCache] = {}
         if "train" in self._sources.keys() - self._tables:
             _check_several(list(self._sources["train"]), self._subject("train"))
         given = {"splits": self._sources, **({"references": self._references} if references else {})}
@@ -217,7 +217,7 @@ class _UserSplits:
     ) -> Sequence[Any]:
         if key not in self._stores:
             request = Request(columns, self._options, keep_blanks)
-            self._stores[key] = Store(source, request, subject[0].upper() + subject[1:])
+            self._stores[key] = RowCache(source, request, subject[0].upper() + subject[1:])
         return self._stores[key].rows()
 
     def _subject(self, split: str) -> str:
@@ -242,7 +242,7 @@ def _settled_by_attribute(source: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _settled_each(sources: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: settled(source, lists_name_files=_are_files(source)) for key, source in sources.items()}
+    return {key: resolve_source(source, lists_name_files=_are_files(source)) for key, source in sources.items()}
 
 
 def _are_files(source: Any) -> bool:
@@ -250,7 +250,7 @@ def _are_files(source: Any) -> bool:
     if not isinstance(source, (list, tuple)) or not source or not all(isinstance(item, str) for item in source):
         return False
     # Unlike pathlib, os.path doesn't fail on a text that is too long for a name.
-    return all(map(_FILE_NAME.search, source)) or any(map(os.path.isfile, source[:_MOST_FILES_SOUGHT]))
+    return all(map(_FILE_NAME.search, source)) or any(map(os.path.isfile, source[:_MAX_FILES_SOUGHT]))
 
 
 def _check_several(names: Sequence[Attribute], subject: str) -> None:

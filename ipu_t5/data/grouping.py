@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Union
 
-from ipu_t5.errors import UserError, did_you_mean
-from ipu_t5.settings import real_number
+from ipu_t5.core.checks import check_float
+from ipu_t5.core.errors import UserError, did_you_mean
 
 Attribute = Union[str, int]
 Grouping = Union[bool, str, Mapping[Any, float]]
@@ -13,7 +13,7 @@ Grouping = Union[bool, str, Mapping[Any, float]]
 
 def checked_grouping(grouping: Grouping) -> Grouping:
     if isinstance(grouping, Mapping) and grouping:
-        if not sum(real_number(f"The weight of the attribute {name!r}", grouping[name]) for name in grouping):
+        if not sum(check_float(f"The weight of the attribute {name!r}", grouping[name]) for name in grouping):
             raise UserError("Every weight in group_by_attribute is 0. Make one positive.")
     elif not isinstance(grouping, bool) and grouping not in ("equal", "proportional"):
         raise UserError(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ipu_t5.batch import Example
-from ipu_t5.settings import Lengths
+from ipu_t5.core.batch import Example
+from ipu_t5.core.lengths import Lengths
 
 
 def pack_rows(examples: Iterator[Example], num_rows: int, lengths: Lengths) -> tuple[list[list[Example]], Example]:

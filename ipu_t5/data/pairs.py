@@ -6,13 +6,13 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from ipu_t5.data.shortening import shortened
-from ipu_t5.data.tables import Column, Options, Request, Row, Source, Store, is_on_disk, settled
-from ipu_t5.data.tables.order import carve, checked_size
-from ipu_t5.data.tables.store import RowsOnDisk, take
+from ipu_t5.core.checks import check_int
+from ipu_t5.data.tables import Column, Options, Request, Row, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables.row_cache import RowsOnDisk, take
+from ipu_t5.data.tables.splitting import checked_size, train_test_split
 from ipu_t5.data.tables.templates import Template
-from ipu_t5.settings import whole_number
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.data.truncation import shortened
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
 class UserSplits:
@@ -25,18 +25,18 @@ class UserSplits:
         validation_size: float | None = None,
         seed: int = 0,
     ):
-        self._sources = {str(split): settled(source) for split, source in sources.items()}
+        self._sources = {str(split): resolve_source(source) for split, source in sources.items()}
         self.inputs = columns["inputs"]
         self._template = None if self.inputs is None else Template(self.inputs, "inputs")
-        self._stores: dict[tuple[str, bool], Store] = {}  # By split, and by whether it has only the inputs' cells.
+        self._stores: dict[tuple[str, bool], RowCache] = {}  # By split, and by whether it has only the inputs' cells.
         for split, source in self._sources.items():
             name = f"The {split!r} split of {task_name!r}"
-            self._stores[split, False] = Store(source, Request(columns, options), name)
+            self._stores[split, False] = RowCache(source, Request(columns, options), name)
             if self._template:
                 cells = {**columns, "inputs": self._template.cells_only()}
-                self._stores[split, True] = Store(source, Request(cells, options, quiet=True), name)
+                self._stores[split, True] = RowCache(source, Request(cells, options, quiet=True), name)
         self._size = checked_size(validation_size, self._sources)
-        self._seed = whole_number("seed", seed, minimum=0)
+        self._seed = check_int("seed", seed, minimum=0)
         self.names = [*self._sources, *(["validation"] if self._size else [])]
         carving = {"validation_size": self._size, "seed": self._seed} if self._size else {}
         self._arguments = {**columns, **carving, **options.given()}
@@ -77,6 +77,6 @@ class UserSplits:
             return self._stores[split, cells_only].rows()
         rows = self._stores["train", cells_only].rows()
         if cells_only not in self._carved or self._carved[cells_only][0] is not rows:
-            self._carved[cells_only] = rows, carve(rows, self._size, self._seed)
+            self._carved[cells_only] = rows, train_test_split(rows, self._size, self._seed)
         kept, held_out = self._carved[cells_only][1]
         return kept if split == "train" else held_out

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
-from ipu_t5.errors import NotFoundError, UserError
+from ipu_t5.core.errors import NotFoundError, UserError
 
 _LONGEST, _SHORTEST = 8192, 256  # A passage's size in bytes, before it runs on to the end of a paragraph.
 _FEWEST = 200  # A small corpus gets shorter passages, so that a few percent of them can be held out.

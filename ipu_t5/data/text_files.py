@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any, Iterable
 
-from ipu_t5.errors import NotFoundError, UserError, did_you_mean
-from ipu_t5.settings import PathLike, local_path
+from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 
 # Not `str.splitlines`: it also breaks at form feeds and Unicode separators, which would shift every later row.
 _LINE_END = re.compile(r"\r\n|\r|\n")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ipu_t5 import hub
-from ipu_t5.data.backend import seqio
-from ipu_t5.errors import UserError
-from ipu_t5.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
+from ipu_t5.core import hub
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.tensorflow import seqio
+from ipu_t5.tokenizers.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
 
 
 class _InMemoryPieces(seqio.SentencePieceVocabulary):

@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 import torch
 
-from ipu_t5.batch import PAD_ID
+from ipu_t5.core.batch import PAD_ID
 from ipu_t5.decoding.beam import beam_search
 from ipu_t5.decoding.interface import Decoder, Decoding, Hypothesis, Prompt
 from ipu_t5.decoding.sampling import sample

@@ -8,9 +8,9 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ipu_t5.batch import EOS_ID
+from ipu_t5.core.batch import EOS_ID
 from ipu_t5.decoding.interface import Decoder, Decoding, Hypothesis, Prompt, best_first
-from ipu_t5.decoding.likeliest import likeliest
+from ipu_t5.decoding.sampling import topk_log_probs
 
 
 def length_penalty(length: float, options: Decoding) -> float:
@@ -63,7 +63,7 @@ def beam_search(
 
 def _best_extensions(logits: Tensor, totals: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The likeliest one-token extensions of each input's beams: totals, parent beams and tokens, [live, count] each."""
-    of_token, tokens = (tensor.cpu() for tensor in likeliest(logits, count))  # [live, beams, count] each
+    of_token, tokens = (tensor.cpu() for tensor in topk_log_probs(logits, count))  # [live, beams, count] each
     extended = (of_token + totals[..., None]).flatten(1)
     best, flat_index = extended.topk(min(count, extended.shape[1]))
     return best, flat_index // tokens.shape[-1], tokens.flatten(1).gather(1, flat_index)

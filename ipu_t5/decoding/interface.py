@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol, Sequence
 import numpy as np
 from torch import Tensor
 
-from ipu_t5.errors import UserError
-from ipu_t5.settings import DEFAULT_LENGTH, real_number, whole_number
+from ipu_t5.core.checks import check_float, check_int
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import DEFAULT_LENGTH
 
 
 class Decoder(Protocol):
@@ -47,12 +48,12 @@ class Decoding:
 
     def __post_init__(self) -> None:
         for name in ("beam_size", "max_length", "n_best"):
-            whole_number(name, getattr(self, name))
-        real_number("temperature", self.temperature)
-        real_number("alpha", self.alpha)
+            check_int(name, getattr(self, name))
+        check_float("temperature", self.temperature)
+        check_float("alpha", self.alpha)
         if self.keep_top_k != -1:
-            whole_number("keep_top_k, unless it is -1 for no limit,", self.keep_top_k)
-        if not 0 < real_number("top_p", self.top_p) <= 1:
+            check_int("keep_top_k, unless it is -1 for no limit,", self.keep_top_k)
+        if not 0 < check_float("top_p", self.top_p) <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
         truncates = self.keep_top_k != -1 or self.top_p < 1
         if self.beam_size > 1 and (self.temperature or truncates):

@@ -7,12 +7,36 @@ from typing import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from ipu_t5.batch import EOS_ID
+from ipu_t5.core.batch import EOS_ID
 from ipu_t5.decoding.interface import Decoder, Decoding, Hypothesis, Prompt, best_first
-from ipu_t5.decoding.likeliest import likeliest
 
-_MOST_LOGITS = {False: 2**20, True: 2**24}  # In one draw, on a CPU and on a GPU. Each takes about 50 bytes there.
+_BLOCK = 128
+
+_MAX_LOGITS = {False: 2**20, True: 2**24}  # In one draw, on a CPU and on a GPU. Each takes about 50 bytes there.
+
+
+def topk_log_probs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """[..., vocab_size], which is overwritten -> log-probabilities and tokens, [..., count] each, best first."""
+    logits, vocab_size = logits.contiguous(), logits.shape[-1]
+    scores = torch.log_softmax(logits, -1, out=logits)
+    if vocab_size <= 2 * count * _BLOCK:
+        return _top(scores, min(count, vocab_size))
+    # On a CPU, a maximum is ten times faster than its index. The best tokens lie in the blocks with the best maxima.
+    if vocab_size % _BLOCK:
+        scores = F.pad(scores, (0, -vocab_size % _BLOCK), value=-torch.inf)
+    blocks = scores.unflatten(-1, (-1, _BLOCK))
+    chosen = _top(blocks.amax(-1), count)[1]  # [..., count]
+    firsts = torch.arange(0, blocks[..., 0].numel(), blocks.shape[-2], device=chosen.device).view(*chosen.shape[:-1], 1)
+    best, within = _top(blocks.view(-1, _BLOCK)[firsts + chosen].flatten(-2), count)
+    return best, (chosen.gather(-1, within // _BLOCK) * _BLOCK + within % _BLOCK).clamp_(max=vocab_size - 1)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    # `max` takes the first of equals, as Transformers' greedy search does. `topk` takes any.
+    values, indices = scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)
+    return values, indices
 
 
 def sample(decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
@@ -31,7 +55,7 @@ def sample(decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options:
             uniform = np.array([generators[index].random(options.n_best) for index in live.tolist()])
             of_token, chosen = _draw_in_parts(logits, torch.as_tensor(uniform, device=logits.device), options)
         else:
-            of_token, chosen = (tensor[..., 0] for tensor in likeliest(logits, 1))
+            of_token, chosen = (tensor[..., 0] for tensor in topk_log_probs(logits, 1))
         tokens = chosen.cpu()
         outputs[live, :, position] = tokens
         lengths[live] += is_open
@@ -53,7 +77,7 @@ def sample(decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options:
 
 def _draw_in_parts(logits: Tensor, uniform: Tensor, options: Decoding) -> tuple[Tensor, Tensor]:
     """Returns log-probabilities and tokens, [inputs, samples] each."""
-    rows = max(1, _MOST_LOGITS[logits.is_cuda] // logits[0].numel())
+    rows = max(1, _MAX_LOGITS[logits.is_cuda] // logits[0].numel())
     of_token, chosen = logits.new_empty(uniform.shape), torch.empty_like(uniform, dtype=torch.int64)
     for start in range(0, len(logits), rows):
         part = slice(start, start + rows)

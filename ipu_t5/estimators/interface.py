@@ -7,16 +7,16 @@ from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Prot
 
 from torch import Tensor, nn
 
-from ipu_t5.batch import Example
+from ipu_t5.core.batch import Example
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding import Decoding, Hypothesis, Prompt
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.network.features import Features
-from ipu_t5.network.outline import Outline
-from ipu_t5.network.t5 import T5
-from ipu_t5.optimizers import Adafactor, Optimizer
-from ipu_t5.processes import Team
-from ipu_t5.settings import Lengths
+from ipu_t5.models.costs import ModelProfile
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import Features
+from ipu_t5.optim.optimizers import Adafactor, Optimizer
 
 OnProgress = Callable[[int], Any]  # Called with the number of items just finished.
 
@@ -53,14 +53,14 @@ class Workload(Protocol):
     def row_bytes(self) -> int:
         """An estimate of the activations of one fixed row."""
 
-    def outline(self) -> Outline:
+    def profile(self) -> ModelProfile:
         """What each stretch between the cut points costs, for planning a pipeline."""
 
     def flat_parts(self, batch: Any, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         """The batch without padding, in parts of `max_rows`, or if that is None, of about `max_bytes` at most."""
 
 
-class Update(NamedTuple):
+class StepResult(NamedTuple):
     loss: float  # The mean over the step's loss tokens.
     learning_rate: float  # The rate that was really used.
 
@@ -88,7 +88,7 @@ class Trainer(Protocol):
 
     steps_per_call: int
 
-    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
+    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         """Makes one step for each batch. There are at most `steps_per_call`, and fewer at the end of a run.
 
         A `NotFiniteError` promises that the weights and the optimizer's state are as they were before the call.
@@ -125,9 +125,9 @@ class Estimator(abc.ABC):
         """Whether to give it networks with `deferred` parameters, since it may need only a part of each."""
         return False
 
-    def team(self) -> Team:
+    def process_group(self) -> ProcessGroup:
         """The processes that run this script together. The first call waits for them all."""
-        return Team()
+        return ProcessGroup()
 
     def for_the_record(self) -> Estimator:
         """The settings that a run keeps, and resumes with."""

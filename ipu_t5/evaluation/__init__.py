@@ -1,1 +1,1 @@
-"""The jobs that use a model: predicting, scoring and evaluating."""
+"""Evaluating a model on Tasks."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from ipu_t5.core.checks import check_choice
 from ipu_t5.metrics.groups import Metric, deduplicate_metric, mean_group_metric, multirc_f1_over_all_answers
 from ipu_t5.metrics.labels import (
     accuracy,
@@ -20,7 +21,6 @@ from ipu_t5.metrics.labels import (
     spearman_corrcoef,
 )
 from ipu_t5.metrics.text import bleu, chrf, rouge, squad, token_loss, trivia_qa
-from ipu_t5.settings import one_of
 
 __all__ = [
     "Metric",
@@ -58,7 +58,9 @@ _BY_NAME: dict[str, Metric] = {
 
 def as_metrics(metrics: Sequence[str | Metric] | str | Metric) -> list[Metric]:
     listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
-    return [metric if callable(metric) else _BY_NAME[one_of("A metric", metric, list(_BY_NAME))] for metric in listed]
+    return [
+        metric if callable(metric) else _BY_NAME[check_choice("A metric", metric, list(_BY_NAME))] for metric in listed
+    ]
 
 
 def metric_name(metric: Metric) -> str | None:

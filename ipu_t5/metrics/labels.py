@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Sequence
 
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
 
 
 def accuracy(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:

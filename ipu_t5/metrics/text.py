@@ -13,9 +13,9 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 import regex
 
+from ipu_t5.core.checks import check_choice
 from ipu_t5.metrics import tokenization
 from ipu_t5.metrics.tokenization import ASCII, UNICODE, tokenizer_name
-from ipu_t5.settings import one_of
 
 ROUGE_KEYS = ("rouge1", "rouge2", "rougeLsum")
 
@@ -126,7 +126,7 @@ class _UnicodeTokenizer:
 def _word_tokenizers(references: Sequence[str], given: str | None) -> list[str]:
     if given is None:
         return tokenization.word_tokenizers(references)
-    return [one_of("tokenizer", given, [ASCII, UNICODE])] * len(references)
+    return [check_choice("tokenizer", given, [ASCII, UNICODE])] * len(references)
 
 
 def _reference_sets(targets: Sequence[Any]) -> list[list[str]]:

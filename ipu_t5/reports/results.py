@@ -6,8 +6,8 @@ import html
 import numbers
 from typing import Any, Dict, List, Mapping
 
-_MOST_COLUMNS = 12  # A wider table is turned on its side.
-_MOST_ROWS = 30
+_MAX_COLUMNS = 12  # A wider table is turned on its side.
+_MAX_ROWS = 30
 _ROWS_AT_EACH_END = 5
 
 
@@ -22,11 +22,11 @@ class Results(List[Dict[str, Any]]):
         if not self or not all(isinstance(row, Mapping) for row in self):
             return None
         columns = list(dict.fromkeys(name for row in self for name in row))
-        is_long = len(self) > _MOST_ROWS
+        is_long = len(self) > _MAX_ROWS
         gap = dict.fromkeys(columns, "…")
         rows = [*self[:_ROWS_AT_EACH_END], gap, *self[-_ROWS_AT_EACH_END:]] if is_long else self
         cells = [columns, *([row.get(name, "") for name in columns] for row in rows)]
-        if len(columns) > max(_MOST_COLUMNS, len(rows)):
+        if len(columns) > max(_MAX_COLUMNS, len(rows)):
             cells = list(map(list, zip(*cells)))
         head, body = _row("th", cells[0]), "".join(_row("td", values) for values in cells[1:])
         count = f"<p>{len(self):,} rows</p>" if is_long else ""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, Sequence
 from torch import Tensor
 
 from ipu_t5.estimators.interface import StepBatch, Workload
-from ipu_t5.network.features import Features
+from ipu_t5.nn.features import Features
 
 
 class Scored(NamedTuple):

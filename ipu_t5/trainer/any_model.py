@@ -9,16 +9,16 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.errors import UserError
-from ipu_t5.network.features import Features
-from ipu_t5.network.outline import Outline
+from ipu_t5.core.errors import UserError
+from ipu_t5.models.costs import ModelProfile
+from ipu_t5.nn.features import Features
 from ipu_t5.trainer.adapter import Scored
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.data import count_rows, take_rows
 from ipu_t5.trainer.devices import Device, Host, IPUs, cast
 from ipu_t5.trainer.generation import generate_with_transformers
 from ipu_t5.trainer.losses import Formula, count_labels, formula_for
-from ipu_t5.trainer.outline import measure_outline
+from ipu_t5.trainer.outline import measure_profile
 from ipu_t5.trainer.registry import registration_of
 from ipu_t5.trainer.tracing import TraceableCalls, freeze_in_copy, same_weights, traceable_copy
 
@@ -106,7 +106,7 @@ class AnyModel:
         formula = self._formula_for(batch) if has_labels else None
         predictions: Any
         if isinstance(self._device, IPUs):
-            logits = self._device.forward(self._logits, self._inputs(batch), lambda: self.outline(batch)).float()
+            logits = self._device.forward(self._logits, self._inputs(batch), lambda: self.profile(batch)).float()
             loss, predictions = None, logits
         else:
             outputs = self._device.forward(self._model, cast(batch, torch.float32))
@@ -124,11 +124,11 @@ class AnyModel:
         assert isinstance(self._device, IPUs)
         if generation:
             self._host_for_generation()
-        self._device.compile_forward(self._logits, self._inputs(batch), lambda: self.outline(batch))
+        self._device.compile_forward(self._logits, self._inputs(batch), lambda: self.profile(batch))
 
-    def outline(self, batch: Features) -> Outline:
+    def profile(self, batch: Features) -> ModelProfile:
         probe = Logits(same_weights(self._traceable), traced=False)
-        return measure_outline(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
+        return measure_profile(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
 
     @functools.cached_property
     def _traceable(self) -> nn.Module:
@@ -213,11 +213,11 @@ class AnyWorkload:
         return self._adapter.features(batch.features)
 
     def row_bytes(self) -> int:
-        outline = self.outline()
-        return sum(part.activations.bytes(4) for part in (outline.embedding, *outline.layers, outline.head))
+        profile = self.profile()
+        return sum(part.activations.bytes(4) for part in (profile.embedding, *profile.layers, profile.head))
 
-    def outline(self) -> Outline:
-        return self._adapter.outline(self._example)
+    def profile(self) -> ModelProfile:
+        return self._adapter.profile(self._example)
 
     def flat_parts(self, batch: Collated, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         size = max_rows or batch.num_examples

@@ -15,9 +15,9 @@ import torch
 import transformers
 from transformers.trainer_utils import IntervalStrategy, SchedulerType
 
-from ipu_t5.errors import UserError
-from ipu_t5.settings import local_path, one_of, real_number, whole_number
-from ipu_t5.trainer.fields import Generating, Honoured, Ignored, Refused
+from ipu_t5.core.checks import check_choice, check_float, check_int, local_path
+from ipu_t5.core.errors import UserError
+from ipu_t5.trainer.fields import GenerationArguments, IgnoredArguments, SupportedArguments, UnsupportedArguments
 
 _INTERVALS = ("no", "steps", "epoch")
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd")
@@ -26,7 +26,7 @@ _LOG_LEVELS = {**transformers.logging.get_log_levels_dict(), "passive": None}
 
 
 @dataclasses.dataclass
-class IPUTrainingArguments(Refused, Ignored, Honoured):
+class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArguments):
     """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`."""
 
     # Scripts and integrations ask for these. There is always one process.
@@ -35,7 +35,7 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
     parallel_mode = transformers.training_args.ParallelMode.NOT_PARALLEL
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(Refused):
+        for field in dataclasses.fields(UnsupportedArguments):
             if (value := getattr(self, field.name)) and value != field.default:
                 raise UserError(f"IPUTrainer doesn't support {field.name}={value!r}. {field.metadata['help']}")
         self.output_dir = str(local_path(self.output_dir or "trainer_output"))
@@ -47,12 +47,14 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
         if self.fp16 + self.bf16 + self.fp32 > 1:
             raise UserError("fp16, bf16 and fp32 exclude each other. Give one at most.")
         if self.ipu_target is not None:
-            one_of("ipu_target", self.ipu_target, ("hardware", "ipu_model", "rehearsal"))
+            check_choice("ipu_target", self.ipu_target, ("hardware", "ipu_model", "rehearsal"))
         if self.group_by_length:
             self.train_sampling_strategy = "group_by_length"
-        one_of("train_sampling_strategy", self.train_sampling_strategy, ("random", "sequential", "group_by_length"))
+        check_choice(
+            "train_sampling_strategy", self.train_sampling_strategy, ("random", "sequential", "group_by_length")
+        )
         for name in self.include_for_metrics or ():
-            self.include_inputs_for_metrics = bool(one_of("include_for_metrics", name, ("inputs",)))
+            self.include_inputs_for_metrics = bool(check_choice("include_for_metrics", name, ("inputs",)))
 
     @property
     def train_batch_size(self) -> int:
@@ -95,28 +97,30 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
 
     def _check_numbers(self) -> None:
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-            whole_number(name, getattr(self, name))
+            check_int(name, getattr(self, name))
         for name in ("gradient_accumulation_steps", "n_ipu"):
             if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name))
+                check_int(name, getattr(self, name))
         for name in ("learning_rate", "weight_decay", "warmup_steps", "num_train_epochs"):
-            real_number(name, getattr(self, name))
+            check_float(name, getattr(self, name))
         for name in ("seed", "dataloader_num_workers"):
-            whole_number(name, getattr(self, name), minimum=0)
-        whole_number("max_steps", self.max_steps, minimum=-1)
-        whole_number("save_total_limit", self.save_total_limit or 0, minimum=0)
-        real_number("label_smoothing_factor", self.label_smoothing_factor, below=1)
-        if real_number("warmup_ratio", self.warmup_ratio) > 1:
+            check_int(name, getattr(self, name), minimum=0)
+        check_int("max_steps", self.max_steps, minimum=-1)
+        check_int("save_total_limit", self.save_total_limit or 0, minimum=0)
+        check_float("label_smoothing_factor", self.label_smoothing_factor, below=1)
+        if check_float("warmup_ratio", self.warmup_ratio) > 1:
             raise UserError(
                 f"warmup_ratio is a share of all steps, so {self.warmup_ratio} is too much. Use warmup_steps."
             )
 
     def _settle_optimizer(self) -> None:
-        self.optim = one_of("optim", "adafactor" if self.adafactor else _plain(self.optim), _OPTIMIZERS)
+        self.optim = check_choice("optim", "adafactor" if self.adafactor else _plain(self.optim), _OPTIMIZERS)
         if self.lamb and not self.optim.startswith("adamw"):
             raise UserError(f"lamb and optim={self.optim!r} exclude each other. Give one.")
         schedules = [kind.value for kind in SchedulerType if kind.value not in _NEED_METRICS]
-        self.lr_scheduler_type = SchedulerType(one_of("lr_scheduler_type", _plain(self.lr_scheduler_type), schedules))
+        self.lr_scheduler_type = SchedulerType(
+            check_choice("lr_scheduler_type", _plain(self.lr_scheduler_type), schedules)
+        )
         if isinstance(self.lr_scheduler_kwargs, str):
             try:
                 self.lr_scheduler_kwargs = json.loads(self.lr_scheduler_kwargs)
@@ -127,16 +131,18 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
         new, old = _plain(self.eval_strategy), _plain(self.evaluation_strategy)
         if new and old and new != old:
             raise UserError(f"eval_strategy={new!r} contradicts its older spelling, evaluation_strategy={old!r}.")
-        self.eval_strategy = IntervalStrategy(one_of("eval_strategy", new or old or "no", _INTERVALS))
+        self.eval_strategy = IntervalStrategy(check_choice("eval_strategy", new or old or "no", _INTERVALS))
         self.evaluation_strategy = self.eval_strategy
-        self.logging_strategy = IntervalStrategy(one_of("logging_strategy", _plain(self.logging_strategy), _INTERVALS))
-        self.save_strategy = one_of("save_strategy", _plain(self.save_strategy), (*_INTERVALS, "best"))
+        self.logging_strategy = IntervalStrategy(
+            check_choice("logging_strategy", _plain(self.logging_strategy), _INTERVALS)
+        )
+        self.save_strategy = check_choice("save_strategy", _plain(self.save_strategy), (*_INTERVALS, "best"))
         self.do_eval = self.do_eval or self.eval_strategy != "no"
         if self.eval_strategy == "steps":
             self.eval_steps = self.eval_steps or self.logging_steps
         for kind in ("logging", "eval", "save"):
             if getattr(self, f"{kind}_strategy") == "steps":
-                steps = real_number(f"{kind}_steps", getattr(self, f"{kind}_steps"))
+                steps = check_float(f"{kind}_steps", getattr(self, f"{kind}_steps"))
                 if (steps == 0 and kind != "save") or (steps > 1 and steps % 1):
                     raise UserError(f"{kind}_steps must be a whole number or a share of all steps, not {steps:g}.")
                 setattr(self, f"{kind}_steps", int(steps) if steps >= 1 else steps)
@@ -153,7 +159,7 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
     def _settle_reporting(self) -> None:
-        one_of("log_level", self.log_level, list(_LOG_LEVELS))
+        check_choice("log_level", self.log_level, list(_LOG_LEVELS))
         if self.disable_tqdm is None:
             self.disable_tqdm = self.get_process_log_level() > logging.WARNING
         names = [self.report_to] if isinstance(self.report_to, str) else list(self.report_to or ())
@@ -165,7 +171,7 @@ class IPUTrainingArguments(Refused, Ignored, Honoured):
 
 
 @dataclasses.dataclass
-class IPUSeq2SeqTrainingArguments(Generating, IPUTrainingArguments):
+class IPUSeq2SeqTrainingArguments(GenerationArguments, IPUTrainingArguments):
     """Adds the arguments for generation."""
 
 

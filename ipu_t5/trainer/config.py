@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ipu_t5.errors import NotFoundError, UserError, did_you_mean, first_line
+from ipu_t5.core.checks import PathLike
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean, first_line
 from ipu_t5.estimators.ipu import config, config_file
-from ipu_t5.settings import PathLike
 
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "force_download", "local_files_only")
 _FIELDS = {field.name: field for field in dataclasses.fields(config.IPUConfig)}

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers.trainer_pt_utils import get_length_grouped_indices
 from transformers.trainer_utils import has_length
 
-from ipu_t5.errors import UserError, first_line
-from ipu_t5.network.features import Features
-from ipu_t5.seeds import derive_seed
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.nn.features import Features
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 
 _PROBED_EXAMPLES = 8

@@ -9,23 +9,24 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 import torch
 from torch import Tensor, nn
 
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.logging import log
 from ipu_t5.decoding import Decoding
-from ipu_t5.errors import UserError
-from ipu_t5.estimators import IPUEstimator, TorchEstimator
 from ipu_t5.estimators.interface import StepBatch, Workload
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.config import Mode
+from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.ipu.planner import Planner
+from ipu_t5.estimators.ipu.poptorch_backend import ipu_is_present
 from ipu_t5.estimators.ipu.predictor import Compiled
-from ipu_t5.estimators.ipu.sdk import ipu_is_present
 from ipu_t5.estimators.ipu.trainer import free_ipus
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.messages import log
-from ipu_t5.network.features import Features
-from ipu_t5.network.outline import Outline
-from ipu_t5.network.t5 import T5
-from ipu_t5.optimizers import Optimizer
-from ipu_t5.settings import Lengths
+from ipu_t5.models.costs import ModelProfile
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import Features
+from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.config import IPUConfig
 
@@ -42,9 +43,9 @@ class Host(TorchEstimator):
 
 
 class IPUs(IPUEstimator):
-    def forward(self, module: nn.Module, features: Features, outline: Callable[[], Outline]) -> Tensor:
+    def forward(self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]) -> Tensor:
         """Runs `module`, whose output has a row for each of its input's. Call it within `holding`."""
-        compiled, rows = self.compile_forward(module, features, outline), len(next(iter(features.values())))
+        compiled, rows = self.compile_forward(module, features, profile), len(next(iter(features.values())))
         if self._held != [compiled]:
             self._release()
             compiled.graph.module.load_state_dict(module.state_dict())
@@ -67,12 +68,12 @@ class IPUs(IPUEstimator):
         finally:
             self._release()
 
-    def compile_forward(self, module: nn.Module, features: Features, outline: Callable[[], Outline]) -> Compiled:
+    def compile_forward(self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]) -> Compiled:
         key = (module, *((name, x.shape[1:], x.dtype) for name, x in features.items()))
         if key not in self._forwards:
             self._release()
             backend = self._backend()
-            plan = self._announced(self._planner(outline()).inference(1, self.inference_batch_size))
+            plan = self._announced(self._planner(profile()).inference(1, self.inference_batch_size))
             graph = _ByPosition(graphs.device_copy(module, self._dtype), list(features)).eval().requires_grad_(False)
             graphs.annotate(graph, graph.module, plan, backend)
             program = backend.inference_program(graph, plan)
@@ -95,9 +96,9 @@ class IPUs(IPUEstimator):
     def is_hardware(self) -> bool:
         return getattr(self._backend(), "target", None) == "hardware"
 
-    def _planner(self, outline: Outline) -> Planner:
-        planner = super()._planner(outline)
-        return planner if outline.layers[0].group != "layers" else _ClassifierPlanner(**vars(planner))
+    def _planner(self, profile: ModelProfile) -> Planner:
+        planner = super()._planner(profile)
+        return planner if profile.layers[0].group != "layers" else _ClassifierPlanner(**vars(planner))
 
     @property
     def _forwards(self) -> dict[Any, Compiled]:
@@ -115,7 +116,7 @@ class IPUs(IPUEstimator):
 class _ClassifierPlanner(Planner):
     def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
         """As in optimum-graphcore, a head with weights of its own follows the last layer. It is never serialized."""
-        return [0 if self.outline.tied else width - 1], 1
+        return [0 if self.profile.tied else width - 1], 1
 
 
 class _ByPosition(nn.Module):

@@ -9,8 +9,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from ipu_t5.errors import UserError
-from ipu_t5.network.features import Features
+from ipu_t5.core.errors import UserError
+from ipu_t5.nn.features import Features
 from ipu_t5.trainer.adapter import Adapter
 from ipu_t5.trainer.data import Batches, count_rows
 from ipu_t5.trainer.devices import Device, IPUs

@@ -12,7 +12,7 @@ def described(default: Any, text: str) -> Any:
 
 
 @dataclass
-class Honoured:
+class SupportedArguments:
     output_dir: str = described("trainer_output", "Where checkpoints, metrics and the model are written.")
     overwrite_output_dir: bool = False
     do_train: bool = False
@@ -95,7 +95,7 @@ class Honoured:
 
 
 @dataclass
-class Ignored:
+class IgnoredArguments:
     """These change no result, or only matter along with one that is refused."""
 
     pad_on_batch_axis: bool = described(False, "Ignored: a short batch is always padded, and the padding dropped.")
@@ -120,7 +120,7 @@ class Ignored:
 
 
 @dataclass
-class Refused:
+class UnsupportedArguments:
     """Each must keep its default. Its help is the remedy."""
 
     push_to_hub: bool = described(False, "Upload output_dir afterwards, with huggingface_hub.upload_folder.")
@@ -141,7 +141,7 @@ class Refused:
 
 
 @dataclass
-class Generating:
+class GenerationArguments:
     predict_with_generate: bool = described(False, "Give compute_metrics generated tokens instead of logits.")
     generation_max_length: Optional[int] = described(None, "The start token counts. By default, the model's own.")
     generation_num_beams: Optional[int] = None

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ipu_t5.batch import EOS_ID, PAD_ID
+from ipu_t5.core.batch import EOS_ID, PAD_ID
+from ipu_t5.core.checks import check_int
+from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.decoding import Decoding
-from ipu_t5.errors import UserError, did_you_mean
-from ipu_t5.network.features import Features
-from ipu_t5.settings import whole_number
+from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import Host, cast
 
 _DEFAULT_LENGTH = 20
@@ -83,4 +83,4 @@ def generate_with_transformers(model: Any, host: Host, batches: Sequence[Feature
 
 def _new_tokens(config: Any) -> int:
     """`max_length` counts the start token."""
-    return config.max_new_tokens or whole_number("max_length", config.max_length or _DEFAULT_LENGTH, minimum=2) - 1
+    return config.max_new_tokens or check_int("max_length", config.max_length or _DEFAULT_LENGTH, minimum=2) - 1

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ipu_t5.checkpoints.json_files import read_json, write_json
+from ipu_t5.core.json_files import read_json, write_json
 
 _CONFIG_FILES = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "ipu_config.json")
 _PATH_KEYS = ("name_or_path", "_file", "_dir")  # By their endings, since a label or a token may look like a path.

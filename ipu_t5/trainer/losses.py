@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from ipu_t5.losses import token_losses
+from ipu_t5.models.losses import token_losses
 
 IGNORED = -100  # A label that adds nothing to the loss.
 

@@ -15,8 +15,8 @@ import torch
 import transformers
 from torch import nn
 
-from ipu_t5 import optimizers
-from ipu_t5.errors import UserError
+from ipu_t5.core.errors import UserError
+from ipu_t5.optim import optimizers
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 
 _MUST_BE_OFF = ("amsgrad", "maximize", "nesterov", "dampening", "relative_step", "warmup_init")

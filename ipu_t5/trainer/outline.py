@@ -8,9 +8,9 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
-from ipu_t5.errors import UserError
-from ipu_t5.network.features import Features
-from ipu_t5.network.outline import Outline, Part, Values
+from ipu_t5.core.errors import UserError
+from ipu_t5.models.costs import ActivationSizes, LayerCost, ModelProfile
+from ipu_t5.nn.features import Features
 
 
 class _Stretch:
@@ -28,14 +28,14 @@ class _Stretch:
             if isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d)):
                 self.multiplications += output.numel() * module.weight[0].numel()
 
-    def part(self, counted: set[nn.Parameter]) -> Part:
+    def part(self, counted: set[nn.Parameter]) -> LayerCost:
         own = self.parameters - counted
         count, trained = sum(p.numel() for p in own), sum(p.numel() for p in own if p.requires_grad)
-        costs = self.multiplications, Values(self.received), Values(self.activations)
-        return Part(self.module, self.group, count, trained, *costs, output=self.received)
+        costs = self.multiplications, ActivationSizes(self.received), ActivationSizes(self.activations)
+        return LayerCost(self.module, self.group, count, trained, *costs, output=self.received)
 
 
-def measure_outline(module: nn.Module, cut_points: Sequence[str], row: Features) -> Outline:
+def measure_profile(module: nn.Module, cut_points: Sequence[str], row: Features) -> ModelProfile:
     """Leaves hooks on `module`, so give it a copy. Attention's scores aren't counted."""
     stretches, finished = [_Stretch("", "embedding", 0)], []
 
@@ -66,4 +66,6 @@ def measure_outline(module: nn.Module, cut_points: Sequence[str], row: Features)
         stretches.append(_Stretch("", "head", 0))
     embedding, *layers, head = stretches
     tied = bool(embedding.parameters & head.parameters)
-    return Outline(embedding.part(set()), [x.part(set()) for x in layers], head.part(embedding.parameters), tied, 1)
+    return ModelProfile(
+        embedding.part(set()), [x.part(set()) for x in layers], head.part(embedding.parameters), tied, 1
+    )

@@ -7,11 +7,11 @@ from typing import Any, Sequence
 
 from torch import nn
 
-from ipu_t5 import estimators
-from ipu_t5.errors import UserError
-from ipu_t5.estimators.ipu.plan import reserved
-from ipu_t5.messages import log
-from ipu_t5.settings import instance_of
+from ipu_t5.core.checks import check_type
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.estimators.ipu import config as estimator_config
+from ipu_t5.estimators.planning.plan import reserved
 from ipu_t5.trainer.adapter import Adapter
 from ipu_t5.trainer.any_model import AnyModel
 from ipu_t5.trainer.arguments import IPUTrainingArguments
@@ -21,11 +21,11 @@ from ipu_t5.trainer.registry import registration_of
 from ipu_t5.trainer.t5 import T5Model, network_of
 
 
-def settled_config(given: estimators.IPUConfig | None, args: IPUTrainingArguments) -> IPUConfig:
+def settled_config(given: estimator_config.IPUConfig | None, args: IPUTrainingArguments) -> IPUConfig:
     """A copy, with what the arguments say about it."""
     if given is None:
         given = IPUConfig.from_pretrained(args.ipu_config_name) if args.ipu_config_name else IPUConfig()
-    config = IPUConfig(**instance_of("ipu_config", given, estimators.IPUConfig).as_given())
+    config = IPUConfig(**check_type("ipu_config", given, estimator_config.IPUConfig).as_given())
     changes = {**parse_overrides(args.ipu_config_overrides or ""), "seed": args.seed}
     if args.gradient_accumulation_steps:
         changes["gradient_accumulation_steps"] = args.gradient_accumulation_steps

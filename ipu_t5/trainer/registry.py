@@ -6,8 +6,8 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from torch import nn
 
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
 
 Adapt = Callable[[Any], None]
 

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import transformers
 
-from ipu_t5.checkpoints.run import appearing_whole, delete_whole, write_errors
-from ipu_t5.errors import UserError
+from ipu_t5.core.atomic_files import atomic_delete, atomic_directory, write_errors
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, Trainer
-from ipu_t5.messages import log
-from ipu_t5.network.features import Features
-from ipu_t5.processes import Team
-from ipu_t5.seeds import derive_seed
+from ipu_t5.nn.features import Features
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.adapter import Adapter
 from ipu_t5.trainer.data import Batches, count_rows, take_rows
+from ipu_t5.training.checkpointing import check_finite
 from ipu_t5.training.interrupts import Interrupts
-from ipu_t5.training.loop import Hook, Record, run_loop
-from ipu_t5.training.saving import check_finite
+from ipu_t5.training.loop import Hook, StepRecord, run_loop
 
 if TYPE_CHECKING:
     from ipu_t5.trainer.trainer import IPUTrainer
@@ -47,11 +47,11 @@ class Run(Hook):
         if self._args.ignore_data_skip:
             self._done = 0
         self._settings = optimization.fixed_settings(owner.optimizer)
-        self._unlogged: list[Record] = []
+        self._unlogged: list[StepRecord] = []
         self._score: float | None = None  # At the last evaluation.
         self.losses: list[float] = []
         self.examples = 0
-        self._interrupts = Interrupts(Team())
+        self._interrupts = Interrupts(ProcessGroup())
 
     def train(self) -> None:
         """A signal waits for a checkpoint, unless the arguments ask for none."""
@@ -78,7 +78,7 @@ class Run(Hook):
         self._last_update = last_step
         self._owner.fire("on_step_begin")
 
-    def on_steps(self, records: Sequence[Record]) -> None:
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
         self._unlogged += records
         self.losses += [record["loss"] for record in records]
         self.examples += sum(record["examples"] for record in records)
@@ -170,12 +170,12 @@ class Run(Hook):
         if is_best:
             state.best_model_checkpoint = str(destination)
         errors = write_errors(destination.name, destination.parent, "The earlier checkpoints are untouched.")
-        with errors, appearing_whole(destination) as folder:
+        with errors, atomic_directory(destination) as folder:
             self._owner.save_model(str(folder))
             state.save_to_json(str(folder / saving.STATE_FILE))
             if not self._args.save_only_model:
                 saving.write_optimizer(folder, optimizer)
             if destination.exists():  # An earlier run's, or this step's before its evaluation.
-                delete_whole(destination)
+                atomic_delete(destination)
         best = [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
         saving.prune(self._args.output_dir, self._args.save_total_limit, [destination, *best])

@@ -10,13 +10,14 @@ import safetensors.torch
 import transformers
 from torch import nn
 
-from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.checkpoints.run import OPTIMIZER_FILE, delete_whole
+from ipu_t5.checkpoints.manager import OPTIMIZER_FILE
 from ipu_t5.checkpoints.weights import WEIGHT_FILES, read_tensors, shard_names, weight_file, write_tensors
-from ipu_t5.errors import NotFoundError, UserError
+from ipu_t5.core.atomic_files import atomic_delete
+from ipu_t5.core.checks import local_path
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.logging import log
 from ipu_t5.estimators.interface import TrainerState
-from ipu_t5.messages import log
-from ipu_t5.settings import local_path
 
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.json"
@@ -46,7 +47,7 @@ def prune(output_dir: str, limit: int | None, spared: list[Path]) -> None:
     found = sorted(checkpoints(output_dir), key=lambda path: path.stat().st_mtime_ns)
     kept = {path.resolve() for path in spared}
     for path in [path for path in found if path.resolve() not in kept][: max(0, len(found) - limit) if limit else 0]:
-        delete_whole(path)
+        atomic_delete(path)
 
 
 def write_model(folder: Path, model: Any) -> None:

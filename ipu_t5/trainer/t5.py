@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.batch import PAD_ID, Batch, Example
+from ipu_t5.core.batch import PAD_ID, Batch, Example
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape, Lengths
+from ipu_t5.core.logging import progress_bar
+from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding import Prompt
-from ipu_t5.errors import UserError
-from ipu_t5.losses import TokenLoss
-from ipu_t5.messages import progress_bar
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.network.features import Features, fixed_row_features, flat_features
-from ipu_t5.network.layouts import FixedRows
-from ipu_t5.network.outline import outline_of
-from ipu_t5.network.t5 import T5
-from ipu_t5.seeds import derive_seed
-from ipu_t5.settings import Lengths, Rows
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.costs import profile_of
+from ipu_t5.models.losses import TokenLoss
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import Features, fixed_row_features, flat_features
+from ipu_t5.nn.layouts import FixedRows
 from ipu_t5.trainer.adapter import Scored
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.data import count_rows
@@ -75,7 +75,9 @@ class T5Model:
     def workload(self, batch: Features, rows: int) -> T5Workload:
         trained = {name for name, parameter in self._network.named_parameters() if parameter.requires_grad}
         objective = Objective(z_loss=0.0, label_smoothing=self._smoothing)
-        return T5Workload(self._network, objective, Rows(rows, _lengths(batch)._asdict(), False), trained.__contains__)
+        return T5Workload(
+            self._network, objective, BatchShape(rows, _lengths(batch)._asdict(), False), trained.__contains__
+        )
 
     def step_batch(self, batch: Features) -> Batch:
         return Batch([[example] for example in _examples(batch)])
@@ -85,7 +87,7 @@ class T5Model:
             return Scored(None, 0, None)
         module, features = self._scoring(batch, with_logits)
         if isinstance(self._device, IPUs):
-            output = self._device.forward(module, features, self._outline(batch)).float()
+            output = self._device.forward(module, features, self._profile(batch)).float()
         else:
             output = self._device.forward(module, features).float().cpu()
         losses = CLASSES.rows(output, batch["labels"], self._smoothing) if with_logits else output
@@ -107,7 +109,7 @@ class T5Model:
     def compile_evaluation(self, batch: Features, with_logits: bool, generation: Any) -> None:
         assert isinstance(self._device, IPUs)
         if "labels" in batch:
-            self._device.compile_forward(*self._scoring(batch, with_logits), self._outline(batch))
+            self._device.compile_forward(*self._scoring(batch, with_logits), self._profile(batch))
         if generation:
             self._device.compile_generation(self._network, _lengths(batch), as_decoding(generation))
 
@@ -123,8 +125,8 @@ class T5Model:
         features["decoder_segment_ids"] = torch.ones_like(features["decoder_segment_ids"])
         return self._logits, {name: x for name, x in features.items() if name.endswith(("input_tokens", "ids"))}
 
-    def _outline(self, batch: Features) -> Any:
-        return functools.partial(outline_of, self._network, _lengths(batch), prefix="network.")
+    def _profile(self, batch: Features) -> Any:
+        return functools.partial(profile_of, self._network, _lengths(batch), prefix="network.")
 
 
 def _lengths(batch: Features) -> Lengths:

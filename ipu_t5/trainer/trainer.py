@@ -14,11 +14,11 @@ import transformers
 from torch import nn
 from transformers import trainer_callback, trainer_utils
 
-from ipu_t5 import estimators
-from ipu_t5.checkpoints.json_files import read_json, write_json
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.settings import writable_folder
+from ipu_t5.core.checks import check_writable_folder
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.logging import log
+from ipu_t5.estimators.ipu import config as estimator_config
 from ipu_t5.trainer import local_paths, optimization, placing, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.data import Batches, take_rows
@@ -46,7 +46,7 @@ class IPUTrainer:
     def __init__(
         self,
         model: nn.Module | None = None,
-        ipu_config: estimators.IPUConfig | None = None,
+        ipu_config: estimator_config.IPUConfig | None = None,
         args: IPUTrainingArguments | None = None,
         data_collator: Callable[[list[Any]], Any] | None = None,
         eval_data_collator: Callable[[list[Any]], Any] | None = None,
@@ -90,7 +90,7 @@ class IPUTrainer:
         self._place_model()
         self._training_began = False
         self.ran_on_ipu = False
-        writable_folder(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        check_writable_folder(self.args.output_dir).mkdir(parents=True, exist_ok=True)
 
         self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
         self.callback_handler = trainer_callback.CallbackHandler(
@@ -162,7 +162,7 @@ class IPUTrainer:
 
     def save_model(self, output_dir: str | None = None) -> None:
         """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path."""
-        folder = writable_folder(output_dir or self.args.output_dir)
+        folder = check_writable_folder(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)
         self._fetch_weights()
         saving.write_model(folder, self.model)

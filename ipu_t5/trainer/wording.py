@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Iterator
 
-from ipu_t5.errors import UserError
+from ipu_t5.core.errors import UserError
 
 _PHRASES = {
     "with precision='float32'": "in float32: with fp32 on an IPU, and elsewhere without fp16",

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ipu_t5.errors import UserError, first_line
-from ipu_t5.processes import Team
-from ipu_t5.training.loop import Hook, Record
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.training.loop import Hook, StepRecord
 
 
 @dataclass
@@ -48,10 +48,10 @@ class Callback:
     def on_start(self, run: TrainingRun) -> None:
         """Comes before the first step, and before a new run's first save."""
 
-    def on_step(self, run: TrainingRun, record: Record) -> None:
+    def on_step(self, run: TrainingRun, record: StepRecord) -> None:
         """Follows each step, with the dict that `train` returns for it."""
 
-    def on_validation(self, run: TrainingRun, results: Sequence[Record]) -> None:
+    def on_validation(self, run: TrainingRun, results: Sequence[StepRecord]) -> None:
         """Follows `on_step`, with a dict for each Task: step, task, split, loss and its metrics."""
 
     def on_save(self, run: TrainingRun, checkpoint: Path) -> None:
@@ -71,22 +71,22 @@ def checked_callbacks(callbacks: Any) -> tuple[Callback, ...]:
     return tuple(given)
 
 
-class Audience(Hook):
+class CallbackHandler(Hook):
     """Tells the callbacks on the first process, and has every process learn if they want to stop."""
 
-    def __init__(self, run: TrainingRun, callbacks: Sequence[Callback], team: Team):
-        self._run, self._callbacks, self._team = run, callbacks, team
+    def __init__(self, run: TrainingRun, callbacks: Sequence[Callback], process_group: ProcessGroup):
+        self._run, self._callbacks, self._process_group = run, callbacks, process_group
         self._started: list[Callback] = []
         self._failure: Exception | None = None
 
     def on_start(self, step: int, last_step: int) -> None:
-        self._run.stop_reason = self._team.once(self._start, patient=True)
+        self._run.stop_reason = self._process_group.on_rank_zero(self._start, no_timeout=True)
 
-    def on_steps(self, records: Sequence[Record]) -> None:
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
         self._run.step = records[-1]["step"]
         self._tell("on_step", [dict(record) for record in records])
 
-    def validated(self, results: Sequence[Record]) -> None:
+    def validated(self, results: Sequence[StepRecord]) -> None:
         self._tell("on_validation", [[dict(result) for result in results]])
 
     def saved(self, checkpoint: Path) -> None:
@@ -106,7 +106,7 @@ class Audience(Hook):
             if self._failure:
                 raise self._failure
 
-        self._team.once(raise_own, patient=True)
+        self._process_group.on_rank_zero(raise_own, no_timeout=True)
 
     def _start(self) -> str | None:
         for callback in self._callbacks:
@@ -120,7 +120,7 @@ class Audience(Hook):
                 self._call(event, subject)
             return self._run.stop_reason
 
-        self._run.stop_reason = self._team.once(tell, patient=True)  # An upload may take its time.
+        self._run.stop_reason = self._process_group.on_rank_zero(tell, no_timeout=True)  # An upload may take its time.
 
     def _call(self, event: str, *subject: Any) -> None:
         for callback in self._started:

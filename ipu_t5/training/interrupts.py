@@ -8,8 +8,8 @@ import signal
 import threading
 from typing import Any, Callable, Iterator, TypeVar
 
-from ipu_t5.messages import log
-from ipu_t5.processes import Team
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
 
 T = TypeVar("T")
 
@@ -21,8 +21,8 @@ class _CutShort(BaseException):
 
 
 class Interrupts:
-    def __init__(self, team: Team):
-        self._team, self._process = team, os.getpid()
+    def __init__(self, process_group: ProcessGroup):
+        self._process_group, self._process = process_group, os.getpid()
         self._received, self._may_cut_short = 0, False
         self._usual: dict[int, Any] = {}
 
@@ -41,7 +41,7 @@ class Interrupts:
 
     def reason_to_stop(self) -> str | None:
         """Every process must ask at the same step, since a signal reaches them at different times, or only one."""
-        agreed = max(self._team.gather(self._received))
+        agreed = max(self._process_group.gather(self._received))
         self._received = self._received or agreed
         return _REASONS.get(agreed)
 
@@ -49,7 +49,7 @@ class Interrupts:
         """For work that changes nothing, and might outlast a scheduler's grace. A team finishes what it has begun."""
         try:
             try:
-                self._may_cut_short = self._team.size == 1
+                self._may_cut_short = self._process_group.size == 1
                 return None if self.reason_to_stop() else work()
             finally:
                 self._may_cut_short = False

@@ -7,11 +7,11 @@ import math
 import time
 from typing import Any, Callable, Dict, Iterator, Sequence
 
-from ipu_t5.errors import NoMemoryError, NotFiniteError, UserError
-from ipu_t5.estimators.interface import StepBatch, Trainer, Update
+from ipu_t5.core.errors import NoMemoryError, NotFiniteError, UserError
+from ipu_t5.estimators.interface import StepBatch, StepResult, Trainer
 from ipu_t5.schedules import Schedule
 
-Record = Dict[str, Any]
+StepRecord = Dict[str, Any]
 
 
 class Hook:
@@ -20,7 +20,7 @@ class Hook:
     def on_start(self, step: int, last_step: int) -> None:
         """`step` steps have been made so far."""
 
-    def on_steps(self, records: Sequence[Record]) -> None:
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
 
     def on_refused_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
@@ -41,9 +41,9 @@ def run_loop(
     last_step: int,
     hooks: Sequence[Hook] = (),
     should_stop: Callable[[], object] = bool,
-) -> list[Record]:
+) -> list[StepRecord]:
     """Trains from `step` to exactly `last_step`, unless it should stop, and returns a record of each step made."""
-    history: list[Record] = []
+    history: list[StepRecord] = []
     try:
         for hook in hooks:
             hook.on_start(step, last_step)
@@ -73,7 +73,7 @@ def run_loop(
     return history
 
 
-def _record(step: int, batch: StepBatch, update: Update, seconds: float) -> Record:
+def _record(step: int, batch: StepBatch, update: StepResult, seconds: float) -> StepRecord:
     if not math.isfinite(update.loss):  # An IPU has made the update already.
         raise NotFiniteError.unsaved(f"The loss at step {step} is {update.loss}")
     record = {"step": step, **update._asdict(), "examples": batch.num_examples, "tokens": batch.num_tokens}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ipu_t5.batch import Batch
+from ipu_t5.core.batch import Batch
+from ipu_t5.core.checks import check_float
 from ipu_t5.estimators.interface import Predictor
-from ipu_t5.settings import real_number
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Objective:
     label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        real_number("z_loss", self.z_loss)
-        real_number("label_smoothing", self.label_smoothing, below=1)
+        check_float("z_loss", self.z_loss)
+        check_float("label_smoothing", self.label_smoothing, below=1)
 
     @property
     def rows_per_row(self) -> int:

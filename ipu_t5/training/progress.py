@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from tqdm import tqdm
 
-from ipu_t5.messages import is_interactive, log, progress_bar
-from ipu_t5.training.loop import Hook, Record
+from ipu_t5.core.logging import is_interactive, log, progress_bar
+from ipu_t5.training.loop import Hook, StepRecord
 
 if TYPE_CHECKING:
     from ipu_t5.training.job import Stream
@@ -22,7 +22,7 @@ _ATTRIBUTES_IN_A_LINE = 6
 
 class Progress(Hook):
     def __init__(self) -> None:
-        self._recent: collections.deque[Record] = collections.deque(maxlen=_WINDOW)
+        self._recent: collections.deque[StepRecord] = collections.deque(maxlen=_WINDOW)
         self._losses: dict[Any, collections.deque[float]] = {}  # The recent ones of each attribute.
         self._bar: Any = None
         self._last_step = 0
@@ -33,7 +33,7 @@ class Progress(Hook):
         if is_interactive():
             self._bar = progress_bar(total=last_step, initial=step, bar_format="{desc} {bar}")
 
-    def on_steps(self, records: Sequence[Record]) -> None:
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
         self._recent.extend(records)
         for record in records:
             if "attribute" in record:
@@ -78,7 +78,7 @@ class MixtureReport(Hook):
         if len(shares := self._stream.shares()) > 1:
             log.info("Mixing " + ", ".join(f"{share.task} {share.planned:.1%}" for share in shares) + ".")
 
-    def on_steps(self, records: Sequence[Record]) -> None:
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
         if records[-1]["step"] == self._last_step and len(shares := self._stream.shares()) > 1:
             width = max(len(share.task) for share in shares)
             lines = [f"{'':<{width}}  planned  observed   epochs"]

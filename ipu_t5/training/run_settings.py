@@ -8,15 +8,16 @@ import os
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ipu_t5 import settings
+from ipu_t5.core.checks import check_float, check_int, check_type
+from ipu_t5.core.lengths import BatchShape, BatchSize, Lengths, feature_lengths, rows_per_step
+from ipu_t5.core.logging import log
+from ipu_t5.data.checks.audit import TextPolicy
 from ipu_t5.data.grouping import Grouping, checked_grouping
-from ipu_t5.estimators import Estimator, TorchEstimator
-from ipu_t5.inspection.audit import TextPolicy
-from ipu_t5.messages import log
-from ipu_t5.network.lora import LoRA
-from ipu_t5.optimizers import Adafactor, Optimizer
+from ipu_t5.estimators.interface import Estimator
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.nn.lora import LoRA
+from ipu_t5.optim.optimizers import Adafactor, Optimizer
 from ipu_t5.schedules import ScheduleSpec, as_schedule
-from ipu_t5.settings import BatchSize, Lengths, Rows
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.workload import VariableFilter, as_predicate
@@ -62,21 +63,21 @@ class RunSettings:
 
     def __post_init__(self) -> None:
         for name, kind in {"estimator": Estimator, "objective": Objective, "text_policy": TextPolicy}.items():
-            settings.instance_of(name, getattr(self, name), kind)
-        settings.instance_of("pack", self.pack, bool)
-        settings.whole_number("save_checkpoints_steps", self.save_checkpoints_steps)
-        object.__setattr__(self, "seed", settings.whole_number("seed", self.seed, minimum=0))
+            check_type(name, getattr(self, name), kind)
+        check_type("pack", self.pack, bool)
+        check_int("save_checkpoints_steps", self.save_checkpoints_steps)
+        object.__setattr__(self, "seed", check_int("seed", self.seed, minimum=0))
         object.__setattr__(self, "group_by_attribute", checked_grouping(self.group_by_attribute))
         if self.sequence_length is not None:
-            object.__setattr__(self, "sequence_length", settings.feature_lengths(self.sequence_length))
+            object.__setattr__(self, "sequence_length", feature_lengths(self.sequence_length))
         if self.dropout_rate is not None:
-            settings.real_number("dropout_rate", self.dropout_rate, below=1)
+            check_float("dropout_rate", self.dropout_rate, below=1)
         if self.keep_checkpoint_max is not None:
-            settings.whole_number("keep_checkpoint_max", self.keep_checkpoint_max)
+            check_int("keep_checkpoint_max", self.keep_checkpoint_max)
         if self.lora is not None:
-            settings.instance_of("lora", self.lora, LoRA)
+            check_type("lora", self.lora, LoRA)
         if self.validation is not None:
-            settings.instance_of("validation", self.validation, Validation)
+            check_type("validation", self.validation, Validation)
         as_predicate(self.variable_filter)
         as_schedule(self.rate)
         self.rows(Lengths())
@@ -86,13 +87,13 @@ class RunSettings:
         schedule = self.learning_rate_schedule
         return self.optimizer.default_learning_rate if schedule is None else schedule
 
-    def rows(self, automatic: Lengths) -> Rows:
+    def rows(self, automatic: Lengths) -> BatchShape:
         """The shape of a step's batch. The `automatic` lengths serve if there is no `sequence_length`."""
         lengths = dict(self.sequence_length or automatic._asdict())
-        size = settings.rows_per_step(self.batch_size, Lengths.of(lengths), self.estimator.data_parallelism)
-        return Rows(size, lengths, self.pack)
+        size = rows_per_step(self.batch_size, Lengths.of(lengths), self.estimator.data_parallelism)
+        return BatchShape(size, lengths, self.pack)
 
-    def as_trained(self, rows: Rows, dropout_rate: float) -> RunSettings:
+    def as_trained(self, rows: BatchShape, dropout_rate: float) -> RunSettings:
         """With what was left to the model or to the number of processes filled in, for the run to keep."""
         estimator = self.estimator.for_the_record()
         is_in_tokens = isinstance(self.batch_size, (tuple, list)) and self.batch_size[0].startswith("tokens")

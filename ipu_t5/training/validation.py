@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 import numbers
 import re
 import statistics
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
+from ipu_t5.core.checks import check_float, check_int, check_type
+from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.decoding import Decoding
-from ipu_t5.errors import UserError, did_you_mean
-from ipu_t5.evaluation.evaluate import check_rank_labels
-from ipu_t5.settings import instance_of, real_number, whole_number
+from ipu_t5.evaluation.evaluator import audit, check_rank_labels, decoded_texts, read_eval_sets
+from ipu_t5.inference.loading import InitialState
+from ipu_t5.inference.text_model import TextModel
+
+if TYPE_CHECKING:
+    from ipu_t5.data.seqio.eval_set import EvalSet
+    from ipu_t5.data.seqio.task_set import TaskSet
+
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split")
@@ -54,14 +63,14 @@ class Validation:
     def __post_init__(self) -> None:
         for name in ("every", "max_examples", "patience", "max_length"):
             if getattr(self, name) is not None:
-                whole_number(f"Validation's {name}", getattr(self, name))
+                check_int(f"Validation's {name}", getattr(self, name))
         for name, example in (("split", "validation"), ("metric", "accuracy")):
             if not isinstance(value := getattr(self, name), str) or not value:
                 raise UserError(f"Validation's {name} must be a name, such as {example!r}, not {value!r}.")
         if self.higher_is_better is not None:
-            instance_of("Validation's higher_is_better", self.higher_is_better, bool)
-        real_number("Validation's min_delta", self.min_delta)
-        if instance_of("Validation's loss_only", self.loss_only, bool) and self.metric.rpartition("/")[2] != "loss":
+            check_type("Validation's higher_is_better", self.higher_is_better, bool)
+        check_float("Validation's min_delta", self.min_delta)
+        if check_type("Validation's loss_only", self.loss_only, bool) and self.metric.rpartition("/")[2] != "loss":
             raise UserError(f"With loss_only, there is no {self.metric!r} to choose by. Leave out one of the two.")
         check_rank_labels(self.rank_labels)
         self.decoding(1)  # Refuses a bad beam_size.
@@ -100,3 +109,47 @@ def measures(result: Mapping[str, Any]) -> dict[str, float]:
         for name, value in result.items()
         if name not in _NOT_METRICS and isinstance(value, numbers.Real)
     }
+
+
+class Scorer(NamedTuple):
+    measure: Callable[[TextModel], Mapping[str, Any]]  # Returns "loss" and any metrics. Every process calls it.
+    fingerprint: str = ""  # Changes with the examples, since a score on other examples doesn't compare.
+
+
+# Returns a scorer for each Task, by name. It runs in every process, once for each call to `train`, before anything is
+# written: this is the place to read the data, and to refuse it.
+OpenScorers = Callable[
+    ["TaskSet", Validation, TextModel, InitialState, Optional[Mapping[str, int]]], Mapping[str, Scorer]
+]
+
+
+def task_scorers(
+    tasks: TaskSet, settings: Validation, model: TextModel, start: InitialState, lengths: Mapping[str, int] | None
+) -> Mapping[str, Scorer]:
+    """The loss, and each Task's own metrics as `eval` computes them."""
+    scorers = {}
+    for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
+        audit(model, data, settings.max_length)
+        ranks = settings.rank_labels and _wants(settings, data)
+        words = data.label_words(settings.rank_labels, model.config.labels) if ranks else ()
+        scorers[data.name] = Scorer(functools.partial(_score, data, settings, words), _fingerprint(data))
+    return scorers
+
+
+def _fingerprint(data: EvalSet) -> str:
+    tokens = [(example.inputs.tolist(), example.targets.tolist()) for example in data.examples]
+    return hashlib.sha256(repr(tokens).encode()).hexdigest()[:16]
+
+
+def _wants(settings: Validation, data: EvalSet) -> bool:
+    return data.has_metrics and not settings.loss_only
+
+
+def _score(data: EvalSet, settings: Validation, words: Sequence[str], model: TextModel) -> dict[str, Any]:
+    options, model = settings.decoding(model.lengths.targets), model.with_lengths(data.lengths)
+    scores = model.score(data.examples)
+    result = {"loss": -sum(scores) / max(1, sum(example.loss_tokens for example in data.examples))}
+    if not _wants(settings, data):
+        return result
+    texts, outputs = decoded_texts(model, data, options, 0, words) if data.needs_predictions else ([], [])
+    return {**result, **data.metrics(outputs, data.postprocess(texts), scores)}

@@ -7,27 +7,27 @@ from typing import Callable, Iterator, Sequence, Union
 
 from torch import nn
 
-from ipu_t5.batch import Batch, Example
-from ipu_t5.errors import UserError
-from ipu_t5.losses import SummedLoss
-from ipu_t5.network.adapters import tunable
-from ipu_t5.network.features import Features, fixed_row_features, flat_features
-from ipu_t5.network.memory import runs_within, training_bytes
-from ipu_t5.network.outline import Outline, outline_of
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import Rows, whole_number
+from ipu_t5.core.batch import Batch, Example
+from ipu_t5.core.checks import check_int
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape
+from ipu_t5.models.costs import ModelProfile, profile_of, runs_within, training_bytes
+from ipu_t5.models.lora_adapters import tunable
+from ipu_t5.models.losses import SummedLoss
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import Features, fixed_row_features, flat_features
 from ipu_t5.training.objective import Objective
 
 VariableFilter = Union[str, Callable[[str], bool], None]
 
 
 class T5Workload:
-    def __init__(self, network: T5, objective: Objective, rows: Rows, variable_filter: VariableFilter = None):
+    def __init__(self, network: T5, objective: Objective, rows: BatchShape, variable_filter: VariableFilter = None):
         self.module: nn.Module = SummedLoss(network, objective.z_loss, objective.label_smoothing)
         self.cut_points: Sequence[str] = [f"network.{name}" for name in network.cut_points]
         self.batch_size = rows.size
         self._network, self._lengths = network, rows.lengths
-        self._rows_per_row = whole_number("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
+        self._rows_per_row = check_int("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
         self._attributes = network.architecture.attribute_embeddings
 
         is_trained, candidates = as_predicate(variable_filter), tunable(network)
@@ -55,8 +55,8 @@ class T5Workload:
     def row_bytes(self) -> int:
         return training_bytes(self._network.architecture, *self._lengths)
 
-    def outline(self) -> Outline:
-        return outline_of(self._network, self._lengths, prefix="network.")._replace(rows_per_row=self._rows_per_row)
+    def profile(self) -> ModelProfile:
+        return profile_of(self._network, self._lengths, prefix="network.")._replace(rows_per_row=self._rows_per_row)
 
     def flat_parts(self, batch: Batch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         if max_rows:

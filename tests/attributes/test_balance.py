@@ -3,8 +3,7 @@
 import pytest
 
 import ipu_t5
-from ipu_t5.attributes.balance import check_rare_attributes, extra_draws
-from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, extra_draws
 from tests.attributes.conftest import sentences, splits
 
 

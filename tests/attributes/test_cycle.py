@@ -7,9 +7,9 @@ import transformers
 
 import ipu_t5
 from ipu_t5 import UserError
-from ipu_t5.attributes.recipe import Classroom, Lessons
-from ipu_t5.attributes.skill import Skill
-from ipu_t5.vocabulary import SentencePieceVocabulary
+from ipu_t5.attributes.recipe import RecipeContext, RecipeObjective
+from ipu_t5.attributes.rewriter_config import RewriterConfig
+from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
 from tests import tiny
 from tests.attributes.conftest import splits
 
@@ -20,8 +20,8 @@ CODES, LENGTH = {"warm": "warm :", "cold": "cold : :"}, 14
 @pytest.fixture
 def lessons(monkeypatch):
     """The batches that the network is given."""
-    seen, prepare = [], Lessons.prepare
-    monkeypatch.setattr(Lessons, "prepare", lambda *arguments: seen.append(prepare(*arguments)) or seen[-1])
+    seen, prepare = [], RecipeObjective.prepare
+    monkeypatch.setattr(RecipeObjective, "prepare", lambda *arguments: seen.append(prepare(*arguments)) or seen[-1])
     return seen
 
 
@@ -62,10 +62,12 @@ def test_both_losses_match_transformers(make_model, pieces, lessons, weights):
 
 def test_noise_has_cae_t5s_proportions(pieces):
     from ipu_t5.attributes.recipe import Text
-    from ipu_t5.settings import Lengths
+    from ipu_t5.core.lengths import Lengths
 
     vocabulary = SentencePieceVocabulary(pieces.read_bytes())
-    room = Classroom(Skill("cycle", [0, 1], ["0", "1"], 9, None), None, vocabulary, Lengths(50_001, 50_010))
+    room = RecipeContext(
+        RewriterConfig("cycle", [0, 1], ["0", "1"], 9, None), None, vocabulary, Lengths(50_001, 50_010)
+    )
     texts = [Text(np.full(50_000, 7), 0)]
     ((example,),) = ipu_t5.Cycle(cycle_weight=0).examples(texts, room, None, np.random.default_rng(0))
     tokens = example.inputs[:-1]

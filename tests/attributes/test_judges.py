@@ -7,7 +7,7 @@ import transformers
 
 from ipu_t5 import Judges, UserError
 from ipu_t5.attributes.judges import QuickClassifier
-from ipu_t5.attributes.scores import Panel, Rewrite
+from ipu_t5.attributes.scores import Rewrite, RewriteScorer
 
 SST_2, GPT_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,7 +20,7 @@ WORDS = {"bad": [f"awful nasty don't {n}" for n in range(20)], "good": [f"great 
 
 
 def test_bleu_is_sacrebleus_on_lower_case_with_clitics_joined():
-    panel = Panel(Judges(), list(WORDS), WORDS)
+    panel = RewriteScorer(Judges(), list(WORDS), WORDS)
     scores = panel.scores(panel.judge(ROWS))
     rewrites = ["i do like the soup here .", "it's awful and cold inside .", "what a nasty little place !"]
     expected = sacrebleu.corpus_bleu(rewrites, [[row.reference for row in ROWS]], lowercase=True).score
@@ -38,7 +38,7 @@ def test_the_quick_judge_gains_nothing_from_a_lopsided_task():
 @pytest.mark.slow
 def test_named_judges_agree_with_transformers():
     labels = {"bad": "negative", "good": "POSITIVE"}
-    panel = Panel(Judges(SST_2, labels, GPT_2, MINI_LM), list(labels), None)
+    panel = RewriteScorer(Judges(SST_2, labels, GPT_2, MINI_LM), list(labels), None)
     rows = panel.judge(ROWS)
     assert [row.judged for row in rows] == ["good", "bad", "bad"]
     tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(GPT_2).encode(f"<|endoftext|>{ROWS[2].rewrite}")])
@@ -49,13 +49,13 @@ def test_named_judges_agree_with_transformers():
     assert panel.scores(rows)["accuracy"] == pytest.approx(200 / 3)
 
     with pytest.raises(UserError, match=r"\['NEGATIVE', 'POSITIVE'\].*labels="):
-        Panel(Judges(SST_2), list(labels), None)
+        RewriteScorer(Judges(SST_2), list(labels), None)
     with pytest.raises(UserError, match="isn't a trained classifier"):
-        Panel(Judges(MINI_LM), [0, 1], None)
+        RewriteScorer(Judges(MINI_LM), [0, 1], None)
 
 
 def test_a_judge_that_isnt_there_is_named(tmp_path):
     with pytest.raises(UserError, match="language_model"):
-        Panel(Judges(language_model=tmp_path), list(WORDS), WORDS)
+        RewriteScorer(Judges(language_model=tmp_path), list(WORDS), WORDS)
     with pytest.raises(UserError, match="no 'train' split"):
-        Panel(Judges(), list(WORDS), None)
+        RewriteScorer(Judges(), list(WORDS), None)

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load, load_file, save_file
 
 import ipu_t5
-from ipu_t5.attributes.skill import Lexicon, shareable
+from ipu_t5.attributes.rewriter_config import Lexicon, shareable
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, read_attachments
 from ipu_t5.checkpoints.checksums import with_checksums
 from tests.attributes.conftest import sentences

@@ -11,7 +11,7 @@ from ipu_t5.attributes import words
 from ipu_t5.attributes.editing import Editor
 from ipu_t5.attributes.phrases import Phrases
 from ipu_t5.cli import main
-from ipu_t5.evaluation.loaded_model import Prediction
+from ipu_t5.inference.text_model import Prediction
 from tests.attributes.conftest import MARKS, splits
 
 SOURCE = "the red cat sleeps here ."

@@ -4,7 +4,7 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import UserError
-from ipu_t5.data.backend import seqio
+from ipu_t5.core.tensorflow import seqio
 from tests.attributes.conftest import sentences, splits
 
 TEXTS = {"cold": ["blue, with a\ttab", 'a "grey" one'], "warm": ["red", "ünïcode"]}

@@ -3,8 +3,7 @@ import pytest
 import ipu_t5
 from ipu_t5.cli import main
 from tests.attributes.conftest import sentences
-from tests.ipu.conftest import poptorch  # noqa: F401
-from tests.ipu.runs import ADAMW, ipu, losses
+from tests.estimators.ipu.runs import ADAMW, ipu, losses
 
 RECIPES = [ipu_t5.Infilling(), ipu_t5.Cycle(temperature=1.0, cut_cross_attention=True, attribute_embedding=True)]
 
@@ -30,7 +29,7 @@ def test_examples_fit_fixed_rows(make_model, colours, recipe, pack, length):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
-def test_the_ipus_stand_in_trains_and_rewrites_as_the_cpu_does(poptorch, make_model, colours, recipe):  # noqa: F811
+def test_the_ipus_stand_in_trains_and_rewrites_as_the_cpu_does(poptorch, make_model, colours, recipe):
     settings = {"objective": recipe, "optimizer": ADAMW, "dropout_rate": 0.0, "group_by_attribute": True}
     ours, theirs = make_model("ipu", estimator=ipu(layers_per_ipu=[2, 2]), **settings), make_model(**settings)
     assert losses(ours.train(colours, 2)) == pytest.approx(losses(theirs.train(colours, 2)), rel=1e-4)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import ipu_t5
-from ipu_t5.data.backend import seqio, tf
+from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.metrics import accuracy
 from tests import tiny
 

@@ -6,12 +6,13 @@ import importlib
 import gin
 import pytest
 
-from ipu_t5 import UserError, hub
+from ipu_t5 import UserError
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.files import GinReader, layered
 from ipu_t5.compat.released import DEFAULT_VOCABULARY, released_model
+from ipu_t5.core import hub
+from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data import prompts
-from ipu_t5.data.backend import seqio, tf
 
 
 def only(dataset):

@@ -9,14 +9,14 @@ import transformers
 
 import ipu_t5
 from ipu_t5 import UserError
-from ipu_t5.batch import Example
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.run import OPTIMIZER_FILE
+from ipu_t5.checkpoints.manager import OPTIMIZER_FILE
 from ipu_t5.checkpoints.weights import read_network, read_tensors
-from ipu_t5.data.backend import tf
+from ipu_t5.core.batch import Example
+from ipu_t5.core.tensorflow import tf
 from tests import tiny
 from tests.compat.conftest import contents
-from tests.test_network import our_logits
+from tests.models.reference import our_logits
 
 BOTH = pytest.mark.parametrize("name", ["t5_1_0", "t5_1_1"])
 SHARD = "model.ckpt-1000.data-00001-of-00002"

@@ -9,10 +9,11 @@ import pytest
 import torch
 import transformers
 
-from ipu_t5 import UserError, versions
+from ipu_t5 import UserError
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.weights import read_network
-from ipu_t5.data.backend import seqio, tf
+from ipu_t5.core import versions
+from ipu_t5.core.tensorflow import seqio, tf
 from tests import tiny
 from tests.compat.conftest import add_words, contents
 

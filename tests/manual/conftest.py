@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from ipu_t5 import hub
+from ipu_t5.core import hub
 
 # As many layers as t5-small, so that the pages' pipeline cuts fit.
 SIZES = {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_heads": 2, "num_layers": 6}

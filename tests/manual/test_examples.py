@@ -13,16 +13,17 @@ import huggingface_hub.constants
 import pytest
 
 import ipu_t5
-from ipu_t5 import cli, settings
+from ipu_t5 import cli
 from ipu_t5.cli.arguments import make_parser
 from ipu_t5.compat import command as mesh_command
-from tests.ipu import stand_in
+from ipu_t5.training import run_settings
+from tests.estimators.ipu import stand_in
 from tests.manual import inputs
 from tests.manual.conftest import SIZES
 from tests.manual.pages import PAGES, examples
 
-MOST_STEPS = 4  # A call that asks for more makes one.
-MOST_TOKENS = 16
+MAX_STEPS = 4  # A call that asks for more makes one.
+MAX_TOKENS = 16
 COMMANDS = {"ipu-t5": cli.main, "ipu_t5_mesh_transformer": mesh_command.main}
 ON_IPUS = ("docs/ipu.md",)
 
@@ -31,13 +32,13 @@ NOT_RUN = {
     r"make ": "It installs into a new environment. .ci/run calls the test and lint targets.",
     r"(python3.8 -m venv|pip install) ": "It changes the environment.",
     r"\. \$SDK/": "It needs the Poplar SDK.",
-    r"poprun ": "It needs a pod. tests/distributed/test_two_hosts.py runs two instances on stand-ins.",
-    r"torchrun ": "It needs 8 processes or more. tests/distributed/ runs a few.",
+    r"poprun ": "It needs a pod. tests/estimators/distributed/test_two_hosts.py runs two instances on stand-ins.",
+    r"torchrun ": "It needs 8 processes or more. tests/estimators/distributed/ runs a few.",
     r"(import ipu_t5\s+estimator = )?ipu_t5.DistributedEstimator": "Its layout needs 8 processes or more.",
     r"(export FIRST=\$\(scontrol|srun) ": "It needs a Slurm cluster.",
     r"hf upload ": "It needs an account on the hub.",
-    r"tensorboard ": "It serves until it is stopped. tests/reports/test_history.py reads the events.",
-    r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_sharing.py converts an export.",
+    r"tensorboard ": "It serves until it is stopped. tests/checkpoints/test_history.py reads the events.",
+    r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_model_card.py converts an export.",
     r"python examples/": "tests/trainer/test_examples.py runs these scripts, on less data.",
 }
 
@@ -99,26 +100,26 @@ def small_world(tmp_path, monkeypatch, tiny_hub):
     monkeypatch.setitem(bundled.FILES, "models/t5.1.0.small.gin", "".join(f"{k} = {v}\n" for k, v in SIZES.items()))
     monkeypatch.setitem(dates._SPLITS, "validation", slice(0, 8))
     monkeypatch.setitem(dates._SPLITS, "train", slice(8, 72))
-    train, feature_lengths = ipu_t5.Model._train, settings.feature_lengths
+    train, feature_lengths = ipu_t5.Model._train, run_settings.feature_lengths
 
     def train_briefly(model, tasks, initial, first_step, last_step, method):
         latest = model._loader.latest()
         reached = latest.step if latest else first_step
-        last_step = reached + 1 if last_step > reached + MOST_STEPS else last_step
+        last_step = reached + 1 if last_step > reached + MAX_STEPS else last_step
         return train(model, tasks, initial, first_step, last_step, method)
 
     def short_lengths(sequence_length):
-        return {name: min(length, MOST_TOKENS) for name, length in feature_lengths(sequence_length).items()}
+        return {name: min(length, MAX_TOKENS) for name, length in feature_lengths(sequence_length).items()}
 
     monkeypatch.setattr(ipu_t5.Model, "_train", train_briefly)
-    monkeypatch.setattr(settings, "feature_lengths", short_lengths)
+    monkeypatch.setattr(run_settings, "feature_lengths", short_lengths)
 
 
 @contextlib.contextmanager
 def fresh_registries():
     """The Tasks and gin bindings of a new process, so that a command can't lean on the Python before it."""
     from ipu_t5 import tasks
-    from ipu_t5.data.backend import seqio
+    from ipu_t5.core.tensorflow import seqio
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gin.config, "_CONFIG", {})

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import ipu_t5
-from ipu_t5.configuration.arguments import NAMES
-from ipu_t5.vocabulary import ByteVocabulary
+from ipu_t5.config.arguments import NAMES
+from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.release import kinds
 

@@ -8,8 +8,7 @@ import pytest
 import sentencepiece
 
 import ipu_t5
-from ipu_t5.reports.paths import ShortPaths
-from ipu_t5.reports.runs import read_runs
+from ipu_t5.reports.runs import ShortPaths, read_runs
 from tests import tiny
 from tests.reports.reading import Page
 

@@ -2,8 +2,8 @@ import huggingface_hub.constants
 import pytest
 
 from ipu_t5 import tasks
-from ipu_t5.data.backend import seqio
-from ipu_t5.messages import log
+from ipu_t5.core.logging import log
+from ipu_t5.core.tensorflow import seqio
 from tests.tasks.local_hub import LocalHub
 
 

@@ -1,6 +1,6 @@
 """What a Task holds, and how it scores given outputs, without a model."""
 
-from ipu_t5.data.backend import seqio
+from ipu_t5.core.tensorflow import seqio
 
 
 def rows(name, split="validation", limit=None):

@@ -5,8 +5,8 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import tasks
-from ipu_t5.configuration.record import describe_task, parse_record, write_record
-from ipu_t5.data.backend import seqio
+from ipu_t5.config.operative_config import describe_task, parse_operative_config, write_operative_config
+from ipu_t5.core.tensorflow import seqio
 from tests.tasks.reading import shares
 
 
@@ -29,12 +29,12 @@ def test_a_runs_record_makes_its_mixture_again(tmp_path):
     ipu_t5.add_unsupervised_task("book", {"train": tmp_path}, objective="prefix_lm", noise_density=0.25)
     ipu_t5.add_mixture("inner", ["first", "second"], temperature=2)
     mixture = ipu_t5.add_mixture("outer", ["inner", ("book", 5), "normalize_dates"], temperature=math.inf)
-    write_record(tmp_path, "train", {}, {"mixture_or_task_name": describe_task(mixture)})
+    write_operative_config(tmp_path, "train", {}, {"mixture_or_task_name": describe_task(mixture)})
 
     seqio.TaskRegistry.reset()
     seqio.MixtureRegistry.reset()
     tasks.register()
-    parse_record(tmp_path, for_training=False)
+    parse_operative_config(tmp_path, for_training=False)
     again = bound_task()
     assert shares(again) == pytest.approx({"book": 1 / 3, "first": 2 / 15, "second": 3 / 15, "normalize_dates": 1 / 3})
     assert again.tasks[0].recipe == mixture.tasks[0].recipe

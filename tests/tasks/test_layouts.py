@@ -9,8 +9,8 @@ from pytest import approx
 import ipu_t5
 from ipu_t5 import tasks
 from ipu_t5.cli.tasks import task_lines
-from ipu_t5.data.backend import seqio
-from ipu_t5.data.tables import store
+from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.tables import row_cache
 from tests.tasks.reading import pairs, scores
 
 PAIR = {"sentence1": "A", "sentence2": "B"}
@@ -161,8 +161,8 @@ def test_wmt_files(put):
 
 
 def test_a_large_set_is_indexed_once_and_read_from_disk(put, monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "MEMORY_LIMIT", 1000)
-    monkeypatch.setenv(store.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setattr(row_cache, "MEMORY_LIMIT", 1000)
+    monkeypatch.setenv(row_cache.CACHE_VARIABLE, str(tmp_path / "cache"))
     for side in ("en", "de"):
         put(f"wmt/train.{side}", "".join(f"{side}{number}\n" for number in range(600)))
     expected = [(f"translate English to German: en{number}", f"de{number}") for number in range(600)]
@@ -173,7 +173,7 @@ def test_a_large_set_is_indexed_once_and_read_from_disk(put, monkeypatch, tmp_pa
     monkeypatch.setattr(tasks.wmt, "_lines", None)  # So that reading the files again would fail.
     source = seqio.TaskRegistry.get("wmt14_ende").source
     shuffled = [row["targets"].decode() for row in source.get_dataset("train", seed=0).as_numpy_iterator()]
-    assert isinstance(source.pairs("train"), store.RowsOnDisk) and source.num_input_examples("train") == 600
+    assert isinstance(source.pairs("train"), row_cache.RowsOnDisk) and source.num_input_examples("train") == 600
     assert sorted(shuffled) == sorted(target for _, target in expected) and shuffled[:2] != ["de0", "de1"]
 
 

@@ -5,12 +5,12 @@ import math
 import pytest
 
 import ipu_t5
-from ipu_t5.data.backend import seqio, tf
-from ipu_t5.data.mixtures import add_mixture
-from ipu_t5.data.stream import TrainingStream
-from ipu_t5.data.task_set import TaskSet
-from ipu_t5.settings import Rows
-from ipu_t5.vocabulary import SentencePieceVocabulary
+from ipu_t5.core.lengths import BatchShape
+from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.data.seqio.stream import TrainingStream
+from ipu_t5.data.seqio.task_set import TaskSet
+from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
+from ipu_t5.training.mixtures import add_mixture
 from tests.tasks.reading import shares
 
 
@@ -65,7 +65,7 @@ def test_plain_seqio_tasks_are_counted_unaided(tmp_path):
 def test_training_draws_the_planned_shares(pieces):
     vocabulary = SentencePieceVocabulary(pieces.read_bytes())
     tasks = TaskSet(add_mixture("mix", ["big", "small"], temperature=2), "train")
-    stream = TrainingStream(tasks, vocabulary, Rows(800, {"inputs": 4, "targets": 4}, False), seed=0)
+    stream = TrainingStream(tasks, vocabulary, BatchShape(800, {"inputs": 4, "targets": 4}, False), seed=0)
     stream.start(0, None, None)
     with contextlib.closing(stream):
         drawn = collections.Counter(vocabulary.decode(example.inputs) for [example] in next(stream).rows)

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import ipu_t5
-from ipu_t5.data.backend import seqio
+from ipu_t5.core.tensorflow import seqio
 from tests.tasks.reading import pairs, scores, without_tokenizers
 
 pytestmark = pytest.mark.usefixtures("data_dir")

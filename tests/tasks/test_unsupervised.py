@@ -6,13 +6,14 @@ import pytest
 import sentencepiece
 
 import ipu_t5
-from ipu_t5.data import denoising, passages
-from ipu_t5.data.backend import seqio, tf
-from ipu_t5.data.sizes import count_examples
-from ipu_t5.data.task_set import TaskSet, read_task
-from ipu_t5.data.unsupervised import add_unsupervised_task
+from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.data import passages
+from ipu_t5.data.add_task import add_unsupervised_task
+from ipu_t5.data.seqio import denoising
+from ipu_t5.data.seqio.task_set import TaskSet, read_task
+from ipu_t5.data.seqio.weighted_mixture import count_examples
 from ipu_t5.data.vocabularies import to_seqio
-from ipu_t5.vocabulary import ByteVocabulary, ModelProto, SentencePieceVocabulary
+from ipu_t5.tokenizers.vocabulary import ByteVocabulary, ModelProto, SentencePieceVocabulary
 from tests import tiny
 
 FIRST = 1000  # Numbered tokens start past every sentinel.

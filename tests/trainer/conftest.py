@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from tests.ipu.conftest import poptorch, said  # noqa: F401
 from tests.trainer import subjects
 
 

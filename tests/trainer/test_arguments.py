@@ -54,7 +54,11 @@ def test_refusals(settings, message):
 
 def test_the_manual_lists_every_argument_that_is_not_honoured():
     manual = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text(encoding="utf-8")
-    names = [field.name for group in (fields.Ignored, fields.Refused) for field in dataclasses.fields(group)]
+    names = [
+        field.name
+        for group in (fields.IgnoredArguments, fields.UnsupportedArguments)
+        for field in dataclasses.fields(group)
+    ]
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
-from ipu_t5.checkpoints.mesh.bindings import Binding, Bindings, Reference, Unbound, map_leaves
-from ipu_t5.checkpoints.mesh.names import variable_names
-from ipu_t5.errors import UserError
+from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Reference, Unbound, map_leaves
+from ipu_t5.checkpoints.mesh.variables import variable_names
+from ipu_t5.core.errors import UserError
 
 STACKS = ("encoder", "decoder")
 
@@ -70,7 +70,7 @@ _ACTIVATIONS = {
 }
 
 
-def refuse_other_values(bindings: Bindings, allowed: Mapping[str, Sequence[Any]], remedy: str) -> None:
+def check_supported_values(bindings: Bindings, allowed: Mapping[str, Sequence[Any]], remedy: str) -> None:
     for key, values in allowed.items():
         for stack in STACKS:
             _refuse_unless(bindings, key, stack, values, remedy)
@@ -79,11 +79,11 @@ def refuse_other_values(bindings: Bindings, allowed: Mapping[str, Sequence[Any]]
 def settings_from_gin(bindings: Bindings) -> dict[str, Any]:
     """The fields of `Architecture` that are bound. It refuses a model that isn't a T5."""
     remedy = "It runs encoder-decoders of T5 1.0's and 1.1's design, and Mesh's other models need Mesh."
-    refuse_other_values(bindings, T5_ONLY, remedy)
+    check_supported_values(bindings, T5_ONLY, remedy)
     for stack, layers in _LAYERS.items():
         _refuse_unless(bindings, "make_layer_stack.layers", stack, [layers], remedy)
     activations = [*(name.split() for name in _ACTIVATIONS), "relu", "swish"]
-    refuse_other_values(bindings, {"DenseReluDense.activation": activations}, remedy)
+    check_supported_values(bindings, {"DenseReluDense.activation": activations}, remedy)
     found = {field: one_value(bindings, keys, _OF_ONE_STACK.get(field)) for field, keys in SETTINGS.items()}
     if activation := found["feed_forward_proj"]:
         found["feed_forward_proj"] = _ACTIVATIONS[activation if isinstance(activation, str) else " ".join(activation)]

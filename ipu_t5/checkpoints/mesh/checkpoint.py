@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ipu_t5.checkpoints import weights
-from ipu_t5.checkpoints.mesh import names
+from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, read_bindings
+from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager
 from ipu_t5.checkpoints.mesh.architecture import (
     DROPOUT_RATES,
     bound_values,
@@ -20,13 +21,11 @@ from ipu_t5.checkpoints.mesh.architecture import (
     settings_from_gin,
     settings_from_shapes,
 )
-from ipu_t5.checkpoints.mesh.bindings import CONFIG_FILE, read_bindings
-from ipu_t5.checkpoints.mesh.variables import Variables, index_file
-from ipu_t5.checkpoints.run import Checkpoint, RunFolder
-from ipu_t5.errors import NotFoundError, UserError
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import PathLike, local_path
+from ipu_t5.checkpoints.mesh.variables import Variables, index_file, is_transposed, parameter_name, variable_names
+from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.t5 import T5
 
 _STEP = re.compile(r"model\.ckpt-(\d+)")
 _FILE_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
@@ -69,7 +68,7 @@ class MeshCheckpoint(Checkpoint):
         """The weights in float32, under our names. One that a T5 doesn't have keeps Mesh's."""
         settings_from_gin(read_bindings(self.folder.with_name(CONFIG_FILE)))  # Refuses another kind of model.
         variables = Variables(self.folder)
-        return {names.parameter_name(name): _oriented(variables.tensor(name), name) for name in _weights(variables)}
+        return {parameter_name(name): _oriented(variables.tensor(name), name) for name in _weights(variables)}
 
     def network(self, dropout_rate: float | None) -> T5:
         network, variables = T5(self.architecture().with_dropout(dropout_rate)), Variables(self.folder)
@@ -77,7 +76,7 @@ class MeshCheckpoint(Checkpoint):
         self._check_fit({name: list(parameter.shape) for name, parameter in parameters.items()})
         with torch.no_grad():
             for name in _weights(variables):
-                parameters[names.parameter_name(name)].copy_(_oriented(variables.tensor(name), name))
+                parameters[parameter_name(name)].copy_(_oriented(variables.tensor(name), name))
         return network
 
     def adafactor_slots(self) -> dict[str, Tensor]:
@@ -90,20 +89,20 @@ class MeshCheckpoint(Checkpoint):
             if "vr" in found and "vc" in found:
                 # Mesh's vr is a mean over the larger dimension, or of equals the first. Ours is one for each row.
                 first, second = variables.shapes[name]
-                if (first >= second) != names.is_transposed(name):
+                if (first >= second) != is_transposed(name):
                     found["vr"], found["vc"] = found["vc"], found["vr"]
             elif "v" not in found:
                 continue
             if found.get("v", found.get("vr", torch.zeros(()))).any():
                 found = {slot: _oriented(tensor, name).contiguous() for slot, tensor in found.items()}
                 found["step"] = torch.tensor(step, dtype=torch.float64)
-                slots.update({f"{names.parameter_name(name)}/{slot}": tensor for slot, tensor in found.items()})
+                slots.update({f"{parameter_name(name)}/{slot}": tensor for slot, tensor in found.items()})
         return slots
 
     def _shapes(self) -> dict[str, list[int]]:
         variables = Variables(self.folder)
         return {
-            names.parameter_name(name): variables.shapes[name][:: -1 if names.is_transposed(name) else 1]
+            parameter_name(name): variables.shapes[name][:: -1 if is_transposed(name) else 1]
             for name in _weights(variables)
         }
 
@@ -111,7 +110,7 @@ class MeshCheckpoint(Checkpoint):
         found = self._shapes()
         for name in sorted({*wanted, *found}):
             if wanted.get(name) != found.get(name):
-                variable = " or ".join(names.variable_names(name))
+                variable = " or ".join(variable_names(name))
                 problem = f"has a {variable} whose size doesn't match the other tensors'"
                 if name not in found or name not in wanted:
                     problem = f"lacks {variable}" if name in wanted else f"has {variable}, which is no part of a T5"
@@ -121,8 +120,8 @@ class MeshCheckpoint(Checkpoint):
                 )
 
 
-class RunWithMesh(RunFolder):
-    """For reading. Training writes and prunes through a plain `RunFolder`, which doesn't see Mesh's files."""
+class MeshAwareManager(CheckpointManager):
+    """For reading. Training writes and prunes through a plain `CheckpointManager`, which doesn't see Mesh's files."""
 
     def checkpoints(self) -> list[Checkpoint]:
         meshs = mesh_checkpoints(self.path)
@@ -167,7 +166,7 @@ def _at_prefix(prefix: Path) -> MeshCheckpoint:
     return MeshCheckpoint(prefix, int(variables.read(_GLOBAL_STEP)) if _GLOBAL_STEP in variables.shapes else 0)
 
 
-def refuse_shards_without_index(folder: Path, name: str = "model.ckpt-*") -> None:
+def check_shards_have_index(folder: Path, name: str = "model.ckpt-*") -> None:
     """Call this where no checkpoint was found, before training starts afresh or a vaguer error is raised."""
     for shard in folder.glob(f"{name}.data-*-of-*"):
         index = index_file(Path(_FILE_SUFFIX.sub("", str(shard))))
@@ -179,4 +178,4 @@ def _weights(variables: Variables) -> Iterator[str]:
 
 
 def _oriented(tensor: Tensor, variable: str) -> Tensor:
-    return tensor.T if tensor.dim() == 2 and names.is_transposed(variable) else tensor
+    return tensor.T if tensor.dim() == 2 and is_transposed(variable) else tensor

@@ -9,18 +9,20 @@ from typing import Any, Callable, Iterator, Sequence
 
 import gin
 
-from ipu_t5 import schedules, settings
-from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, one_value, refuse_other_values, settings_from_gin
-from ipu_t5.checkpoints.mesh.bindings import Binding, Bindings, Macro, Reference, Unbound, map_leaves
-from ipu_t5.checkpoints.mesh.names import variable_names
+from ipu_t5 import schedules
+from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, Unbound, map_leaves
+from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, check_supported_values, one_value, settings_from_gin
+from ipu_t5.checkpoints.mesh.variables import variable_names
 from ipu_t5.compat.mesh import live_gin, rules
 from ipu_t5.compat.released import note
 from ipu_t5.compat.tasks import vocabulary_of
-from ipu_t5.configuration.registry import default_estimator
-from ipu_t5.errors import UserError
-from ipu_t5.estimators import TorchEstimator
-from ipu_t5.inspection.audit import TextPolicy
-from ipu_t5.optimizers import Adafactor
+from ipu_t5.config.registry import default_estimator
+from ipu_t5.core.checks import check_float
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import feature_lengths
+from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.optim.optimizers import Adafactor
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import as_predicate
 
@@ -34,7 +36,7 @@ _SCHEDULES: dict[str, Callable[..., Any]] = {
     "linear_warmup": schedules.LinearWarmup,
     "linear_decay": schedules.LinearDecay,
     "linear_decay_learning_rate": schedules.LinearDecayRate,
-    "constant_learning_rate": lambda learning_rate=None: settings.real_number(_CONSTANT_RATE, learning_rate),
+    "constant_learning_rate": lambda learning_rate=None: check_float(_CONSTANT_RATE, learning_rate),
     "constant": lambda value=1.0: value,
     "product_learning_rate": lambda factors=(): factors,
 }
@@ -61,7 +63,7 @@ class MeshConfig:
             if is_unknown(binding):
                 raise UserError(f"{binding.source}: ipu_t5 doesn't support {binding}. {_REMEDY}")
             if binding.argument and binding.name in rules.CONFIGURABLES:
-                rules.refuse_unknown(binding)
+                rules.check_known(binding)
             elif "Model" in binding.selector.split(".") and binding.key not in _OURS_TO_BIND:
                 raise UserError(f"{binding.source}: {binding} is for the ipu-t5 command. Use Mesh's name for it here.")
             if rules.is_among(binding, rules.ABOUT_DEVICES):
@@ -69,7 +71,7 @@ class MeshConfig:
 
     @contextlib.contextmanager
     def in_force(self, training: bool) -> Iterator[None]:
-        refuse_other_values(self.bindings, rules.FOR_TRAINING if training else rules.FOR_INFERENCE, _REMEDY)
+        check_supported_values(self.bindings, rules.FOR_TRAINING if training else rules.FOR_INFERENCE, _REMEDY)
         with live_gin.in_force(self.bindings, self._real):
             yield
 
@@ -90,7 +92,7 @@ class MeshConfig:
         return value.name if isinstance(value, Reference) else None
 
     def lengths(self) -> dict[str, int]:
-        return settings.feature_lengths(self.get("run.sequence_length"))
+        return feature_lengths(self.get("run.sequence_length"))
 
     def vocabulary(self) -> Any:
         """That of the Task that gin names, for text that comes from no Task. None leaves it to the model."""

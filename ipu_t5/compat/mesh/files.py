@@ -8,20 +8,12 @@ from typing import Sequence
 
 from gin import config_parser
 
-from ipu_t5.checkpoints.mesh.bindings import (
-    CONFIG_FILE,
-    Binding,
-    Bindings,
-    Macro,
-    read_bindings,
-    read_text,
-    statements,
-)
+from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, Binding, Bindings, Macro, read_bindings, read_text, statements
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoint_at, starting_prefix
 from ipu_t5.compat.mesh import bundled
 from ipu_t5.compat.released import is_in_cloud, released_model
-from ipu_t5.configuration.record import is_record
-from ipu_t5.errors import NotFoundError, UserError, did_you_mean, first_line
+from ipu_t5.config.operative_config import is_operative_config
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean, first_line
 
 SAVED_FILE = "mesh_config.gin"  # The bindings that a run was trained with, since its record is in ipu_t5's terms.
 NATIVE_RUN = "trained_without_mesh_settings"  # A macro that names the record of a run that has no such file.
@@ -45,7 +37,7 @@ class GinReader:
         if name in within:
             raise UserError(f"The gin file {name} includes itself. Remove that include.")
         path = self._find(name)
-        if path and is_record(path):
+        if path and is_operative_config(path):
             return _of_our_run(path)
         text = read_text(path) if path else built_in_text(name)
         # An operative config lists the modules of the process that wrote it, which are no business of this one.
@@ -73,7 +65,7 @@ class GinReader:
         is_beside_gin = starting_prefix(path) or mesh_checkpoint_at(path)
         folders = [path.parent, path] if is_beside_gin else [path]
         paths = [each / name for each in folders for name in (CONFIG_FILE, SAVED_FILE)]
-        return [binding for path in paths if not is_record(path) for binding in read_bindings(path)]
+        return [binding for path in paths if not is_operative_config(path) for binding in read_bindings(path)]
 
     def _find(self, name: str) -> Path | None:
         paths = (Path(prefix, name).expanduser() for prefix in ("", *self._prefixes))

@@ -9,25 +9,25 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterable
 
-from ipu_t5 import settings
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint, RunWithMesh, refuse_shards_without_index, run_folder
-from ipu_t5.checkpoints.run import Checkpoint, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.manager import Checkpoint, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index, run_folder
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.summaries import report_metrics
-from ipu_t5.compat.mesh.training import refuse_another_architecture
+from ipu_t5.compat.mesh.training import check_same_architecture
 from ipu_t5.compat.released import Released, released_model
 from ipu_t5.compat.tasks import lengths_that_fit, open_tasks
-from ipu_t5.data.eval_set import EvalSet, FirstRows
-from ipu_t5.data.task_set import find_provider
+from ipu_t5.core.checks import check_int, check_writable_folder, local_path
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import is_first_process, under_torchrun
+from ipu_t5.data.seqio.eval_set import EvalSet, FirstRows
+from ipu_t5.data.seqio.task_set import find_provider
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.errors import NotFoundError, UserError
-from ipu_t5.evaluation.evaluate import read_eval_sets
-from ipu_t5.loading import Loader
-from ipu_t5.messages import log
+from ipu_t5.evaluation.evaluator import read_eval_sets
+from ipu_t5.inference.loading import ModelLoader
 from ipu_t5.model import Model
-from ipu_t5.processes import is_first_process, under_torchrun
 
 
 class Inference:
@@ -36,9 +36,9 @@ class Inference:
     def __init__(self, config: MeshConfig, model_dir: Any):
         self._config, self._released = config, released_model(model_dir)
         folder = Path(_as_a_run(self._released).name) if self._released else run_folder(model_dir)
-        self._run = RunWithMesh(folder)
+        self._run = MeshAwareManager(folder)
         if latest := self._run.latest():
-            refuse_another_architecture(config, latest)
+            check_same_architecture(config, latest)
 
     def eval(
         self, task: Any, steps: CheckpointSteps, summary_dir: Any, split: str, with_scores: bool, fit_lengths: bool
@@ -46,11 +46,11 @@ class Inference:
         folder = self._output(summary_dir, f"{split}_eval", "summary_dir")
         checkpoints, tasks = self._select(steps), open_tasks(task, split)
         limit = self._config.get("mesh_eval_dataset_fn.num_eval_examples")
-        limit = None if limit in (-1, None) else FirstRows(settings.whole_number("num_eval_examples", limit))
+        limit = None if limit in (-1, None) else FirstRows(check_int("num_eval_examples", limit))
         model = None
         for checkpoint in checkpoints:
             if model is None:
-                vocabulary = Loader(self._run, None, None, 0).vocabulary(checkpoint, tasks.own_vocabulary)
+                vocabulary = ModelLoader(self._run, None, None, 0).vocabulary(checkpoint, tasks.own_vocabulary)
                 lengths = self._config.lengths()
                 lengths = lengths_that_fit(tasks, vocabulary, lengths) if fit_lengths else lengths
                 model = Model(self._run.path, sequence_length=lengths)
@@ -76,7 +76,7 @@ class Inference:
 
     def export(self, export_dir: Any, steps: Any, vocabulary: Any) -> str:
         step = self._one(steps, "Exporting")
-        is_the_run = export_dir and settings.local_path(export_dir).resolve() == self._run.path.resolve()
+        is_the_run = export_dir and local_path(export_dir).resolve() == self._run.path.resolve()
         folder = self._output(None if is_the_run else export_dir, f"export-{step}", "export_dir")
         path = self._model(vocabulary).export(folder, step)
         log.info(f"Wrote {path}, a folder for Transformers. It isn't a SavedModel, and holds no decoding settings.")
@@ -89,7 +89,7 @@ class Inference:
             )
             return self._run.follow(None)
         if not self._run.latest():
-            refuse_shards_without_index(self._run.path)
+            check_shards_have_index(self._run.path)
             raise NotFoundError(f"{self._run.path} has no checkpoint. Check model_dir, or train first.")
         if isinstance(steps, (list, tuple)):
             return self._run.select([self._nearest(step) for step in steps])
@@ -127,7 +127,7 @@ class Inference:
     def _output(self, given: Any, name: str, argument: str) -> Path:
         if not given and self._released:
             raise UserError(f"A released model has no folder to write into. Give {argument}.")
-        return settings.writable_folder(given or self._run.path / name)
+        return check_writable_folder(given or self._run.path / name)
 
 
 def _lines(source: Any) -> Any:

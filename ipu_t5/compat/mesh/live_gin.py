@@ -15,13 +15,13 @@ from typing import IO, Any, Iterable, Iterator
 
 import gin
 
-from ipu_t5.checkpoints.mesh.bindings import Binding, Bindings, Macro, Reference, map_leaves, read_text
+from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, map_leaves, read_text
 from ipu_t5.compat.mesh import bundled, rules
 from ipu_t5.compat.mesh.files import built_in_text
 from ipu_t5.compat.released import is_in_cloud
-from ipu_t5.configuration.files import MODULE, gin_errors
-from ipu_t5.configuration.registry import current_bindings
-from ipu_t5.errors import UserError
+from ipu_t5.config.gin_files import MODULE, gin_errors
+from ipu_t5.config.registry import current_bindings
+from ipu_t5.core.errors import UserError
 
 _TRANSFORMER = "mesh_tensorflow.transformer"
 _UTILS = f"{_TRANSFORMER}.utils"  # The module of all those that aren't listed.

@@ -8,21 +8,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ipu_t5 import settings
-from ipu_t5.checkpoints.mesh.bindings import Binding
-from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh, run_folder
+from ipu_t5.checkpoints.gin_parser import Binding
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, run_folder
 from ipu_t5.compat.mesh import training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
 from ipu_t5.compat.mesh.files import NATIVE_RUN, GinReader, import_module, layered
 from ipu_t5.compat.mesh.inference import Inference
 from ipu_t5.compat.released import note
 from ipu_t5.compat.t5.models import MtfModel
-from ipu_t5.configuration.registry import default_estimator
-from ipu_t5.data.backend import seqio
-from ipu_t5.data.public import DATA_DIR_VARIABLE
-from ipu_t5.data.user_tasks import add_task
-from ipu_t5.errors import UserError, did_you_mean
-from ipu_t5.messages import log
+from ipu_t5.config.registry import default_estimator
+from ipu_t5.core.checks import check_choice
+from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.lengths import Lengths, rows_per_step
+from ipu_t5.core.logging import log
+from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.add_task import add_task
+from ipu_t5.data.public_files import DATA_DIR_VARIABLE
 
 _MODES = ("train", "eval", "score_eval", "infer", "score_from_strings", "score_from_dataset", "export_infer")
 _SYNONYMS = {"export": "export_infer", "export_score": "export_infer"}
@@ -47,7 +48,7 @@ def run(flags: argparse.Namespace) -> None:
             _call_the_model(flags, [str(binding) for binding in bindings if binding.name != "MtfModel"])
         return
     mode = config.bindings.get("run.mode", "train")
-    mode = settings.one_of("run.mode", _SYNONYMS.get(str(mode), mode), _MODES)
+    mode = check_choice("run.mode", _SYNONYMS.get(str(mode), mode), _MODES)
     with config.in_force(training=mode == "train"):
         _train(config, flags.model_dir) if mode == "train" else _infer(config, flags.model_dir, mode)
 
@@ -75,7 +76,7 @@ def _train(config: MeshConfig, model_dir: str) -> None:
     initial = config.get("run.init_checkpoint", config.get("tpu_estimator_model_fn.init_checkpoint"))
     if record := config.get(NATIVE_RUN):
         raise UserError(f"{record} is from a run without Mesh's settings. Train it on with ipu-t5, or leave it out.")
-    if not (config.architecture or initial or RunWithMesh(folder).latest()):
+    if not (config.architecture or initial or MeshAwareManager(folder).latest()):
         raise UserError("Say which model to train, as with --gin_file=models/t5.1.0.small.gin, or an init_checkpoint.")
     if config.names("run.train_dataset_fn") == "tsv_dataset_fn":
         files = {"train": config.required("tsv_dataset_fn.filename", "which TSV file to train on")}
@@ -92,9 +93,9 @@ def _train_steps(config: MeshConfig) -> int:
     """Unless told, Mesh makes as many as hold 2 ** 36 tokens."""
     if config.bindings.find("run.train_steps") and config.names("run.train_steps") != "auto_train_steps":
         return config.get("run.train_steps")
-    lengths = settings.Lengths(*(config.lengths()[name] for name in settings.Lengths._fields))
+    lengths = Lengths(*(config.lengths()[name] for name in Lengths._fields))
     size = config.training_settings()["batch_size"]
-    rows = settings.rows_per_step(size, lengths, default_estimator().data_parallelism)
+    rows = rows_per_step(size, lengths, default_estimator().data_parallelism)
     return int(config.get("auto_train_steps.train_tokens", 2**36)) // (rows * max(lengths))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from ipu_t5.checkpoints.gin_parser import Binding
 from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, SETTINGS, STACKS, T5_ONLY
-from ipu_t5.checkpoints.mesh.bindings import Binding
-from ipu_t5.errors import UserError, did_you_mean
+from ipu_t5.core.errors import UserError, did_you_mean
 
 
 def _keys(**arguments: str) -> list[str]:
@@ -136,7 +136,7 @@ def is_among(binding: Binding, keys: Sequence[str]) -> bool:
     return binding.key in keys or f"{binding.name}.*" in keys
 
 
-def refuse_unknown(binding: Binding) -> None:
+def check_known(binding: Binding) -> None:
     """Takes a binding of one of the `CONFIGURABLES`."""
     if is_among(binding, [*ABOUT_DEVICES, *_WITHOUT_EFFECT]):
         return

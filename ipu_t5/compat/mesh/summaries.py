@@ -6,9 +6,9 @@ import numbers
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ipu_t5.history.run_history import add_events, result_entry
-from ipu_t5.messages import log
-from ipu_t5.processes import is_first_process
+from ipu_t5.checkpoints.history import add_events, result_entry
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import is_first_process
 
 
 def report_metrics(folder: Path, results: Sequence[Mapping[str, Any]]) -> None:

@@ -8,26 +8,27 @@ import math
 from pathlib import Path
 from typing import Any, Iterator
 
-from ipu_t5 import hub, settings
+from ipu_t5.checkpoints.gin_parser import Binding, Macro, statements
 from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
+from ipu_t5.checkpoints.manager import Checkpoint, Step
 from ipu_t5.checkpoints.mesh.architecture import disagreements
-from ipu_t5.checkpoints.mesh.bindings import Binding, Macro, statements
-from ipu_t5.checkpoints.mesh.checkpoint import RunWithMesh
-from ipu_t5.checkpoints.run import Checkpoint, Step
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
 from ipu_t5.checkpoints.sources import architecture_of
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.files import SAVED_FILE
 from ipu_t5.compat.mesh.rules import NOT_FOR_THE_RECORD
 from ipu_t5.compat.released import released_model
 from ipu_t5.compat.tasks import open_tasks
-from ipu_t5.configuration.record import record_path
+from ipu_t5.config.operative_config import operative_config_path
+from ipu_t5.core import hub
+from ipu_t5.core.checks import check_int, check_writable_folder
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import is_first_process
 from ipu_t5.data.vocabularies import from_seqio
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
 from ipu_t5.model import Model
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.processes import is_first_process
-from ipu_t5.vocabulary import Vocabulary
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 _MESHS_DEFAULT_SIZES = {"d_model": 1024, "d_ff": 4096, "num_heads": 8, "num_layers": 6, "d_kv": 128}
 
@@ -37,8 +38,8 @@ def train(
 ) -> None:
     """`steps` is the total. Call this inside `config.in_force`."""
     spec, first_step = None, 0
-    if latest := RunWithMesh(folder).latest():
-        refuse_another_architecture(config, latest)
+    if latest := MeshAwareManager(folder).latest():
+        check_same_architecture(config, latest)
         if initial:
             log.info(f"{folder} has checkpoints of its own, and they win over {initial}.")
         initial = None
@@ -63,7 +64,7 @@ def with_its_step(source: Any, step: Step = -1) -> tuple[Any, int]:
     return checkpoint.folder if Path(source).expanduser().is_dir() else source, checkpoint.step
 
 
-def refuse_another_architecture(config: MeshConfig, checkpoint: Checkpoint) -> None:
+def check_same_architecture(config: MeshConfig, checkpoint: Checkpoint) -> None:
     if differences := disagreements(config.architecture, dataclasses.asdict(architecture_of(checkpoint))):
         raise UserError(
             f"The gin settings don't describe {checkpoint.folder}: {differences}. "
@@ -73,16 +74,14 @@ def refuse_another_architecture(config: MeshConfig, checkpoint: Checkpoint) -> N
 
 def _embeddings(config: MeshConfig, vocabulary: Vocabulary | None) -> int:
     vocabulary = vocabulary or locate_vocabulary(hub.T5_SMALL)
-    divisor = settings.whole_number(
-        "vocab_divisor", config.bindings.get("Unitransformer.vocab_divisor", 128, "decoder")
-    )
+    divisor = check_int("vocab_divisor", config.bindings.get("Unitransformer.vocab_divisor", 128, "decoder"))
     return math.ceil(vocabulary.size / divisor) * divisor
 
 
 @contextlib.contextmanager
 def _saving(config: MeshConfig, folder: Path) -> Iterator[None]:
     """The settings are there while the run is, even if it is killed, and are taken back if it never starts."""
-    path, record = settings.writable_folder(folder) / SAVED_FILE, _stamp(record_path(folder))
+    path, record = check_writable_folder(folder) / SAVED_FILE, _stamp(operative_config_path(folder))
     earlier = path.read_bytes() if path.is_file() else None
     if is_first_process():
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +91,7 @@ def _saving(config: MeshConfig, folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if is_first_process() and _stamp(record_path(folder)) == record:
+        if is_first_process() and _stamp(operative_config_path(folder)) == record:
             path.unlink() if earlier is None else path.write_bytes(earlier)
 
 

@@ -1,6 +1,6 @@
 """Stands in for the T5 library's package."""
 
-from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.t5 import data, evaluation, models
 
 __version__ = "0.9.4"  # The release whose interface this follows.

@@ -4,10 +4,9 @@ A source (`sources`) is opened by its format's module as a `Table`, from which `
 `Request` asks for. `store` keeps them, in memory or on disk, for reading in any order.
 """
 
-from ipu_t5.data.tables.options import Options
-from ipu_t5.data.tables.sources import Source, is_on_disk, read_rows, settled
-from ipu_t5.data.tables.store import Store
-from ipu_t5.data.tables.table import Request, Row
+from ipu_t5.data.tables.row_cache import RowCache
+from ipu_t5.data.tables.sources import Source, is_on_disk, read_rows, resolve_source
+from ipu_t5.data.tables.table import Options, Request, Row
 from ipu_t5.data.tables.templates import Column
 
-__all__ = ["Column", "Options", "Request", "Row", "Source", "Store", "is_on_disk", "read_rows", "settled"]
+__all__ = ["Column", "Options", "Request", "Row", "RowCache", "Source", "is_on_disk", "read_rows", "resolve_source"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any, Iterator
 
-from ipu_t5.data.tables.files import File
+from ipu_t5.core.errors import UserError
+from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.records import BLANK, records_table
 from ipu_t5.data.tables.table import MAX_JSON_CHARACTERS, MAX_NESTING, Request, Table, peek
-from ipu_t5.errors import UserError
 
 
 class _Object(dict):

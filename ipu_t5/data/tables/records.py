@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any, Iterable, Iterator, Mapping
 
-from ipu_t5.data.tables.files import File
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.table import NumberedCells, Request, Table, peek
-from ipu_t5.errors import UserError, first_line
 
 BLANK = object()  # In place of a record, for a blank line.
 _BATCH_ROWS = 1024

@@ -8,16 +8,15 @@ import re
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Union
 
+from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.data.tables import records
-from ipu_t5.data.tables.delimited import delimited_table, lines_table
-from ipu_t5.data.tables.files import File
+from ipu_t5.data.tables.columns import select
+from ipu_t5.data.tables.csv_files import delimited_table, lines_table
+from ipu_t5.data.tables.encodings import File
+from ipu_t5.data.tables.excel_files import workbook_table
 from ipu_t5.data.tables.json_files import json_table
-from ipu_t5.data.tables.options import FORMATS, Options
-from ipu_t5.data.tables.selection import select
-from ipu_t5.data.tables.table import NumberedCells, Request, Row, Table
-from ipu_t5.data.tables.workbooks import workbook_table
-from ipu_t5.errors import NotFoundError, UserError, did_you_mean
-from ipu_t5.settings import PathLike, local_path
+from ipu_t5.data.tables.table import FORMATS, NumberedCells, Options, Request, Row, Table
 
 Source = Union[PathLike, Iterable[Any]]
 
@@ -28,7 +27,7 @@ _WILDCARD = re.compile(r"[*?[]")
 _ENDED = object()
 
 
-def settled(source: Any, lists_name_files: bool = True) -> Any:
+def resolve_source(source: Any, lists_name_files: bool = True) -> Any:
     """Fixes what a source means now, so that a later `chdir` or a spent iterator can't change it."""
     if isinstance(source, (str, os.PathLike)):
         return local_path(source).absolute()
@@ -41,10 +40,10 @@ def settled(source: Any, lists_name_files: bool = True) -> Any:
     if isinstance(source, bytes) or not isinstance(source, Iterable) or (isinstance(source, Mapping) and not source):
         raise UserError(f"A source must be a file, a list of rows, a frame or a dataset, not {source!r:.80}.")
     if isinstance(source, Mapping):
-        return {str(name): settled(column, lists_name_files=False) for name, column in source.items()}
+        return {str(name): resolve_source(column, lists_name_files=False) for name, column in source.items()}
     items = list(source)
     kinds = (str, os.PathLike) if lists_name_files else os.PathLike
-    return [settled(item) for item in items] if all(isinstance(item, kinds) for item in items) else items
+    return [resolve_source(item) for item in items] if all(isinstance(item, kinds) for item in items) else items
 
 
 def is_on_disk(source: Any) -> bool:
@@ -76,13 +75,13 @@ def files_of(source: Any) -> list[Path]:
 
 
 def read_rows(source: Any, request: Request, name: str) -> Iterator[Row]:
-    """Streams the texts of a `settled` source. Errors use `name` for one that isn't a file."""
+    """Streams the texts of a resolved source. Errors use `name` for one that isn't a file."""
     for table in _tables(source, request, name):
         yield from select(table, request)
 
 
 def holds_plain_texts(source: Any, options: Options) -> bool:
-    """Whether a `settled` source is a list of texts, or files with one to a line, and so has no columns to name."""
+    """Whether a resolved source is a list of texts, or files with one to a line, and so has no columns to name."""
     if not is_on_disk(source):
         return isinstance(source, list) and all(isinstance(item, str) for item in source)
     request = Request({"inputs": None}, options, quiet=True)

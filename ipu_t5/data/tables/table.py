@@ -1,13 +1,18 @@
-"""What every format is asked, and what it answers."""
+"""What the reader of every format is asked, the options that a user can give it, and what it answers."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
-from ipu_t5.data.tables.options import Options
+from ipu_t5.core.checks import check_choice, check_int
+from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.logging import log
 from ipu_t5.data.tables.templates import Column, Template, is_position
-from ipu_t5.messages import log
+
+FORMATS = ("csv", "tsv", "jsonl", "json", "parquet", "xlsx", "lines")
+_CHOICES = {"format": FORMATS, "quoting": ("excel", "none"), "missing": ("skip", "empty")}
 
 T = TypeVar("T")
 Row = Tuple[str, ...]
@@ -18,7 +23,72 @@ MAX_LINE_CHARACTERS = 50_000_000
 MAX_JSON_CHARACTERS = 500_000_000  # For one JSON document, which unlike every other format is parsed whole.
 MAX_NESTING = 100
 HEAD_ROWS = 100  # A table's shape is judged from so many rows.
-_MOST_NOTES = 10
+_MAX_NOTES = 10
+
+
+@dataclasses.dataclass
+class Options:
+    """None leaves a choice to the reader.
+
+    Attributes:
+        format: One of `FORMATS`.
+        encoding: Any that Python knows, such as "shift_jis".
+        separator: The character between cells.
+        quoting: "excel" if quotes wrap cells, or "none" if they are ordinary text.
+        header: True, False, the header's line number, or a list of names for a file without one.
+        pattern: The shape of each line, such as "{label}: {text}", which also names its columns.
+        sheet: A workbook's sheet, by name.
+        missing: What to do about a null, absent or empty cell: "skip" its row, or read it as "empty".
+    """
+
+    format: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    quoting: str | None = None
+    header: bool | int | Sequence[str] | None = None
+    pattern: str | None = None
+    sheet: str | None = None
+    missing: str | None = None
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Options:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in names:
+                raise UserError(f"There is no option {name!r}. Those for files are {names}.{did_you_mean(name, names)}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            if name in _CHOICES:
+                check_choice(name, value, _CHOICES[name])
+            elif name != "header" and not (isinstance(value, str) and value):
+                raise UserError(f"{name} must be text, not {value!r}.")
+        if self.separator in ("\\t", "tab"):  # A real tab is hard to type in a shell.
+            self.separator = "\t"
+        if self.separator and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise UserError(f"separator must be one character, such as ';', not {self.separator!r}. Or use pattern.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"There is no encoding {self.encoding!r}. Use a name such as 'cp1252'.") from None
+        self.header = _header(self.header)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _header(value: Any) -> bool | int | list[str] | None:
+    if isinstance(value, str):  # As the command line gives it.
+        words = {"true": True, "yes": True, "false": False, "no": False, "none": False}
+        value = (
+            int(value) if value.isdecimal() else value.split(",") if "," in value else words.get(value.lower(), value)
+        )
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, (list, tuple)) and value and all(isinstance(name, str) for name in value):
+        return list(value)
+    return check_int("header, unless it is True, False or a list of names, is a line number from 1. It", value)
 
 
 class Table(NamedTuple):
@@ -48,8 +118,8 @@ class Request:
     def note(self, message: str) -> None:
         """Says what was assumed or left out. A glob may have the same to say of a thousand files."""
         self.notes.append(message)
-        if len(self.notes) <= _MOST_NOTES and not self._quiet:
-            log.warning(message + (" Further notes on this source aren't shown." * (len(self.notes) == _MOST_NOTES)))
+        if len(self.notes) <= _MAX_NOTES and not self._quiet:
+            log.warning(message + (" Further notes on this source aren't shown." * (len(self.notes) == _MAX_NOTES)))
 
 
 def counted(count: int, noun: str) -> str:

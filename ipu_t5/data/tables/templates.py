@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Sequence, Union
 
-from ipu_t5.errors import UserError
-from ipu_t5.settings import whole_number
+from ipu_t5.core.checks import check_int
+from ipu_t5.core.errors import UserError
 
 Column = Union[int, str]
 
@@ -20,7 +20,7 @@ class Template:
 
     def __init__(self, column: Column, role: str):
         if not isinstance(column, str):
-            column = whole_number(f"{role}, unless it is a column's name or a template, is a position. It", column, 0)
+            column = check_int(f"{role}, unless it is a column's name or a template, is a position. It", column, 0)
         elif not column.strip():
             raise UserError(f"{role} is empty. Give a column's name, or a template such as 'summarize: {{article}}'.")
         parts = _FIELD.split(column) if isinstance(column, str) else []

@@ -10,21 +10,21 @@ from typing import Any, ContextManager
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.deferred import fill, hollow_copy
+from ipu_t5.core.meta_tensors import materialize, meta_copy
+from ipu_t5.estimators.distributed.process_group import ProcessMesh
 from ipu_t5.estimators.distributed.sharding import lay_out
-from ipu_t5.estimators.distributed.team import Mesh
 from ipu_t5.estimators.interface import Workload
-from ipu_t5.estimators.pytorch.packed import forget_copies
 from ipu_t5.estimators.pytorch.placement import Placement
+from ipu_t5.estimators.pytorch.prepacking import forget_copies
 from ipu_t5.estimators.pytorch.recompute import recomputing
-from ipu_t5.network.features import Features
+from ipu_t5.nn.features import Features
 
 
 @dataclass
-class Passes(abc.ABC):
+class ParallelStrategy(abc.ABC):
     workload: Workload
     placement: Placement
-    mesh: Mesh
+    mesh: ProcessMesh
     micro_batch_size: int | None
     recompute: bool
 
@@ -43,7 +43,7 @@ class Passes(abc.ABC):
     def _build(self) -> nn.Module: ...
 
 
-class _FlatPasses(Passes):
+class _FlatPasses(ParallelStrategy):
     _runner: Any
 
     def run(self, batch: Any, scale: float) -> Tensor:
@@ -77,12 +77,12 @@ class _FlatPasses(Passes):
     def _exchanging(self, is_last: bool) -> ContextManager[Any]: ...
 
 
-class ReplicatedPasses(_FlatPasses):
+class ReplicatedDataParallel(_FlatPasses):
     """DDP, on the workload's own module."""
 
     def _build(self) -> nn.Module:
         module = self.workload.module
-        fill(module, self.placement.device)
+        materialize(module, self.placement.device)
         self._runner = nn.parallel.DistributedDataParallel(
             module.to(self.placement.device),
             process_group=self.mesh.groups["replicas"],
@@ -108,16 +108,16 @@ class ReplicatedPasses(_FlatPasses):
         return contextlib.nullcontext() if is_last else self._runner.no_sync()
 
 
-class ShardedPasses(_FlatPasses):
+class ShardedDataParallel(_FlatPasses):
     """FSDP2, on a copy. Each pass gathers a layer's weights when it needs them, and scatters their gradients."""
 
     def _build(self) -> nn.Module:
-        self._runner = hollow_copy(self.workload.module)
+        self._runner = meta_copy(self.workload.module)
         lay_out(self._runner, self._runner, self.workload, self.mesh, self.placement)
         return self._runner
 
     def _count(self, parts: int) -> int:
-        return max(1, *self.mesh.team.gather(parts))
+        return max(1, *self.mesh.process_group.gather(parts))
 
     def _exchanging(self, is_last: bool) -> ContextManager[Any]:
         self._runner.set_requires_all_reduce(is_last)  # Among replicas.

@@ -9,17 +9,16 @@ from typing import Any, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from ipu_t5.deferred import value_of
-from ipu_t5.errors import UserError
-from ipu_t5.estimators.distributed.data_parallel import Passes
-from ipu_t5.estimators.distributed.holdings import Holdings
-from ipu_t5.estimators.distributed.optimizers import build_for_shards, is_cut_by_rows
-from ipu_t5.estimators.distributed.sharding import own_rows
-from ipu_t5.estimators.finite import refuse_unless_finite
-from ipu_t5.estimators.interface import StepBatch, TrainerState, Update
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.estimators.distributed.data_parallel import ParallelStrategy
+from ipu_t5.estimators.distributed.sharding import ShardedParameters, own_rows
+from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
-from ipu_t5.optimizers import Optimizer
-from ipu_t5.seeds import derive_seed
+from ipu_t5.estimators.step import check_finite_step
+from ipu_t5.optim.optimizers import Optimizer
+from ipu_t5.optim.sharded import build_for_shards, is_cut_by_rows
 
 # torch's GradScaler can't be told of an overflow in another process. This is its rule, and its form of state.
 _FRESH_LOSS_SCALE = {
@@ -33,10 +32,10 @@ class DistributedTrainer:
 
     steps_per_call = 1
 
-    def __init__(self, passes: Passes, optimizer: Optimizer, seed: int):
+    def __init__(self, passes: ParallelStrategy, optimizer: Optimizer, seed: int):
         mesh, placement = passes.mesh, passes.placement
         self._passes, self._seed, self._placement, self._mesh = passes, seed, placement, mesh
-        self._holdings = Holdings(passes.workload, passes.module, mesh)
+        self._holdings = ShardedParameters(passes.workload, passes.module, mesh)
         self._optimizer_name = type(optimizer).__name__
         self._max_norm = getattr(optimizer, "max_grad_norm", None)
         self._optimizer = self._build(optimizer)
@@ -45,11 +44,11 @@ class DistributedTrainer:
         if placement.device.type == "cpu" and mesh.grid.shards == 1:  # Shards are for when memory is short.
             self._until_closed.enter_context(keeping_freed_memory(2 * placement.max_bytes))
 
-    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
+    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         (batch,), (learning_rate,) = batches, learning_rates
         mesh, count = self._mesh, max(batch.loss_tokens, 1)
-        with mesh.team.watching(), self._stepping(steps_made + 1):
-            with self._placement.seeded(derive_seed(self._seed, "dropout", steps_made, mesh.team.rank)):
+        with mesh.process_group.watching(), self._stepping(steps_made + 1):
+            with self._placement.seeded(derive_seed(self._seed, "dropout", steps_made, mesh.process_group.rank)):
                 # Gradients are averaged over the shares, and what is wanted is their sum.
                 loss = self._passes.run(batch, self._loss_scale.get("scale", 1.0) * mesh.ways / count)
             self._holdings.collect_gradients()
@@ -58,7 +57,7 @@ class DistributedTrainer:
                 for group in self._optimizer.param_groups:
                     group["lr"] = learning_rate
                 self._optimizer.step()
-        return [Update(float(loss) / count, learning_rate)]
+        return [StepResult(float(loss) / count, learning_rate)]
 
     def state(self) -> TrainerState:
         settings = {"optimizer": self._optimizer_name, "loss_scale": dict(self._loss_scale)}
@@ -97,7 +96,8 @@ class DistributedTrainer:
             yield
         except torch.cuda.OutOfMemoryError as error:  # The others are inside an exchange, so it can't try again.
             raise UserError(
-                f"Rank {self._mesh.team.rank} ran out of GPU memory at step {step}. Resume with a lower memory_gb or "
+                f"Rank {self._mesh.process_group.rank} ran out of GPU memory at step {step}. "
+                "Resume with a lower memory_gb or "
                 "micro_batch_size in DistributedEstimator, with recompute=True, or with more shards."
             ) from error
         finally:
@@ -108,7 +108,7 @@ class DistributedTrainer:
         if self._loss_scale:
             self._scale_gradients(1 / self._loss_scale["scale"])
         norm = self._holdings.gradient_norm()
-        refuse_unless_finite(step, loss, float(norm), self._loss_scale.get("scale"))
+        check_finite_step(step, loss, float(norm), self._loss_scale.get("scale"))
         if self._max_norm is not None:
             self._scale_gradients((self._max_norm / (norm + 1e-6)).clamp(max=1))
         return self._adapt_loss_scale(bool(norm.isfinite())) if self._loss_scale else True

@@ -6,8 +6,8 @@ from typing import Any, Mapping, Protocol, Sequence
 
 from torch import Tensor, nn
 
-from ipu_t5.estimators.ipu.plan import Plan
-from ipu_t5.optimizers import Optimizer
+from ipu_t5.estimators.planning.plan import Plan
+from ipu_t5.optim.optimizers import Optimizer
 
 
 class Program(Protocol):

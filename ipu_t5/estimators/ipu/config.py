@@ -6,9 +6,9 @@ import dataclasses
 import os
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ipu_t5.errors import UserError
+from ipu_t5.core.checks import PathLike, check_choice, check_float, check_int, check_type
+from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu import config_file
-from ipu_t5.settings import PathLike, instance_of, one_of, real_number, whole_number
 
 _MODES = ("", "inference_")
 _PROPORTION = 0.2
@@ -79,13 +79,13 @@ class IPUConfig:
         for prefix in _MODES:
             self._check_mode(prefix)
         for name in _SWITCHES:
-            instance_of(name, getattr(self, name), bool)
+            check_type(name, getattr(self, name), bool)
         self._set(
-            "gradient_accumulation_steps", whole_number("gradient_accumulation_steps", self.gradient_accumulation_steps)
+            "gradient_accumulation_steps", check_int("gradient_accumulation_steps", self.gradient_accumulation_steps)
         )
-        one_of("output_mode", self.output_mode, ("all", "sum", "final", "default"))
+        check_choice("output_mode", self.output_mode, ("all", "sum", "final", "default"))
         if self.seed is not None:
-            self._set("seed", whole_number("seed", self.seed, minimum=0))
+            self._set("seed", check_int("seed", self.seed, minimum=0))
         if not isinstance(self.executable_cache_dir, (str, os.PathLike)):
             raise UserError(f"executable_cache_dir must be a path, or '' for none, not {self.executable_cache_dir!r}.")
         self._set("executable_cache_dir", os.fspath(self.executable_cache_dir))
@@ -138,7 +138,7 @@ class IPUConfig:
 
     def _check_mode(self, prefix: str) -> None:
         for name in ("ipus_per_replica", "replication_factor", "device_iterations"):
-            self._set(prefix + name, whole_number(prefix + name, getattr(self, prefix + name)))
+            self._set(prefix + name, check_int(prefix + name, getattr(self, prefix + name)))
         if getattr(self, prefix + "layers_per_ipu") != [-1]:
             self._check_one_for_each_ipu(prefix, "layers_per_ipu")
 
@@ -158,7 +158,7 @@ class IPUConfig:
     def _check_serialization(self, prefix: str, layer: str) -> None:
         factor, splits = f"{prefix}{layer}_serialization_factor", f"{prefix}serialized_{layer}_splits_per_ipu"
         if getattr(self, splits) is None:
-            self._set(factor, whole_number(factor, self._default(factor, 1)))
+            self._set(factor, check_int(factor, self._default(factor, 1)))
             return
         if getattr(self, factor) is not None:
             raise UserError(f"{factor} and {splits} exclude each other. Give only one.")
@@ -187,10 +187,10 @@ class IPUConfig:
 def _counts(name: str, values: Any, minimum: int) -> list[int]:
     if not isinstance(values, (list, tuple)) or not values:
         raise UserError(f"{name} must be a list with a number for each IPU, such as [3, 3, 3, 3], not {values!r}.")
-    return [whole_number(f"Each entry of {name}", value, minimum) for value in values]
+    return [check_int(f"Each entry of {name}", value, minimum) for value in values]
 
 
 def _proportion(name: str, value: Any) -> float:
-    if real_number(name, value) > 1:
+    if check_float(name, value) > 1:
         raise UserError(f"{name} is a share of an IPU's memory, so it must be from 0 to 1, not {value!r}.")
     return float(value)

@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ipu_t5 import hub
-from ipu_t5.errors import NotFoundError, UserError, did_you_mean
-from ipu_t5.messages import log
-from ipu_t5.settings import PathLike, local_path, writable_folder
+from ipu_t5.core import hub
+from ipu_t5.core.checks import PathLike, check_writable_folder, local_path
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.core.logging import log
 
 FILE_NAME = "ipu_config.json"
 _RETIRED = (
@@ -40,7 +40,7 @@ def read(name_or_path: PathLike) -> dict[str, Any]:
 
 
 def write(folder: PathLike, values: Mapping[str, Any]) -> None:
-    path = writable_folder(folder) / FILE_NAME
+    path = check_writable_folder(folder) / FILE_NAME
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 

@@ -8,12 +8,12 @@ from typing import Any, Sequence, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.estimators.ipu.backend import Backend
-from ipu_t5.estimators.ipu.plan import Plan
-from ipu_t5.losses import TokenLoss
-from ipu_t5.network.fixed_cache import DecoderStep
-from ipu_t5.network.layouts import FixedRows
-from ipu_t5.network.t5 import T5
+from ipu_t5.estimators.planning.plan import Plan
+from ipu_t5.models.losses import TokenLoss
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.layouts import FixedRows
 
 Module = TypeVar("Module", bound=nn.Module)
 

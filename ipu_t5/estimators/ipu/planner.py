@@ -6,13 +6,12 @@ import dataclasses
 import math
 from typing import Iterable, Iterator, Sequence
 
-from ipu_t5.errors import UserError
+from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu.config import IPUConfig, Mode
-from ipu_t5.estimators.ipu.costs import Costs
-from ipu_t5.estimators.ipu.plan import AIM_BYTES, IPU_BYTES, MAX_IPUS, Plan, minimum_accumulation, reserved
-from ipu_t5.estimators.ipu.splits import balanced_split, place, requested_split
-from ipu_t5.network.outline import Outline
-from ipu_t5.optimizers import SGD, Optimizer
+from ipu_t5.estimators.planning.layer_splits import balanced_split, place, requested_split
+from ipu_t5.estimators.planning.plan import AIM_BYTES, IPU_BYTES, MAX_IPUS, Costs, Plan, minimum_accumulation, reserved
+from ipu_t5.models.costs import ModelProfile
+from ipu_t5.optim.optimizers import SGD, Optimizer
 
 _INFERENCE_ROWS = (8, 4, 2, 1)  # A call for one input still pays for them all.
 # The rows' worth of time that a micro-batch is taken to cost besides its arithmetic. It only ranks the candidates.
@@ -22,7 +21,7 @@ _ROWS_OF_OVERHEAD = 0.5
 @dataclasses.dataclass(frozen=True)
 class Planner:
     config: IPUConfig
-    outline: Outline
+    profile: ModelProfile
     weight_bytes: int
     ipus: int | None  # The most to use. None means what the config asks for, or else the fewest that fit.
 
@@ -74,7 +73,7 @@ class Planner:
         splits = mode.serialized_embedding_splits_per_ipu or mode.serialized_projection_splits_per_ipu
         if width > 1 or list(mode.layers_per_ipu) != [-1] or splits or isinstance(mode.matmul_proportion, list):
             return [width]
-        most = min(limit // replicas, len(self.outline.layers) + 1)
+        most = min(limit // replicas, len(self.profile.layers) + 1)
         return [2**power for power in range(most.bit_length())]
 
     def _replica_counts(self, mode: Mode, width: int) -> list[int]:
@@ -96,17 +95,17 @@ class Planner:
         given = mode.matmul_proportion
         proportions = list(given) if isinstance(given, Sequence) else [given] * width
         for head_ipu in head_ipus:
-            split = requested_split(mode, len(self.outline.layers)) or balanced_split(
-                self.outline, costs, width, head_ipu
+            split = requested_split(mode, len(self.profile.layers)) or balanced_split(
+                self.profile, costs, width, head_ipu
             )
-            stages = place(self.outline, split, head_ipu)
+            stages = place(self.profile, split, head_ipu)
             memory = costs.memory(stages, width, 1)
             yield Plan(stages, memory, proportions, pieces, 1, replicas, mode.device_iterations).without()
 
     def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
         """The IPUs that the head may go on, and the pieces that its product is made in."""
         # A split that the user gave may have left room on IPU 0, where optimum-graphcore always puts the head.
-        ipus = sorted({0, width - 1}) if not self.outline.tied and list(mode.layers_per_ipu) == [-1] else [0]
+        ipus = sorted({0, width - 1}) if not self.profile.tied and list(mode.layers_per_ipu) == [-1] else [0]
         table, head = mode.serialized_embedding_splits_per_ipu, mode.serialized_projection_splits_per_ipu
         if table and any(table[1:]):
             raise UserError(
@@ -115,8 +114,8 @@ class Planner:
             )
         if head:
             ipus = [ipu for ipu, count in enumerate(head) if count]
-            if len(ipus) > 1 or (self.outline.tied and ipus != [0]):
-                where = "IPU 0, with the embedding that it is tied to" if self.outline.tied else "one IPU"
+            if len(ipus) > 1 or (self.profile.tied and ipus != [0]):
+                where = "IPU 0, with the embedding that it is tied to" if self.profile.tied else "one IPU"
                 raise UserError(
                     f"The head stays on {where}, so {mode.prefix}serialized_projection_splits_per_ipu can't be {head}. "
                     f"Use {mode.prefix}projection_serialization_factor={sum(head)} instead."
@@ -124,10 +123,10 @@ class Planner:
         pieces = sum(head) if head else mode.projection_serialization_factor or 1
         if pieces == 1:
             pieces = sum(table) if table else mode.embedding_serialization_factor or 1
-        if self.outline.vocab_size % pieces:
+        if self.profile.vocab_size % pieces:
             raise UserError(
-                f"The head's {self.outline.vocab_size:,} outputs can't be cut into {pieces} equal pieces. "
-                f"Use a serialization factor of {_nearest(pieces, _divisors(self.outline.vocab_size))}."
+                f"The head's {self.profile.vocab_size:,} outputs can't be cut into {pieces} equal pieces. "
+                f"Use a serialization factor of {_nearest(pieces, _divisors(self.profile.vocab_size))}."
             )
         return ipus, pieces
 
@@ -147,7 +146,7 @@ class Planner:
     def _batchings(self, layout: Plan, costs: Costs, batch_size: int, micro_batch_size: int | None) -> list[Plan]:
         """The ways to make a step. An accumulation left open is rounded up, and the spare rows stay empty."""
         least, replicas = minimum_accumulation(layout.stages), layout.replicas
-        given, times = self.config.gradient_accumulation_steps, self.outline.rows_per_row
+        given, times = self.config.gradient_accumulation_steps, self.profile.rows_per_row
         if given > 1:  # It describes the user's batch. An objective's added rows make further micro-batches.
             pairs = [(_rows_for(given, least, replicas, batch_size, micro_batch_size), times * given)]
         else:

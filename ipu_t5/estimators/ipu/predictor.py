@@ -10,20 +10,20 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.batch import Example
+from ipu_t5.core.batch import Example
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.logging import log
 from ipu_t5.decoding import Decoding, Hypothesis, Prompt, decode
+from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.backend import Backend, InferenceProgram
-from ipu_t5.estimators.ipu.plan import Plan
-from ipu_t5.estimators.ipu.stepper import Stepper
+from ipu_t5.estimators.ipu.graphs import DecoderGraph, pad_rows
 from ipu_t5.estimators.ipu.trainer import free_ipus
-from ipu_t5.messages import log
-from ipu_t5.network.adapters import merged
-from ipu_t5.network.features import fixed_row_features
-from ipu_t5.network.fixed_cache import DecoderStep
-from ipu_t5.network.t5 import T5
-from ipu_t5.settings import Lengths
+from ipu_t5.estimators.planning.plan import Plan
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import fixed_row_features
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class IPUPredictor:
             encoded = _encode(programs, [prompts[index] for indices in turn for index in indices])
             with decoder.attached() as program:
                 for indices, *of_batch in zip(turn, *(x.split(list(map(len, turn))) for x in encoded)):
-                    stepper = Stepper(program, decoder.graph, decoder.plan, options.beams, *of_batch)
+                    stepper = StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *of_batch)
                     results.update(zip(indices, decode(stepper, [prompts[index] for index in indices], options)))
                     if on_progress:
                         on_progress(len(indices))
@@ -157,7 +157,7 @@ class IPUPredictor:
 
 
 def _encode(programs: Programs, prompts: Sequence[Prompt]) -> list[Tensor]:
-    """Returns what a `Stepper` needs.
+    """Returns what a `StaticShapeDecoder` needs.
 
     That is which positions hold input, [prompts, inputs]; the encoder's output, [prompts, inputs, d_model]; and for a
     network that embeds them, the attributes, [prompts, 1].
@@ -188,3 +188,43 @@ def _batches(prompts: Sequence[Prompt], rows: int) -> list[Sequence[int]]:
 
 def _chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class StaticShapeDecoder:
+    """A `decoding.Decoder` for one batch. An input keeps its row on the device, which idles once it has ended."""
+
+    def __init__(
+        self,
+        program: InferenceProgram,
+        graph: DecoderGraph,
+        plan: Plan,
+        beams: int,
+        is_input: Tensor,
+        memory: Tensor,
+        attributes: Tensor | None = None,
+    ):
+        self._program, self._rows = program, plan.rows_per_call
+        self._live = torch.arange(len(memory))  # The row of each input that the search still has.
+        self._position = 0
+        self._unmoved = torch.arange(beams).repeat(self._rows, 1)  # [rows, beams]
+        self._parents = self._unmoved.clone()  # The reordering that the next step applies to the cache.
+        self._constants = [pad_rows(is_input, self._rows)]
+        if hasattr(graph, "memory"):
+            graph.memory.copy_(pad_rows(memory, self._rows))
+            program.send_buffers()
+        else:
+            self._constants.append(pad_rows(memory, self._rows))
+        if attributes is not None:
+            self._constants.append(pad_rows(attributes, self._rows))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        beams, padded = tokens.shape[1], torch.zeros_like(self._parents)
+        padded[self._live, :beams] = tokens
+        position = torch.full((self._rows,), self._position, dtype=torch.int64)
+        logits = self._program(padded, self._parents, position, *self._constants)
+        self._position, self._parents = self._position + 1, self._unmoved.clone()
+        return logits[self._live, :beams]
+
+    def select(self, inputs: Tensor, beams: Tensor) -> None:
+        self._live = self._live[inputs]
+        self._parents[self._live, : beams.shape[1]] = self._parents[self._live].gather(1, beams)

@@ -9,16 +9,16 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ipu_t5.errors import UserError
-from ipu_t5.estimators.interface import StepBatch, TrainerState, Update, Workload
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend, TrainingProgram
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.graphs import TrainingGraph, annotate, device_copy, pad_rows, sharing_weights
-from ipu_t5.estimators.ipu.plan import Plan
-from ipu_t5.messages import log
-from ipu_t5.optimizers import Optimizer
-from ipu_t5.processes import Team
-from ipu_t5.seeds import derive_seed
+from ipu_t5.estimators.planning.plan import Plan
+from ipu_t5.optim.optimizers import Optimizer
 
 # Between their calls, only trainers hold IPUs. The IPUs are the process's, whichever estimator took them.
 _TRAINERS: weakref.WeakSet[PipelineTrainer] = weakref.WeakSet()
@@ -43,14 +43,16 @@ class Recipe:
 
 
 class PipelineTrainer:
-    def __init__(self, workload: Workload, recipe: Recipe, backend: Backend, seed: int, team: Team | None = None):
-        """Under poprun, the plan is one instance's, and each of the `team` takes its share of every step's rows."""
-        self._team = team or Team()
+    def __init__(
+        self, workload: Workload, recipe: Recipe, backend: Backend, seed: int, process_group: ProcessGroup | None = None
+    ):
+        """Under poprun, the plan is one instance's, and each process takes its share of every step's rows."""
+        self._process_group = process_group or ProcessGroup()
         self.steps_per_call = recipe.plan.device_iterations
         self._workload, self._recipe, self._backend = workload, recipe, backend
         self._seed = seed if recipe.config.seed is None else recipe.config.seed
-        if self._team.rank:
-            self._seed = derive_seed(self._seed, "instance", self._team.rank)
+        if self._process_group.rank:
+            self._seed = derive_seed(self._seed, "instance", self._process_group.rank)
         self._copy = device_copy(workload.module, recipe.dtype).train()
         self._program: TrainingProgram | None = None
         self._compiled_steps = 0
@@ -58,7 +60,7 @@ class PipelineTrainer:
         self._host_is_behind = False
         _TRAINERS.add(self)
 
-    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
+    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         rate, plan = learning_rates[0], self._recipe.plan  # The device can't change it within a call.
         names, inputs = self._inputs(batches)
         free_ipus(keeping=self)
@@ -66,7 +68,7 @@ class PipelineTrainer:
         program.prepare(rate, derive_seed(self._seed, "dropout", steps_made))
         losses = program(*inputs).double().reshape(len(batches), plan.accumulation * plan.replicas).mean(1)
         self._host_is_behind = True
-        return [Update(sum(each) / len(each), rate) for each in zip(*self._team.gather(losses.tolist()))]
+        return [StepResult(sum(each) / len(each), rate) for each in zip(*self._process_group.gather(losses.tolist()))]
 
     def compile(self, batch: StepBatch) -> None:
         """Compiles for full calls, with any batch as an example of the shapes."""
@@ -100,7 +102,7 @@ class PipelineTrainer:
 
     def _inputs(self, batches: Sequence[StepBatch]) -> tuple[list[str], list[Tensor]]:
         """The features' names, and the call's inputs: a scale and then those features, [rows in a call, ...] each."""
-        plan, share = self._recipe.plan, slice(self._team.rank, None, self._team.size)
+        plan, share = self._recipe.plan, slice(self._process_group.rank, None, self._process_group.size)
         steps = [{name: x[share] for name, x in self._workload.fixed_rows(batch).items()} for batch in batches]
         if (rows := max(len(x) for step in steps for x in step.values())) > plan.rows_per_step:
             raise UserError(
@@ -109,7 +111,7 @@ class PipelineTrainer:
             )
         features = [torch.cat([pad_rows(step[name], plan.rows_per_step) for step in steps]) for name in steps[0]]
         # The device averages micro-batches equally. Scaled like this, their sums average to the mean over tokens.
-        micro_batches = plan.accumulation * plan.replicas * self._team.size
+        micro_batches = plan.accumulation * plan.replicas * self._process_group.size
         scales = torch.tensor([micro_batches / max(batch.loss_tokens, 1) for batch in batches])
         return list(steps[0]), [scales.repeat_interleave(plan.rows_per_step), *features]
 

@@ -7,19 +7,19 @@ import functools
 import torch
 from torch import Tensor
 
-from ipu_t5 import versions
-from ipu_t5.errors import first_line
-from ipu_t5.messages import log
-from ipu_t5.network.padded_cache import Step
+from ipu_t5.core import versions
+from ipu_t5.core.errors import first_line
+from ipu_t5.core.logging import log
+from ipu_t5.decoding.kv_cache.gpu import StepFn
 
 
-class Recorder:
+class GraphRecorder:
     """After one failure, it leaves steps as they are."""
 
     def __init__(self, device: torch.device):
         self._device, self._has_failed = device, False
 
-    def __call__(self, step: Step) -> Step:
+    def __call__(self, step: StepFn) -> StepFn:
         if self._has_failed:
             return step
         step()  # Makes the caches, and autocast's copies of the weights, which must not belong to the graph.
@@ -30,7 +30,7 @@ class Recorder:
             self._has_failed = True
             return step
 
-    def _record(self, step: Step) -> Step:
+    def _record(self, step: StepFn) -> StepFn:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device):
             stream = _recording_stream(torch.cuda.current_device())

@@ -8,10 +8,10 @@ from typing import Any, ContextManager, Iterator, Mapping
 
 import torch
 
-from ipu_t5 import versions
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.network.features import Features, send
+from ipu_t5.core import versions
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
+from ipu_t5.nn.features import Features, send
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GB = 2**30

@@ -10,19 +10,19 @@ from typing import Iterator, Mapping, Sequence
 
 import torch
 
-from ipu_t5.batch import Example
+from ipu_t5.core.batch import Example
 from ipu_t5.decoding import Decoder, Decoding, Hypothesis, Prompt, decode
+from ipu_t5.decoding.kv_cache.cpu import CachedDecoder, CacheFullError
+from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
-from ipu_t5.estimators.pytorch.cuda_graphs import Recorder
-from ipu_t5.estimators.pytorch.packed import packed
+from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.losses import TokenLoss
-from ipu_t5.network.cache import CachedDecoder, OutOfRoom
-from ipu_t5.network.features import attribute_indices, flat_features
-from ipu_t5.network.memory import decoding_bytes, encoding_bytes, runs_within, training_bytes
-from ipu_t5.network.padded_cache import PaddedDecoder
-from ipu_t5.network.t5 import T5
+from ipu_t5.estimators.pytorch.prepacking import prepacked
+from ipu_t5.models.costs import decoding_bytes, encoding_bytes, runs_within, training_bytes
+from ipu_t5.models.losses import TokenLoss
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.features import attribute_indices, flat_features
 
 # A process may record one CUDA graph at a time, and a graph reads autocast's copies of the weights, which another
 # thread may free when it leaves autocast.
@@ -32,7 +32,7 @@ _GPU_LOCK = threading.RLock()
 class TorchPredictor:
     def __init__(self, network: T5, placement: Placement):
         self._network, self._placement = network.to(placement.device), placement
-        self._is_on_cpu, self._recorder = placement.device.type == "cpu", Recorder(placement.device)
+        self._is_on_cpu, self._recorder = placement.device.type == "cpu", GraphRecorder(placement.device)
         self._attributes = network.architecture.attribute_embeddings
 
     def generate(
@@ -42,7 +42,7 @@ class TorchPredictor:
         with self._inference() as network:
             for outputs, room in self._plans(options.max_length):
                 left = {index: prompt for index, prompt in enumerate(prompts) if index not in results}
-                with contextlib.suppress(OutOfRoom):
+                with contextlib.suppress(CacheFullError):
                     for indices in self._prompt_batches(left, outputs, options.beams):
                         found = self._decode(network, [prompts[index] for index in indices], options, room)
                         results.update(zip(indices, found))
@@ -116,7 +116,7 @@ class TorchPredictor:
                 stack.enter_context(keeping_freed_memory(2 * self._placement.max_bytes))
             else:
                 stack.enter_context(_GPU_LOCK)
-            if self._is_on_cpu and (copy := packed(self._network, self._placement.precision)):
+            if self._is_on_cpu and (copy := prepacked(self._network, self._placement.precision)):
                 stack.enter_context(torch.inference_mode())
                 yield copy
             else:

@@ -7,21 +7,21 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 
-from ipu_t5 import versions
-from ipu_t5.errors import NoMemoryError, UserError
-from ipu_t5.estimators.finite import gradient_norm, refuse_unless_finite
-from ipu_t5.estimators.interface import StepBatch, TrainerState, Update, Workload
+from ipu_t5.core import versions
+from ipu_t5.core.errors import NoMemoryError, UserError
+from ipu_t5.core.logging import log
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
-from ipu_t5.estimators.pytorch.packed import forget_copies
 from ipu_t5.estimators.pytorch.placement import Placement
+from ipu_t5.estimators.pytorch.prepacking import forget_copies
 from ipu_t5.estimators.pytorch.recompute import recomputing
-from ipu_t5.messages import log
-from ipu_t5.network.features import Features
-from ipu_t5.optimizers import Optimizer
-from ipu_t5.seeds import derive_seed
+from ipu_t5.estimators.step import check_finite_step, gradient_norm
+from ipu_t5.nn.features import Features
+from ipu_t5.optim.optimizers import Optimizer
 
 
-class Passes(NamedTuple):
+class MicroBatching(NamedTuple):
     """How a step is cut into forward and backward passes. See `TorchEstimator`."""
 
     layout: str
@@ -32,7 +32,9 @@ class Passes(NamedTuple):
 class TorchTrainer:
     steps_per_call = 1
 
-    def __init__(self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, passes: Passes):
+    def __init__(
+        self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, passes: MicroBatching
+    ):
         if placement.precision == "int8":
             raise UserError("precision='int8' is for inference only. Train with precision='auto'.")
         forget_copies(workload.module)
@@ -50,13 +52,13 @@ class TorchTrainer:
         if placement.device.type == "cpu":
             self._until_closed.enter_context(keeping_freed_memory(2 * placement.max_bytes))
 
-    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[Update]:
+    def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         (batch,), (learning_rate,) = batches, learning_rates
         while (loss := self._try_passes(steps_made, batch)) is None:
             self._shrink_passes(steps_made + 1, batch)
         try:
             loss_scale = self._scaler.get_scale() if self._scaler.is_enabled() else None
-            refuse_unless_finite(steps_made + 1, loss, gradient_norm(self._parameters.values()), loss_scale)
+            check_finite_step(steps_made + 1, loss, gradient_norm(self._parameters.values()), loss_scale)
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._scaler.step(self._optimizer)
@@ -68,7 +70,7 @@ class TorchTrainer:
             ) from error
         finally:
             self._optimizer.zero_grad()
-        return [Update(loss, learning_rate)]
+        return [StepResult(loss, learning_rate)]
 
     def _try_passes(self, steps_made: int, batch: StepBatch) -> float | None:
         """Returns the loss, or None if memory ran out."""

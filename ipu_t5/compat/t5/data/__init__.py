@@ -1,10 +1,10 @@
 """Stands in for `t5.data`, which also offers seqio's names from before the two were split."""
 
-from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.t5.data import dataset_providers, postprocessors, preprocessors, utils
 from ipu_t5.compat.t5.data.dataset_providers import FunctionTask, TaskRegistry, TextLineTask, TfdsTask, TFExampleTask
 from ipu_t5.compat.t5.data.utils import DEFAULT_EXTRA_IDS, get_default_vocabulary, rate_num_examples, rate_unsupervised
-from ipu_t5.data.backend import seqio as _seqio
+from ipu_t5.core.tensorflow import seqio as _seqio
 
 Task = FunctionTask
 _FROM_SEQIO = {

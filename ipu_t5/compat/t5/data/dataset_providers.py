@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping, Sequence
 
-from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.t5.data.utils import DEFAULT_EXTRA_IDS, get_default_vocabulary
-from ipu_t5.data.backend import seqio, tf
-from ipu_t5.errors import UserError
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.tensorflow import seqio, tf
 
 __all__ = ["FunctionTask", "TFExampleTask", "TaskRegistry", "TextLineTask", "TfdsTask"]
 __getattr__ = module_getattr(__name__)

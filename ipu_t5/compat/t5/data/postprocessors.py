@@ -1,6 +1,6 @@
 """Stands in for `t5.data.postprocessors`."""
 
-from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.data.postprocessors import (
     lower_text,
     multirc,

@@ -1,6 +1,6 @@
 """Stands in for `t5.data.preprocessors`."""
 
-from ipu_t5.compat.lacking import module_getattr
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.text_preprocessors import glue, parse_tsv, preprocess_tsv, squad, summarize, translate
 from ipu_t5.compat.token_preprocessors import (
     denoise,
@@ -23,7 +23,7 @@ from ipu_t5.compat.token_preprocessors import (
     split_tokens_to_inputs_length,
     unsupervised,
 )
-from ipu_t5.data.backend import seqio
+from ipu_t5.core.tensorflow import seqio
 
 rekey = seqio.preprocessors.rekey
 tokenize = seqio.preprocessors.tokenize

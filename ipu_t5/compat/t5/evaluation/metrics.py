@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from typing import Any, Callable, Sequence
 
-from ipu_t5.compat.lacking import module_getattr
-from ipu_t5.errors import UserError, did_you_mean
+from ipu_t5.compat.missing_names import module_getattr
+from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.metrics import (
     Metric,
     accuracy,

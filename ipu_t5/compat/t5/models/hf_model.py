@@ -12,27 +12,27 @@ from typing import Any, Mapping
 
 import torch
 
-from ipu_t5 import settings
-from ipu_t5.checkpoints import tokenizers, weights
-from ipu_t5.checkpoints.json_files import write_json
+from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.run import BEST, Checkpoint, RunFolder, Step
+from ipu_t5.checkpoints.manager import BEST, Checkpoint, CheckpointManager, Step
 from ipu_t5.checkpoints.sources import Weights, architecture_of
 from ipu_t5.compat import live_model
-from ipu_t5.compat.lacking import module_getattr
 from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.summaries import report_metrics
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.tasks import lengths_that_fit, open_tasks
 from ipu_t5.compat.torch_optimizers import FromFactory
+from ipu_t5.core.checks import PathLike, check_int, check_writable_file, check_writable_folder, local_path
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.json_files import write_json
+from ipu_t5.core.lengths import DEFAULT_LENGTH
+from ipu_t5.core.logging import log
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.errors import NotFoundError, UserError
-from ipu_t5.estimators import TorchEstimator
-from ipu_t5.loading import Loader
-from ipu_t5.messages import log
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.inference.loading import ModelLoader
 from ipu_t5.model import Model
-from ipu_t5.network.architecture import Architecture
-from ipu_t5.settings import PathLike
+from ipu_t5.models.architecture import Architecture
 from ipu_t5.training.objective import Objective
 
 __all__ = ["HfPyTorchModel"]
@@ -45,8 +45,8 @@ class HfPyTorchModel:
     """The T5 library's PyTorch class, on `ipu_t5.Model`. docs/migrating.md says where the two differ."""
 
     def __init__(self, model_spec: Any, model_dir: PathLike, device: Any):
-        self._folder = settings.local_path(model_dir).absolute()
-        self._spec = Loader(RunFolder(self._folder), model_spec, None, 0).model_spec
+        self._folder = local_path(model_dir).absolute()
+        self._spec = ModelLoader(CheckpointManager(self._folder), model_spec, None, 0).model_spec
         self._estimator = TorchEstimator(str(device))
         self._scratch = tempfile.TemporaryDirectory()
         self._loaded: Checkpoint | None = None  # None stands for the model_spec's weights.
@@ -70,8 +70,8 @@ class HfPyTorchModel:
         """Saves the current weights under `step`. It never replaces other weights."""
         self._take_edits()
         network = live_model.network(self._weights())
-        if settings.whole_number("step", step, minimum=0) not in self.get_all_checkpoint_steps():
-            with RunFolder(settings.writable_folder(self._folder)).writing(step, {}) as folder:
+        if check_int("step", step, minimum=0) not in self.get_all_checkpoint_steps():
+            with CheckpointManager(check_writable_folder(self._folder)).writing(step, {}) as folder:
                 live_model.write(folder, network, self._weights())
             self._link_checkpoints()
         elif not live_model.has_weights(network, live_model.network(self._find(step, self._folder)).state_dict()):
@@ -80,17 +80,17 @@ class HfPyTorchModel:
             self._loaded = self._find(step, self._folder)
 
     def get_all_checkpoint_steps(self, model_dir: PathLike | None = None) -> list[int]:
-        folder = settings.local_path(model_dir or self._folder)
+        folder = local_path(model_dir or self._folder)
         pickles = (_NAME.fullmatch(path.name) for path in folder.glob("model-*.checkpoint") if path.is_file())
         return sorted(
-            {*(int(match[1]) for match in pickles if match), *(c.step for c in RunFolder(folder).checkpoints())}
+            {*(int(match[1]) for match in pickles if match), *(c.step for c in CheckpointManager(folder).checkpoints())}
         )
 
     def get_latest_checkpoint_step(self, model_dir: PathLike | None = None) -> int | None:
         return max(self.get_all_checkpoint_steps(model_dir), default=None)
 
     def load_checkpoint(self, step: Step, model_dir: PathLike | None = None) -> None:
-        self._load(self._find(step, settings.local_path(model_dir or self._folder)))
+        self._load(self._find(step, local_path(model_dir or self._folder)))
 
     def load_latest_checkpoint(self) -> None:
         if (step := self.get_latest_checkpoint_step()) is not None:
@@ -109,7 +109,7 @@ class HfPyTorchModel:
     ) -> None:
         """Makes `steps` more. The last two arguments are factories, of parameters and of the optimizer."""
         self._take_edits()
-        first, latest = self.step, RunFolder(self._folder).latest()
+        first, latest = self.step, CheckpointManager(self._folder).latest()
         if latest and latest != self._loaded:
             raise UserError(
                 f"{self._folder} already has other weights, at step {latest.step}. "
@@ -119,7 +119,7 @@ class HfPyTorchModel:
         if latest:
             latest.verified(to_resume=True)  # `Model` would go back to an earlier one, and these steps count from it.
         optimizer = FromFactory(optimizer, learning_rate_scheduler)
-        rates = optimizer.rates(settings.whole_number("steps", steps, minimum=0))
+        rates = optimizer.rates(check_int("steps", steps, minimum=0))
         model = Model(
             self._folder,
             None if self._loaded else self._spec,
@@ -138,7 +138,7 @@ class HfPyTorchModel:
         try:
             model.train(mixture_or_task_name, first + steps, initial, split, first_step=first)
         finally:
-            if reached := RunFolder(self._folder).latest():
+            if reached := CheckpointManager(self._folder).latest():
                 self._load(reached)
             self._link_checkpoints()
 
@@ -166,14 +166,16 @@ class HfPyTorchModel:
     ) -> None:
         """None means the current weights. Other steps must be exact."""
         self._take_edits()
-        options, folder = _decoding(generate_kwargs), settings.local_path(summary_dir or self._folder / f"{split}_eval")
+        options, folder = _decoding(generate_kwargs), local_path(summary_dir or self._folder / f"{split}_eval")
         steps = self.get_all_checkpoint_steps() if checkpoint_steps == "all" else checkpoint_steps
         steps = steps if isinstance(steps, (list, tuple)) else [steps]
         for checkpoint in [self._loaded if step is None else self._find(step, self._folder) for step in steps]:
             model = self._reader(checkpoint, sequence_length)
             if compute_sequence_length:
                 tasks, spec = open_tasks(mixture_or_task_name, split), None if checkpoint else self._spec
-                vocabulary = Loader(RunFolder(model.model_dir), spec, None, 0).training_vocabulary(tasks.own_vocabulary)
+                vocabulary = ModelLoader(CheckpointManager(model.model_dir), spec, None, 0).training_vocabulary(
+                    tasks.own_vocabulary
+                )
                 model.sequence_length = lengths_that_fit(tasks, vocabulary, model.sequence_length)
             step = checkpoint.step if checkpoint else 0
             report_metrics(folder, model.eval(mixture_or_task_name, step, folder, split, **options))
@@ -190,9 +192,9 @@ class HfPyTorchModel:
         """`inputs` is a list or a file. `output_file` gets no step in its name."""
         self._take_edits()
         texts = [line.strip() for line in read_lines(inputs)] if isinstance(inputs, (str, os.PathLike)) else inputs
-        path = output_file and settings.writable_file(output_file)
+        path = output_file and check_writable_file(output_file)
         vocabulary = vocabulary["targets"] if isinstance(vocabulary, Mapping) else vocabulary
-        model = self._reader(self._loaded, {"targets": settings.DEFAULT_LENGTH, **sequence_length}, vocabulary)
+        model = self._reader(self._loaded, {"targets": DEFAULT_LENGTH, **sequence_length}, vocabulary)
         predictions = model.predict(texts, None, self.step, inputs=None, **_decoding(generate_kwargs))
         for text, prediction in zip(texts, predictions):
             log.info(f"{text}\n  -> {prediction}")
@@ -233,27 +235,27 @@ class HfPyTorchModel:
 
     def _find(self, step: Step, folder: Path) -> Checkpoint:
         if step == BEST:
-            return RunFolder(folder.absolute()).best()
+            return CheckpointManager(folder.absolute()).best()
         steps = self.get_all_checkpoint_steps(folder)
         step = steps[-1] if step == -1 and steps else step
         if step not in steps:
             raise NotFoundError(f"{folder} has no checkpoint at step {step}. Those that it has are at {steps}.")
         if (folder / f"model.ckpt-{step}").is_dir():
-            return RunFolder(folder.absolute()).exactly(step)
+            return CheckpointManager(folder.absolute()).exactly(step)
         return self._as_a_folder(folder.absolute() / f"model-{step}.checkpoint", int(step))
 
     def _as_a_folder(self, state_dict: Path, step: int) -> Checkpoint:
         """One of the T5 library's files, with the model_spec's config and vocabulary beside a link to it."""
         folder, spec = self._scratch_checkpoint(step).folder, self._spec_weights()
         write_json(folder / weights.CONFIG_FILE, architecture_of(spec).to_config())
-        if isinstance(spec, Checkpoint) and (vocabulary := tokenizers.read_vocabulary(spec.folder)):
-            tokenizers.write_vocabulary(folder, vocabulary)
+        if isinstance(spec, Checkpoint) and (vocabulary := tokenizer_files.read_vocabulary(spec.folder)):
+            tokenizer_files.write_vocabulary(folder, vocabulary)
         (folder / "pytorch_model.bin").symlink_to(state_dict)
         return Checkpoint(folder, step)
 
     def _link_checkpoints(self) -> None:
         """Under the names that scripts look for."""
-        for checkpoint in RunFolder(self._folder).checkpoints():
+        for checkpoint in CheckpointManager(self._folder).checkpoints():
             with contextlib.suppress(OSError):  # It is there already, or the file system has no links.
                 (self._folder / f"model-{checkpoint.step}.checkpoint").symlink_to(checkpoint.folder.name)
 

@@ -7,21 +7,21 @@ from typing import Any, Sequence
 
 import gin
 
-from ipu_t5 import settings
-from ipu_t5.checkpoints.mesh.bindings import Binding
+from ipu_t5.checkpoints.gin_parser import Binding
+from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.origin import began_from
-from ipu_t5.checkpoints.run import CheckpointSteps, RunFolder, Step
-from ipu_t5.compat.lacking import module_getattr
 from ipu_t5.compat.mesh import live_gin, training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
 from ipu_t5.compat.mesh.files import GinReader, layered
 from ipu_t5.compat.mesh.inference import Inference
+from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.released import is_in_cloud, note, released_model
-from ipu_t5.configuration.registry import default_estimator
-from ipu_t5.errors import UserError
-from ipu_t5.messages import log
-from ipu_t5.settings import BatchSize, Lengths, PathLike, SequenceLength
+from ipu_t5.config.registry import default_estimator
+from ipu_t5.core.checks import PathLike, check_int
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength, feature_lengths, rows_per_step
+from ipu_t5.core.logging import log
 
 __all__ = ["MtfModel"]
 __getattr__ = module_getattr(__name__)
@@ -66,7 +66,7 @@ class MtfModel:
             raise UserError("predict_fn builds a Mesh graph, which ipu_t5 can't run. Leave it out.")
         self._model_dir = model_dir if released_model(model_dir) else run_folder(model_dir)
         self._settings: dict[str, Any] = {
-            "sequence_length": settings.feature_lengths(sequence_length),
+            "sequence_length": feature_lengths(sequence_length),
             "model_type": model_type,
             "learning_rate_schedule": learning_rate_schedule,
             "keep_checkpoint_max": keep_checkpoint_max,
@@ -88,7 +88,7 @@ class MtfModel:
     @batch_size.setter
     def batch_size(self, batch_size: BatchSize) -> None:
         lengths = Lengths(*(self._settings["sequence_length"][name] for name in Lengths._fields))
-        self._settings["batch_size"] = settings.rows_per_step(batch_size, lengths, default_estimator().data_parallelism)
+        self._settings["batch_size"] = rows_per_step(batch_size, lengths, default_estimator().data_parallelism)
 
     def train(
         self, mixture_or_task_name: Any, steps: int, init_checkpoint: PathLike | None = None, split: str = "train"
@@ -104,8 +104,8 @@ class MtfModel:
         pretrained_checkpoint_step: Step = -1,
         split: str = "train",
     ) -> None:
-        settings.whole_number("finetune_steps", finetune_steps, minimum=0)
-        latest, initial, first_step = RunFolder(self._own_folder()).latest(), None, None
+        check_int("finetune_steps", finetune_steps, minimum=0)
+        latest, initial, first_step = CheckpointManager(self._own_folder()).latest(), None, None
         origin = latest.state().get("origin", {}) if latest else {}
         # A resumed run's pretrained model may have moved on, or gone.
         if not is_in_cloud(pretrained_model_dir) and began_from(

@@ -1,0 +1,227 @@
+"""A run's history: its metrics and settings as JSON Lines, which stay true when it is killed and resumed."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Sequence
+
+from ipu_t5.checkpoints.tensorboard import EventFile, Scalars
+from ipu_t5.core.atomic_files import atomic_append, atomic_write
+from ipu_t5.core.locks import file_lock
+from ipu_t5.core.logging import log
+
+Entry = Dict[str, Any]
+
+METRICS_FILE = "metrics.jsonl"
+SETTINGS_FILE = "settings.jsonl"
+REVIEWS_FILE = "reviews.jsonl"
+_DESCRIPTION = ("settings", "origin", "data", "hyperparameters", "versions")
+_IDENTITY = ("kind", "step", "task", "split", "folder")
+_LOCK_FILE = ".history.lock"
+_LOCK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class StepLines:
+    path: Path
+
+    def read(self, is_sound: Callable[[Entry], bool] = bool) -> list[Entry]:
+        """Leaves out a last line that is still being written, and warns of any other that makes no sense."""
+        entries, damaged = [], []
+        for number, (line, entry) in enumerate(self._lines(), start=1):
+            if entry is not None and is_sound(entry):
+                entries.append(entry)
+            elif line.strip():
+                damaged.append(number)
+        if damaged:
+            log.warning(f"Skipping {len(damaged)} damaged lines of {self.path}, of which line {damaged[0]} is first.")
+        return entries
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        if self._is_torn():
+            self.drop(lambda entry: False)
+        atomic_append(self.path, "".join(f"{json.dumps(entry, allow_nan=False)}\n" for entry in entries).encode())
+
+    def drop(self, is_stale: Callable[[Entry], bool]) -> None:
+        """Also removes a torn last line. Lines that someone else has put there are kept."""
+        if self._is_torn() or any(entry and is_stale(entry) for _, entry in self._lines()):
+            atomic_write(self.path, (line for line, entry in self._lines() if not (entry and is_stale(entry))))
+
+    def _is_torn(self) -> bool:
+        if not self.path.exists() or not self.path.stat().st_size:
+            return False
+        with self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read(1) != b"\n"
+
+    def _lines(self) -> Iterator[tuple[bytes, Entry | None]]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for line in file:
+                entry = _parsed(line)
+                if line.endswith(b"\n"):
+                    yield line, entry
+                elif entry:
+                    yield line + b"\n", entry
+
+
+def _parsed(line: bytes) -> Entry | None:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return entry if isinstance(entry, dict) and isinstance(entry.get("step"), int) else None
+
+
+class History:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self._metrics, self._settings, self._reviews = (
+            StepLines(folder / name) for name in (METRICS_FILE, SETTINGS_FILE, REVIEWS_FILE)
+        )
+
+    def metrics(self) -> list[Entry]:
+        """Entries of the kinds "train", "validation" and "eval", in order of step."""
+        return sorted(self._metrics.read(_is_sound), key=lambda entry: entry["step"])
+
+    def settings(self) -> list[Entry]:
+        """An entry for each call to `train`. It describes the steps after its own, up to the next entry's."""
+        return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _DESCRIPTION))
+
+    def reviews(self) -> list[Entry]:
+        return self._reviews.read(lambda entry: {"task", "split", "folder", "examples", "worst"} <= entry.keys())
+
+    def rewind(self, step: int, is_new_run: bool) -> None:
+        """Forgets what came after `step`, which is about to be done again, and for a new run, any run before it."""
+
+        def is_stale(at: int, is_eval: bool) -> bool:
+            return at > step or (is_new_run and not (is_eval and at == step))  # An eval before training is a baseline.
+
+        with self._locked():
+            reviews = self.reviews()
+            for name in {review["folder"] for review in reviews if is_stale(review["step"], True)}:
+                if not Path(name).is_absolute() and ".." not in Path(name).parts:  # Outside, it may serve other runs.
+                    EventFile(self.folder / name).amend(lambda at, _: is_stale(at, True))
+            EventFile(self.folder).amend(lambda at, tag: is_stale(at, tag.startswith("eval/")))
+            self._metrics.drop(lambda entry: _is_sound(entry) and is_stale(entry["step"], entry["kind"] == "eval"))
+            self._settings.drop(lambda entry: is_new_run or entry["step"] >= step)
+            self._reviews.drop(lambda entry: is_stale(entry["step"], True))
+
+    def set_settings(self, step: int, description: Mapping[str, Any]) -> None:
+        with self._locked():
+            self._settings.drop(lambda entry: entry["step"] == step)
+            self._settings.append([{"step": step, "time": _now(), **description}])
+
+    def add(self, entries: Sequence[Entry], may_repeat: bool = False) -> None:
+        """Takes training and validation entries. Those that `may_repeat` earlier ones replace them."""
+        with self._locked():
+            self._add(entries, may_repeat, self.folder)
+
+    def add_eval(self, entry: Entry, review: Mapping[str, Any], summary_dir: Path) -> None:
+        """Replaces the earlier results of the same evaluation, except those on more examples, which it goes beside."""
+        inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
+        name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
+        entry = {**entry, "folder": name}
+
+        def is_same(other: Entry) -> bool:
+            return _identity(other) == _identity(entry)
+
+        with self._locked():
+            if any(is_same(other) and coverage(other) > coverage(entry) for other in self.metrics()):
+                self._metrics.drop(lambda other: is_same(other) and coverage(other) <= coverage(entry))
+                self._metrics.append([entry])  # TensorBoard and the review have room for one, and keep the fuller.
+                return
+            # The review comes first, since `rewind` finds the folders by them.
+            self._reviews.drop(is_same)
+            self._reviews.append([{**{key: entry[key] for key in _IDENTITY}, **review}])
+            self._add([entry], True, summary_dir)
+
+    def _add(self, entries: Sequence[Entry], may_repeat: bool, events_folder: Path) -> None:
+        if may_repeat:
+            identities = set(map(_identity, entries))
+            self._metrics.drop(lambda entry: _identity(entry) in identities)
+        self._metrics.append(entries)
+        add_events(events_folder, entries, may_repeat)
+
+    def _locked(self) -> ContextManager[object]:
+        return file_lock(self.folder / _LOCK_FILE, _LOCK_SECONDS)
+
+
+def training_entry(record: Mapping[str, Any]) -> Entry:
+    plain = {name: value if isinstance(value, str) else _number(value) for name, value in record.items()}
+    return {"kind": "train", **plain, "time": _now()}
+
+
+def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
+    """From what `eval` returns. Metrics that aren't numbers are left out, and undefined ones become None."""
+    values = {name: value for name, value in result.items() if name != "step"}
+    metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+    if names := {name: str(value) for name, value in values.items() if str(name).endswith("_tokenizer")}:
+        details["tokenizers"] = names
+    return {"kind": kind, "step": result["step"], "task": result["task"], "metrics": metrics, **details, "time": _now()}
+
+
+def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) -> None:
+    events, rows = EventFile(folder), list(map(_scalars, entries))
+    if may_repeat:
+        groups = {(entry["step"], _tag_group(entry)) for entry in entries}
+        events.amend(lambda step, tag: (step, "/".join(tag.split("/")[:2]) if _is_result(tag) else "") in groups, rows)
+    else:
+        events.append(rows)
+
+
+def _identity(entry: Entry) -> str:
+    return repr([entry.get(key) for key in _IDENTITY])
+
+
+def coverage(entry: Entry) -> float:
+    """The number of examples that a result is on, or infinity for a whole split."""
+    return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
+
+
+def _tag_group(entry: Entry) -> str:
+    return "" if entry["kind"] == "train" else f"{entry['kind']}/{entry['task']}"
+
+
+def _is_result(tag: str) -> bool:
+    return tag.startswith(("validation/", "eval/"))
+
+
+def _scalars(entry: Entry) -> Scalars:
+    """Where the T5 library has a tag, it is used."""
+    if entry["kind"] == "train":
+        values = {name: entry[name] for name in ("loss", "learning_rate")}
+        values["tokens_per_second"] = entry["tokens"] / entry["seconds"] if entry["seconds"] else None
+        if "attribute" in entry:
+            values[f"loss/{entry['attribute']}"] = entry["loss"]
+    else:
+        values = {f"{_tag_group(entry)}/{name}": value for name, value in entry["metrics"].items()}
+    return entry["step"], {tag: value for tag, value in values.items() if value is not None}
+
+
+def _is_sound(entry: Entry) -> bool:
+    if entry.get("kind") == "train":
+        values = [entry.get(name, "") for name in ("loss", "learning_rate", "examples", "tokens", "seconds")]
+    elif entry.get("kind") in ("validation", "eval") and isinstance(entry.get("metrics"), dict):
+        values = [*entry["metrics"].values(), None if isinstance(entry.get("task"), str) else ""]
+    else:
+        return False
+    return all(value is None or isinstance(value, (int, float)) for value in values)
+
+
+def _number(value: Any) -> int | float | None:
+    """As strict JSON can hold it."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+
+
+def _now() -> float:
+    return round(time.time(), 3)

@@ -1,0 +1,152 @@
+"""A LoRA checkpoint: the adapters' weights, and the name and fingerprint of the weights that they belong to."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+from torch import Tensor
+
+from ipu_t5.checkpoints import locate, weights
+from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
+from ipu_t5.core.atomic_files import atomic_directory
+from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import meta_copy
+from ipu_t5.models.architecture import LORA, Architecture
+from ipu_t5.models.lora_adapters import attach, base_of, tunable
+from ipu_t5.models.resizing import with_new_rows
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.lora import Base, LoRA
+
+_FINGERPRINT = re.compile(r"sha256:([0-9a-f]{64})")
+_FIRST_NEW_ROW = "first_new_row"
+NEW_ROWS = ".new_rows.weight"  # Follows a table's name. Files have the rows' own values, with no scale.
+
+
+def identify_base(network: T5, name: object) -> Base:
+    """`name` is what the run began from, which serves only if it holds these very weights."""
+    own = fingerprint(network, dict(network.named_parameters()))
+    if isinstance(name, str) and _is_lasting(name):
+        _, tensors = weights.read_weights(locate.locate_checkpoint(name).folder)
+        if fingerprint(network, tensors) == own:
+            return Base(name, own)
+    return Base(None, own)
+
+
+def fingerprint(network: T5, tensors: Mapping[str, Tensor]) -> str:
+    """Of the `tensors` that `network` would keep frozen. It depends on their values, and not on the files' form."""
+    frozen = dict(network.named_parameters()).keys() & tensors.keys() - tunable(network).keys()
+    return weights.digest_of({name: tensors[name] for name in frozen})
+
+
+def write_adapter(folder: Path, network: T5, max_length: int) -> None:
+    """A base that has no name is copied beside `folder`, once for all of a run's checkpoints."""
+    assert network.lora and network.base
+    copy = kept_copy(folder, network.base)
+    if network.base.name is None and not copy.is_dir():
+        log.info(f"Keeping the frozen weights in {copy}, since no hub model or exported folder is known to have them.")
+        with atomic_directory(copy) as staging:
+            weights.write_network(staging, base_of(network), max_length)
+    tensors: dict[str, Tensor] = dict(tunable(network))
+    own: dict[str, Any] = {"lora": dataclasses.asdict(network.lora), "base": network.base._asdict()}
+    for table, rows in network.new_rows.items():
+        tensors[f"{table}{NEW_ROWS}"], own[_FIRST_NEW_ROW] = rows.values(), rows.start
+    weights.write_tensors(folder / weights.FILE_OF_KIND[LORA], tensors)
+    write_json(folder / weights.CONFIG_FILE, {**network.architecture.to_config(LORA), **own})
+
+
+def kept_copy(checkpoint: Path, base: Base) -> Path:
+    """Found from the checkpoint's place, so that the run can be moved."""
+    return checkpoint.resolve().parent / f"base-{base.fingerprint.partition(':')[2][:12]}"
+
+
+def protect_base(folder: Path, network: T5) -> None:
+    """Refuses to write into the folder of the network's base, without which no checkpoint of its run would load."""
+    if base := network.base:
+        place = Path(base.name) if base.name else kept_copy(folder, base)
+        if place.is_dir() and place.resolve() == folder.resolve():
+            raise UserError(f"{folder} holds this adapter's base, which an export would replace. Use another folder.")
+
+
+def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewhere: PathLike | None) -> T5:
+    """`elsewhere` is where the base may be, if it is no longer where the checkpoint says."""
+    lora, base = read_settings(folder)
+    architecture = weights.read_architecture(folder).with_dropout(dropout_rate)
+    places = [base.name or str(kept_copy(folder, base))]
+    if elsewhere is not None:
+        places.append(locate.hub_name(elsewhere) or str(local_path(elsewhere).absolute()))
+    network, tensors, place = _find_base(folder, architecture, lora, base, places)
+    network = meta_copy(network) if defer else network
+    network.base = base if place == places[0] else base._replace(name=place)
+    missing, _ = weights.copy_weights(network, tensors, folder)
+    if lacking := set(missing) - set(tunable(network)):
+        raise UserError(f"{folder}'s config calls for {min(lacking)}, which its base lacks. Restore the config.")
+    first_new_row = read_json(folder / weights.CONFIG_FILE).get(_FIRST_NEW_ROW)
+    return with_tuned(network, weights.read_tensors(weights.weight_file(folder)), first_new_row, folder)
+
+
+def with_tuned(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | None, folder: Path) -> T5:
+    """Loads the adapters' `tensors` into `network`, and returns it with any new rows that are among them."""
+    rows = {} if first_new_row is None else {table: f"{table}{NEW_ROWS}" for table in network.tables}
+    expected = {*tunable(network), *rows.values()}
+    if odd := sorted(tensors.keys() ^ expected):
+        raise UserError(
+            f"{folder} {'lacks' if odd[0] in expected else 'has no use for'} {odd[0]}, by its own LoRA settings. "
+            "Restore it, or use another checkpoint."
+        )
+    weights.copy_weights(network, tensors, folder)
+    if first_new_row is None:
+        return network
+    return with_new_rows(network, first_new_row, {table: tensors[name] for table, name in rows.items()})
+
+
+def _is_lasting(name: str) -> bool:
+    """Whether it has whole weights that Transformers reads, and that no run will prune."""
+    source = locate.locate_checkpoint(name)
+    return not (isinstance(source, MeshCheckpoint) or source.state() or weights.is_adapter(source.folder))
+
+
+def read_settings(folder: Path) -> tuple[LoRA, Base]:
+    config = read_json(folder / weights.CONFIG_FILE)
+    try:
+        base = Base(**config["base"])
+        if _FINGERPRINT.fullmatch(base.fingerprint) and isinstance(base.name, (str, type(None))):
+            return LoRA(**{field.name: config["lora"][field.name] for field in dataclasses.fields(LoRA)}), base
+    except (KeyError, TypeError):
+        pass
+    raise UserError(
+        f"{folder / weights.CONFIG_FILE} doesn't describe an adapter and its base. "
+        "Restore it, or use another checkpoint."
+    )
+
+
+def _find_base(
+    folder: Path, architecture: Architecture, lora: LoRA, base: Base, places: Iterable[str]
+) -> tuple[T5, Mapping[str, Tensor], str]:
+    """An empty network, the base's tensors, and the place that had them."""
+    problems = []
+    for place in places:
+        try:
+            source = locate.locate_checkpoint(place)
+        except NotFoundError:
+            problems.append(f"{place} can't be found")
+            continue
+        if isinstance(source, MeshCheckpoint) or weights.is_adapter(source.folder):
+            problems.append(f"{place} isn't a whole model in Transformers' format")
+            continue
+        of_base, tensors = weights.read_weights(source.folder)
+        tied, size = of_base.tie_word_embeddings, of_base.vocab_size  # New rows may have made the adapter's larger.
+        network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
+        attach(network, lora)
+        if fingerprint(network, tensors) == base.fingerprint:
+            return network, tensors, place
+        problems.append(f"{place} has other weights than those it was trained on")
+    raise UserError(
+        f"{folder} is a LoRA adapter, and needs its base model, but {', and '.join(dict.fromkeys(problems))}. "
+        "Put the base back, or give its new place as model_spec."
+    )

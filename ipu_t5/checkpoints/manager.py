@@ -1,0 +1,314 @@
+"""A run's folder: one `model.ckpt-<step>` folder for each checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Iterator, Sequence, Union
+
+from ipu_t5.checkpoints import checksums
+from ipu_t5.checkpoints.best_metric import BestMetric
+from ipu_t5.checkpoints.migration import from_format_1
+from ipu_t5.checkpoints.weights import weight_file
+from ipu_t5.core.atomic_files import (
+    INCOMPLETE_PREFIX,
+    _fsync,
+    _incomplete,
+    atomic_delete,
+    atomic_directory,
+    write_errors,
+)
+from ipu_t5.core.checks import UNSET, check_int
+from ipu_t5.core.errors import NotFoundError, UserError, first_line
+from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.core.logging import log
+
+Step = Union[int, str]  # A number, -1 for the latest, "best", or UNSET for the default.
+CheckpointSteps = Union[Step, Sequence[Step], None]
+
+BEST = "best"
+FORMAT_VERSION = 2
+KIND = "t5"
+STATE_FILE = "training_state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+_NAME = re.compile(r"model\.ckpt-(0|[1-9][0-9]*)")
+_SET_ASIDE = "damaged-"
+_POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder of weights: one of our checkpoints, or any Transformers folder, which counts as step 0."""
+
+    folder: Path
+    step: int = 0
+
+    @classmethod
+    def at(cls, folder: Path) -> Checkpoint:
+        return cls(folder, cls(folder).verified().state().get("step", 0))
+
+    def state(self) -> dict[str, Any]:
+        """What training needs to go on from here. It is empty for a folder of weights alone."""
+        try:
+            state = read_json(self.folder / STATE_FILE)
+        except (NotFoundError, NotADirectoryError):
+            return {}
+        if not isinstance(state, dict):
+            raise UserError(
+                f"{self.folder / STATE_FILE} isn't a training state. Restore it, or use another checkpoint."
+            )
+        if state.get("format_version") == 1:
+            state = from_format_1(state, self.folder)
+        if state.get("format_version") != FORMAT_VERSION or state.get("kind") != KIND:
+            raise UserError(
+                f"{self.folder} is a {state.get('kind')!r} checkpoint of format {state.get('format_version')}, and "
+                f"this release reads {KIND!r} checkpoints up to format {FORMAT_VERSION}. Upgrade ipu_t5."
+            )
+        return state
+
+    def damage(self, to_resume: bool = False) -> str | None:
+        """What is wrong with the files that inference needs, or `to_resume`, with any. A later format raises."""
+        try:
+            state = json.loads((self.folder / STATE_FILE).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return f"{STATE_FILE} is missing" if to_resume and (self.folder / OPTIMIZER_FILE).exists() else None
+        except OSError as error:
+            return checksums.unreadable(STATE_FILE, error)
+        except ValueError:
+            state = None
+        if not isinstance(state, dict):
+            return f"{STATE_FILE} is unreadable"
+        if isinstance(version := state.get("format_version"), int) and version > FORMAT_VERSION:
+            self.state()  # Its checksums may be of a kind that we don't know, so it mustn't be taken for damaged.
+        return checksums.find_damage(state, self.folder, lambda name: to_resume or _is_of_model(name), afresh=to_resume)
+
+    def verified(self, to_resume: bool = False) -> Checkpoint:
+        """A folder that is pruned meanwhile isn't damaged. Whoever reads it next finds it gone."""
+        if (damage := self.damage(to_resume)) and not self.is_gone():
+            raise UserError(
+                f"{self.folder} is damaged: {damage}. Restore it, or use another checkpoint. If you changed it on "
+                f'purpose, delete "{checksums.KEY}" from its {STATE_FILE}.'
+            )
+        return self
+
+    def replace_state(self, state: dict[str, Any]) -> None:
+        """All at once, for what is learnt about a step after it has been saved."""
+        partial = _incomplete(self.folder / STATE_FILE)
+        with write_errors(f"the state of step {self.step}", self.folder):
+            write_json(partial, checksums.renewed(state))
+            _fsync(partial)
+            partial.replace(self.folder / STATE_FILE)
+
+    def is_gone(self) -> bool:
+        return not os.path.lexists(self.folder)
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Changes when the weights do, even if a run is deleted and trained to the same step again."""
+        stat = weight_file(self.folder).stat()
+        return self.folder.resolve(), stat.st_ino, stat.st_mtime_ns
+
+
+class CheckpointManager:
+    def __init__(self, path: Path):
+        self.path = path
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        matches = (_NAME.fullmatch(entry.name) for entry in self.path.glob("model.ckpt-*"))
+        listed = [self.at(step) for step in sorted(int(match[1]) for match in matches if match)]
+        found = [checkpoint for checkpoint in listed if checkpoint.folder.is_dir()]
+        if found != listed and any(checkpoint.is_gone() for checkpoint in listed):
+            return self.checkpoints()  # One was pruned meanwhile, so the list may lack the one that replaced it.
+        return found
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
+        return self._newest_sound(to_resume=False)[0]
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Those of the newest checkpoint whose state is readable. It reads no weights."""
+        for checkpoint in reversed(self.checkpoints()):
+            with contextlib.suppress(UserError):
+                if state := checkpoint.state():
+                    return state.get("settings", {})
+        return {}
+
+    def set_aside_damaged(self) -> None:
+        """Renames those that are newer than the newest sound one, so that training can save their steps again."""
+        sound, damaged = self._newest_sound(to_resume=True)
+        for checkpoint, damage in damaged.items():
+            names = (f"{_SET_ASIDE}{checkpoint.folder.name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
+            aside = checkpoint.folder.rename(
+                next(self.path / name for name in names if not (self.path / name).exists())
+            )
+            log.warning(
+                f"{checkpoint.folder} is damaged: {damage}. It is set aside as {aside.name}, for you to inspect or "
+                f"delete. Training goes on from step {sound and sound.step}."
+            )
+
+    def clear_unfinished(self) -> None:
+        """Deletes what a killed trainer was writing or deleting."""
+        for abandoned in self.path.glob(f"{INCOMPLETE_PREFIX}model.ckpt-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+
+    def best(self) -> Checkpoint:
+        """By the validation that the run last had."""
+        self._last()
+        best_metric, found = self._best()
+        if not best_metric or best_metric.best_step is None:
+            raise NotFoundError(
+                f"{self.path} has no best checkpoint, because none of those in it has a validation score. "
+                "Train with validation=ipu_t5.Validation(...) or --validate_every, or give a step."
+            )
+        if found and found.step == best_metric.best_step:
+            return found.verified()
+        if self._best()[0] != best_metric:  # A trainer has just found a better one, and pruned this.
+            return self.best()
+        rest = f"{found.step} for the best of the rest, or " if found else ""
+        raise NotFoundError(
+            f"The best checkpoint of {self.path}, at step {best_metric.best_step}, is gone. "
+            f"Restore it, or give a step: {rest}-1 for the latest."
+        )
+
+    def exactly(self, step: Step) -> Checkpoint:
+        """The checkpoint at `step`, or for -1 the latest, or the "best".
+
+        The default is the best, if validation chose one and has seen the latest. Otherwise it is the latest.
+        """
+        if checked_step(step) == BEST:
+            return self.best()
+        if step in (-1, UNSET) and (latest := self._last()):
+            best_metric = BestMetric.of(latest.state()) if step is UNSET else None
+            has_chosen = best_metric and best_metric.best_step is not None and best_metric.step == latest.step
+            return self.best() if has_chosen else latest
+        checkpoints = self.checkpoints()
+        for checkpoint in checkpoints:
+            if step == checkpoint.step:
+                return checkpoint.verified()
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        raise NotFoundError(f"{self.path} has no checkpoint at step {step}. Use one of {steps}, or -1 for the latest.")
+
+    def select(self, steps: Step | Sequence[Step]) -> list[Checkpoint]:
+        """That of a step or of each of a list, or "all". In order, without repeats."""
+        if isinstance(steps, str) and steps != BEST:
+            if steps != "all":
+                raise UserError(
+                    f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest), 'best' or 'all'."
+                )
+            return list(filter(_is_usable, self.checkpoints()))
+        wanted: Any = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
+        return sorted(set(map(self.exactly, wanted)), key=lambda checkpoint: checkpoint.step)
+
+    def follow(self, timeout: float | None) -> Iterator[Checkpoint]:
+        """Yields the latest checkpoint and then each new one, until none has come for `timeout` seconds."""
+        latest = self.latest()
+        next_step = latest.step if latest else 0
+        waiting_since = time.monotonic()
+        while True:
+            checkpoint = next((c for c in self.checkpoints() if c.step >= next_step), None)
+            if checkpoint:
+                yield from filter(_is_usable, [checkpoint])
+                next_step, waiting_since = checkpoint.step + 1, time.monotonic()
+            elif timeout is not None and time.monotonic() - waiting_since >= timeout:
+                return
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
+        """Yields a folder to fill, which then becomes the checkpoint all at once. `state` is written last."""
+        self.clear_unfinished()
+        steps = [checkpoint.step for checkpoint in self.checkpoints()]
+        kept = f"The earlier checkpoints are untouched, and the latest is at step {steps[-1]}." if steps else ""
+        with write_errors(f"step {step}", self.path, kept), atomic_directory(self.at(step).folder) as folder:
+            yield folder
+            whole = {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step}
+            write_json(folder / STATE_FILE, checksums.with_checksums(whole, folder))
+
+    def prune(self, keep: int) -> None:
+        """Deletes our own checkpoints but the newest `keep`, the best, and those saved as milestones."""
+        _, best = self._best()
+        for checkpoint in self.checkpoints()[:-keep]:
+            try:
+                state = checkpoint.state()
+                if state and not state.get("milestone") and checkpoint != best:
+                    atomic_delete(checkpoint.folder)
+            except (UserError, OSError) as error:  # No reason to stop training.
+                _warn_once(f"Not pruning {checkpoint.folder}: {first_line(error)}")
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f"model.ckpt-{step}", step)
+
+    def _last(self) -> Checkpoint | None:
+        """The newest, for a reader who asked for that one and no other."""
+        sound, damaged = self._newest_sound(to_resume=False)
+        for checkpoint, damage in damaged.items():
+            raise UserError(
+                f"{checkpoint.folder} is damaged: {damage}. Restore it, train again to replace it, or ask for step "
+                f"{sound and sound.step}, the newest sound one."
+            )
+        return sound
+
+    def _newest_sound(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
+        """Also returns what is wrong with each newer one. If none is sound, it raises."""
+        damaged: dict[Checkpoint, str] = {}
+        checkpoints = self.checkpoints()
+        with_state = [each.step for each in checkpoints if to_resume and (each.folder / STATE_FILE).exists()]
+        for checkpoint in reversed(checkpoints):
+            # Weights alone can begin a run. After one of its checkpoints, they are a copy that was cut short.
+            is_partial = with_state and with_state[-1] < checkpoint.step
+            damage = f"{STATE_FILE} is missing" if is_partial else checkpoint.damage(to_resume)
+            if checkpoint.is_gone():  # Pruned meanwhile, so there is a newer one.
+                return self._newest_sound(to_resume)
+            if not damage:
+                return checkpoint, damaged
+            damaged[checkpoint] = damage
+        for checkpoint in damaged:
+            checkpoint.verified(to_resume)  # Starting afresh would hide the loss of a whole run.
+        return None, {}
+
+    def _best(self) -> tuple[BestMetric | None, Checkpoint | None]:
+        """The latest standing, and its best checkpoint or, if that has gone, the best of those that are left."""
+        while (latest := self.latest()) and not (state := latest.state()) and latest.is_gone():
+            pass  # Pruned meanwhile.
+        best_metric = BestMetric.of(state) if latest else None
+        if not best_metric:
+            return None, None
+        checkpoints, scores = self.checkpoints(), {}
+        if named := next((each for each in checkpoints if each.step == best_metric.best_step), None):
+            return best_metric, named
+        for checkpoint in (each for each in checkpoints if not each.damage()):
+            own = BestMetric.of(checkpoint.state())
+            if own and (own.goal, own.step) == (best_metric.goal, checkpoint.step) and own.score is not None:
+                scores[checkpoint] = own.goal["sign"] * own.score
+        return best_metric, max(scores, key=scores.__getitem__, default=None)
+
+
+def checked_step(step: Any) -> Step:
+    if isinstance(step, str) and step != BEST:
+        raise UserError(f"A checkpoint step must be a whole number, -1 (the latest) or 'best', not {step!r}.")
+    return step if isinstance(step, str) or step is UNSET else check_int("A checkpoint step", step, minimum=-1)
+
+
+def _is_of_model(name: str) -> bool:
+    return name != OPTIMIZER_FILE and not name.startswith("data_")
+
+
+def _is_usable(checkpoint: Checkpoint) -> bool:
+    if (damage := checkpoint.damage()) and not checkpoint.is_gone():
+        log.warning(f"Passing over {checkpoint.folder}, which is damaged: {damage}.")
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,71 @@
+"""The run lock: one trainer at a time in a run's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Iterator
+
+from ipu_t5.checkpoints.manager import CheckpointManager
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.locks import file_lock
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
+
+LOCK_FILE = ".training.lock"  # Its presence means nothing.
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            failure = stack.enter_context(file_lock(folder / LOCK_FILE, seconds=0))
+        except TimeoutError:
+            raise UserError(
+                f"Another trainer is at work in {folder}. Wait for it or stop it, or use another model_dir. "
+                "Evaluating and predicting from it are fine meanwhile."
+            ) from None
+        if failure:
+            log.warning(f"Can't lock {folder} ({first_line(failure)}). See to it that no other trainer uses it.")
+        yield
+
+
+class RunLock:
+    """The first process holds the lock for all. A call that is refused mustn't leave a new folder behind, so where
+    there is no run yet, the lock is taken only just before the first write.
+    """
+
+    def __init__(self) -> None:
+        self._until_released: contextlib.ExitStack | None = None
+        self._is_locked = False
+
+    @contextlib.contextmanager
+    def held(self, run: CheckpointManager, process_group: ProcessGroup) -> Iterator[None]:
+        """Enter this before looking for the checkpoint to resume from."""
+        try:
+            with contextlib.ExitStack() as self._until_released:
+                process_group.on_rank_zero(
+                    lambda: self._take_over(run), no_timeout=True
+                )  # Checksums of a large model take a while.
+                yield
+        finally:
+            self._until_released, self._is_locked = None, False
+
+    def before_writing(self, run: CheckpointManager) -> None:
+        if not self._is_locked:
+            self._lock(run)
+            if run.checkpoints():
+                raise UserError(f"Another trainer has just begun a run in {run.path}. Use another model_dir.")
+
+    def _take_over(self, run: CheckpointManager) -> None:
+        if (run.checkpoints() or (run.path / LOCK_FILE).exists()) and os.access(run.path, os.W_OK):
+            self._lock(run)
+            run.clear_unfinished()
+            run.set_aside_damaged()
+
+    def _lock(self, run: CheckpointManager) -> None:
+        assert self._until_released is not None
+        self._until_released.enter_context(locked(run.path))
+        self._is_locked = True

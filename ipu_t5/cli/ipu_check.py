@@ -1,0 +1,136 @@
+"""`ipu-t5 ipu-check`: runs a tiny model through the Poplar SDK, and compares it with the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import os
+import platform
+import traceback
+from typing import Callable, Iterator
+
+import numpy as np
+import torch
+
+import ipu_t5
+from ipu_t5.core.batch import EOS_ID, Batch, Example
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape
+from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.estimators.interface import Estimator, TrainerState
+from ipu_t5.estimators.ipu.config import IPUConfig
+from ipu_t5.estimators.ipu.estimator import TARGETS, IPUEstimator
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.t5 import T5
+from ipu_t5.optim.optimizers import AdamW
+from ipu_t5.training.objective import Objective
+from ipu_t5.training.workload import T5Workload
+
+CHECK_SUMMARY = "Run a tiny model through the Poplar SDK, and compare it with the CPU."
+
+_ARCHITECTURE = Architecture(vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_heads=4, num_layers=2, dropout_rate=0)
+_TEXTS = ("ipu", "poplar", "tile", "pipeline", "stage", "shard", "colossus", "bow")  # The task is to reverse them.
+_ROWS = BatchShape(len(_TEXTS), {"inputs": 12, "targets": 12}, pack=False)
+_OPTIMIZER = AdamW(eps=1e-3)  # A tiny eps would blow rounding errors in tiny gradients up to whole steps.
+_RATES = (0.01, 0.003, 0.02)  # Uneven, so that a rate which never reaches the device shows.
+_TOLERANCES = {"float32": (1e-3, 1e-2), "float16": (2e-2, 2e-1)}  # For losses and scores, and for the update.
+_SPLITS = {1: [4], 2: [2, 2], 4: [1, 1, 1, 1]}
+
+
+def add_check_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--target", choices=TARGETS, default="hardware", help="where to run; offline only compiles")
+    command.add_argument("--ipus", choices=list(_SPLITS), default=2, type=int, help="IPUs in the pipeline")
+    command.add_argument("--precision", choices=list(_TOLERANCES), default="float32", help="of the device's weights")
+
+
+def run_check(arguments: argparse.Namespace) -> Iterator[str]:
+    """Yields a report's lines, and raises after the last if any comparison failed."""
+    config = IPUConfig(layers_per_ipu=_SPLITS[arguments.ipus])
+    estimator = IPUEstimator(config, arguments.ipus, arguments.precision, arguments.target, inference_batch_size=4)
+    device, network = estimator.describe(), T5.random(_ARCHITECTURE, seed=0)
+    yield f"ipu_t5 {ipu_t5.__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+    yield f"{platform.platform()}, Poplar SDK: {os.environ.get('POPLAR_SDK_ENABLED', 'POPLAR_SDK_ENABLED is not set')}"
+    yield f"Running on {device}." + ("" if arguments.target == "rehearsal" else f" Precision: {arguments.precision}.")
+    yield str(estimator.plan(_workload(network), _OPTIMIZER))
+
+    failures = 0
+    for check in [_compiling] if arguments.target == "offline" else [_training, _inference]:
+        for passed, finding in _surviving_errors(check, estimator):
+            failures += not passed
+            yield f"{'ok    ' if passed else 'FAILED'}  {finding}"
+    if failures:
+        raise UserError(f"{failures} of the checks failed. Please put the whole report in a bug report.")
+
+
+def _surviving_errors(
+    check: Callable[[IPUEstimator], Iterator[tuple[bool, str]]], estimator: IPUEstimator
+) -> Iterator[tuple[bool, str]]:
+    try:
+        yield from check(estimator)
+    except Exception:  # Whatever the SDK raises belongs in the report.
+        yield False, f"{check.__name__.strip('_')} raised an error:\n{traceback.format_exc()}"
+
+
+def _compiling(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    network = T5.random(_ARCHITECTURE, seed=0)
+    estimator.compile_all(_workload(network), _OPTIMIZER, network, _ROWS.lengths, Decoding(2, max_length=12))
+    yield True, "compiled training, scoring, the encoder and the decoder's step. Nothing was run or compared"
+
+
+def _training(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    start, (tolerance, update_tolerance) = T5.random(_ARCHITECTURE, seed=0), _tolerances(estimator)
+    ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
+    expected, _ = _train(_cpu(), theirs, _RATES)
+    losses, state = _train(estimator, ours, _RATES[:-1])
+    losses += _train(estimator, ours, _RATES[-1:], state)[0]
+    for step, (loss, wanted) in enumerate(zip(losses, expected), 1):
+        yield abs(loss - wanted) <= tolerance * wanted, f"loss at step {step}: {loss:.5f}, and {wanted:.5f} on the CPU"
+    before, after, reference = (
+        torch.nn.utils.parameters_to_vector(n.parameters()).detach() for n in (start, ours, theirs)
+    )
+    error = float((after - reference).norm() / (reference - before).norm())
+    yield error <= update_tolerance, f"update over {len(_RATES)} steps, the last one resumed: off by {error:.3%}"
+
+
+def _inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    network, examples = T5.random(_ARCHITECTURE, seed=0), _examples()[:5]  # Five, so that a batch gets padded.
+    ours, theirs = (each.predictor(network, _ROWS.lengths) for each in (estimator, _cpu()))
+    error = float(np.max(np.abs(np.array(ours.score(examples)) / theirs.score(examples) - 1)))
+    yield error <= _tolerances(estimator)[0], f"scores: off by at most {error:.3%}"
+
+    _train(_cpu(), network, [0.01] * 60)  # Random weights give near ties, which rounding could tip either way.
+    prompts = [Prompt(example.inputs) for example in examples]
+    for name, options in {"greedy": Decoding(max_length=12), "beam": Decoding(2, max_length=12)}.items():
+        texts, wanted = ([_text(best.tokens) for (best,) in each.generate(prompts, options)] for each in (ours, theirs))
+        yield texts == wanted, f"{name} text: {texts}, and {'the same' if texts == wanted else wanted} on the CPU"
+
+
+def _train(
+    estimator: Estimator, network: T5, rates: tuple[float, ...] | list[float], saved: TrainerState | None = None
+) -> tuple[list[float], TrainerState]:
+    batch = Batch([[example] for example in _examples()])
+    with contextlib.closing(estimator.trainer(_workload(network), _OPTIMIZER, 0, saved)) as trainer:
+        return [trainer.run(step, [batch], [rate])[0].loss for step, rate in enumerate(rates)], trainer.state()
+
+
+def _tolerances(estimator: IPUEstimator) -> tuple[float, float]:
+    return _TOLERANCES["float32" if estimator.target == "rehearsal" else estimator.precision]
+
+
+def _cpu() -> Estimator:
+    # Every field is given, so that the user's gin bindings can't change the reference.
+    return TorchEstimator("cpu", "float32", "flat", None, None)
+
+
+def _workload(network: T5) -> T5Workload:
+    return T5Workload(network, Objective(), _ROWS)
+
+
+def _examples() -> list[Example]:
+    return [Example(np.array([*text.encode(), EOS_ID]), np.array([*text[::-1].encode(), EOS_ID])) for text in _TEXTS]
+
+
+def _text(tokens: list[int]) -> str:
+    return bytes(token for token in tokens if token != EOS_ID).decode()

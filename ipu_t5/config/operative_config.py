@@ -1,0 +1,260 @@
+"""`operative_config.gin`: the settings that a run really used, in a form that repeats it.
+
+gin's own operative config leaves out arguments that were passed in Python, and is shared by all models in a process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import numbers
+import os
+import re
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
+
+import gin
+from gin import config_parser
+
+from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, OURS_BESIDE_MESH, read_text, statements
+from ipu_t5.checkpoints.locate import hub_name
+from ipu_t5.checkpoints.manager import CheckpointManager
+from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
+from ipu_t5.config.gin_files import gin_errors, is_ours
+from ipu_t5.config.registry import SETTINGS_CLASSES
+from ipu_t5.core.errors import UserError
+from ipu_t5.metrics import metric_name
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.training.run_settings import RunSettings, arguments_of
+
+if TYPE_CHECKING:
+    from ipu_t5.data.seqio.task_set import TaskSet
+
+
+_HEADER = "# To repeat this run: ipu-t5"
+_PLACEHOLDER = "%gin.REQUIRED"
+_HELD_BY_CHECKPOINTS = ("Model.vocabulary = ", "Model.model_spec = ", "Model.train.init_checkpoint = ")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A value that gin should compute as `@name()`."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclasses.dataclass
+class OperativeConfigWriter:
+    """Writes the record once training is sure to start."""
+
+    folder: Path
+    settings: RunSettings
+    vocabulary: Any
+    tasks: TaskSet
+    origin: Mapping[str, Any]
+    method: str
+
+    def arguments(self) -> dict[str, Any]:
+        """`Model`'s. LoRA and validation are left out when off, so that binding one of their settings turns them on."""
+        spec, settings = self.origin.get("model_spec"), self.settings.by_name()
+        return {
+            "model_dir": self.folder,
+            "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
+            "vocabulary": self.vocabulary or self.origin.get("vocabulary"),
+            **{name: value for name, value in settings.items() if value or name not in ("lora", "validation")},
+        }
+
+    def write(self, last_step: int) -> None:
+        task = describe_task(self.tasks.provider, self.tasks.was_named)
+        arguments = {"mixture_or_task_name": task, "split": self.tasks.split}
+        initial, first_step = self.origin.get("init_checkpoint"), self.origin.get("first_step", 0)
+        # What the run began with decides. `finetune` takes the first step from a checkpoint, which the hub's lack.
+        has_step = initial and first_step and not hub_name(initial)
+        method = "finetune" if has_step or (initial and not first_step and self.method == "finetune") else "train"
+        if method == "finetune":
+            arguments.update(pretrained_model_dir=initial, finetune_steps=last_step - first_step)
+        else:
+            arguments.update(init_checkpoint=initial, steps=last_step)
+            arguments.update({"first_step": first_step} if first_step else {})
+        write_operative_config(self.folder, method, self.arguments(), arguments)
+
+
+def is_operative_config(path: Path) -> bool:
+    return path.is_file() and _HEADER.encode() in path.read_bytes()
+
+
+def operative_config_path(folder: Path) -> Path:
+    """Mesh's file of the same name describes Mesh's checkpoints, and is never replaced."""
+    usual, other = folder / CONFIG_FILE, folder / OURS_BESIDE_MESH
+    is_meshs = usual.is_file() and re.search(rb"^import mesh_tensorflow|Unitransformer\.", usual.read_bytes(), re.M)
+    return (
+        other
+        if other.exists() or (not is_operative_config(usual) and (is_meshs or mesh_checkpoints(folder)))
+        else usual
+    )
+
+
+def write_operative_config(
+    folder: Path, method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]
+) -> None:
+    writer = _Writer()
+    writer.bind("Model", settings)
+    writer.bind(f"Model.{method}", arguments)
+    path = operative_config_path(folder)
+    header = f"{_HEADER} {method} --gin_file {path.name} --model_dir <a new folder>"
+    sections = ["\n".join(lines) for lines in ([header], list(_users_own_statements()), *writer.sections) if lines]
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".incomplete-{CONFIG_FILE}"
+    partial.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def describe_task(provider: Any, by_name: bool = False) -> Any:
+    """A Task's name, or the call that makes it, if that can be written down."""
+    if by_name and re.search(r"^(import|from) ", gin.config_str(), re.MULTILINE):
+        return provider.name  # The record imports the user's modules, and they remain the Task's one definition.
+    if recipe := getattr(provider, "recipe", None):
+        return Call(*recipe)
+    describe = getattr(getattr(provider, "source", None), "arguments", None)
+    arguments = describe() if callable(describe) else None
+    metrics = [metric_name(metric) for metric in getattr(provider, "metric_fns", ())]
+    if arguments is None or None in metrics:
+        return provider.name
+    return Call("add_task", {"name": provider.name, **arguments, "metrics": metrics})
+
+
+def parse_operative_config(folder: Path, for_training: bool) -> None:
+    """Binds what a run's record holds. Parse the user's own bindings afterwards, so that they win.
+
+    Inference takes only what defines the Task. `Model` reads the rest of what it needs from the checkpoint.
+    """
+    path = operative_config_path(folder)
+    if not path.is_file():
+        return
+    # Checkpoints hold their weights and vocabulary, so the files that those came from may have gone or changed.
+    held = _HELD_BY_CHECKPOINTS if CheckpointManager(folder).checkpoints() else ()
+    lines = read_text(path).split("\n")
+    lines = ["" if line.startswith(held) and _PLACEHOLDER not in line else line for line in lines]
+    if not for_training:
+        lines = [line if _defines_the_task(line) else "" for line in lines]
+    check_runs_no_code("\n".join(lines), path)
+    with gin_errors(str(path)):
+        gin.parse_config("\n".join(lines))
+
+
+def _defines_the_task(line: str) -> bool:
+    name = line.partition(" = ")[0].rpartition("/")[2]
+    is_setting = name.partition(".")[0] in ("Model", Architecture.__name__, *(cls.__name__ for cls in SETTINGS_CLASSES))
+    return not is_setting or name.endswith(".mixture_or_task_name")
+
+
+class _Writer:
+    """Writes each binding on one line, which `parse_operative_config` relies on."""
+
+    def __init__(self) -> None:
+        self.sections: list[list[str]] = []
+        self._uses: dict[str, int] = {}
+        self._in_scope = False
+
+    def bind(self, selector: str, arguments: Mapping[str, Any]) -> None:
+        lines: list[str] = []
+        self.sections.append(lines)
+        for name, value in arguments.items():
+            literal = self._literal(value)
+            if literal is None:
+                # A placeholder, so that repeating the run stops here instead of silently using a default.
+                literal = f"{_PLACEHOLDER}  # Was a Python {type(value).__name__}, which gin can't write."
+            lines.append(f"{selector}.{name} = {literal}")
+
+    def _literal(self, value: Any) -> str | None:
+        if hasattr(value, "output_features"):  # A member of a mixture.
+            value = describe_task(value)
+        if isinstance(value, type) and value in SETTINGS_CLASSES:
+            value = value()
+        if type(value) in (*SETTINGS_CLASSES, Architecture):
+            value = Call(type(value).__name__, arguments_of(value))
+        if isinstance(value, Call):
+            return self._reference(value)
+        if isinstance(value, os.PathLike):
+            return repr(str(Path(value).absolute()))
+        if value is None or isinstance(value, (str, bool)):
+            return repr(value)
+        if isinstance(value, numbers.Real):
+            return repr(int(value) if isinstance(value, numbers.Integral) else float(value))
+        if isinstance(value, Mapping):
+            items = {repr(key): self._literal(item) for key, item in value.items()}
+            return None if None in items.values() else "{" + ", ".join(f"{k}: {v}" for k, v in items.items()) + "}"
+        if isinstance(value, (list, tuple)):
+            literals = [self._literal(item) for item in value]
+            return None if None in literals else "[" + ", ".join(map(str, literals)) + "]"
+        with contextlib.suppress(AttributeError, KeyError, ValueError):
+            if gin.get_configurable(value.__name__) is value:  # The user's own, as in `@my_schedule`.
+                return f"@{value.__name__}"
+        return None
+
+    def _reference(self, call: Call) -> str:
+        # The first has no scope, so that a user's plain binding replaces the saved one, unless it would inherit one.
+        self._uses[call.name] = uses = self._uses.get(call.name, 0) + 1
+        outer, self._in_scope = self._in_scope, self._in_scope or uses > 1
+        selector = f"number{uses}/{call.name}" if self._in_scope else call.name
+        self.bind(selector, call.arguments)
+        self._in_scope = outer
+        return f"@{selector}()"
+
+
+def _users_own_statements() -> Iterator[str]:
+    """The imports, macros and bindings that configure the user's own code, such as a Task's preprocessors."""
+    statements = list(gin.config_parser.ConfigParser(gin.config_str(), gin.config.ParserDelegate()))
+    macros, bindings = [], []
+    for statement in statements:
+        if isinstance(statement, gin.config_parser.ImportStatement):
+            yield statement.format()
+        elif isinstance(statement, gin.config_parser.BindingStatement):
+            scope, selector, argument, value, _ = statement
+            name = f"{scope}/{selector}" if scope else selector
+            if not argument:
+                macros.append(f"{name} = {value!r}")
+            elif not is_ours(selector):
+                bindings.append(f"{name}.{argument} = {value!r}")
+    yield from macros + bindings if bindings else ()
+
+
+def check_runs_no_code(text: str, path: Path) -> None:
+    """Importing the user's own modules, from outside the folder, is fine: that is how a record finds their Tasks."""
+    for statement in statements(text, str(path)):
+        if isinstance(statement, config_parser.IncludeStatement):
+            raise UserError(f"{path} includes another file, as no run's record does. Remove that line.")
+        if not isinstance(statement, config_parser.ImportStatement):
+            continue
+        if statement.module.partition(".")[0] == "__gin__":  # Dynamic registration can call any function at all.
+            raise UserError(f"{path} turns on gin's dynamic registration, which could run anything. Remove that line.")
+        if _would_run_from(statement.module, path.parent.resolve()):
+            raise UserError(
+                f"{path} imports {statement.module}, which is code in the run's own folder, and ipu_t5 runs none "
+                f"unasked. If you trust it, pass --module_import {statement.module}."
+            )
+
+
+def _would_run_from(module: str, folder: Path) -> bool:
+    """Looks for each package on the way without importing it. One that is imported already runs nothing more."""
+    parts = module.split(".")
+    search: Any = sys.path
+    for count, part in enumerate(parts, start=1):
+        if loaded := sys.modules.get(".".join(parts[:count])):
+            search = list(getattr(loaded, "__path__", ()))
+            continue
+        spec = PathFinder.find_spec(part, search)
+        if spec and spec.origin and _is_within(Path(spec.origin), folder):
+            return True
+        # A namespace package's own list would work itself out again from `sys.path`.
+        search = [str(Path(place, part)) for place in search]
+    return False
+
+
+def _is_within(file: Path, folder: Path) -> bool:
+    """Either it or a link to it. An environment that lives in the folder, as with model_dir=".", is the user's own."""
+    is_inside = any(folder == parent.resolve() for parent in [*file.absolute().parents, *file.resolve().parents])
+    return is_inside and not (folder in Path(sys.prefix).resolve().parents and Path(sys.prefix) in file.parents)

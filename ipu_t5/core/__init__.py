@@ -1,0 +1,1 @@
+"""What every other package uses: batches, errors, checks, logging, seeds, atomic files and version differences."""

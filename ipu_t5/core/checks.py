@@ -1,0 +1,76 @@
+"""Checks on the arguments that users give."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+import os
+from pathlib import Path
+from typing import Any, Sequence, TypeVar, Union
+
+from ipu_t5.core.errors import UserError, did_you_mean
+
+T = TypeVar("T")
+PathLike = Union[str, "os.PathLike[str]"]
+
+
+class _Unset(enum.Enum):
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. None is a value like any other.
+
+
+def check_int(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        kind = "a positive whole number" if minimum == 1 else f"a whole number, {minimum} or more"
+        raise UserError(f"{name} must be {kind}, not {value!r}.")
+    return int(value)
+
+
+def check_float(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise UserError(f"{name} must be a number, at least {minimum:g}{limit}, not {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise UserError(f"{name} must be one of {listed}, not {value!r}.{did_you_mean(str(value), choices)}")
+    return value
+
+
+def check_type(name: str, value: T, kind: type) -> T:
+    if not isinstance(value, kind):
+        expected = "True or False" if kind is bool else f"an ipu_t5.{kind.__name__} object"
+        raise UserError(f"{name} must be {expected}, not {value!r}.")
+    return value
+
+
+def local_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or path == "":
+        raise UserError(f"Expected a path, not {path!r}.")
+    if "://" in os.fspath(path):
+        raise UserError(f"{path} is a URL, and ipu_t5 works on local paths. Copy or mount it first.")
+    return Path(path).expanduser()
+
+
+def check_writable_folder(path: Any) -> Path:
+    """Checks that files could be written into `path`, without making it."""
+    folder = local_path(path)
+    nearest = next(parent for parent in [folder.absolute(), *folder.absolute().parents] if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        problem = "is read-only" if nearest.is_dir() else "is a file"
+        raise UserError(f"Can't write into {folder}, because {nearest} {problem}. Choose another place.")
+    return folder
+
+
+def check_writable_file(path: Any) -> Path:
+    check_writable_folder(local_path(path).parent)
+    return local_path(path)

@@ -1,0 +1,92 @@
+"""Every difference between today's libraries and an IPU host's (Python 3.8, torch 2.0.1)."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, ContextManager, Mapping
+
+import torch
+from packaging.version import Version
+
+from ipu_t5.core.errors import UserError
+
+_TORCH = Version(torch.__version__).release[:2]
+
+# Before 2.6, a crafted file could run code despite `weights_only=True` (CVE-2025-32434).
+TORCH_LOADS_PICKLES_SAFELY = _TORCH >= (2, 6)
+TORCH_FUSES_ATTENTION = _TORCH >= (2, 1)  # With a bias, and without scaling the scores.
+# Lets other threads use the GPU during a recording.
+CUDA_GRAPH_OPTIONS: Mapping[str, Any] = {"capture_error_mode": "thread_local"} if _TORCH >= (2, 1) else {}
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 natively. An older torch can't tell, and so says no."""
+    checks = ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
+    return any(getattr(torch.cpu, check, bool)() for check in checks)
+
+
+@functools.lru_cache(maxsize=None)
+def _x86_features() -> Mapping[str, Any]:
+    """Empty on other processors, and where torch is too old to tell or has no oneDNN. That means the plain kernels."""
+    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return features if features.get("avx2") and torch.backends.mkldnn.is_available() else {}
+
+
+def onednn_outruns_blas() -> bool:
+    """In float32, torch multiplies with MKL, which keeps its best kernels for Intel's processors."""
+    return "AMD" in _x86_features().get("cpu_name", "") and bool(torch.backends.mkldnn.enabled)
+
+
+def cpu_packs_weights(precision: str) -> bool:
+    natively = {"float32": True, "int8": True, "bfloat16": cpu_has_bfloat16()}
+    return bool(_x86_features() and torch.backends.mkldnn.enabled and natively.get(precision))
+
+
+def cpu_has_amx() -> bool:
+    return bool(_x86_features().get("amx_tile"))
+
+
+def cpu_sums_int8_widely() -> bool:
+    return any(_x86_features().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """None when autocast is off."""
+    if device.type not in ("cpu", "cuda"):
+        return None
+    if _TORCH >= (2, 4):
+        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def attention_for_changing_shapes(device: torch.device) -> ContextManager[Any]:
+    """Rules out cuDNN's fused attention, which torch prefers on recent GPUs, and which plans anew for each shape."""
+    if device.type != "cuda" or _TORCH < (2, 5):
+        return contextlib.nullcontext()
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def gradient_scaler(device: torch.device, enabled: bool) -> Any:
+    """Dynamic loss scaling for float16. When not `enabled`, its methods pass straight through."""
+    if _TORCH >= (2, 3):
+        return torch.amp.GradScaler(device.type, enabled=enabled)
+    return torch.cuda.amp.GradScaler(enabled=enabled)
+
+
+def check_float16(device: torch.device) -> None:
+    if device.type == "cpu" and _TORCH < (2, 3):
+        raise UserError(f"torch {torch.__version__} has no float16 on a CPU. Use precision='float32'.")
+
+
+def check_parallelism(sharded: bool, pipelined: bool) -> None:
+    """FSDP2 and pipelines came earlier, but have changed since. Replicas work on any release."""
+    if (sharded or pipelined) and _TORCH < (2, 8):
+        mode = "Pipeline stages need" if pipelined else "Sharding needs"
+        raise UserError(
+            f"{mode} torch 2.8 or later, and this is {torch.__version__}. Upgrade it, or use replicas only."
+        )

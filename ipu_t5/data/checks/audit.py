@@ -1,0 +1,192 @@
+"""Counting the text that doesn't reach the model whole."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, TypeVar
+
+from ipu_t5.core.checks import check_type
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape, Lengths
+from ipu_t5.core.logging import log
+from ipu_t5.tokenizers.normalization import is_indented, may_be_rewritten
+from ipu_t5.tokenizers.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.data.seqio.task_texts import TaskTexts
+
+
+T = TypeVar("T")
+
+_SENTINEL = re.compile(r"(?<!\S)<extra_id_\d+>")  # As in seqio, a sentinel counts only at the start of a word.
+_CHUNK = 2000
+_CHARACTERS_SHOWN = 8
+INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
+
+_SAMPLE = 10_000  # Rows read for a warning, shared among a Mixture's Tasks. Refusing reads them all.
+_SMALLEST_SAMPLE = 500
+
+
+@dataclass(frozen=True)
+class TextPolicy:
+    """What to do about text that is too long, or that has characters which the vocabulary loses.
+
+    Args:
+        strict: Refuse it, instead of warning.
+        repair_vocabulary: Before training, add the characters, line breaks and indentation that the training split
+            needs. None does so for your own data, True for built-in benchmarks too, and False never.
+    """
+
+    strict: bool = False
+    repair_vocabulary: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_type("strict", self.strict, bool)
+        if self.repair_vocabulary is not None:
+            check_type("repair_vocabulary", self.repair_vocabulary, bool)
+
+
+class SideAudit:
+    """A running account of the inputs, of the targets, or of an unsupervised Task's passages."""
+
+    def __init__(self, side: str, vocabulary: Vocabulary, limit: int):
+        self.side, self.limit, self._vocabulary = side, limit, vocabulary
+        self.lengths: collections.Counter[int] = collections.Counter()  # Texts of each length, EOS included.
+        self.lost: collections.Counter[str] = collections.Counter()  # Texts with each lost character.
+        self.lost_examples: dict[str, str] = {}
+        self.count = self.texts_with_losses = 0
+        self._seen: set[str] = {" "}
+
+    def add(self, texts: Sequence[str]) -> None:
+        self.lengths.update(self._vocabulary.lengths(texts))
+        self.add_characters(texts)
+
+    def add_characters(self, texts: Sequence[str]) -> None:
+        self.count += len(texts)
+        originals, texts = texts, [unicodedata.normalize("NFC", without_markers(t, self._vocabulary)) for t in texts]
+        new = set("".join(texts)) - self._seen
+        self._seen |= new
+        lost = {*self.lost, *filter(self._loses, new)}
+        for original, text in zip(originals, texts):
+            found = lost.intersection(text) if lost else set()
+            if not self._vocabulary.keeps_spaces and is_indented(original):
+                found.add(INDENTATION)
+            self.texts_with_losses += bool(found)
+            self.lost.update(sorted(found))
+            for character in found:
+                self.lost_examples.setdefault(character, original if character == INDENTATION else text)
+
+    @property
+    def cut(self) -> int:
+        return sum(count for length, count in self.lengths.items() if length > self.limit)
+
+    def problems(self) -> Iterator[str]:
+        if self.cut:
+            yield (
+                f"{self.cut:,} of {self.count:,} {self.side} are cut to {self.limit} tokens "
+                f"(a sequence_length of {max(self.lengths)} would hold them all)"
+            )
+        if self.lost:
+            shown = " ".join(repr(character) for character, _ in self.lost.most_common(_CHARACTERS_SHOWN))
+            more = f" and {len(self.lost) - _CHARACTERS_SHOWN} more" if len(self.lost) > _CHARACTERS_SHOWN else ""
+            yield (
+                f"{self.texts_with_losses:,} of {self.count:,} {self.side} have characters that the vocabulary loses: "
+                f"{shown}{more} (training on text that has them adds them, unless repair_vocabulary is False or the "
+                "Task has a vocabulary of its own; for a built-in benchmark, set it to True)"
+            )
+
+    def _loses(self, character: str) -> bool:
+        if self._vocabulary.lacks(character):
+            return True
+        return not (self._vocabulary.keeps(character) or may_be_rewritten(character, self.side != "inputs"))
+
+
+class Audit:
+    def __init__(self, vocabulary: Vocabulary, lengths: Lengths):
+        self.inputs = SideAudit("inputs", vocabulary, lengths.inputs)
+        self.targets = SideAudit("targets", vocabulary, lengths.targets)
+        self.passages = SideAudit("passages", vocabulary, lengths.targets)
+
+    def add(self, inputs: Sequence[str], targets: Sequence[str] = ()) -> Audit:
+        for side, texts in ((self.inputs, inputs), (self.targets, targets)):
+            for chunk in chunks(texts):
+                side.add(chunk)
+        return self
+
+    def add_pairs(self, pairs: Iterable[Sequence[str]]) -> Audit:
+        for chunk in chunks(pairs):
+            self.add(*zip(*chunk))
+        return self
+
+    def add_task(self, texts: TaskTexts) -> Audit:
+        return self.add_pairs(texts.originals()).add_passages(texts.passages())
+
+    def add_passages(self, passages: Iterable[str]) -> Audit:
+        for chunk in chunks(passages):
+            self.passages.add_characters(chunk)
+        return self
+
+    def problems(self) -> list[str]:
+        return [*self.inputs.problems(), *self.targets.problems(), *self.passages.problems()]
+
+
+class Auditor:
+    """Applies a policy for one model, which says each thing once."""
+
+    def __init__(self, policy: TextPolicy):
+        self.policy = policy
+        self._said: set[str] = set()
+
+    def report(self, subject: str, audit: Audit, *, published: bool = False) -> None:
+        """What a benchmark loses to its `published` vocabulary and lengths is part of its figures, and no fault."""
+        if not audit.problems():
+            return
+        message = f"In {subject}, {'; '.join(audit.problems())}."
+        if self.policy.strict:
+            raise UserError(f"{message} Fix that, or turn off strict.")
+        if message not in self._said:
+            self._said.add(message)
+            (log.info if published else log.warning)(message)
+
+
+def without_markers(text: str, vocabulary: Vocabulary) -> str:
+    """Less what only looks lost: sentinels, T5's target for no label, and the end of the last line."""
+    if "<" in text:
+        text = "" if text == "<unk>" else _SENTINEL.sub(lambda found: _unless_encoded(found[0], vocabulary), text)
+    return text.rstrip()
+
+
+def _unless_encoded(sentinel: str, vocabulary: Vocabulary) -> str:
+    return "" if len(vocabulary.encode(sentinel)) == 1 else sentinel
+
+
+def chunks(items: Iterable[T], size: int = _CHUNK) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def audit_training_text(tasks: TaskSet, vocabulary: Vocabulary, rows: BatchShape, auditor: Auditor, cuts: bool) -> None:
+    """`cuts` says whether the lengths are the user's, and not those that were found to hold every text."""
+    from ipu_t5.data.seqio.task_set import is_benchmark  # These load seqio.
+    from ipu_t5.data.seqio.task_texts import TaskTexts
+
+    trained = tasks.drawn_tasks(vocabulary)
+    limit = None if auditor.policy.strict else max(_SMALLEST_SAMPLE, _SAMPLE // len(trained))
+    for task, _ in trained:
+        reads_all = cuts and _may_cut(task, tasks.split, rows)
+        texts = TaskTexts(task, tasks.split, rows.feature_lengths, None if reads_all else limit)
+        audit = Audit(texts.vocabulary, rows.lengths).add_task(texts)
+        auditor.report(texts.subject, audit, published=is_benchmark(task))
+
+
+def _may_cut(task: Any, split: str, rows: BatchShape) -> bool:
+    """Whether it is in memory, and has a text that may be too long. Counting those exactly takes only seconds."""
+    pairs = task.source.pairs(split) if hasattr(task.source, "pairs") else None
+    inputs, targets = rows.lengths
+    return isinstance(pairs, list) and any(len(pair[0]) >= inputs or len(pair[1]) >= targets for pair in pairs)

@@ -1,0 +1,128 @@
+"""The pieces that a vocabulary needs for a run's training text. Finding them tokenizes no text."""
+
+from __future__ import annotations
+
+import collections
+import unicodedata
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
+
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape
+from ipu_t5.data.checks.audit import TextPolicy, chunks, without_markers
+from ipu_t5.tokenizers.normalization import is_blank, is_indented, may_be_rewritten
+from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
+
+if TYPE_CHECKING:
+    from ipu_t5.data.seqio.task_set import TaskSet
+
+_MAX_LABELS = 10_000
+_PASSAGES_AT_ONCE = 100
+_ASCII = bytes(range(128))
+
+
+def tasks_to_read(tasks: TaskSet, policy: TextPolicy) -> list[str]:
+    """The names of the Tasks whose text may add pieces."""
+    from ipu_t5.data.seqio.task_set import is_benchmark  # Loads seqio.
+
+    drawn = [task for task, rate in zip(tasks.members, tasks.rates) if rate]
+    if policy.repair_vocabulary is None:
+        return [task.name for task in drawn if _takes_models_vocabulary(task) and not is_benchmark(task)]
+    return [task.name for task in drawn if policy.repair_vocabulary]
+
+
+def needed_pieces(
+    tasks: TaskSet, vocabulary: Vocabulary, rows: BatchShape, policy: TextPolicy, limit: int | None = None
+) -> list[str]:
+    """For `SentencePieceVocabulary.with_pieces`. With a `limit`, only so many rows of each Task are read."""
+    from ipu_t5.data.seqio.task_texts import TaskTexts  # Loads seqio.
+
+    names = tasks_to_read(tasks, policy)
+    if not names or not isinstance(vocabulary, SentencePieceVocabulary):  # Bytes lose nothing, and code can't be told.
+        return []
+    needed: set[str] = set()
+    for original, task in zip(tasks.members, tasks.tasks(vocabulary)):
+        if task.name not in names:
+            continue
+        texts, scan = TaskTexts(task, tasks.split, rows.feature_lengths, limit), _Scan(vocabulary)
+        for chunk in chunks(texts.untokenized()):
+            scan.add_pairs(*zip(*chunk))
+        for passages in chunks(texts.passages(), _PASSAGES_AT_ONCE):
+            scan.add(passages, in_targets=True)
+        if (pieces := scan.pieces()) and not _takes_models_vocabulary(original):
+            raise UserError(
+                f"{task.name!r} tokenizes with a vocabulary of its own, so repairing the model's wouldn't help it. "
+                "Give its features ipu_t5.data.vocabularies.ModelsOwnVocabulary(), or use add_task."
+            )
+        needed |= pieces
+    return sorted(needed)
+
+
+def describe(pieces: Sequence[str]) -> str:
+    """For a message."""
+    characters = [piece for piece in pieces if piece not in SPACE_RUNS]
+    shown = " ".join(map(repr, characters[:40])) + (f" and {len(characters) - 40:,} more" if characters[40:] else "")
+    return ", and ".join(filter(None, [shown, "indentation" * (len(characters) < len(pieces))]))
+
+
+def _takes_models_vocabulary(task: Any) -> bool:
+    from ipu_t5.data.vocabularies import ModelsOwnVocabulary  # Loads seqio.
+
+    return isinstance(task.output_features["targets"].vocabulary, ModelsOwnVocabulary)
+
+
+class _Scan:
+    """What one Task's text needs. It takes many texts at a time, since Python is slow at taking each alone."""
+
+    def __init__(self, vocabulary: SentencePieceVocabulary):
+        self._vocabulary = vocabulary
+        self._seen: dict[bool, set[str]] = {False: set(), True: set()}  # In the inputs, and in the targets.
+        self._verbatim: set[str] = set()  # Those that must no longer be rewritten.
+        self._normalized: set[str] = set()  # Those that are left after any harmless rewriting.
+        self._labels: set[str] = set()
+        self._is_indented = False
+
+    def add_pairs(self, inputs: Sequence[str], targets: Sequence[str]) -> None:
+        self.add(inputs, in_targets=False)
+        self.add(targets, in_targets=True)
+        if len(self._labels) <= _MAX_LABELS:
+            self._labels.update(targets)
+
+    def add(self, texts: Sequence[str], in_targets: bool) -> None:
+        self._is_indented = self._is_indented or is_indented("\n".join(texts))
+        text = " ".join([without_markers(text, self._vocabulary) for text in texts])
+        composed, seen = unicodedata.normalize("NFC", text), self._seen[in_targets]
+        for character in _characters(composed, seen) - seen:
+            seen.add(character)
+            if not self._vocabulary.rewrites(character):
+                self._normalized.add(character)
+            elif may_be_rewritten(character, in_targets):
+                self._normalized.update(self._vocabulary.normalize(character))
+            else:
+                self._verbatim.add(character)
+        if not unicodedata.is_normalized("NFKC", text):  # What the normalizer composes depends on the neighbours.
+            for character in self._verbatim:
+                text = text.replace(character, " ")
+            self._normalized |= _characters(self._vocabulary.normalize(text), self._normalized)
+
+    def pieces(self) -> set[str]:
+        vocabulary = self._vocabulary
+        characters = {*self._verbatim, *filter(vocabulary.lacks, self._normalized), *self._telling_labels_apart()}
+        spaces = SPACE_RUNS if self._is_indented and not vocabulary.keeps_spaces else ()
+        return set(filter(vocabulary.can_add, [*characters, *spaces]))
+
+    def _telling_labels_apart(self) -> Iterable[str]:
+        """The characters whose rewriting would make one label of two. Stray spaces don't make a label another."""
+        alike = collections.defaultdict(list)
+        for label in self._labels if len(self._labels) <= _MAX_LABELS else ():
+            alike[self._vocabulary.normalize(label)].append(unicodedata.normalize("NFC", label))
+        for first, *others in alike.values():
+            for other in others:
+                one, another = (set(enumerate(c for c in label if not is_blank(c))) for label in (first, other))
+                differing = {character for _, character in one ^ another}
+                yield from filter(self._vocabulary.rewrites, differing - {"\n", "\t"})
+
+
+def _characters(text: str, seen: set[str]) -> set[str]:
+    """Those of `text`, perhaps less some that were `seen`. Deleting bytes is many times faster than making a set."""
+    known = bytes(byte for byte in _ASCII if chr(byte) in seen)
+    return set(text.encode(errors="ignore").translate(None, known).decode())

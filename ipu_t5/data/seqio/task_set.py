@@ -1,0 +1,248 @@
+"""A Task or Mixture, checked and made ready for one model to read."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import hashlib
+import inspect
+import re
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ipu_t5.core.batch import EOS_ID, PAD_ID, Example
+from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.logging import log
+from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
+from ipu_t5.data.seqio.text_task import CheckedSource, UserSource, with_pairs
+from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
+from ipu_t5.tokenizers.normalization import comparable_text
+from ipu_t5.tokenizers.vocabulary import Vocabulary
+
+TEXT_FEATURES = ("inputs", "targets")
+UNCUT = dict.fromkeys(TEXT_FEATURES, 2**31 - 1)  # Lengths that no text reaches.
+
+
+def registered_names() -> list[str]:
+    return sorted({*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()})
+
+
+def find_provider(mixture_or_task: Any) -> Any:
+    """Takes a registered name, or a seqio Task or Mixture itself."""
+    if isinstance(mixture_or_task, (seqio.Task, seqio.Mixture)):
+        return mixture_or_task
+    names = registered_names()
+    if not isinstance(mixture_or_task, str) or mixture_or_task not in names:
+        hint = did_you_mean(str(mixture_or_task), names) or " `ipu-t5 tasks` lists the built-in ones."
+        raise UserError(
+            f"No Task or Mixture is named {mixture_or_task!r:.80}.{hint} "
+            "Register your own first, with ipu_t5.add_task or by importing its module."
+        )
+    return seqio.get_mixture_or_task(mixture_or_task)
+
+
+class TaskSet:
+    """The Tasks of a Task or Mixture that have `split`."""
+
+    is_shuffled = False  # Whether every Task is known to shuffle all its rows by the seed.
+
+    def __init__(self, mixture_or_task: Any, split: str, quiet: bool = False):
+        self.provider, self.split = find_provider(mixture_or_task), split
+        self.name: str = self.provider.name
+        self.was_named = isinstance(mixture_or_task, str)
+        members = seqio.get_subtasks(self.provider)
+        current = {task: task if task is self.provider else current_task(task) for task in members}
+        self._members = {task: now for task, now in current.items() if _has_split(now, split)}
+        if not self._members:
+            splits = sorted({name for task in current.values() for name in task.splits})
+            raise UserError(f"{self.name!r} has no split {split!r}. Use one of {splits}.{did_you_mean(split, splits)}")
+        for task in members:
+            only_evaluated = split == "train" and task not in self._members and not self.provider.get_rate(task)
+            if task not in self._members and not quiet and not only_evaluated:
+                log.warning(f"Leaving out {task.name!r}, which has no split {split!r}.")
+            if "targets" not in task.output_features:
+                raise UserError(f"The Task {task.name!r} has no 'targets'. Add that to its output_features.")
+
+    @property
+    def members(self) -> list[Any]:
+        return list(self._members.values())
+
+    def check_files(self) -> None:
+        """Reads all of a user's own splits, so that a broken validation file shows before training."""
+        for task in self.members:
+            if _is_users_own(task):
+                task.source.check()
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each Task that training draws from, a value that changes with its data."""
+        found = {}
+        for task in (task for task, rate in zip(self._members.values(), self.rates) if rate):
+            with reading_errors(task.name, self.split):
+                found[task.name] = _fingerprint(task, self.split)
+        return found
+
+    def own_vocabulary(self) -> Vocabulary | None:
+        """The vocabulary that the Tasks were written for, unless they take the model's."""
+        vocabularies = (task.output_features["targets"].vocabulary for task in self._members.values())
+        return next((from_seqio(own) for own in vocabularies if not isinstance(own, ModelsOwnVocabulary)), None)
+
+    def tasks(self, vocabulary: Vocabulary) -> list[Any]:
+        """Copies that tokenize for the model, and that accept a seed."""
+        return [_prepared(task, vocabulary) for task in self._members.values()]
+
+    def drawn_tasks(self, vocabulary: Vocabulary) -> list[tuple[Any, float]]:
+        """Those of `tasks` that training draws from, each with its share of the examples."""
+        return [(task, rate) for task, rate in zip(self.tasks(vocabulary), self.rates) if rate]
+
+    @functools.cached_property
+    def rates(self) -> list[float]:
+        if isinstance(self.provider, seqio.Task):
+            return [1.0]
+        with quiet_seqio():
+            rates = [self.provider.get_rate(task) for task in self._members]
+        if min(rates) < 0 or not 0 < sum(rates) < np.inf:
+            raise UserError(f"The Mixture {self.name!r} has the rates {rates}. Make one positive, and none negative.")
+        return [rate / sum(rates) for rate in rates]
+
+    def custom_sample_fn(self) -> Callable[..., Any] | None:
+        """The Mixture's way of drawing from its Tasks, if it isn't seqio's usual one."""
+        usual = inspect.signature(seqio.Mixture).parameters["sample_fn"].default
+        sample_fn = getattr(self.provider, "_sample_fn", usual)
+        return None if sample_fn is usual else sample_fn
+
+
+def is_cached(task: Any) -> bool:
+    with quiet_seqio():
+        return bool(task.requires_caching or (task.supports_caching and task.cache_dir))
+
+
+def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any) -> Any:
+    """`task.get_dataset`, from the offline cache if the Task has one."""
+    if isinstance(task.source, UserSource):
+        pairs = cut_pairs(task, split, lengths)
+        task = with_pairs(task, lambda _: pairs)
+    with quiet_seqio():
+        # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
+        dataset = task.get_dataset(dict(lengths), split, use_cached=is_cached(task), try_in_mem_cache=False, **options)
+    # Its maps already read ahead, and seqio's final prefetch logs "SEVERE STARVATION" whenever a step is slow.
+    dataset = dataset._input_dataset if type(dataset).__name__.endswith("PrefetchDataset") else dataset
+    no_prefetch = tf.data.Options()
+    no_prefetch.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(no_prefetch)
+
+
+def cut_pairs(task: Any, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
+    """The `pairs` of a Task's source, in which a templated input that is too long has been shortened by its fields."""
+    if not isinstance(task.source, UserSource) or lengths["inputs"] == UNCUT["inputs"]:
+        return task.source.pairs(split)
+    vocabulary = from_seqio(task.output_features["inputs"].vocabulary)
+    return task.source.user_splits.shortened_pairs(split, vocabulary, lengths["inputs"])
+
+
+@contextlib.contextmanager
+def reading_errors(name: str, split: str) -> Iterator[None]:
+    """Says which Task is at fault when its files or preprocessors fail."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, tf.errors.OpError) as error:
+        # TensorFlow wraps the cause in the names of its graph's nodes.
+        nodes = r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*|Error in user-defined.*?(?:: |$)|Iterator::\S+: "
+        cause = re.sub(nodes, "", str(error)).strip()
+        raise UserError(
+            f"Can't read the {split!r} split of {name!r}. Check its files and preprocessors: {cause}"
+        ) from error
+
+
+def is_benchmark(task: Any) -> bool:
+    """Whether it is a built-in benchmark, whose figures depend on the published vocabulary and lengths."""
+    return getattr(task.source, "is_benchmark", False)
+
+
+def known_size(task: Any, split: str) -> int | None:
+    """The rows in a Task's source, if it says."""
+    with contextlib.suppress(KeyError):
+        return task.num_input_examples(split) or None
+    return None
+
+
+def _fingerprint(task: Any, split: str) -> str:
+    """As much of a change as shows without reading much."""
+    source = task.source
+    facts: list[Any] = [known_size(task, split)]
+    if hasattr(source, "pairs"):
+        pairs = source.pairs(split)
+        stride = 1 if isinstance(pairs, list) else max(1, len(pairs) // 200)  # Those on disk are sampled.
+        facts += [tuple(pairs[index]) for index in range(0, len(pairs), stride)]
+    elif hasattr(source, "passages"):
+        facts += source.passages(split)
+    elif isinstance(source, seqio.FileDataSource):
+        facts += [(file, tf.io.gfile.stat(file).length) for file in map(str, source.list_shards(split))]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def to_example(features: Mapping[str, Any]) -> Example:
+    """A Task without inputs, such as a language model's, gets a lone EOS to attend to."""
+    inputs, targets = features.get("inputs", ()), features["targets"]
+    if not len(targets):
+        targets = np.array([PAD_ID])
+    weights = None if targets.all() else (targets != PAD_ID).astype(np.float32)
+    return Example(inputs if len(inputs) else np.array([EOS_ID]), targets, weights)
+
+
+def empty_split_error(name: str, split: str) -> UserError:
+    return UserError(f"The {split!r} split of {name!r} has no examples. Check its files and its preprocessors.")
+
+
+def _has_split(task: Any, split: str) -> bool:
+    if isinstance(task.source, seqio.TfdsDataSource):  # TFDS also takes slices, such as "train[:10%]".
+        split = split.partition("[")[0]
+    return split in task.splits
+
+
+def current_task(task: Any) -> Any:
+    """A Mixture holds on to its Task objects, even after `add_task` has replaced one."""
+    replaceable = _is_users_own(task) and task.name in seqio.TaskRegistry.names()
+    return seqio.TaskRegistry.get(task.name) if replaceable else task
+
+
+def _is_users_own(task: Any) -> bool:
+    return isinstance(task.source, CheckedSource)
+
+
+def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
+    features = dict(original.output_features)
+    for name, feature in original.output_features.items():
+        own = getattr(feature, "vocabulary", None)
+        if isinstance(own, ModelsOwnVocabulary):
+            features[name] = dataclasses.replace(feature, vocabulary=to_seqio(vocabulary))
+        elif name in TEXT_FEATURES and not vocabulary.agrees_with(from_seqio(own)):
+            raise UserError(
+                f"The Task {original.name!r} tokenizes its {name} with another vocabulary (a {from_seqio(own)}) than "
+                f"the model's (a {vocabulary}), so their ids mean different things. "
+                "Give the Task the model's vocabulary, or start from a model that has the Task's."
+            )
+    # `Task.replace` would lose a subclass's behaviour.
+    task = copy.copy(original)
+    task._output_features = features
+    if task._postprocess_fn is comparable_text:
+        task._postprocess_fn = functools.partial(comparable_text, vocabulary=vocabulary)
+    source = task.source
+    if isinstance(source, seqio.FunctionDataSource) and "seed" not in inspect.signature(source._dataset_fn).parameters:
+        task._source = copy.copy(source)
+        task._source._dataset_fn = Unseeded(source._dataset_fn)
+    return task
+
+
+@dataclasses.dataclass(frozen=True)
+class Unseeded:
+    """A `dataset_fn` that takes no seed. It can't shuffle repeatably, so that is left to `TaskOrder`."""
+
+    dataset_fn: Callable[..., Any]
+
+    def __call__(self, split: str, shuffle_files: bool, seed: int | None = None) -> Any:
+        return self.dataset_fn(split=split, shuffle_files=False)

@@ -1,0 +1,127 @@
+"""A Task's text as it is before tokenizing and cutting, for inspection."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import re
+from pathlib import Path
+from typing import Any, Generator, Iterator, Mapping, Sequence
+
+from ipu_t5.core.logging import progress_bar
+from ipu_t5.core.tensorflow import iterating, quiet_seqio, seqio, tf
+from ipu_t5.data.seqio.task_set import TEXT_FEATURES, known_size, read_task, reading_errors
+from ipu_t5.data.vocabularies import from_seqio
+
+_ONLY_TOKENIZES = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim]
+_TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
+_RUNS = 20  # A sample of a file is so many runs of rows, spread evenly, since files are often sorted.
+_ROWS_IN_A_PASSAGE = 50  # Roughly, for sizing a sample.
+ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
+_BATCH = 1000
+
+
+class TaskTexts:
+    """Iterates over (input, target) text: all of it, or with a `limit`, a sample."""
+
+    def __init__(self, task: Any, split: str, lengths: Mapping[str, int], limit: int | None = None):
+        self._task, self._split, self._lengths, self._limit = task, split, lengths, limit
+        self.vocabulary = from_seqio(task.output_features["targets"].vocabulary)
+        self.rows = known_size(task, split)
+        self.is_sample = False  # Known once it has been read.
+        # Generated text, such as span corruption's, is made to fit and has no earlier form.
+        self.is_original = True
+        self.generated_lengths: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+
+    @property
+    def subject(self) -> str:
+        return f"{'a sample of ' if self.is_sample else ''}the {self._split!r} split of {self._task.name!r}"
+
+    def __iter__(self) -> Iterator[Sequence[str]]:
+        return self._with_progress(self._from_source() if self._is_direct else self._through_seqio(self._limit))
+
+    def untokenized(self) -> Iterator[Sequence[str]]:
+        """As `originals`, but it stops short of seqio's tokenizing step, and ends even if the Task doesn't."""
+        if hasattr(self._task.source, "passages"):
+            return iter(())
+        return self._with_progress(self._from_source() if self._is_direct else self._before_tokenizing())
+
+    def originals(self) -> Iterator[Sequence[str]]:
+        """Stops at once if the Task keeps no original text."""
+        return itertools.takewhile(lambda _: self.is_original, self)
+
+    def passages(self) -> Iterator[str]:
+        """The plain text that an unsupervised Task makes its examples from. Other Tasks have none."""
+        passages = self._task.source.passages(self._split) if hasattr(self._task.source, "passages") else []
+        stride = 1 if self._limit is None else max(1, len(passages) * _ROWS_IN_A_PASSAGE // self._limit)
+        self.is_sample |= stride > 1
+        for passage in passages[::stride]:
+            with Path(passage.file).open("rb") as file:
+                file.seek(passage.start)
+                yield re.sub("\r\n?", "\n", file.read(passage.stop - passage.start).decode(errors="replace"))
+
+    @property
+    def _is_direct(self) -> bool:
+        return hasattr(self._task.source, "pairs") and list(self._task.preprocessors) == _ONLY_TOKENIZES
+
+    def _with_progress(self, pairs: Generator[Sequence[str], None, None]) -> Iterator[Sequence[str]]:
+        total = self.rows and min(self.rows, self._limit or self.rows)
+        with contextlib.closing(pairs):
+            yield from progress_bar(iterable=pairs, total=total, desc=self._task.name, leave=False, delay=2)
+
+    def _from_source(self) -> Generator[Sequence[str], None, None]:
+        pairs = self._task.source.pairs(self._split)
+        if self._limit is None or len(pairs) <= self._limit:
+            yield from pairs
+            return
+        self.is_sample = True
+        for run in range(_RUNS):
+            stretch = range(run * len(pairs) // _RUNS, (run + 1) * len(pairs) // _RUNS)
+            yield from (pairs[index] for index in stretch[: (self._limit + run) // _RUNS])
+
+    def _before_tokenizing(self) -> Generator[Sequence[str], None, None]:
+        task, steps = self._task, list(self._task.preprocessors)
+        early = list(itertools.takewhile(lambda step: getattr(step, "func", step) not in _TOKENIZERS, steps))
+        # A function that doesn't say how many rows it makes may make them for ever.
+        may_be_endless = isinstance(task.source, seqio.FunctionDataSource)
+        most = self._limit or max(ENDLESS_ROWS, self.rows or 0)
+        if early == steps or task.requires_caching:  # Its text can be had only beside its tokens.
+            pairs = self._through_seqio(most if may_be_endless else self._limit)
+            with contextlib.closing(pairs):
+                yield from itertools.takewhile(lambda _: self.is_original, pairs)
+            return
+        with reading_errors(task.name, self._split), quiet_seqio(), seqio.map_seed_manager(0):
+            stages = [task.source.get_dataset(split=self._split, shuffle=False, seed=0)]
+            for step in early:
+                stages.append(task._preprocess_dataset(stages[-1], [step], sequence_length=dict(self._lengths)))
+            dataset, sizes = stages[-1], [int(stage.cardinality()) for stage in stages]
+        may_be_endless = (may_be_endless and max(sizes) < 0) or tf.data.INFINITE_CARDINALITY in sizes
+        dataset = dataset.take(most) if self._limit or (may_be_endless and sizes[-1] < 0) else dataset
+        specs = dataset.element_spec
+        names = [name for name in TEXT_FEATURES if name in specs and specs[name].dtype == tf.string]
+        join = tf.autograph.experimental.do_not_convert(
+            lambda row: [tf.strings.reduce_join(row[n], separator=" ") if n in names else "" for n in TEXT_FEATURES]
+        )
+        with reading_errors(task.name, self._split), iterating(dataset.map(join).batch(_BATCH)) as batches:
+            for batch in batches:
+                yield from zip(*([text.decode(errors="replace") for text in side.numpy()] for side in batch))
+
+    def _through_seqio(self, limit: int | None) -> Generator[Sequence[str], None, None]:
+        with reading_errors(self._task.name, self._split):
+            dataset = read_task(self._task, self._split, self._lengths, shuffle=False, seed=0, num_epochs=1)
+            limit = limit or (ENDLESS_ROWS if dataset.cardinality() == tf.data.INFINITE_CARDINALITY else None)
+            with iterating(dataset) as iterator:
+                for features in itertools.islice(iterator, limit):
+                    yield [self._text(features, name) for name in TEXT_FEATURES]
+                self.is_sample = next(iterator, None) is not None
+
+    def _text(self, features: Mapping[str, Any], name: str) -> str:
+        text = features[f"{name}_pretokenized"].numpy() if f"{name}_pretokenized" in features else None
+        if isinstance(text, bytes):
+            return text.decode(errors="replace")
+        if name not in features:
+            return ""
+        self.is_original = False
+        self.generated_lengths[name][len(features[name])] += 1
+        return str(self.vocabulary.decode(features[name].numpy()))

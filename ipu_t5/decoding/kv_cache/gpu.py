@@ -1,0 +1,123 @@
+"""Decoding one token at a time on a GPU, where the cost of a step is that of launching its kernels.
+
+So a step keeps its shapes and its buffers, and can be recorded once and replayed. An input that has ended idles.
+"""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ipu_t5.models.t5 import T5, Context
+from ipu_t5.nn.attention import MASKED, Attention
+from ipu_t5.nn.conditioning import Conditions
+from ipu_t5.nn.features import send
+from ipu_t5.nn.kernels.dense import dot_product_attention
+from ipu_t5.nn.layouts import Flat
+
+StepFn = Callable[[], Tensor]
+_FIRST_CAPACITY = 32
+
+
+class PaddedDecoder:
+    """Encodes `inputs`, and then serves a search as its `decoding.Decoder`. `record` may run a step to learn it."""
+
+    def __init__(
+        self,
+        network: T5,
+        inputs: Sequence[np.ndarray],
+        beams: int,
+        record: Callable[[StepFn], StepFn],
+        attributes: Tensor | None = None,
+    ):
+        self._network, self._record, self._device = network, record, network.shared.weight.device
+        layout = Flat([len(tokens) for tokens in inputs], [slice(None)], self._device)
+        embedded = network.shared(send(np.concatenate(inputs).astype(np.int64), self._device))
+        attributes = None if attributes is None else send(attributes, self._device)  # [inputs]
+        memory = network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
+        summary = layout.to_blocks(memory)[0][:, 0] if network.architecture.cut_cross_attention else None
+        self._conditions = Conditions(attributes, summary).map(lambda of_input: of_input[:, None])  # For every beam
+        self._cross = _EncoderOutputs(memory, layout)
+        self._own = _EarlierOutputs(len(inputs), beams, self._device)
+        self._tokens = torch.zeros(len(inputs), beams, dtype=torch.int64, device=self._device)
+        self._live = torch.arange(len(inputs), device=self._device)  # The row of each input that the search still has.
+        self._replay: StepFn | None = None
+
+    def step(self, tokens: Tensor) -> Tensor:
+        beams = tokens.shape[1]
+        self._tokens[self._live, :beams] = send(tokens, self._device)
+        has_grown = self._own.advance()
+        if has_grown or self._replay is None:
+            self._replay = self._record(self._logits)
+        return self._replay()[self._live, :beams]
+
+    def select(self, inputs: Tensor, beams: Tensor) -> None:
+        self._live = self._live[send(inputs, self._device)]
+        writers = self._own.writers
+        writers[self._live, : beams.shape[1]] = writers[self._live[:, None], send(beams.contiguous(), self._device)]
+
+    def _logits(self) -> Tensor:
+        """Running it twice at one position changes nothing."""
+        network = self._network
+        self._own.find_bias(network.decoder.position_bias)
+        context = Context(self._own, self._cross, conditions=self._conditions)
+        return network.logits(network.decoder(network.shared(self._tokens), context)).float()
+
+
+class _EarlierOutputs:
+    """The decoder's self-attention. Of what all its input's beams wrote, a beam sees its ancestors' share."""
+
+    def __init__(self, rows: int, beams: int, device: torch.device):
+        self.writers = torch.zeros(rows, beams, _FIRST_CAPACITY, dtype=torch.int64, device=device)  # Of each position
+        self._beams, self._length = torch.arange(beams, device=device), 0
+        self._position = torch.zeros(1, dtype=torch.int64, device=device)  # A number would be recorded as a constant.
+        self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [rows, heads, capacity, beams, d_kv] each
+
+    def advance(self) -> bool:
+        """Moves to the next position, and returns whether that took new buffers."""
+        is_full = self._length == self.writers.shape[2]
+        if is_full:
+            self.writers = F.pad(self.writers, (0, self._length))
+            for attention, pair in self._caches.items():
+                self._caches[attention] = [F.pad(cache, (0, 0, 0, 0, 0, self._length)) for cache in pair]
+        self.writers[:, :, self._length] = self._beams
+        self._position.fill_(self._length)
+        self._length += 1
+        return is_full
+
+    def find_bias(self, position_bias: Callable[[Tensor, Tensor], Tensor]) -> None:
+        slots = torch.arange(self.writers.shape[2], device=self._position.device)
+        of_others = (self.writers[:, None, :, :, None] != self._beams) * MASKED  # [rows, 1, beams, capacity, beams]
+        self._bias = (position_bias(self._position, slots)[..., None] + of_others).flatten(-2)
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        queries, *newest = (tensor.transpose(1, 2) for tensor in attention.queries_keys_and_values(x))
+        if attention not in self._caches:
+            rows, heads, beams, d_kv = queries.shape
+            shape = (rows, heads, self.writers.shape[2], beams, d_kv)
+            self._caches[attention] = [tensor.new_zeros(shape) for tensor in newest]
+        keys, values = (
+            cache.index_copy_(2, self._position, tensor[:, :, None]).flatten(2, 3)
+            for cache, tensor in zip(self._caches[attention], newest)
+        )
+        return dot_product_attention(queries, keys, values, self._bias).transpose(1, 2)
+
+
+class _EncoderOutputs:
+    """The decoder's cross-attention. An input's beams share its keys and values, acting as its queries."""
+
+    def __init__(self, memory: Tensor, layout: Flat):
+        self._memory, self._layout = memory, layout
+        self._bias = (layout.segment_ids[0] == 0)[:, None, None, :] * MASKED  # [rows, 1, 1, length]
+        self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [rows, heads, length, d_kv] each
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        if attention not in self._caches:
+            blocks = [self._layout.to_blocks(flat)[0] for flat in attention.keys_and_values(self._memory)]
+            self._caches[attention] = [block.transpose(1, 2).contiguous() for block in blocks]
+        keys, values = self._caches[attention]
+        return dot_product_attention(attention.queries(x).transpose(1, 2), keys, values, self._bias).transpose(1, 2)

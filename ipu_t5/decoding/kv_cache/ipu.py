@@ -1,0 +1,96 @@
+"""One step of the decoder with shapes that never change, and its cache in buffers, for devices that compile."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.models.t5 import T5, Context
+from ipu_t5.nn.attention import MASKED, Attention
+from ipu_t5.nn.conditioning import Conditions, summaries
+from ipu_t5.nn.kernels.dense import dot_product_attention
+from ipu_t5.nn.layouts import FixedRows
+
+
+class DecoderStep(nn.Module):
+    """Decodes `rows` inputs with `beams` each, for up to `capacity` positions."""
+
+    def __init__(self, network: T5, rows: int, beams: int, capacity: int):
+        super().__init__()
+        self.network = network
+        a, self._capacity = network.architecture, capacity
+        shape = (rows * beams, a.num_heads, capacity, a.d_kv)
+        self.caches = nn.ModuleList(_Cache(shape, network.shared.weight.dtype) for _ in range(a.decoder_layers))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        parents: Tensor,
+        position: Tensor,
+        is_input: Tensor,
+        memory: Tensor,
+        attributes: Tensor | None = None,
+    ) -> Tensor:
+        """Returns float32 logits, [rows, beams, vocab_size]. Position 0 starts afresh.
+
+        Args:
+            tokens: [rows, beams]
+            parents: [rows, beams]: which of its row's beams each beam continues.
+            position: [rows], all the same. It is a tensor, since a number would be compiled in.
+            is_input: [rows, inputs]: 0 for padding.
+            memory: [rows, inputs, d_model]: the encoder's output.
+            attributes: [rows, 1], for a network that embeds them.
+        """
+        beams, last = tokens.shape[1], self._capacity - 1
+        slots = torch.arange(self._capacity, device=tokens.device)
+        ahead = slots - position[:1]  # [capacity]
+        # The last position's bias, shifted. Its buckets are constants, so no device's logarithm can round them wrongly.
+        bias = self.network.decoder.position_bias(slots[last:], slots).index_select(2, (ahead + last).clamp(max=last))
+        # One-hot, [rows, beams, old beams]. poptorch would merge gathers, and so stack a copy of every layer's cache.
+        sources = (parents[..., None] == torch.arange(beams, device=tokens.device)).to(memory.dtype)
+        own = _EarlierOutputs(self.caches, sources, (ahead < 0)[:, None], bias + (ahead > 0).float() * MASKED)
+        cross = summary = None
+        if self.network.architecture.cut_cross_attention:
+            summary = summaries(memory, FixedRows(is_input), FixedRows(is_input[:, :1]))  # [rows, 1, d_model]
+        else:
+            cross = _EncoderOutputs(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
+        context = Context(own, cross, conditions=Conditions(attributes, summary))
+        return self.network.logits(self.network.decoder(self.network.shared(tokens), context)).float()
+
+
+class _Cache(nn.Module):
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(shape, dtype=dtype))
+        self.register_buffer("values", torch.zeros(shape, dtype=dtype))
+
+
+class _EarlierOutputs:
+    def __init__(self, caches: nn.ModuleList, sources: Tensor, is_past: Tensor, bias: Tensor):
+        self._caches = iter(caches)  # The layers ask in order.
+        self._sources, self._is_past, self._bias = sources, is_past, bias
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        newest = x.reshape(-1, 1, x.shape[-1])  # [rows * beams, 1, d_model]
+        keys, values = map(self._extend, next(self._caches).buffers(), attention.keys_and_values(newest))
+        mixed = dot_product_attention(attention.queries(newest).transpose(1, 2), keys, values, self._bias)
+        return mixed.reshape(*x.shape[:2], mixed.shape[1], mixed.shape[3])
+
+    def _extend(self, cache: Tensor, newest: Tensor) -> Tensor:
+        rows, beams, _ = self._sources.shape
+        past = cache if beams == 1 else (self._sources @ cache.reshape(rows, beams, -1)).reshape(cache.shape)
+        # Later slots take the newest too. The bias hides them, and so position 0 wipes out the previous batch.
+        extended = torch.where(self._is_past, past, newest.transpose(1, 2))
+        cache.copy_(extended)
+        return extended
+
+
+class _EncoderOutputs:
+    """Projects the encoder's output anew at each step, which spares a cache as large as that for every layer."""
+
+    def __init__(self, memory: Tensor, bias: Tensor):
+        self._memory, self._bias = memory, bias
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        keys, values = (tensor.transpose(1, 2) for tensor in attention.keys_and_values(self._memory))
+        return dot_product_attention(attention.queries(x).transpose(1, 2), keys, values, self._bias).transpose(1, 2)

@@ -1,0 +1,230 @@
+"""Graphcore IPUs, through poptorch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from typing import Any
+
+import torch
+
+from ipu_t5.core.batch import Batch
+from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.decoding import Decoding
+from ipu_t5.estimators.distributed_predictor import DistributedPredictor
+from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
+from ipu_t5.estimators.ipu.backend import Backend
+from ipu_t5.estimators.ipu.config import IPUConfig
+from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
+from ipu_t5.estimators.ipu.planner import Planner
+from ipu_t5.estimators.ipu.poprun import current_pod
+from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
+from ipu_t5.estimators.ipu.predictor import IPUPredictor, Programs
+from ipu_t5.estimators.ipu.trainer import PipelineTrainer, Recipe, free_ipus
+from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved
+from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.models.costs import ModelProfile, profile_of
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.t5 import T5
+from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
+
+__all__ = ["IPUConfig", "IPUEstimator"]
+
+TARGETS = ("hardware", "ipu_model", "offline", "rehearsal")
+_FLOAT16_LOSS_SCALING = 16.0  # At 1, Flan-T5 loses small gradients. At 1,024, t5-small can overflow.
+
+
+class _HostPredictor(DistributedPredictor):
+    """poprun fixes every graph's size and ties the instances' calls together, which suits only training."""
+
+    _has_spoken = False
+
+    def _predictor(self) -> Predictor:
+        if not self._has_spoken:
+            log.warning("Under poprun, inference runs on the hosts' CPUs. To use IPUs for it, start it without poprun.")
+            self._has_spoken = True
+        free_ipus()
+        return super()._predictor()
+
+
+@dataclasses.dataclass(frozen=True)
+class IPUEstimator(Estimator):
+    """Runs a model as a pipeline over IPUs.
+
+    Args:
+        config: None leaves everything to the planner.
+        ipus: The most IPUs to use, which the planner may fill with replicas. None means as many as the config asks
+            for, or else the fewest that the model is estimated to fit.
+        precision: "float32" or "float16", for the weights on the device. "auto" means float32, or a resumed run's own.
+        target: "hardware"; "ipu_model", the SDK's simulator; "offline", which only compiles; or "rehearsal", which
+            runs the plan on the CPU and needs no SDK.
+        micro_batch_size: Rows in one pass of training. None leaves it to the planner.
+        inference_batch_size: Rows in one pass of scoring or decoding. None leaves it to the planner.
+        loss_scaling: Keeps float16 gradients from vanishing. None means 16 in float16, and otherwise 1.
+    """
+
+    config: IPUConfig = None  # type: ignore[assignment]
+    ipus: int | None = None
+    precision: str = "auto"
+    target: str = "hardware"
+    micro_batch_size: int | None = None
+    inference_batch_size: int | None = None
+    loss_scaling: float | None = None
+
+    def __post_init__(self) -> None:
+        config = IPUConfig() if self.config is None else self.config
+        object.__setattr__(self, "config", check_type("config", config, IPUConfig))
+        check_choice("An IPU's precision", self.precision, ("auto", "float32", "float16"))
+        check_choice("target", self.target, TARGETS)
+        for name in ("ipus", "micro_batch_size", "inference_batch_size"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name)))
+        if self.ipus and (self.ipus != reserved(self.ipus) or self.ipus > MAX_IPUS):
+            nearest = min(reserved(self.ipus) // 2, MAX_IPUS)
+            raise UserError(f"ipus must be a power of two up to {MAX_IPUS}, such as {nearest}, not {self.ipus}.")
+        if self.loss_scaling is not None:
+            check_float("loss_scaling", self.loss_scaling, minimum=1e-6)
+
+    @property
+    def data_parallelism(self) -> int:
+        return pod.replicas if (pod := current_pod()) else self.config.replication_factor
+
+    def process_group(self) -> ProcessGroup:
+        return current_pod() or ProcessGroup()
+
+    def default_optimizer(self) -> Optimizer:
+        log.info(
+            f"An IPU has no Adafactor, so training uses AdamW, whose default rate is {AdamW.default_learning_rate}. "
+            "Rates meant for Adafactor don't carry over."
+        )
+        return AdamW()
+
+    def describe(self) -> str:
+        backend = self._backend()
+        if not isinstance(backend, Poptorch):
+            return "the CPU in float32, as a rehearsal of an IPU plan. This is not an IPU"
+        places = {"hardware": "IPUs", "ipu_model": "the IPU Model, a simulator on the CPU,", "offline": "no device"}
+        instances = f", in {pod.size} poprun instances" if (pod := current_pod()) else ""
+        return f"{places[backend.target]} with poptorch {backend.version}{instances}"
+
+    def plan(self, workload: Workload, optimizer: Optimizer) -> Plan:
+        if type(optimizer) not in (AdamW, LAMB, SGD):
+            raise UserError(
+                f"An IPU runs only its own optimizers, and {type(optimizer).__name__} isn't one. Use optimizer='adamw' "
+                f"with a rate near {AdamW.default_learning_rate}, or 'lamb' or 'sgd'. Rates don't carry over."
+            )
+        rows = math.ceil(workload.batch_size / self.process_group().size)
+        return self._planner(workload.profile()).training(rows, optimizer, self.micro_batch_size)
+
+    def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
+        self._check_runs()
+        trainer = self._resuming(saved)._trainer(workload, optimizer, seed)
+        if saved:
+            trainer.restore(saved)
+        return trainer
+
+    def predictor(self, network: T5, lengths: Lengths) -> Predictor:
+        self._check_runs()
+        if pod := current_pod():
+            return _HostPredictor(pod, TorchEstimator("cpu"), network, lengths)
+        return IPUPredictor(network, functools.partial(self._programs, network, lengths))
+
+    def compile(
+        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: Decoding
+    ) -> None:
+        if not (self.config.cache_dir or os.environ.get("POPTORCH_CACHE_DIR")):
+            raise UserError("There is nowhere to keep the executables. Set IPUConfig's executable_cache_dir.")
+        dataclasses.replace(self, target="offline").compile_all(workload, optimizer, network, lengths, options)
+
+    def compile_all(
+        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: Decoding
+    ) -> None:
+        """Compiles the four graphs for this estimator's own target, and runs none of them."""
+        with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
+            trainer.compile(Batch([[]]))
+        if current_pod():
+            return
+        with contextlib.closing(self._programs(network, lengths)) as programs:
+            programs.scorer()
+            programs.encoder()
+            programs.decoder(options.beams, options.max_length)
+
+    def _trainer(self, workload: Workload, optimizer: Optimizer, seed: int) -> PipelineTrainer:
+        backend, plan = self._backend(), self.plan(workload, optimizer)
+        recipe = Recipe(self.config, self._announced(plan), optimizer, self._dtype, self._loss_scaling)
+        return PipelineTrainer(workload, recipe, backend, seed, self.process_group())
+
+    def _programs(self, network: T5, lengths: Lengths) -> Programs:
+        """Those of the last model are kept, so that the next call or checkpoint compiles nothing."""
+        key = (network.architecture.with_dropout(0.0), lengths)
+        if key not in self._kept:
+            while self._kept:
+                self._kept.popitem()[1].close()
+            planner, rows = self._planner(profile_of(merged(network), lengths)), self.inference_batch_size
+            plan = functools.lru_cache(None)(lambda beams: self._announced(planner.inference(beams, rows)))
+            self._kept[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
+        return self._kept[key]
+
+    @functools.cached_property
+    def _kept(self) -> dict[Any, Programs]:
+        return {}
+
+    def _resuming(self, saved: TrainerState | None) -> IPUEstimator:
+        """With the automatic choices that the run has made so far."""
+        if saved is None or saved.settings.get("device") != "ipu":
+            return self
+        precision = saved.settings["precision"] if self.precision == "auto" else self.precision
+        if precision != self._precision:
+            log.info(f"Continuing in {precision}, as this run was trained so far.")
+        same = precision == saved.settings["precision"] and self.loss_scaling is None
+        scaling = saved.settings["loss_scaling"] if same else self.loss_scaling
+        return dataclasses.replace(self, precision=precision, loss_scaling=scaling)
+
+    def _announced(self, plan: Plan) -> Plan:
+        training = plan.batch_size is not None
+        log.info(f"The plan for {'training' if training else 'inference'} in {self._precision}:\n{plan}")
+        if not plan.fits:
+            switches = ("optimizer_state_offchip", "recompute_checkpoint_every_layer") if training else ()
+            remedies = ["precision='float16'"] * (self._precision == "float32")
+            remedies += [f"{name}=True" for name in switches if not getattr(self.config, name)]
+            log.warning(
+                f"The fullest IPU is estimated to need {max(plan.memory) / 1e6:,.0f} MB, so compiling may fail. If so, "
+                f"use {', '.join([*remedies, 'a shorter sequence_length'])} or more IPUs in a replica."
+            )
+        return plan
+
+    def _check_runs(self) -> None:
+        if self.target == "offline":
+            raise UserError("target='offline' only compiles. Use Model.compile with it, or another target to run.")
+        if self.target == "rehearsal" and self.process_group().size > 1:
+            raise UserError("A rehearsal can't join poprun's instances. Start it directly.")
+
+    def _planner(self, profile: ModelProfile) -> Planner:
+        config, ipus = self.config, self.ipus
+        if pod := current_pod():
+            config, ipus = pod.local_config(config), pod.local_replicas * pod.ipus_per_replica
+        return Planner(config, profile, 2 if self._precision == "float16" else 4, ipus)
+
+    def _backend(self) -> Backend:
+        if self.target == "rehearsal":
+            return CPUEmulation()
+        return Poptorch(self.config, self.target, self._dtype, self._loss_scaling)
+
+    @property
+    def _precision(self) -> str:
+        return "float32" if self.precision == "auto" else self.precision
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float16 if self._precision == "float16" and self.target != "rehearsal" else torch.float32
+
+    @property
+    def _loss_scaling(self) -> float:
+        return float(self.loss_scaling or (_FLOAT16_LOSS_SCALING if self._dtype == torch.float16 else 1))

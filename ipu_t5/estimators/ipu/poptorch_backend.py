@@ -1,0 +1,247 @@
+"""poptorch: finding it, and turning a plan into its options and optimizers. No other module imports it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import os
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.core.checks import check_writable_folder, local_path
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import under_poprun
+from ipu_t5.estimators.ipu.config import IPUConfig
+from ipu_t5.estimators.ipu.poprun import current_pod
+from ipu_t5.estimators.planning.plan import Plan, reserved
+from ipu_t5.optim.optimizers import SGD, Optimizer
+
+_JUST_IN_TIME = 1  # PopART's SubgraphCopyingStrategy.
+
+
+def load_poptorch() -> Any:
+    try:
+        poptorch = importlib.import_module("poptorch")
+        if not hasattr(poptorch, "Options"):  # A clone of its repository in the working folder imports, but is empty.
+            raise ImportError("found only a folder of that name")
+        return poptorch
+    except (ImportError, AssertionError) as error:  # It asserts that torch is the release that it was built for.
+        raise UserError(
+            f"An IPU needs poptorch, which can't be imported ({first_line(error)}). Enable the Poplar SDK and install "
+            "its poptorch wheel, as docs/ipu.md shows. To try the settings without an IPU, use "
+            "IPUEstimator(target='rehearsal')."
+        ) from error
+
+
+def ipu_is_present() -> bool:
+    try:
+        poptorch = load_poptorch()
+    except UserError as error:
+        if getattr(error.__cause__, "name", None) != "poptorch":
+            log.warning(f"Not looking for an IPU: poptorch is installed, but fails to load ({error.__cause__}).")
+        return False
+    return bool(poptorch.ipuHardwareIsAvailable() or under_poprun())
+
+
+class Poptorch:
+    """The `Backend` for hardware, the IPU Model and offline compilation."""
+
+    place = "an IPU"
+
+    def __init__(self, config: IPUConfig, target: str, dtype: torch.dtype, loss_scaling: float):
+        self._poptorch = load_poptorch()
+        self._config, self._dtype, self._loss_scaling = config, dtype, loss_scaling
+        simulates = any(os.environ.get(name, "0") != "0" for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
+        self.target = "ipu_model" if target == "hardware" and simulates else target
+        self.version = str(self._poptorch.__version__)
+        self._pod = current_pod()
+        if self._pod and self.target == "ipu_model":
+            raise UserError("The IPU Model can't join poprun's instances. Start it directly, or use hardware.")
+        if self.target == "hardware" and not self._pod:  # poprun has found the devices.
+            self._check_hardware(1)
+
+    def begin_stage(self, module: nn.Module, name: str, ipu: int) -> None:
+        self._poptorch.BeginBlock(module, name, ipu_id=ipu)
+
+    def checkpoint(self, x: Any) -> Any:
+        if isinstance(x, tuple):  # From a layer of Transformers 4. poptorch would split a tuple of one into rows.
+            return (self.checkpoint(x[0]), *x[1:])
+        return self._poptorch.recomputationCheckpoint(x)
+
+    def matmul_in_pieces(self, x: Tensor, weight: Tensor, pieces: int) -> Tensor:
+        return self._poptorch.serializedMatMul(x, weight, self._poptorch.MatMulSerializationMode.OutputChannels, pieces)
+
+    def final_loss(self, loss: Tensor) -> Tensor:
+        return self._poptorch.identity_loss(loss, reduction="none")
+
+    def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> TrainingExecutor:
+        poptorch, config, options = self._poptorch, self._config, self._options(plan)
+        # By default a stage takes its IPU's number, and a head on IPU 0 would fall back into the first stage.
+        options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+        options.Training.gradientAccumulation(plan.accumulation)
+        options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
+        if self._dtype == torch.float16:
+            # With no float32 copy of the weights, an update below their precision would otherwise always be lost.
+            options.Precision.enableStochasticRounding(True)
+            if config.auto_loss_scaling:
+                options.Training.setAutomaticLossScaling(True)
+        location = poptorch.TensorLocationSettings().useOnChipStorage(not config.optimizer_state_offchip)
+        sharded = config.replicated_tensor_sharding and plan.replicas > 1
+        options.TensorLocations.setOptimizerLocation(location.useReplicatedTensorSharding(sharded))
+        options._Popart.set("disableGradAccumulationTensorStreams", True)
+        options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
+        trained = {name: parameter for name, parameter in graph.named_parameters() if parameter.requires_grad}
+        built = self._optimizer(optimizer.groups(trained), optimizer, rate)
+        return TrainingExecutor(poptorch.trainingModel(graph, options, built), built, poptorch.Error)
+
+    def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> InferenceExecutor:
+        poptorch, options = self._poptorch, self._options(plan)
+        # A pipeline would need a device iteration for each stage, and a cache allows only one.
+        options.setExecutionStrategy(poptorch.ShardedExecution(poptorch.AutoStage.AutoIncrement))
+        options.broadcastBuffers(False)  # Each replica has a cache of its own.
+        if updatable:
+            options.updatableNamedBuffers(list(updatable))
+        if self._config.explicit_ir_inference:
+            options._Popart.set("enableExplicitIR", True)
+        return InferenceExecutor(poptorch.inferenceModel(graph, options), poptorch.Error)
+
+    def _options(self, plan: Plan) -> Any:
+        if self._pod:
+            options = self._pod.options()
+        else:
+            options = self._poptorch.Options()
+            options.replicationFactor(plan.replicas)
+        options.deviceIterations(plan.device_iterations)
+        options.autoRoundNumIPUs(True)
+        options.outputMode(self._poptorch.OutputMode.All)  # Any other would lose some steps' losses.
+        shares = zip(plan.ipu_ids, plan.matmul_proportions)
+        options.setAvailableMemoryProportion({f"IPU{ipu}": share for ipu, share in shares})
+        if self._dtype == torch.float16 and self._config.enable_half_partials:
+            options.Precision.setPartialsType(torch.float16)
+        # These two trade a little time for memory, as optimum-graphcore does.
+        options._Popart.set("outlineThreshold", 10.0)
+        options._Popart.set("subgraphCopyingStrategy", _JUST_IN_TIME)
+        options.showCompilationProgressBar(not self._pod or self._pod.rank == 0)
+        if self._config.cache_dir and self.target != "ipu_model":
+            options.enableExecutableCaching(str(self._cache_folder(self._config.cache_dir)))
+        options.useIpuModel(self.target == "ipu_model")
+        if self.target == "offline":
+            if (width := plan.ipu_ids[-1] + 1) != reserved(width):
+                log.warning(f"Hardware won't reuse an executable for {width} IPUs in a replica. Use a power of two.")
+            present = self._poptorch.ipuHardwareIsAvailable()
+            options.useOfflineIpuTarget(self._poptorch.ipuHardwareVersion() if present else 2)
+        elif self.target == "hardware" and not self._pod:
+            self._check_hardware(reserved(plan.ipus_per_replica * plan.replicas))
+        return options
+
+    def _cache_folder(self, path: str) -> Path:
+        """PopART would find a bad one only after compiling. A run may still read from a cache that it can't add to."""
+        folder = local_path(path)
+        return folder if folder.is_dir() and self.target != "offline" else check_writable_folder(folder)
+
+    def _optimizer(self, groups: list[dict[str, Any]], settings: Any, rate: float) -> Any:
+        # Our settings have poptorch's names. All are passed, since its own defaults differ: weight decay is 0.01.
+        arguments = {**dataclasses.asdict(settings), "loss_scaling": self._loss_scaling, "accum_type": self._dtype}
+        arguments.pop("no_decay", None)  # The groups carry it.
+        if isinstance(settings, SGD):
+            # A momentum that is given stays changeable, and so would cost a velocity even at 0.
+            arguments.update(momentum=settings.momentum or None, use_combined_accum=False)
+        else:
+            arguments.update(
+                first_order_momentum_accum_type=self._dtype, second_order_momentum_accum_type=torch.float32
+            )
+        return getattr(self._poptorch.optim, type(settings).__name__)(groups, lr=rate, **arguments)
+
+    def _check_hardware(self, ipus: int) -> None:
+        if not self._poptorch.ipuHardwareIsAvailable(ipus):
+            raise UserError(
+                f"poptorch finds no {'IPU' if ipus == 1 else f'device of {ipus} IPUs'}. See what gc-monitor lists, and "
+                "set IPUEstimator's ipus to match. target='ipu_model' simulates IPUs on the CPU."
+            )
+
+
+class _Executor:
+    def __init__(self, executor: Any, error_type: type[Exception]):
+        self._executor, self._error_type = executor, error_type
+
+    def compile(self, *inputs: Tensor) -> None:
+        with self._explaining_errors():
+            self._executor.compile(*inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self._executor(*inputs)
+
+    def attach(self) -> None:
+        if not self._executor.isAttachedToDevice():
+            with self._explaining_errors():  # Another process may have taken the IPUs since they were freed.
+                self._executor.attachToDevice()
+
+    def detach(self) -> None:
+        if self._executor.isAttachedToDevice():
+            self._executor.detachFromDevice()
+
+    def close(self) -> None:
+        self._executor.destroy()
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._error_type as error:
+            text = str(error).lower()
+            if "out of memory" in text or "memory_allocation" in text:
+                raise UserError(
+                    f"The model doesn't fit the IPUs ({first_line(error)}). Use precision='float16', "
+                    "optimizer_state_offchip=True, recompute_checkpoint_every_layer=True, a smaller micro_batch_size, "
+                    "inference_batch_size, sequence_length or matmul_proportion, or more IPUs in a replica."
+                ) from error
+            if "failed to acquire" in text:
+                raise UserError(
+                    f"The IPUs are busy ({first_line(error)}). See who holds them with gc-monitor, or set "
+                    "POPTORCH_WAIT_FOR_IPU=1 to wait."
+                ) from error
+            raise
+
+
+class InferenceExecutor(_Executor):
+    def send_buffers(self) -> None:
+        self._executor.copyNamedBuffersToDevice()
+
+
+class TrainingExecutor(_Executor):
+    def __init__(self, executor: Any, optimizer: Any, error_type: type[Exception]):
+        super().__init__(executor, error_type)
+        self._optimizer = optimizer
+
+    def prepare(self, learning_rate: float, seed: int) -> None:
+        self.attach()  # First, because attaching writes back the rate that was in force at detaching.
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._executor.setOptimizer(self._optimizer)
+        self._executor.rng_state = [seed]
+
+    def fetch_weights(self) -> None:
+        if self._executor.isAttachedToDevice():  # Detaching has fetched them.
+            self._executor.copyWeightsToHost()
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return dict(self._optimizer.state_dict()["ipu_state"] or {})
+
+    def restore(self, state: Mapping[str, Tensor]) -> bool:
+        fresh = self._optimizer.state_dict()
+        # poptorch copies raw bytes, and checks neither shapes nor types.
+        if _forms(state) != _forms(fresh["ipu_state"] or {}):
+            return False
+        # `ipu_param` stays this program's own, so that no old rate comes back with the state.
+        self._optimizer.load_state_dict({**fresh, "ipu_state": dict(state)})
+        self._executor.setOptimizer(self._optimizer)  # Writes it now. Later, it would undo a change of rate.
+        return True
+
+
+def _forms(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}

@@ -1,0 +1,1 @@
+"""Dividing a model into pipeline stages, for IPUs and clusters alike."""

@@ -1,0 +1,168 @@
+"""A plan: which IPU runs each part of a model, and how a call's rows are divided."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import Collection, NamedTuple, Sequence
+
+from ipu_t5.models.costs import LayerCost
+
+IPU_BYTES = 900 * 10**6  # A Mk2's memory.
+AIM_BYTES = 720 * 10**6  # What the planner stays under if it can. Estimates are rough, and a failed compile is slow.
+MAX_IPUS = 64  # For one process.
+
+OVERHEAD_BYTES = 100 * 10**6  # An allowance on each IPU for code, exchange buffers and matmul scratch space.
+
+
+class Stage(NamedTuple):
+    ipu: int
+    parts: Sequence[LayerCost]
+
+    def describe(self) -> str:
+        groups = itertools.groupby(self.parts, key=lambda part: part.group)
+        return ", ".join(_describe(name, [part.module.rpartition(".")[2] for part in parts]) for name, parts in groups)
+
+
+def stages_of(placed: Sequence[tuple[int, LayerCost]]) -> list[Stage]:
+    """A new stage begins wherever the forward pass changes IPU."""
+    return [Stage(ipu, [part for _, part in run]) for ipu, run in itertools.groupby(placed, key=lambda pair: pair[0])]
+
+
+def minimum_accumulation(stages: Sequence[Stage]) -> int:
+    """Each stage but the last runs again for the backward pass, and a step must fill them all."""
+    return 2 * len(stages) - 1
+
+
+def reserved(ipus: int) -> int:
+    """IPUs come in powers of two."""
+    return 1 << (ipus - 1).bit_length()
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    stages: Sequence[Stage]
+    memory: Sequence[int]  # Estimated bytes on each IPU of a replica.
+    matmul_proportions: Sequence[float]  # For each IPU of a replica.
+    head_pieces: int
+    micro_batch_size: int
+    replicas: int
+    device_iterations: int
+    accumulation: int = 1
+    batch_size: int | None = None  # Real rows in a training step. None for inference.
+
+    @property
+    def ipus_per_replica(self) -> int:
+        return len(self.memory)
+
+    @property
+    def layers_per_ipu(self) -> list[int]:
+        ipus = [ipu for ipu, parts in self.stages for part in parts if part.group not in ("embedding", "head")]
+        return [ipus.count(ipu) for ipu in range(self.ipus_per_replica)]
+
+    @property
+    def rows_per_step(self) -> int:
+        """Rows beyond `batch_size` are empty, and add nothing to the loss."""
+        return self.micro_batch_size * self.accumulation * self.replicas
+
+    @property
+    def rows_per_call(self) -> int:
+        return self.rows_per_step * self.device_iterations
+
+    @property
+    def fits(self) -> bool:
+        """By estimate. Only Poplar's compiler can tell for sure."""
+        return max(self.memory) <= IPU_BYTES
+
+    @property
+    def ipu_ids(self) -> list[int]:
+        """What poptorch is to call each IPU.
+
+        An offline target has as many IPUs as the highest id implies, where hardware has a power of two, and the
+        executable cache tells the two apart. Inference, which often uses only some of a replica, skips ids to match.
+        """
+        *others, last = range(self.ipus_per_replica)
+        return [*others, reserved(last + 1) - 1 if self.batch_size is None else last]
+
+    def without(self, groups: Collection[str] = ()) -> Plan:
+        """The plan for a graph that leaves out some groups of parts. IPUs that have nothing to do are dropped."""
+        placed = [(ipu, part) for ipu, parts in self.stages for part in parts if part.group not in groups]
+        used = sorted({ipu for ipu, _ in placed})
+        return dataclasses.replace(
+            self,
+            stages=stages_of([(used.index(ipu), part) for ipu, part in placed]),
+            memory=[self.memory[ipu] for ipu in used],
+            matmul_proportions=[self.matmul_proportions[ipu] for ipu in used],
+        )
+
+    def __str__(self) -> str:
+        rows, seen = [("stage", "IPU", "layers", "parameters", "estimated memory")], set()
+        for index, stage in enumerate(self.stages):
+            parameters = sum(part.parameters for part in stage.parts)
+            memory = "counted above" if stage.ipu in seen else f"{self.memory[stage.ipu] / 1e6:,.0f} MB"
+            rows.append(
+                (str(index), str(stage.ipu), stage.describe(), f"{parameters:,}" if parameters else "tied", memory)
+            )
+            seen.add(stage.ipu)
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        table = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, ">><>>", widths)) for row in rows]
+        return "\n".join([*table, *self._summary()])
+
+    def _summary(self) -> list[str]:
+        ipus = self.ipus_per_replica * self.replicas
+        idle = "" if reserved(ipus) == ipus else f", of {reserved(ipus)} reserved"
+        lines = [f"IPUs: {self.ipus_per_replica} in a replica x {self.replicas} replicas = {ipus}{idle}"]
+        if self.batch_size is None:
+            lines.append(f"Rows in a micro-batch: {self.micro_batch_size}")
+        else:
+            empty = self.rows_per_step - self.batch_size
+            lines.append(
+                f"Rows in a step: micro-batch {self.micro_batch_size} x accumulation {self.accumulation} x "
+                f"{self.replicas} replicas = {self.rows_per_step}" + (f", {empty} of them empty" if empty else "")
+            )
+            lines.append(f"Steps in a call: {self.device_iterations}")
+        return [*lines, f"An IPU has {IPU_BYTES // 10**6} MB. Only Poplar's compiler can tell whether a model fits."]
+
+
+def _describe(group: str, indices: Sequence[str]) -> str:
+    if group in ("embedding", "head"):
+        return group
+    return f"{group} {indices[0]}" + (f"-{indices[-1]}" if len(indices) > 1 else "")
+
+
+@dataclass(frozen=True)
+class Costs:
+    weight_bytes: int
+    training: bool
+    state_bytes: float = 0  # The optimizer's, on chip, for each trained parameter.
+    checkpoint_layers: bool = False
+    beams: int = 1
+
+    def resident(self, parts: Sequence[LayerCost]) -> int:
+        """Weights, gradient accumulators and optimizer state: what is there for certain, whatever the batch."""
+        per_trained = self.weight_bytes + self.state_bytes if self.training else 0
+        return int(sum(part.parameters * self.weight_bytes + part.trained * per_trained for part in parts))
+
+    def stage(self, parts: Sequence[LayerCost], later_stages: int, rows: int) -> tuple[int, int]:
+        """Returns the bytes that a stage always holds, and those that it needs only while it runs."""
+        activations = [part.activations.bytes(self.weight_bytes) for part in parts]
+        received = parts[0].received.bytes(self.weight_bytes)
+        if not self.training:
+            caches = self.beams * self.weight_bytes * sum(part.cache for part in parts)
+            return self.resident(parts) + rows * caches, rows * (received + max(activations))
+        if self.checkpoint_layers and later_stages:
+            received += sum(4 * part.output for part in parts[:-1])
+            activations = [max(activations)]
+        # A stage stashes its inputs for every micro-batch in flight, and recomputes the rest for one at a time.
+        in_flight = 2 * later_stages + 1
+        return self.resident(parts) + rows * in_flight * received, rows * sum(activations)
+
+    def memory(self, stages: Sequence[Stage], ipus: int, rows: int) -> list[int]:
+        """For each IPU. Stages that share one take turns, so only the larger working space counts."""
+        held, working = [OVERHEAD_BYTES] * ipus, [0] * ipus
+        for index, (ipu, parts) in enumerate(stages):
+            always, briefly = self.stage(parts, len(stages) - 1 - index, rows)
+            held[ipu] += always
+            working[ipu] = max(working[ipu], briefly)
+        return [sum(pair) for pair in zip(held, working)]

@@ -1,0 +1,68 @@
+"""Plain PyTorch, on one CPU or GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
+from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement, find_device
+from ipu_t5.estimators.pytorch.predictor import TorchPredictor
+from ipu_t5.estimators.pytorch.trainer import MicroBatching, TorchTrainer
+from ipu_t5.models.t5 import T5
+from ipu_t5.optim.optimizers import Optimizer
+
+
+@dataclass(frozen=True)
+class TorchEstimator(Estimator):
+    """Runs a model in this process.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:N". None means CUDA if there is a GPU.
+        precision: For matrix products; weights stay float32. "auto" means bfloat16 where that is native, except that
+            a CPU predicts and scores in float32. "int8" is for inference on a CPU.
+        layout: "flat" spends nothing on padding. "rows" trains on the fixed shapes that an IPU needs.
+        micro_batch_size: Rows in one forward and backward pass. None fits passes to `memory_gb`.
+        memory_gb: About how much one pass may spend on activations. None means 1 on a CPU, and a third of a GPU.
+        recompute: Whether layers run again in the backward pass instead of keeping their activations.
+    """
+
+    device: str | None = None
+    precision: str = "auto"
+    layout: str = "flat"
+    micro_batch_size: int | None = None
+    memory_gb: float | None = None
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        if self.device is not None:
+            object.__setattr__(self, "device", str(find_device(self.device)))
+        check_choice("precision", self.precision, ("auto", *PRECISIONS, "int8"))
+        check_type("recompute", self.recompute, bool)
+        check_choice("layout", self.layout, ("flat", "rows"))
+        if self.micro_batch_size is not None:
+            check_int("micro_batch_size", self.micro_batch_size)
+        if self.memory_gb is not None:
+            check_float("memory_gb", self.memory_gb)
+
+    def for_inference(self) -> TorchEstimator:
+        """In bfloat16, an output would depend on the processor, and on the other texts in its batch."""
+        is_open = self.precision == "auto" and find_device(self.device).type == "cpu"
+        return replace(self, precision="float32") if is_open else self
+
+    def describe(self) -> str:
+        return str(self._placement())
+
+    def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
+        passes = MicroBatching(self.layout, self.micro_batch_size, self.recompute)
+        trainer = TorchTrainer(workload, optimizer, seed, self._placement(saved), passes)
+        if saved:
+            trainer.restore(saved)
+        return trainer
+
+    def predictor(self, network: T5, lengths: Lengths) -> Predictor:
+        return TorchPredictor(network, self.for_inference()._placement())
+
+    def _placement(self, saved: TrainerState | None = None) -> Placement:
+        return Placement.choose(self.device, self.precision, self.memory_gb, saved.settings if saved else {})

@@ -1,0 +1,140 @@
+"""A copy of a network for inference on a CPU, with each matrix laid out beforehand as its kernel wants it."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from typing import Callable, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.core import versions
+from ipu_t5.models.lora_adapters import merged
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.attention import Attention
+from ipu_t5.nn.kernels.dense import onednn_linear
+from ipu_t5.nn.layers import FeedForward, Projection
+
+_MAX_PARAMETERS = 10**9  # Above this, a second copy in floating point costs too much memory.
+_USUAL_ROWS = 128
+
+
+class _Copy(NamedTuple):
+    network: T5
+    stamp: list[object]
+
+
+_COPIES: weakref.WeakKeyDictionary[nn.Module, _Copy] = weakref.WeakKeyDictionary()
+_LOCK = threading.Lock()
+
+
+def prepacked(network: T5, precision: str) -> T5 | None:
+    """The copy, which is kept until the weights change. None if the network itself should run."""
+    parameters = list(network.parameters())
+    if precision != "int8" and not (
+        versions.cpu_packs_weights(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
+    ):
+        return None
+    stamp = [precision, *map(_stamp, parameters)]
+    with _LOCK:
+        if network not in _COPIES or _COPIES[network].stamp != stamp:
+            forget_copies(network)
+            _COPIES[network] = _Copy(_pack(merged(network), precision), stamp)
+        return _COPIES[network].network
+
+
+def forget_copies(module: nn.Module) -> None:
+    for inner in module.modules():
+        _COPIES.pop(inner, None)
+
+
+def _stamp(parameter: Tensor) -> object:
+    # A write through `.data` leaves the version as it was, so some values are compared too.
+    sample = parameter.detach().flatten()[:: parameter.numel() // 8 + 1]
+    return parameter.data_ptr(), parameter._version, sample.tolist()
+
+
+Product = Callable[[Tensor], Tensor]
+
+
+def _pack(network: T5, precision: str) -> T5:
+    product_with = _PRODUCTS[precision]
+    twin = copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}).eval()
+    for parent_name, parent in list(twin.named_modules()):
+        if isinstance(parent, Attention) and parent_name.endswith("SelfAttention"):
+            parent.together = _Packed([parent.q, parent.k, parent.v], product_with)
+        if isinstance(parent, FeedForward):
+            parent.is_sparse &= precision == "float32" or not versions.cpu_has_amx()
+            parent.wo_by_neuron = parent.wo.weight.detach().t().contiguous() if parent.is_sparse else None
+        for name, child in parent.named_children():
+            if isinstance(child, Projection):
+                is_int8_head = (name, precision) == ("lm_head", "int8")
+                setattr(parent, name, _Packed([child], _int8_head if is_int8_head else product_with))
+    return twin
+
+
+class _Packed(nn.Module):
+    """Several projections of one input as one product. It packs when first used, since some never are."""
+
+    def __init__(self, projections: list[Projection], product_with: Callable[[Tensor], Product]):
+        super().__init__()
+        self._weights, self._product_with = [projection.weight.detach() for projection in projections], product_with
+        self.weight = self._weights[0]
+        self._product: Product | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._product is None:
+            self._product = self._product_with(torch.cat(self._weights) if self._weights[1:] else self.weight)
+        return self._product(x)
+
+    def matrix(self) -> Tensor:
+        return self.weight
+
+
+def _float32_product(weight: Tensor) -> Product:
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return lambda x: onednn_linear(x, laid_out)
+
+
+def _bfloat16_product(weight: Tensor) -> Product:
+    product = _float32_product(weight.bfloat16())
+    return lambda x: product(x.bfloat16()).float()
+
+
+def _int8_product(weight: Tensor) -> Product:
+    """Each output feature's weights have a scale of their own, and so does each token, found anew at each call."""
+    # Without VNNI, pairs of products are summed in 16 bits, which full-range weights would overflow.
+    scales = _largest(weight)[:, 0] / (127 if versions.cpu_sums_int8_widely() else 63)  # [d_out]
+    laid_out = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
+    zero_points = torch.zeros(len(scales), dtype=torch.int64)
+
+    def product(x: Tensor) -> Tensor:
+        steps = _largest(x).div_(127)  # [tokens, 1]
+        # The cast rounds down. By way of int16 it is vectorized.
+        unsigned = (x / steps).add_(128.5).to(torch.int16).to(torch.uint8)
+        return torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, laid_out, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        ).mul_(steps)
+
+    return product
+
+
+def _int8_head(weight: Tensor) -> Product:
+    """Gives the logits less their mean, which no softmax sees.
+
+    A few of the decoder's features are a hundred times the rest, which would round to nothing beside them. The head's
+    weights for those few hardly vary between tokens. So each feature is scaled by how much its weights do.
+    """
+    centred = weight - weight.mean(0)
+    spreads = centred.square().mean(0).sqrt_().clamp_(min=1e-12)  # [d_model]
+    product = _int8_product(centred.div_(spreads))
+    return lambda x: product(x * spreads)
+
+
+def _largest(x: Tensor) -> Tensor:
+    return torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_()).clamp_(min=1e-30)
+
+
+_PRODUCTS = {"float32": _float32_product, "bfloat16": _bfloat16_product, "int8": _int8_product}

@@ -1,0 +1,1 @@
+"""Using a model: loading it, and going from text to text."""

@@ -1,0 +1,162 @@
+"""The texts that `predict` and `score` take, in the template that the model was trained with."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
+
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.core.checks import UNSET, PathLike
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.data.tables import Column, Options, Request, is_on_disk, read_rows, resolve_source
+from ipu_t5.data.tables.sources import files_of, holds_plain_texts
+from ipu_t5.data.tables.templates import FilledText, Template
+
+Texts = Union[PathLike, Iterable[Any]]
+
+
+class Inputs(NamedTuple):
+    """A source of texts with the reader's options, to be read once the model's template is known."""
+
+    source: Any
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, source: Texts | Inputs, **options: Any) -> Inputs:
+        """Refuses what isn't there, before any weights are loaded."""
+        if isinstance(source, Inputs):
+            return source
+        if isinstance(source, str) and not os.path.exists(source) and _is_prose(source):  # noqa: PTH110
+            raise NotFoundError(f"There is no file {source!r:.80}. To pass a text itself, put it in a list.")
+        if not isinstance(source, (os.PathLike, Iterable)):
+            raise UserError(f"Expected a file or a list of texts, not {source!r:.80}.")
+        if Options.from_keywords(**options).missing == "skip":
+            raise UserError("missing='skip' would put the outputs out of line with the rows. Use missing='empty'.")
+        found = resolve_source(source, lists_name_files=False)
+        if is_on_disk(found):
+            files_of(found)
+        return cls(found, options)
+
+    def read(self, inputs: Column | None) -> list[str]:
+        """A text for each line or row, by this column or template."""
+        if inputs is None and isinstance(self.source, list) and not is_on_disk(self.source):
+            for index, text in enumerate(self.source):
+                if not isinstance(text, (str, Mapping)):
+                    raise UserError(f"Item {index} is {text!r:.80}, which isn't text. Pass only strings.")
+        template = None if inputs is None else Template(inputs, "inputs")
+        request = Request(
+            {"inputs": template.cells_only() if template else None}, Options(**self.options), keep_blank_rows=True
+        )
+        texts = [text for (text,) in read_rows(self.source, request, "The input")]
+        if template is None and isinstance(self.source, list) and len(self.source) == len(texts):
+            return [given if isinstance(given, FilledText) else text for given, text in zip(self.source, texts)]
+        if template is None or template.is_column:
+            return texts
+        rows = map(template.split_cells, texts)
+        return [template.fill(cells) if any(map(str.strip, cells)) else "" for cells in rows]
+
+    def for_model(self, config: InferenceConfig, inputs: Column | None = UNSET) -> list[str]:
+        """The texts in the form that the model was trained on, unless `inputs` is another template, or None."""
+        if inputs is None:
+            return self.read(None)
+        if inputs is not UNSET and not Template(inputs, "inputs").is_column:
+            return self._in_another_template(inputs)
+        column = self._own_columns(config.templates) if inputs is UNSET else inputs
+        templates = _Templates(config)
+        texts = enumerate(self.read(column), start=1)
+        return [templates.applied(text, number, was_filled_here=column is not None) for number, text in texts]
+
+    def _in_another_template(self, inputs: Column) -> list[str]:
+        """A text in a list fills a lone field, whatever its name. A text file may yet be a table that has the name."""
+        template = Template(inputs, "inputs")
+        if template.names_one_column and not is_on_disk(self.source) and self._are_plain():
+            return [template.fill([text] * len(template.fields)) if text else "" for text in self.read(None)]
+        return self.read(inputs)
+
+    def _own_columns(self, templates: Sequence[Column | None]) -> Column | None:
+        """The one of a model's templates that this table can fill, or None to read the table's obvious column."""
+        if self._are_plain():
+            return None
+        parsed = {column: Template(column, "inputs") for column in templates if column is not None}
+        # A lone position may mean another column in another file.
+        named = [column for column, each in parsed.items() if each.names_one_column or not each.has_one_field]
+        fields = {column: set(parsed[column].fields) for column in named if self._has_columns(column)}
+        if not fields:  # Reading by a lone template names the column that is missing.
+            return named[0] if len(named) == 1 and not self._has_columns(None) else None
+        widest = [column for column, own in fields.items() if not any(own < other for other in fields.values())]
+        if len(widest) == 1:
+            return widest[0]
+        if len(shared := set().union(*fields.values())) == 1:  # Each text then has to say which it is for.
+            return shared.pop()
+        raise UserError(f"These rows could fill any of the model's templates {widest}. Choose one, as inputs.")
+
+    def _has_columns(self, column: Column | None) -> bool:
+        request = Request({"inputs": column}, Options(**{**self.options, "missing": "empty"}), True, quiet=True)
+        with contextlib.suppress(UserError):
+            return next(read_rows(self.source, request, "The input"), None) is not None
+        return False
+
+    def _are_plain(self) -> bool:
+        return holds_plain_texts(self.source, Options(**self.options))
+
+
+class _Templates:
+    """A model's templates, for texts that came without one."""
+
+    def __init__(self, config: InferenceConfig):
+        own = [Template("{0}" if each is None else each, "inputs") for each in config.templates or [None]]
+        self._own = list({tuple(each.literals): each for each in own}.values())
+        known = [*self._own, *(Template(each, "inputs") for each in config.earlier_templates)]
+        self._with_words = [each for each in known if "".join(each.literals)]
+
+    def applied(self, text: str, number: int, was_filled_here: bool) -> str:
+        if isinstance(text, FilledText):
+            is_open = was_filled_here and text.template.has_one_field
+            return (is_open and self._fitted(text.cells[0])) or text
+        if not text.strip():
+            return text
+        if fitted := self._fitted(text):
+            return fitted
+        if any(not "".join(template.literals) for template in self._own):  # It was trained on bare texts too.
+            return text
+        (template, *others) = self._own
+        if others or not template.has_one_field:
+            raise UserError(
+                f"This model was trained on inputs of the form {' or '.join(map(repr, self._own))}, and text {number} "
+                f"({text!r:.60}) isn't. Write it so, give rows with those columns, or choose with inputs: a template, "
+                "or '{0}' for the text as it is."
+            )
+        return template.fill([text] * len(template.fields))
+
+    def _fitted(self, text: str) -> FilledText | None:
+        return next(filter(None, (template.fitted(text) for template in self._with_words)), None)
+
+
+def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> list[str]:
+    """Returns a text for each line or row, and "" for a blank one, so that outputs stay aligned with them.
+
+    Args:
+        source: A list of texts, a file with one to a line, or any source that `add_task` takes.
+        inputs: A column's name, its position from 0, or a template. A plain text or line is "{0}".
+        **options: As for `add_task`.
+    """
+    return Inputs.of(source, **options).read(inputs)
+
+
+def _is_prose(text: str) -> bool:
+    return len(text.split()) != 1 and "*" not in text
+
+
+def paired_texts(sources: list[str], candidates: list[str]) -> tuple[list[str], list[str]]:
+    """With k times more targets than inputs, each input serves k targets in a row. A lone target serves all."""
+    if len(candidates) == 1:
+        candidates = candidates * len(sources)
+    if len(candidates) == len(sources):
+        return sources, candidates
+    if not sources or not candidates or len(candidates) % len(sources):
+        raise UserError(
+            f"Can't pair {len(sources)} inputs with {len(candidates)} targets. "
+            "Give one target, or the same number of targets for each input."
+        )
+    return [text for text in sources for _ in range(len(candidates) // len(sources))], candidates

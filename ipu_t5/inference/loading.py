@@ -1,0 +1,295 @@
+"""Which weights and vocabulary a model uses, given its run folder, its `model_spec` and what a call asks for."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional
+
+from ipu_t5.checkpoints import locate, sources, tokenizer_files, weights
+from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index
+from ipu_t5.checkpoints.origin import began_from, digest, may_hold, name_of, new_origin, portable_name
+from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of
+from ipu_t5.core import hub
+from ipu_t5.core.checks import UNSET, PathLike, check_float
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import is_meta
+from ipu_t5.estimators.interface import TrainerState
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.vocabulary import Vocabulary
+
+TaskVocabulary = Callable[[], Optional[Vocabulary]]
+_T5S_EMBEDDINGS = (32_100, 32_128)  # As it is, and padded.
+_LOADING = threading.Lock()  # Threads that predict at once share one load.
+
+
+class InitialState(NamedTuple):
+    """Where a call to `train` begins."""
+
+    network: T5
+    vocabulary: Vocabulary
+    step: int
+    origin: dict[str, Any]  # What the run began from, as JSON values.
+    resumed: Checkpoint | None
+    inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
+    attachments: Attachments = MappingProxyType({})
+    inference: InferenceConfig = InferenceConfig()
+
+
+class ModelLoader:
+    """Keeps the last network that it loaded, until the weights on disk change."""
+
+    def __init__(self, run: CheckpointManager, model_spec: Any, vocabulary: Any, seed: int, defer: bool = False):
+        self._run, self._seed, self._defer = MeshAwareManager(run.path), seed, defer
+        self.model_spec = _as_spec(model_spec)
+        self._given_vocabulary = vocabulary
+        self._networks: dict[Any, T5] = {}
+        self._vocabularies: dict[Any, Vocabulary] = {}
+
+    def latest(self) -> Checkpoint | None:
+        latest = self._run.latest()
+        if latest:
+            self.check_size(latest)
+        elif (self._run.path / weights.CONFIG_FILE).exists() and not self._spec_is_the_run_folder():
+            raise UserError(
+                f"{self._run.path} is one model's folder, not a run's. "
+                "Pass it as model_spec, with the run's folder or a new one as model_dir."
+            )
+        else:
+            check_shards_have_index(self._run.path)
+        return latest
+
+    def select(self, steps: CheckpointSteps, timeout: float | None = None) -> Iterable[Weights]:
+        """The weights that inference should use: a list, unless `steps` is None and they are waited for."""
+        if timeout is not None:
+            check_float("timeout", timeout)
+        if latest := self.latest():
+            self._refuse_another_spec(latest, to_train=False)
+        if latest or (steps is None and self._run.path.is_dir()):
+            return self._run.follow(timeout) if steps is None else self._run.select(steps)
+        if self.model_spec is None:
+            path = self._run.path
+            hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry != path))
+            raise NotFoundError(f"{path} has no checkpoint.{hint} Check model_dir, train first, or give a model_spec.")
+        if steps not in (UNSET, -1, 0, "all", [-1], [0]):
+            raise NotFoundError(f"{self._run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
+        found = self._spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
+        if identity_of(found) not in self._networks:
+            log.info(f"{self._run.path} has no checkpoint. Using model_spec's weights as step 0.")
+        return [found]
+
+    def select_one(self, step: Step) -> Weights:
+        return next(iter(self.select(checked_step(step))))
+
+    def network(self, source: Weights, dropout_rate: float | None = None) -> T5:
+        key = identity_of(source)
+        with _LOADING:
+            if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
+                self._networks.clear()  # Frees the old weights first.
+                base = None if isinstance(self.model_spec, Architecture) else self.model_spec
+                self._networks[key] = sources.network_of(source, dropout_rate, self._seed, self._defer, base)
+            return self._networks[key]
+
+    def vocabulary(self, source: Weights, of_task: TaskVocabulary = lambda: None) -> Vocabulary:
+        """The one given, or else the model's own, the Task's or T5's."""
+        key = identity_of(source)
+        if key in self._vocabularies:
+            return self._vocabularies[key]
+        own = (
+            tokenizer_files.read_vocabulary(sources.vocabulary_folder(source))
+            if isinstance(source, Checkpoint)
+            else None
+        )
+        given = self._read_given_vocabulary()
+        if given and own and not given.agrees_with(own):
+            if isinstance(source, Checkpoint) and source.folder.parent == self._run.path:
+                raise UserError(
+                    f"{self._run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
+                    "so their ids mean different things. Leave out vocabulary, or use a new model_dir."
+                )
+            log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
+        elif given and own and own.size > given.size:  # The given one, since repaired.
+            given = own
+        vocabulary = given or own or of_task() or _t5_vocabulary(source)
+        _check_fit(vocabulary, architecture_of(source))
+        if given or own:
+            self._vocabularies = {key: vocabulary}
+        return vocabulary
+
+    def training_weights(self) -> Weights:
+        """Those that `train` would start from, given no `init_checkpoint`."""
+        return self.latest() or self._spec_weights(self.model_spec or hub.T5_SMALL)
+
+    def training_vocabulary(self, of_task: TaskVocabulary) -> Vocabulary:
+        """The one that `train` would use, found without loading or downloading any weights."""
+        spec = self.model_spec
+        if latest := self.latest():
+            return self.vocabulary(latest, of_task)
+        if given := self._read_given_vocabulary():
+            return given
+        if isinstance(spec, Architecture) or (spec is not None and not locate.hub_name(spec)):
+            return self.vocabulary(self._spec_weights(spec), of_task)
+        return locate.locate_vocabulary(spec or hub.T5_SMALL)
+
+    def vocabulary_name(self) -> Any:
+        """The given vocabulary, as a name if it has one."""
+        given = self._given_vocabulary
+        return portable_name(given) if isinstance(given, (str, os.PathLike)) else given
+
+    def start(
+        self, initial: PathLike | None, initial_step: int, of_task: TaskVocabulary, dropout_rate: float | None
+    ) -> InitialState:
+        """Resumes from the latest checkpoint, or else begins at `initial_step` from `initial` or the `model_spec`."""
+        latest = self.latest()
+        if latest:
+            origin = latest.state().get("origin", {})
+            vocabulary = self.vocabulary(latest, of_task)
+            log.info(f"Resuming {self._run.path} from step {latest.step}.")
+            network = self._take(latest, dropout_rate)
+            if isinstance(latest, MeshCheckpoint):  # It has no place in the data, so this is a new run of ours.
+                origin = self._origin(None, latest.folder, latest.step)
+                return InitialState(network, vocabulary, latest.step, origin, None, _inherited(latest))
+            return InitialState(network, vocabulary, latest.step, origin, latest, None, read_attachments(latest.folder))
+
+        spec = self.model_spec
+        if spec is None and initial is None:
+            log.info(f"{self._run.path} has no checkpoint and there is no model_spec. Starting from {hub.T5_SMALL}.")
+            spec = hub.T5_SMALL
+        given = None if initial is None else locate.locate_checkpoint(initial)
+        base = given if given and spec is None else self._spec_weights(spec or hub.T5_SMALL)
+        vocabulary = self.vocabulary(given if given and tokenizer_files.has_vocabulary(given.folder) else base, of_task)
+        if given and weights.is_adapter(given.folder):
+            wanted = architecture_of(base).with_dropout(dropout_rate)
+            if wanted == architecture_of(given).with_dropout(wanted.dropout_rate):  # So the adapter can train on.
+                base, dropout_rate = given, wanted.dropout_rate
+        network = self._take(base, dropout_rate)
+        if given and base is not given:
+            sources.overlay(network, given)
+        _check_fit(vocabulary, network.architecture)
+        inherited = _inherited(given) if isinstance(given, MeshCheckpoint) and initial_step else None
+        return InitialState(
+            network, vocabulary, initial_step, self._origin(spec, initial, initial_step), None, inherited
+        )
+
+    def keep(self, checkpoint: Checkpoint, network: T5) -> None:
+        """Spares the next call from loading what training has just saved."""
+        self._networks = {} if is_meta(network) else {identity_of(checkpoint): network}
+
+    def check_size(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint's weights win over the `model_spec`, but one of another size is surely a mix-up."""
+        spec = self.model_spec
+        wanted = spec if spec is None or isinstance(spec, Architecture) else locate.cached_config(spec)
+        if wanted:
+            sources.check_same_size(checkpoint, architecture_of(wanted))
+
+    def check_start(self, initial: PathLike | None, step: Step = UNSET) -> int | None:
+        """Refuses to resume from other weights than those asked for. Returns the run's first step, if it has begun."""
+        latest = self.latest()
+        if latest is None:
+            return None
+        self._refuse_another_spec(latest, to_train=True)
+        origin = latest.state().get("origin", {})
+        if initial is None or began_from(origin, initial, step):
+            return origin.get("first_step", latest.step)
+        if digest(given := locate.locate_checkpoint(initial, step)) == digest(latest):
+            return given.step
+        raise self._other_weights(origin, initial, "To go on with this run, call train without them")
+
+    def _refuse_another_spec(self, latest: Checkpoint, to_train: bool) -> None:
+        """A `model_spec` may name the run's own `model_spec` or its `init_checkpoint`, or give just the size."""
+        spec, origin = self.model_spec, latest.state().get("origin", {})
+        began, initial = origin.get("model_spec"), origin.get("init_checkpoint")
+        goes_on_from_mesh = initial and Path(initial).parent == self._run.path
+        if spec is None or not name_of(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
+            return
+        if isinstance(spec, Architecture):
+            if to_train and isinstance(began, str) and not initial:
+                raise self._other_weights(origin, "random weights", "To go on with this run, leave out model_spec")
+            return
+        if portable_name(spec) == began and (initial or not to_train):  # Spares each prediction a look at the weights.
+            return
+        if began_from(origin, spec):
+            return
+        if not (initial and isinstance(began, str) and may_hold(began, digest(locate.locate_checkpoint(spec)))):
+            raise self._other_weights(origin, spec, "To use this run, leave out model_spec")
+
+    def _other_weights(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
+        name = name_of(origin)
+        began = f" ({name}, as it was then)" if isinstance(name, str) else " (random ones)" if name else ""
+        return UserError(
+            f"{self._run.path} already has checkpoints, and began from other weights{began} than {given}. "
+            f"{remedy}. To start from those, use a new model_dir."
+        )
+
+    def _origin(self, spec: PathLike | Architecture | None, initial: PathLike | None, step: int) -> dict[str, Any]:
+        origin = new_origin(spec, initial, step)
+        if isinstance(name := self.vocabulary_name(), str):
+            origin["vocabulary"] = name
+        return origin
+
+    def _spec_is_the_run_folder(self) -> bool:
+        return isinstance(self.model_spec, (str, os.PathLike)) and portable_name(self.model_spec) == str(self._run.path)
+
+    def _take(self, source: Weights, dropout_rate: float | None) -> T5:
+        """A network for training to change, and that therefore no longer matches any file."""
+        network = self.network(source, dropout_rate)
+        self._networks.clear()
+        return network
+
+    @staticmethod
+    def _spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
+        if isinstance(spec, Architecture):
+            return spec
+        return dataclasses.replace(locate.locate_checkpoint(spec, step), step=0)
+
+    def _read_given_vocabulary(self) -> Vocabulary | None:
+        given = self._given_vocabulary
+        if given is None or isinstance(given, Vocabulary):
+            return given
+        if isinstance(given, (str, os.PathLike)):
+            return locate.locate_vocabulary(given)
+        from ipu_t5.data.vocabularies import from_seqio  # Loads seqio, as the user has already.
+
+        return from_seqio(given)
+
+
+def _as_spec(model_spec: Any) -> PathLike | Architecture | None:
+    if model_spec is None or isinstance(model_spec, (str, os.PathLike, Architecture)):
+        return model_spec
+    if not hasattr(model_spec, "to_dict"):
+        raise UserError(f"model_spec must be a hub name, a folder or a transformers.T5Config, not {model_spec!r:.80}.")
+    return Architecture.from_config(model_spec.to_dict())
+
+
+def _inherited(checkpoint: MeshCheckpoint) -> TrainerState | None:
+    slots = checkpoint.adafactor_slots()
+    return TrainerState({"optimizer": "Adafactor"}, slots) if slots else None
+
+
+def _t5_vocabulary(source: Weights) -> Vocabulary:
+    if isinstance(source, Checkpoint):
+        if name := tokenizer_files.custom_vocabulary_name(source.folder):
+            raise UserError(f"{source.folder} was trained with a {name}, which it can't hold. Pass that as vocabulary.")
+        if (size := architecture_of(source).vocab_size) not in _T5S_EMBEDDINGS:
+            raise UserError(
+                f"{source.folder} has no tokenizer files, and its {size:,} embeddings aren't those of T5's vocabulary. "
+                "Pass the one that it was trained with as vocabulary."
+            )
+        log.info(f"{source.folder} has no tokenizer files. Using T5's vocabulary; pass vocabulary= for another.")
+    return locate.locate_vocabulary(hub.T5_SMALL)
+
+
+def _check_fit(vocabulary: Vocabulary, architecture: Architecture) -> None:
+    if vocabulary.size > architecture.vocab_size:
+        raise UserError(
+            f"The vocabulary (a {vocabulary}) doesn't fit the model's {architecture.vocab_size:,} embeddings. "
+            f"Pass the model's own as vocabulary, or use a vocab_size of at least {vocabulary.size}."
+        )

@@ -1,0 +1,48 @@
+"""The form in which `predict` and `score` return their results, and write them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Iterable, Sequence
+
+from ipu_t5.core.logging import log
+from ipu_t5.data.text_files import json_line, one_line, write_lines
+from ipu_t5.inference.text_model import Prediction
+
+
+def shaped(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:
+    """One item for each input: a text or a `Prediction`, or a list of either."""
+    items = [[prediction if with_scores else prediction.text for prediction in best] for best in predictions]
+    return items if as_lists else [best[0] for best in items]
+
+
+def as_lines(items: Sequence[Any], json_lines: bool | None) -> list[str]:
+    """A line for each of `shaped`'s items. With None, they are JSON if plain lines couldn't hold their texts."""
+    if json_lines is None and not all(map(_fits_a_line, items)):
+        log.info("Some outputs have line breaks or tabs, so each line is JSON. json_lines decides that beforehand.")
+        json_lines = True
+    return [json_line(_plain(item)) if json_lines else as_line(item) for item in items]
+
+
+def as_line(item: Any) -> str:
+    """One of `shaped`'s items, with tabs between its texts and scores."""
+    if isinstance(item, (list, tuple)):
+        return "\t".join(map(as_line, item))
+    return f"{item:g}" if isinstance(item, float) else one_line(str(item)).replace("\t", " ")
+
+
+def _fits_a_line(item: Any) -> bool:
+    if isinstance(item, (list, tuple)):
+        return all(map(_fits_a_line, item))
+    return not isinstance(item, str) or as_line(item) == item
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, list):
+        return list(map(_plain, item))
+    return item._asdict() if isinstance(item, Prediction) else item
+
+
+def write_scores(prefix: Path, scores: Sequence[float], targets: Sequence[str], lengths: Iterable[int]) -> None:
+    for suffix, values in {"scores": map(as_line, scores), "targets": targets, "lengths": lengths}.items():
+        write_lines(Path(f"{prefix}.{suffix}"), values)

@@ -1,0 +1,123 @@
+"""The sizes and options that define a T5, and their form in a Transformers `config.json`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping
+
+from ipu_t5.core.batch import EOS_ID, PAD_ID
+from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
+from ipu_t5.core.errors import UserError
+
+_CLASS_NAMES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
+_FEED_FORWARDS = ("relu", "gelu", "silu", "gated-relu", "gated-gelu", "gated-silu")
+_SIZES = (
+    *("vocab_size", "d_model", "d_kv", "d_ff", "num_heads", "num_layers", "num_decoder_layers"),
+    "relative_attention_num_buckets",
+)
+_CHANGES = ("cut_cross_attention", "attribute_embeddings")  # With any of these on, it is no longer Transformers' T5.
+
+PLAIN, CAE, LORA = "t5", "cae_t5", "lora_t5"
+KINDS = (PLAIN, CAE, LORA)  # Of saved models. The last holds only adapters, for either of the others.
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A T5's shape, in Transformers' terms. The defaults are t5-small's.
+
+    T5 1.1 has `feed_forward_proj="gated-gelu"` and `tie_word_embeddings=False`.
+
+    Args:
+        cut_cross_attention: As in CAE-T5, the decoder has no cross-attention. The encoder's output at the first token
+            goes through a dense layer, and is added to each of the decoder's inputs.
+        attribute_embeddings: The number of attributes that each stack has an embedding for. 0 means none.
+    """
+
+    vocab_size: int = 32128
+    d_model: int = 512
+    d_kv: int = 64
+    d_ff: int = 2048
+    num_heads: int = 8
+    num_layers: int = 6
+    num_decoder_layers: int | None = None  # None means `num_layers`.
+    relative_attention_num_buckets: int = 32
+    relative_attention_max_distance: int = 128
+    feed_forward_proj: str = "relu"
+    tie_word_embeddings: bool = True
+    scale_decoder_outputs: bool | None = None  # None means that only a tied head is scaled, as in Mesh.
+    layer_norm_epsilon: float = 1e-6
+    dropout_rate: float = 0.1
+    model_type: str = "t5"
+    cut_cross_attention: bool = False
+    attribute_embeddings: int = 0
+
+    def __post_init__(self) -> None:
+        if self.num_decoder_layers is None:
+            object.__setattr__(self, "num_decoder_layers", self.num_layers)
+        if self.scale_decoder_outputs is None:
+            object.__setattr__(self, "scale_decoder_outputs", self.tie_word_embeddings)
+        for name in _SIZES:
+            check_int(name, getattr(self, name))
+        check_choice("feed_forward_proj", self.feed_forward_proj, _FEED_FORWARDS)
+        check_float("dropout_rate", self.dropout_rate, below=1)
+        check_type("cut_cross_attention", self.cut_cross_attention, bool)
+        check_int("attribute_embeddings", self.attribute_embeddings, minimum=0)
+
+    @property
+    def kind(self) -> str:
+        """`PLAIN`, which Transformers can compute, or `CAE`."""
+        return CAE if any(getattr(self, name) for name in _CHANGES) else PLAIN
+
+    @property
+    def decoder_layers(self) -> int:
+        return self.num_decoder_layers or self.num_layers
+
+    @property
+    def d_attention(self) -> int:
+        """The width of all heads together, which need not equal `d_model`."""
+        return self.num_heads * self.d_kv
+
+    def with_dropout(self, rate: float | None) -> Architecture:
+        return self if rate is None else dataclasses.replace(self, dropout_rate=rate)
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make it, less the changes to T5 that are off."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value or name not in _CHANGES}
+
+    def differences(self, other: Architecture) -> str:
+        """Describes the settings that would give `other` different parameters, or returns ""."""
+        names = [name for name in (*_SIZES, "feed_forward_proj") if getattr(self, name) != getattr(other, name)]
+        return ", ".join(f"{name} {getattr(self, name)} against {getattr(other, name)}" for name in names)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Architecture:
+        """Reads the dictionary form of a `T5Config` or `MT5Config`, from Transformers 4 or 5, or of `to_config`."""
+        model_type = config.get("model_type", "t5")
+        if model_type in KINDS and model_type != PLAIN:
+            model_type = config.get("variant_of")
+        if model_type not in _CLASS_NAMES:
+            raise UserError(f"A {model_type!r} model isn't a T5. Use T5, T5 1.1, Flan-T5, mT5 or ByT5.")
+        # Transformers 5 always says that the head is tied, and keeps the truth in `scale_decoder_outputs`.
+        tied = model_type == "t5" and config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
+        given = {field.name: config[field.name] for field in dataclasses.fields(cls) if field.name in config}
+        return cls(**{**given, "model_type": model_type, "tie_word_embeddings": tied, "scale_decoder_outputs": tied})
+
+    def to_config(self, kind: str | None = None) -> dict[str, Any]:
+        kind = kind or self.kind
+        # A `model_type` that Transformers doesn't know keeps it from taking a changed network for a T5.
+        identity: dict[str, Any] = (
+            {"architectures": [_CLASS_NAMES[self.model_type]]}
+            if kind == PLAIN
+            else {"model_type": kind, "variant_of": self.model_type}
+        )
+        return {
+            **self.settings(),
+            **identity,
+            # Transformers 4 scales the decoder's output exactly when this is true.
+            "tie_word_embeddings": self.scale_decoder_outputs,
+            "is_encoder_decoder": True,
+            "decoder_start_token_id": PAD_ID,
+            "pad_token_id": PAD_ID,
+            "eos_token_id": EOS_ID,
+        }

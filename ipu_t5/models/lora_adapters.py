@@ -1,0 +1,141 @@
+"""Putting LoRA's adapters on a network, and folding them into its weights. The network given is never changed."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.core.meta_tensors import Fetch, defer, is_meta, set_fetch, value_of
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.layers import Projection
+from ipu_t5.nn.lora import LoRA, LoRALayer, NewRows
+
+
+def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
+    """A network that computes the same, and shares the weights that it keeps.
+
+    Adapters of this shape are kept. Any others are merged, and new ones start. New rows train on with either.
+    """
+    if lora is None:
+        return merged(network)
+    if network.lora == lora:
+        return network
+    is_kept = has_shape_of(network, lora)
+    source = network if is_kept else without_adapters(network)
+    adapted, generator = T5(network.architecture), torch.Generator().manual_seed(seed)
+    for adapter in attach(adapted, lora):
+        adapter.start(generator)
+    adapted.share_weights(source)
+    adapted.base = source.base
+    return placed_like(adapted, network)
+
+
+def attach(network: T5, lora: LoRA) -> list[LoRALayer]:
+    """Adds empty adapters, in place."""
+    projections, adapters = _projections(network), []
+    for name in lora.choose(list(projections)):
+        d_out, d_in = projections[name].weight.shape
+        projections[name].lora = adapter = LoRALayer(d_in, d_out, lora)
+        adapters.append(adapter)
+    network.lora = lora
+    return adapters
+
+
+def has_shape_of(network: T5, lora: LoRA) -> bool:
+    """Whether its adapters differ from these in dropout at most."""
+    own, names = network.lora, projection_names(network)
+    return own is not None and (own.rank, own.alpha, own.choose(names)) == (lora.rank, lora.alpha, lora.choose(names))
+
+
+def projection_names(network: T5) -> list[str]:
+    """Of those that can have an adapter."""
+    return list(_projections(network))
+
+
+def adapted_names(network: T5) -> list[str]:
+    return [name for name, projection in _projections(network).items() if projection.lora is not None]
+
+
+def tunable(network: T5) -> dict[str, nn.Parameter]:
+    """The parameters that training may change. With LoRA, CAE-T5's are among them, since they start untrained."""
+    if network.lora is None:
+        return dict(network.named_parameters())
+    adapters = [module for module in network.modules() if isinstance(module, (LoRALayer, NewRows))]
+    modules = [*adapters, *network.encoder.entrance, *network.decoder.entrance]
+    own = {parameter for module in modules for parameter in module.parameters()}
+    return {name: parameter for name, parameter in network.named_parameters() if parameter in own}
+
+
+def base_of(network: T5) -> T5:
+    """The network without its adapters and its new rows."""
+    architecture = dataclasses.replace(network.architecture, vocab_size=len(network.shared.weight))
+    return T5(architecture).share_weights(network).set_new_rows({})
+
+
+def merged(network: T5) -> T5:
+    """A plain network that computes the same. Only the matrices that change take new memory."""
+    if not network.new_rows:
+        return without_adapters(network)
+    plain = T5(network.architecture).share_weights(without_adapters(network)).set_new_rows({})
+    for name, rows in network.new_rows.items():
+        frozen = network.tables[name].weight
+        shape = (network.architecture.vocab_size, frozen.shape[1])
+        plain.tables[name].weight = _computed(_splicing(frozen, rows), shape, frozen)
+    if network.architecture.tie_word_embeddings:
+        plain.lm_head.weight = plain.shared.weight
+    return plain
+
+
+def without_adapters(network: T5) -> T5:
+    """As `merged`, but its new rows stay apart."""
+    if network.lora is None:
+        return network
+    plain, projections = T5(network.architecture).share_weights(network), _projections(network)
+    for name in adapted_names(network):
+        weight = projections[name].weight
+        plain.get_submodule(name).weight = _computed(_adding_up(projections[name]), weight.shape, weight)
+    return plain
+
+
+def placed_like(network: T5, original: T5) -> T5:
+    """Puts the parameters that are new where those of `original` are."""
+    if is_meta(original):
+        defer(network)
+        return network
+    return network.to(original.shared.weight.device)
+
+
+def _computed(compute: Fetch, shape: Sequence[int], original: Tensor) -> nn.Parameter:
+    """Deferred, if the `original` is."""
+    parameter = nn.Parameter(original.new_empty(shape) if original.is_meta else compute())
+    if parameter.is_meta:
+        set_fetch(parameter, compute)
+    return parameter
+
+
+def _splicing(table: Tensor, rows: NewRows) -> Fetch:
+    def splice() -> Tensor:
+        frozen = value_of(table).float()
+        return rows.spliced(frozen, rows.values().to(frozen), dim=0)
+
+    return splice
+
+
+def _adding_up(projection: Projection) -> Fetch:
+    adapter = projection.lora
+    assert adapter is not None
+
+    def add_up() -> Tensor:
+        weight, left, right = (value_of(tensor).float() for tensor in (projection.weight, adapter.B, adapter.A))
+        return torch.addmm(weight, left.to(weight.device), right.to(weight.device), alpha=adapter.scale)
+
+    return add_up
+
+
+def _projections(network: T5) -> dict[str, Projection]:
+    """Not the head, which is often the embedding table too."""
+    modules = network.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Projection) and name != "lm_head"}

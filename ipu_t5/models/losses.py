@@ -1,0 +1,147 @@
+"""The loss: a T5 wrapped as a module from features to a weighted sum."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ipu_t5.core import versions
+from ipu_t5.models.t5 import T5
+from ipu_t5.nn.kernels.dense import add_product, linear
+from ipu_t5.nn.layouts import FixedRows, Layout, flat_layouts
+
+# The flat layout computes its logits a chunk of tokens at a time.
+_MAX_LOGITS = {False: 2**24, True: 2**27}  # On a CPU, and on a GPU.
+_MIN_TOKENS = 128
+
+
+def token_losses(logits: Tensor, targets: Tensor, z_loss: float = 0.0, label_smoothing: float = 0.0) -> Tensor:
+    """[..., vocab_size] and [...] -> [...]
+
+    Written out, because poptorch takes any `cross_entropy` for the final loss, and can't trace its smoothing.
+    """
+    logits = logits.float()
+    log_probabilities = logits.log_softmax(-1)
+    of_target = log_probabilities.gather(-1, targets[..., None])[..., 0]
+    losses = -of_target
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * log_probabilities.mean(-1)
+    if z_loss:
+        log_z = logits.gather(-1, targets[..., None])[..., 0] - of_target
+        losses = losses + z_loss * log_z * log_z
+    return losses
+
+
+class TokenLoss(nn.Module):
+    """Takes `network.features` in either layout, and returns each decoder position's weighted loss."""
+
+    def __init__(self, network: T5, z_loss: float = 0.0, label_smoothing: float = 0.0):
+        super().__init__()
+        self.network = network
+        self._z_loss, self._label_smoothing = z_loss, label_smoothing
+
+    def forward(
+        self,
+        encoder_input_tokens: Tensor,
+        decoder_input_tokens: Tensor,
+        decoder_target_tokens: Tensor,
+        decoder_loss_weights: Tensor,
+        encoder_segment_ids: Tensor | None = None,
+        decoder_segment_ids: Tensor | None = None,
+        lengths: Sequence[tuple[int, int]] = (),
+        encoder_attributes: Tensor | None = None,
+        decoder_attributes: Tensor | None = None,
+    ) -> Tensor:
+        encoder: Layout
+        decoder: Layout
+        if encoder_segment_ids is None or decoder_segment_ids is None:
+            encoder, decoder = flat_layouts(lengths, encoder_input_tokens.device)
+        else:
+            encoder, decoder = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
+        hidden = self.network.hidden(
+            encoder_input_tokens, decoder_input_tokens, encoder, decoder, encoder_attributes, decoder_attributes
+        )
+        return self._finish(hidden, decoder_target_tokens, decoder_loss_weights)
+
+    def of_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """From the decoder's output, [..., d_model], to each position's weighted loss."""
+        return token_losses(self.network.logits(hidden), targets, self._z_loss, self._label_smoothing) * weights
+
+    def _finish(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        if hidden.dim() == 3:
+            return self.of_hidden(hidden, targets, weights)
+        return torch.cat([self.of_hidden(hidden[part], targets[part], weights[part]) for part in self._chunks(hidden)])
+
+    def _chunks(self, hidden: Tensor) -> list[slice]:
+        """Of even size, since a short last one would read the whole head for little."""
+        most = max(_MIN_TOKENS, _MAX_LOGITS[hidden.is_cuda] // self.network.architecture.vocab_size)
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
+        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+class SummedLoss(TokenLoss):
+    """Returns a sum, so that micro-batches, replicas and stages simply add up."""
+
+    def _finish(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        dtype = versions.autocast_type(hidden.device) or self.network.lm_head.weight.dtype
+        # In float16, a gradient taken before the loss is scaled would underflow.
+        if hidden.dim() == 3 or dtype == torch.float16 or not torch.is_grad_enabled():
+            return super()._finish(hidden, targets, weights).sum()
+        head = self.network.lm_head.matrix()
+        scaled, settings = self.network.scaled_for_head(hidden), (self._z_loss, self._label_smoothing)
+        with torch.autocast(hidden.device.type, enabled=False) if dtype != head.dtype else contextlib.nullcontext():
+            return _HeadAndLoss.apply(scaled.to(dtype), head, targets, weights, self._chunks(hidden), *settings)
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """The summed loss of `hidden @ head.T`. A chunk's gradient is taken at once, so that its logits needn't be kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        chunks: list[slice],
+        z_loss: float,
+        label_smoothing: float,
+    ) -> Tensor:
+        matrix, total = head.to(hidden.dtype), weights.new_zeros(())
+        of_hidden, of_head = torch.empty_like(hidden), None
+        for part in chunks:
+            logits = linear(hidden[part], matrix).float()  # [tokens, vocab_size]
+            total += _loss_and_gradient(logits, targets[part, None], weights[part, None], z_loss, label_smoothing)
+            gradient = logits.to(hidden.dtype)
+            of_hidden[part] = linear(gradient, matrix.t())
+            if ctx.needs_input_grad[1]:
+                of_head = add_product(of_head, gradient.t(), hidden[part])
+        ctx.gradients = of_hidden, of_head
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [None if tensor is None else tensor.mul_(scale) for tensor in ctx.gradients]
+        del ctx.gradients  # They are scaled in place, and so serve only once.
+        return *gradients, None, None, None, None, None
+
+
+def _loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, z_loss: float, smoothing: float) -> Tensor:
+    """Sums the weighted `token_losses`, and overwrites `logits` with the gradient. The others are [tokens, 1]."""
+    logit_of_target = logits.gather(1, targets)
+    log_probabilities = torch.log_softmax(logits, 1, out=logits)
+    of_target = log_probabilities.gather(1, targets)
+    log_z = logit_of_target - of_target
+    losses = z_loss * log_z * log_z - (1 - smoothing) * of_target
+    if smoothing:
+        losses -= smoothing * log_probabilities.mean(1, keepdim=True)
+    # The floor keeps denormal numbers, which are very slow, out of the products that follow.
+    gradient = log_probabilities.clamp_(min=-50).exp_().mul_(weights * (1 + 2 * z_loss * log_z))
+    if smoothing:
+        gradient.sub_(weights * (smoothing / logits.shape[1]))
+    gradient.scatter_add_(1, targets, weights * (smoothing - 1))
+    return (losses * weights).sum()

@@ -1,0 +1,99 @@
+"""Examples to tensors in either layout, under seqio's feature names.
+
+A fixed row of two packed examples, (7 8 1 -> 3 1) and (9 1 -> 4 5 1), with lengths of 6:
+
+    encoder_input_tokens   7 8 1 9 1 0        decoder_input_tokens   0 3 0 4 5 0
+    encoder_segment_ids    1 1 1 2 2 0        decoder_target_tokens  3 1 4 5 1 0
+                                              decoder_loss_weights   1 1 1 1 1 0
+                                              decoder_segment_ids    1 1 2 2 2 0
+
+The flat form has no padding, and `lengths` [(3, 2), (2, 3)] in place of the segment ids.
+
+Given a network's number of `attributes`, either form also has `encoder_attributes` and `decoder_attributes`, which hold
+each token's `Example.attribute`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Sequence
+
+import numpy as np
+import torch
+
+from ipu_t5.core.batch import PAD_ID, Example
+from ipu_t5.core.checks import check_int
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import Lengths
+
+Features = Dict[str, Any]
+
+
+def flat_features(examples: Sequence[Example], attributes: int = 0) -> Features:
+    each = [_sequences(example, attributes) for example in examples]
+    features = {name: torch.from_numpy(np.concatenate([sequences[name] for sequences in each])) for name in each[0]}
+    return {**features, "lengths": [(len(example.inputs), example.decoder_length) for example in examples]}
+
+
+def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, attributes: int = 0) -> Features:
+    """Every value is a tensor of [rows, length]. An empty row is all padding."""
+    encoder, decoder = (len(rows), lengths.inputs), (len(rows), lengths.targets)
+    arrays: dict[str, np.ndarray] = {
+        "encoder_input_tokens": np.zeros(encoder, np.int64),
+        "decoder_input_tokens": np.zeros(decoder, np.int64),
+        "decoder_target_tokens": np.zeros(decoder, np.int64),
+        "decoder_loss_weights": np.zeros(decoder, np.float32),
+        "encoder_segment_ids": np.zeros(encoder, np.int64),
+        "decoder_segment_ids": np.zeros(decoder, np.int64),
+    }
+    if attributes:
+        arrays.update(encoder_attributes=np.zeros(encoder, np.int64), decoder_attributes=np.zeros(decoder, np.int64))
+    for index, row in enumerate(rows):
+        if not row:
+            continue
+        features = flat_features(row, attributes)
+        for side, sizes in zip(("encoder", "decoder"), zip(*features.pop("lengths"))):
+            features[f"{side}_segment_ids"] = np.repeat(np.arange(1, len(row) + 1), sizes)
+        for name, values in features.items():
+            if len(values) > arrays[name].shape[1]:
+                raise UserError(f"A row has {len(values)} {name}, more than {lengths} allows. Raise sequence_length.")
+            arrays[name][index, : len(values)] = np.asarray(values)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def attribute_indices(indices: Sequence[int], attributes: int) -> torch.Tensor | None:
+    """Checks them against a network's number of `attributes`. A network with none reads none."""
+    if not attributes:
+        return None
+    return torch.tensor([_checked(index, attributes) for index in indices], dtype=torch.int64)
+
+
+def send(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To a GPU, it copies from pinned memory, so that the host needn't wait for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if tensor.is_cpu and device.type == "cuda"
+        else tensor.to(device)
+    )
+
+
+def _checked(index: int, attributes: int) -> int:
+    if check_int("An attribute's index", index, minimum=0) >= attributes:
+        raise UserError(f"This model has {attributes} attribute embeddings. Use 0 to {attributes - 1}, not {index}.")
+    return index
+
+
+def _sequences(example: Example, attributes: int) -> dict[str, np.ndarray]:
+    targets = np.concatenate([example.prefix, example.targets]).astype(np.int64)
+    weights = np.zeros(len(targets), np.float32)
+    weights[len(example.prefix) :] = 1 if example.weights is None else example.weights
+    sequences = {
+        "encoder_input_tokens": np.asarray(example.inputs, np.int64),
+        "decoder_input_tokens": np.concatenate([[PAD_ID], targets[:-1]]),
+        "decoder_target_tokens": targets,
+        "decoder_loss_weights": weights,
+    }
+    if attributes:
+        for side, size in (("encoder", len(example.inputs)), ("decoder", len(targets))):
+            sequences[f"{side}_attributes"] = np.full(size, _checked(example.attribute, attributes), np.int64)
+    return sequences

@@ -1,0 +1,1 @@
+"""Faster forms of the costly operations. Each computes what its plain form does, up to rounding."""

@@ -1,0 +1,117 @@
+"""Faster forms of the costly operations, for CPUs and GPUs. Each falls back on the plain form, and gives its results.
+
+Only the flat layout's tokens form a matrix. Fixed rows have one axis more, and keep to operations that an IPU traces.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ipu_t5.core import versions
+
+# oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
+_MIN_MULTIPLICATIONS = 2**24
+_MILD_MASK = -32752.0  # Half of float16's range.
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """[..., d_in] and [d_out, d_in] -> [..., d_out]"""
+    return _OneDNNLinear.apply(x, weight) if _suits_onednn(x, weight) else F.linear(x, weight)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.dim() == 2
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and len(x) * weight.numel() >= _MIN_MULTIPLICATIONS
+        and versions.onednn_outruns_blas()
+        and versions.autocast_type(x.device) is None
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Has no gradient. `weight` may be transposed, or packed."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # A frozen weight needs no input kept.
+        return onednn_linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        return onednn_linear(gradient, weight.t()) if for_x else None, gradient.t() @ x if for_weight else None
+
+
+def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b`, in place, and in float32 whatever `a` and `b` are. None is zero."""
+    if total is None:
+        return (a @ b).float()
+    return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """[..., d_model] -> the same, in the type of `weight`."""
+    if x.dim() == 2 and x.dtype == weight.dtype == torch.float32:
+        if torch.is_grad_enabled():
+            return _RMSNorm.apply(x, weight, epsilon)
+        return (x * _inverse_rms(x, epsilon)).mul_(weight)
+    normalized = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon)
+    return normalized.to(weight.dtype) * weight
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    return norm.square_().div_(x.shape[1]).add_(epsilon).rsqrt_()  # [tokens, 1]
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Keeps only its input, and makes a quarter of the passes over memory that autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = _inverse_rms(x, epsilon)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight, scale), wanted = ctx.saved_tensors, [True, ctx.needs_input_grad[1], False]
+        # LayerNorm's fused kernel, given a mean of 0, differs in one way: it centres the gradient. That is added back.
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        return grad_x.add_((gradient @ weight)[:, None] * scale, alpha=1 / len(weight)), grad_weight, None
+
+
+def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """Attention proper. All are [rows, heads, length, d_kv], and `bias` broadcasts to [rows, heads, queries, keys]."""
+    if versions.TORCH_FUSES_ATTENTION and _suits_fusing(queries, keys, values, bias):
+        return fused_attention(queries, keys, values, bias)
+    scores = (queries @ keys.transpose(-1, -2)).float() + bias
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
+def _suits_fusing(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> bool:
+    if not queries.is_cuda:
+        return queries.is_cpu and torch.is_inference_mode_enabled()  # There it has no gradient for the bias.
+    # CUDA's kernel prepares for a backward pass only if one of these three needs it.
+    return queries.requires_grad or keys.requires_grad or values.requires_grad or not bias.requires_grad
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """Never holds the scores. torch itself falls back on plain products where no kernel fits."""
+    # The backward pass takes exp(score - logsumexp). For a query that sees nothing, a mask of 1e9 would put a rounding
+    # error of a hundred or so in that exponent.
+    is_delicate = queries.dtype == torch.float16 or torch.is_grad_enabled()
+    finite = (bias.clamp(min=_MILD_MASK) if is_delicate else bias).to(queries.dtype).contiguous()
+    with versions.attention_for_changing_shapes(queries.device):
+        return F.scaled_dot_product_attention(queries, keys, values, finite, scale=1.0)

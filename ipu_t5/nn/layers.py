@@ -1,0 +1,161 @@
+"""The layers that treat each position alone. Their weights start empty: load them or call `initialize`."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ipu_t5.core import versions
+from ipu_t5.models.architecture import Architecture
+from ipu_t5.nn.kernels.dense import linear, rms_norm
+from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward
+from ipu_t5.nn.lora import LoRALayer, NewRows
+
+Dropout = Callable[[Tensor], Tensor]
+
+_HALF_LIMIT = 64512.0  # Just below float16's largest number.
+_HEADROOM = 16.0  # A power of two, so that scaling by it rounds nothing.
+_TOKENS_TO_TRANSPOSE = 64  # For fewer, transposing `wo` costs more than skipping zeros saves.
+
+
+class Projection(nn.Module):
+    """A linear map with no bias."""
+
+    def __init__(self, d_in: int, d_out: int, std: float | None = None):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(d_out, d_in))
+        self.lora: LoRALayer | None = None
+        self._std = std
+
+    def initialize(self) -> None:
+        if self._std is not None:
+            nn.init.normal_(self.weight, std=self._std)
+        else:
+            std = self.weight.shape[1] ** -0.5
+            nn.init.trunc_normal_(self.weight, std=std, a=-2 * std, b=2 * std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight) if self.lora is None else linear(x, self.weight) + self.lora(x)
+
+    @property
+    def has_matrix(self) -> bool:
+        """False while an adapter's dropout makes it treat each token differently."""
+        return self.lora is None or not self.lora.drops
+
+    def matrix(self) -> Tensor:
+        """The whole map, [d_out, d_in]. Fast paths read this, since `weight` leaves out an adapter."""
+        return self.weight if self.lora is None else self.weight + self.lora.B @ (self.lora.A * self.lora.scale)
+
+
+class OutputProjection(Projection):
+    """A projection into the residual stream, whose results in a pretrained T5 outgrow float16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype != torch.float16:
+            return super().forward(x)
+        # The input is shrunk, not the weights, so that neither the optimizer nor a checkpoint sees a change.
+        shrunk = (x * (1 / _HEADROOM)).clamp(-_HALF_LIMIT, _HALF_LIMIT).to(torch.float16)
+        return super().forward(shrunk).clamp(-_HALF_LIMIT, _HALF_LIMIT).float() * _HEADROOM
+
+
+class Head(Projection):
+    """The projection onto the vocabulary."""
+
+    def __init__(self, d_model: int, vocab_size: int):
+        super().__init__(d_model, vocab_size)
+        self.new_rows: NewRows | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x)
+        return logits if self.new_rows is None else self.new_rows.into_logits(logits, x)
+
+    def matrix(self) -> Tensor:
+        return self.weight if self.new_rows is None else self.new_rows.into_table(self.weight)
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocab_size: int, d_model: int):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, d_model))
+        self.new_rows: NewRows | None = None
+
+    def initialize(self) -> None:
+        nn.init.normal_(self.weight)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # The residual stream starts here, and is float32 whatever the weights are: it outgrows float16.
+        if self.new_rows is not None:
+            return self.new_rows.look_up(tokens, self.weight)
+        return F.embedding(tokens, self.weight).float()
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, architecture: Architecture):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(architecture.d_model))
+        self._epsilon = architecture.layer_norm_epsilon
+
+    def initialize(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self._epsilon)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "gated-relu": F.relu,
+    "gated-gelu": _tanh_gelu,
+    "gated-silu": F.silu,
+}
+
+
+class FeedForward(nn.Module):
+    def __init__(self, architecture: Architecture):
+        super().__init__()
+        d_model, d_ff = architecture.d_model, architecture.d_ff
+        self._activation = _ACTIVATIONS[architecture.feed_forward_proj]
+        self._gated = architecture.feed_forward_proj.startswith("gated")
+        if self._gated:
+            self.wi_0 = Projection(d_model, d_ff)
+            self.wi_1 = Projection(d_model, d_ff)
+        else:
+            self.wi = Projection(d_model, d_ff)
+        self.wo = OutputProjection(d_ff, d_model)
+        self.is_sparse = architecture.feed_forward_proj == "relu"
+        self.wo_by_neuron: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
+
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        hidden = self.wi_0(x) if self._gated else self.wi(x)
+        if self._may_skip_zeros(hidden) and (firing := ActiveNeurons.find(hidden)):
+            if self.wo_by_neuron is not None:
+                return firing.by_token.times(firing.values, self.wo_by_neuron)
+            keep = firing.pick(dropout(x.new_ones(()).expand(hidden.shape)))
+            return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), firing, keep)
+        if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
+            hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.
+        hidden = self._activation(hidden) * self.wi_1(x) if self._gated else self._activation(hidden)
+        hidden = dropout(hidden)  # [..., d_ff]
+        if hidden.dtype == torch.float16 and self.wo.weight.dtype == torch.float32:
+            # Under float16 autocast, this one product overflows in pretrained T5s.
+            with torch.autocast(x.device.type, enabled=False):
+                return self.wo(hidden.float())
+        return self.wo(hidden)
+
+    def _may_skip_zeros(self, hidden: Tensor) -> bool:
+        if not (self.is_sparse and hidden.dim() == 2 and hidden.is_cpu and self.wo.weight.dtype == torch.float32):
+            return False
+        if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
+            return False
+        if self.wo_by_neuron is not None:
+            return True
+        return len(hidden) >= _TOKENS_TO_TRANSPOSE and self.wi.has_matrix and self.wo.has_matrix

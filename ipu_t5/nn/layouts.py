@@ -1,0 +1,128 @@
+"""The two ways to arrange a stack's tokens.
+
+Position-wise layers don't care which is in use. Attention asks the layout for padded blocks of
+[rows, length, ...], and the segment ids that say which example each position of a block belongs to.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ipu_t5.nn.features import send
+
+# A block may hold this many times the attention scores that its examples need...
+_PADDING_ALLOWED = 1.3
+# ...plus this many, which cost about as much as the calls for one more block.
+_SCORES_PER_CALL = 4096
+
+
+class Layout(Protocol):
+    segment_ids: Sequence[Tensor]  # [rows, length] for each block. 0 is padding.
+
+    def to_blocks(self, x: Tensor) -> Sequence[Tensor]: ...
+
+    def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor: ...
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        """Drops the same features all along a sequence, as Mesh does."""
+
+
+class FixedRows:
+    """Tokens as [rows, length], with several examples to a row if packed. Shapes never depend on the data."""
+
+    def __init__(self, segment_ids: Tensor):
+        self.segment_ids: Sequence[Tensor] = [segment_ids]
+
+    def to_blocks(self, x: Tensor) -> Sequence[Tensor]:
+        return [x]
+
+    def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
+        return blocks[0]
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), rate)
+
+
+class Flat:
+    """Tokens as [tokens], one example after another with no padding.
+
+    Each of `groups` is a run of examples that attention pads to one length.
+    """
+
+    def __init__(self, lengths: Sequence[int], groups: Sequence[slice], device: torch.device):
+        sizes = np.asarray(lengths)
+        real = [np.arange(sizes[group].max()) < sizes[group, None] for group in groups]  # [rows, length] each
+        slot_is_real = np.concatenate([block.ravel() for block in real])
+        slot_of_token = np.flatnonzero(slot_is_real)
+        token_of_slot = np.zeros(len(slot_is_real), np.int64)  # Padding borrows token 0, and is masked.
+        token_of_slot[slot_of_token] = np.arange(sizes.sum())
+
+        self.segment_ids: Sequence[Tensor] = [send(block, device).int() for block in real]
+        self.lengths = lengths
+        self._slot_of_token = send(slot_of_token, device)
+        self._token_of_slot = send(token_of_slot, device)
+        self._example_of_token = send(np.repeat(np.arange(len(sizes)), sizes), device)
+        self._is_padded = not slot_is_real.all()
+
+    @classmethod
+    def unpadded(cls, lengths: Sequence[int], device: torch.device) -> Flat:
+        """With a block for each run of one length."""
+        starts = [0, *(np.flatnonzero(np.diff(lengths)) + 1)]
+        return cls(lengths, list(map(slice, starts, [*starts[1:], len(lengths)])), device)
+
+    def to_blocks(self, x: Tensor) -> Sequence[Tensor]:
+        padded = x.index_select(0, self._token_of_slot) if self._is_padded else x
+        slots = padded.split([ids.numel() for ids in self.segment_ids])
+        return [block.unflatten(0, ids.shape) for block, ids in zip(slots, self.segment_ids)]
+
+    def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
+        slots = torch.cat([block.flatten(0, 1) for block in blocks])
+        return slots.index_select(0, self._slot_of_token) if self._is_padded else slots
+
+    def per_token(self, of_example: Tensor) -> Tensor:
+        """[examples, ...] -> [tokens, ...]"""
+        return of_example.index_select(0, self._example_of_token)
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        masks = F.dropout(x.new_ones(len(self.lengths), x.shape[1]), rate)
+        return _ScaleByExample.apply(x, masks, self._example_of_token)
+
+
+class _ScaleByExample(torch.autograd.Function):
+    """`x * masks[example_of_token]`, keeping one mask an example for the backward pass instead of one a token."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, masks: Tensor, example_of_token: Tensor) -> Tensor:
+        ctx.save_for_backward(masks, example_of_token)
+        return masks.index_select(0, example_of_token).mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        masks, example_of_token = ctx.saved_tensors
+        return masks.index_select(0, example_of_token).mul_(gradient), None, None
+
+
+def flat_layouts(lengths: Sequence[tuple[int, int]], device: torch.device) -> tuple[Flat, Flat]:
+    """The encoder's and decoder's layouts for examples of these (input, decoder) lengths, best given sorted."""
+    groups = _similar_runs(lengths)
+    inputs, targets = zip(*lengths)
+    return Flat(inputs, groups, device), Flat(targets, groups, device)
+
+
+def _similar_runs(lengths: Sequence[tuple[int, int]]) -> list[slice]:
+    def scores(inputs: int, targets: int) -> int:
+        return inputs * inputs + inputs * targets + targets * targets
+
+    starts, needed, longest = [0], 0, (0, 0)
+    for index, pair in enumerate(lengths):
+        needed += scores(*pair)
+        longest = (max(longest[0], pair[0]), max(longest[1], pair[1]))
+        if (index + 1 - starts[-1]) * scores(*longest) > _PADDING_ALLOWED * needed + _SCORES_PER_CALL:
+            starts.append(index)
+            needed, longest = scores(*pair), pair
+    return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(lengths)])]

@@ -1,0 +1,242 @@
+import importlib.machinery
+import importlib.util
+import json
+import sys
+
+import gin
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ipu_t5
+from ipu_t5 import Model, UserError
+from ipu_t5.config.gin_files import BUNDLED
+from ipu_t5.schedules import LinearDecay, LinearWarmup
+from tests import tiny
+
+
+@pytest.fixture
+def tiny_flags(pieces, tmp_path):
+    for split, count in [("train", 40), ("validation", 5)]:
+        lines = "".join(f"{source}\t{target}\n" for source, target in tiny.pairs(count))
+        (tmp_path / f"{split}.tsv").write_text(lines, encoding="utf-8")
+    return [
+        *("--gin_file", "examples/own_tsv.gin", "--gin_file", "models/random_tiny.gin"),
+        *("--gin_param", f"Model.vocabulary = {str(pieces)!r}", "--gin_param", "Architecture.vocab_size = 192"),
+        *("--sequence_length", 12, "--batch_size", 4, "--model_dir", "run"),
+    ]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_every_command(command, tiny_flags, tmp_path):
+    command("train", *tiny_flags, "--steps", 2)
+    assert json.loads(command("eval", "--model_dir", "run")) == {"step": 2, "task": "own_tsv", "accuracy": 0}
+    (tmp_path / "in.txt").write_text("red\n\ncat\n")
+    expected = Model("run", sequence_length=12).predict(["red", "", "cat"], beam_size=4)
+    beam = ["--model_dir", "run", "--input_file", "in.txt", "--gin_file", "decoding/beam_search.gin"]
+    assert command("predict", *beam).splitlines() == expected
+    assert command("predict", *beam, "--output_file", "out") == ""
+    assert (tmp_path / "out-2").read_text(encoding="utf-8").splitlines() == expected
+    assert len(command("score", "--model_dir", "run", "--input_file", "in.txt", "--target_file", "in.txt").split()) == 3
+    assert len(command("score", "--model_dir", "run").split()) == 5
+    exported = command("export", "--model_dir", "run").strip()
+    command("finetune", "--model_dir", "next", "--task", "own_tsv", "--steps", 1, "--pretrained_model_dir", exported)
+    assert (tmp_path / "next" / "model.ckpt-1").is_dir()
+    assert "glue_mrpc_v002" in command("tasks")
+
+
+def test_a_spreadsheet_needs_no_python(command, make_model, tmp_path):
+    rows = "".join(
+        f'{index};"{source}";{tiny.WORDS[index % 2]}\r\n' for index, (source, _) in enumerate(tiny.pairs(20))
+    )
+    (tmp_path / "my reviews.csv").write_text(f"Id;Review;Label\r\n{rows}", encoding="utf-16")
+    flags = ["--train_file", "my reviews.csv", "--inputs", "red {review} <", "--targets", "label"]
+    flags += ["--validation_size", 0.25, "--sequence_length", 12, "--model_spec", make_model("start").export()]
+    report = command("check", *flags)
+    assert "my_reviews, train: 15 rows" in report and "training will add to the vocabulary: '<'" in report
+    cutting = [*flags, "--sequence_length", 4, "--model_dir", "cut", "--steps", 1, "--strict"]
+    assert "turn off strict" in command("train", *cutting, status=2)
+    command("train", *flags, "--model_dir", "run", "--steps", 1, "--strict", "--repair_vocabulary")
+    assert "lose '<'" not in command("check", "--model_dir", "run")
+    assert json.loads(command("eval", "--model_dir", "run", "--rank_labels"))["task"] == "my_reviews"
+    assert len(command("score", "--model_dir", "run").split()) == 5
+    assert len(command("score", "--model_dir", "run", "--validation_file", "my reviews.csv").split()) == 20
+    assert (
+        command("predict", "--model_dir", "run", "--input_file", "my reviews.csv", "--inputs", "review").count("\n")
+        == 20
+    )
+
+
+def test_predict_takes_the_readers_options(command, make_model, tmp_path):
+    model = make_model()
+    (tmp_path / "in.txt").write_text("Łódź cat\n", encoding="cp1250")
+    flags = ["--model_dir", "new", "--model_spec", model.export(), "--input_file", "in.txt", "--max_length", 3]
+    printed = command("predict", *flags, "--encoding", "cp1250", "--json_lines")
+    assert [json.loads(printed)] == model.predict(["Łódź cat"], max_length=3)
+
+
+@pytest.mark.usefixtures("tiny_flags")
+def test_a_run_made_in_python_is_repeated_from_its_record(command, make_model, tmp_path):
+    ipu_t5.add_task("its_mine", {"train": "train.tsv"})
+    settings = {
+        "pack": True,
+        "seed": 7,
+        "dropout_rate": 0.2,
+        "variable_filter": r"block\.\d|'",
+        "optimizer": ipu_t5.AdamW(betas=(0.8, 0.9)),
+        "objective": ipu_t5.Objective(label_smoothing=0.1),
+        "learning_rate_schedule": [0.01, LinearWarmup(2), LinearDecay(2), LinearDecay(3)],
+    }
+    make_model("first", tiny.T5_1_1, **settings).train("its_mine", 4)
+    ipu_t5.add_task("its_mine", {"train": [("something", "else")]})
+    command("train", "--gin_file", "first/operative_config.gin", "--model_dir", "second")
+    first, second = (weights(tmp_path / name / "model.ckpt-4") for name in ("first", "second"))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+def test_a_users_module_and_its_bindings_are_recorded(command, tiny_flags, tmp_path):
+    (tmp_path / "colour_tasks.py").write_text(
+        "import gin, ipu_t5\n"
+        "@gin.configurable\n"
+        "def colour_task(colour='red'):\n"
+        "    return ipu_t5.add_task('colours', {'train': [(colour, colour)]})\n"
+    )
+    bindings = ["COLOUR = 'blue'", "colour_task.colour = %COLOUR", "Model.train.mixture_or_task_name = @colour_task()"]
+    flags = [f"--gin_param={binding}" for binding in bindings]
+    command("train", *tiny_flags, "--module_import", "colour_tasks", *flags, "--steps", 1)
+    record = (tmp_path / "run" / "operative_config.gin").read_text().splitlines()
+    assert {"import colour_tasks", *bindings[:2], "Model.train.mixture_or_task_name = 'colours'"} <= set(record)
+
+
+def test_a_setting_that_gin_cant_write_stops_a_repeat_but_not_inference(command, make_model, task, tmp_path):
+    make_model(learning_rate_schedule=lambda step: 0.5).train(task, 1)
+    assert "Model.learning_rate_schedule needs a value" in command(
+        "train", "--model_dir", "run", "--steps", 2, status=2
+    )
+    assert json.loads(command("eval", "--model_dir", "run"))["step"] == 1
+    command("train", "--model_dir", "run", "--steps", 2, "--learning_rate", 0.5)
+
+
+def test_saved_settings_apply_and_the_users_beat_them(command, tiny_flags, tmp_path):
+    command("train", *tiny_flags, "--steps", 1, "--gin_param", "Adafactor.beta1 = 0.5", "--learning_rate", 0.25)
+    command("train", "--model_dir", "run", "--steps", 2, "--gin_param", "Adafactor.beta1 = 0.75", "--batch_size", 3)
+    record = set((tmp_path / "run" / "operative_config.gin").read_text().splitlines())
+    assert {"Adafactor.beta1 = 0.75", "Model.batch_size = 3", "Model.learning_rate_schedule = 0.25"} <= record
+    assert {"Model.model_spec = @Architecture()", "Architecture.d_model = 64"} <= record
+
+
+def test_a_users_own_task_and_schedule_survive_the_record(command, tiny_flags, tmp_path):
+    (tmp_path / "own_code.py").write_text(
+        "import gin, ipu_t5\n"
+        "splits = {'train': 'train.tsv', 'validation': 'validation.tsv'}\n"
+        "ipu_t5.add_task('own', splits, metrics=lambda targets, predictions: {'undefined': float('nan')})\n"
+        "@gin.configurable\n"
+        "def own_schedule(step, rate=0.0):\n"
+        "    return rate\n"
+    )
+    flags = ["--gin_param=Model.learning_rate_schedule = @own_schedule", "--gin_param=own_schedule.rate = 0.5"]
+    command("train", *tiny_flags, "--module_import", "own_code", "--task", "own", "--steps", 1, *flags)
+    command("train", "--model_dir", "run", "--steps", 2)
+    assert {flag.partition("=")[2] for flag in flags} < set(
+        (tmp_path / "run/operative_config.gin").read_text().split("\n")
+    )
+    assert command("eval", "--model_dir", "run") == '{"step": 2, "task": "own", "undefined": null}\n'
+    assert "(there is no rnu)" in command("eval", "--model_dir", "rnu", status=2)
+
+
+def test_a_finetuned_run_continues_and_repeats_after_its_base_has_moved_on(command, make_model, task, tmp_path):
+    base = make_model("base")
+    base.train(task, 2)
+    make_model().finetune(task, 1, base.model_dir)
+    base.train(task, 4)
+    assert make_model().finetune(task, 1, base.model_dir) == []
+    command("train", "--model_dir", "run", "--steps", 4)
+    command("finetune", "--gin_file", "run/operative_config.gin", "--model_dir", "again")
+    torch.testing.assert_close(
+        *(weights(tmp_path / name / "model.ckpt-4") for name in ("run", "again")), atol=0, rtol=0
+    )
+
+
+def test_naming_one_file_keeps_a_runs_other_splits(command, tiny_flags, tmp_path):
+    command("train", *tiny_flags, "--steps", 1)
+    command("train", "--model_dir", "run", "--steps", 2, "--validation_file", "train.tsv")
+    command("train", "--model_dir", "run", "--steps", 3, "--train_file", "validation.tsv")
+    assert len(command("score", "--model_dir", "run").split()) == 40
+
+
+def test_each_model_keeps_its_own_task_of_a_shared_name(make_model):
+    models = []
+    for text in ("red", "red cat dog"):
+        ipu_t5.parse_gin("examples/own_tsv.gin", f"add_task.splits = {{'train': [['{text}', 'red']]}}")
+        models.append(make_model(text))
+    assert [model.train(steps=1)[0]["tokens"] for model in models] == [16, 24]
+
+
+def test_binding_an_ipus_settings_asks_for_an_ipu(make_model, tmp_path, monkeypatch):
+    (tmp_path / "poptorch").mkdir()  # A clone of its repository, not the package.
+    spec = importlib.machinery.PathFinder.find_spec("poptorch", [str(tmp_path)])
+    monkeypatch.setitem(sys.modules, "poptorch", importlib.util.module_from_spec(spec))
+    assert isinstance(make_model(estimator=None).estimator, ipu_t5.TorchEstimator)
+    ipu_t5.parse_gin(bindings="IPUConfig.layers_per_ipu = [2, 2]")
+    with pytest.raises(UserError, match="An IPU needs poptorch"):
+        make_model(estimator=None).predict(["red"])
+
+
+def test_two_models_dont_share_settings(make_model, task, tmp_path):
+    ipu_t5.parse_gin("decoding/sample.gin", ["Model.pack = True", "Adafactor.beta1 = 0.5", "Model.train.steps = 1"])
+    first = make_model("first")
+    gin.clear_config()
+    second = make_model("second")
+    ipu_t5.parse_gin(bindings=["Model.train.steps = 5", "Objective.z_loss = 0.5"])
+
+    assert (first.pack, first.optimizer.beta1, second.pack, second.optimizer.beta1) == (True, 0.5, False, 0)
+    assert first.predict(["red"]) != second.predict(["red"]) == first.predict(["red"], temperature=0)
+    assert len(first.train(task)) == 1
+    with pytest.raises(UserError, match="train needs steps"):
+        second.train(task)
+    assert "Objective.z_loss = 0.0001" in (tmp_path / "first" / "operative_config.gin").read_text()
+    assert Model(tmp_path / "first").pack and not Model(tmp_path / "second").pack
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gin_param", "Model.batch_sise = 4"], "Did you mean 'batch_size'"),
+        (["--gin_param", "Model.train.stpes = 4"], "Did you mean 'steps'"),
+        (["--gin_param", "Modle.batch_size = 4"], "Modle"),
+        (["--gin_param", "Model.model_spec = t5-small"], "put quotes around text"),
+        (["--gin_param", "Model.batch_size = %NOT_SET"], "NOT_SET"),
+        (["--gin_param", "TSAK = 'glue_mrpc'"], "TSAK"),
+        (["--gin_param", "typo/Model.batch_size = 4"], "typo"),
+        (["--gin_param", "TorchEstimator.precision = 'fp32'"], "precision must be one of"),
+        (["--gin_file", "models/smal.gin"], "Did you mean 'models/small.gin'"),
+        (["--module_import", "no_such_module"], "no_such_module"),
+        (["--batch_size", "0"], "batch_size must be a positive"),
+        (["--gin_param", "AdamW.weight_decay = 0.1"], "Add Model.optimizer = @AdamW()"),
+        (["--gin_param", "Noam.warmup_steps = 5"], "Noam isn't in use"),
+        (["--gin_file", "typo.gin"], "Did you mean 'PEAK_RATE'"),
+        (["--gin_file", "bare.gin"], "Did you mean Model.batch_size"),
+        (["--metrics", "bleu"], "--metrics is for a Task made from files"),
+        ([], "train needs steps"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, message):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "typo.gin").write_text("include 'schedules/warmup_and_decay.gin'\nPEAK_RAET = 0.5\n")
+    (tmp_path / "bare.gin").write_text("batch_size = 64\n")
+    error = command("train", "--model_dir", "run", "--task", "glue_mrpc", *arguments, status=2)
+    assert message in error and error.count("\n") == 1 and "In call to" not in error
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*/*.gin")), ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_bundled_files_make_a_model_beside_a_users_own_models_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / path.parent.name).mkdir()
+    gin.parse_config_file(f"{path.parent.name}/{path.name}")
+    assert gin.config_str().strip()
+    assert Model("run").batch_size > 0

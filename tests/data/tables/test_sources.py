@@ -1,0 +1,208 @@
+import datetime
+import gzip
+import json
+import os
+import threading
+
+import numpy as np
+import openpyxl
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from ipu_t5 import UserError
+from ipu_t5.data.tables import Options, Request, row_cache
+from ipu_t5.inference.inputs import read_texts
+from tests.data.tables.conftest import pairs
+
+EXAMPLES = [("Łódź {label}", "007"), ("two\nlines", "NA")]
+RECORDS = [{"label": label, "text": text} for text, label in EXAMPLES]
+COLUMNS = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n\n".join(map(json.dumps, RECORDS)),
+        json.dumps(RECORDS),
+        json.dumps(RECORDS, indent=2),
+        json.dumps(EXAMPLES),
+        json.dumps({"version": 1, "data": RECORDS}, indent=2),
+        json.dumps(COLUMNS, indent=2),
+        pandas.DataFrame(RECORDS).to_json(indent=2),
+    ],
+)
+def test_shapes_of_json(save, name, content):
+    assert pairs(save(name, content)) == EXAMPLES
+
+
+def test_json_values_stay_as_typed_and_may_be_nested(save):
+    file = save("a.jsonl", '{"a": {"b": [1.10, true]}, "c.d": 1e3}')
+    assert pairs(file, "{a.b.0} {a.b.1}", "c.d") == [("1.10 true", "1e3")]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ('{"x": "a", "y": "b",}', "line 2, column 2. isn't valid JSON"),
+        ('{"x": "a"}', "line 2: column 'y' has no value.*missing='skip'"),
+        ('{"x": "a", "y": NaN}', "line 2: column 'y' has no value"),
+        ('{"x": "a", "y": ["b"]}', "line 2: column 'y' holds .* as in 'y.0'"),
+        ('{"x": "a", "y": "\\ud800"}', "line 2: column 'y' .* isn't valid Unicode"),
+        ('{"x": "a", "y": "b", "x": "c"}', "line 2: an object has the key 'x' twice"),
+        ('["a", "b"]', "line 2 should be a dict"),
+        pytest.param("[" * 101 + "]" * 101, "line 2: nested beyond the limit of 100", id="deep"),
+        pytest.param("[" * 100_000, "line 2: nested beyond the limit of 100", id="endless"),
+    ],
+)
+def test_broken_json(save, second, message):
+    with pytest.raises(UserError, match=message):
+        pairs(save("a.jsonl", '{"x": "a", "y": "b"}\n' + second), "x", "y")
+
+
+def test_missing_values_on_request():
+    rows = [("a", None), ("b", 1), (float("nan"), "c")]
+    assert pairs(rows, missing="skip") == [("b", "1")]
+    assert pairs(rows, missing="empty") == [("a", ""), ("b", "1"), ("", "c")]
+
+
+@pytest.mark.parametrize("missing", ["empty", "skip"])
+@pytest.mark.parametrize("value", ["a", {"bodies": "a"}, ["a"]])
+def test_a_nested_part_that_no_row_has_is_refused(value, missing):
+    with pytest.raises(UserError, match=r"no row has 'text\.body'. At row 2"):
+        pairs([{"text": None, "y": "b"}, {"text": value, "y": "b"}], "text.body", "y", missing=missing)
+
+
+def test_a_nested_part_may_be_rare():
+    rows = [{"x": {}, "y": []}] * 200 + [{"x": {"body": "a"}, "y": []}]
+    assert pairs(rows, "x.body", "y.0", missing="empty") == [("", "")] * 200 + [("a", "")]
+
+
+def test_parquet(tmp_path, save):
+    columns = {**COLUMNS, "score": pyarrow.array([0.1, 2], "float32"), "pair": [{"en": "a"}, {"en": "b"}]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "unnamed", row_group_size=1)
+    assert pairs(tmp_path / "unnamed", "text", "label") == EXAMPLES
+    assert pairs(tmp_path / "unnamed", "pair.en", "score") == [("a", "0.1"), ("b", "2.0")]
+    with pytest.raises(UserError, match="as Parquet"):
+        pairs(save("cut.parquet", (tmp_path / "unnamed").read_bytes()[:-20]))
+
+
+def test_xlsx_cells_read_as_shown(tmp_path, save, capsys):
+    shown = [
+        *[("007", "General", "007"), (7, "000", "007"), (1, "0.0", "1.0"), (0.125, "0%", "13%"), (3, "General", "3")],
+        *[(0.1 + 0.2, "General", "0.3"), (True, "General", "TRUE"), (None, "General", "")],
+        *[(0.00001, "General", "0.00001"), (-1.5e20, "General", "-150000000000000000000")],
+        (datetime.datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
+    ]
+    book, file = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    sheet = book.create_sheet("Data")
+    for row in (["A title"], [], ["Text", "Label"]):
+        sheet.append(row)
+    for value, number_format, _ in shown:
+        sheet.append(["x", value])
+        sheet.cell(sheet.max_row, 2).number_format = number_format
+    book.create_sheet("Sums").append(["x", "=1+1"])
+    book.create_sheet("Later").append(["x", "y"])
+    book["Later"].append([1, 2])
+    book.save(file)
+    assert pairs(file, "x", "y") == [("1", "2")]
+    assert pairs(file, "text", "label") == pairs(file) == [("x", text) for *_, text in shown]
+    assert "only 'Data' is read" in capsys.readouterr().err
+    for source, sheet, message in [
+        (file, "Sums", "formula in B1 has no saved result"),
+        (file, "data", "Did you mean 'Data'"),
+        (save("cut.xlsx", file.read_bytes()[:-50]), None, "as xlsx"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            pairs(source, sheet=sheet)
+
+
+@pytest.mark.parametrize(
+    "source", [EXAMPLES, RECORDS, COLUMNS, np.array(EXAMPLES), pandas.DataFrame(RECORDS), pyarrow.table(COLUMNS)]
+)
+def test_sources_in_memory(source):
+    assert pairs(source) == EXAMPLES
+
+
+def test_a_frames_types_and_gaps():
+    frame = pandas.DataFrame({"n": [1, 2], "x": np.float32([0.1, 2]), "gap": pandas.array([1, None], "Int64")})
+    assert pairs(frame, "n", "x") == [("1", "0.1"), ("2", "2.0")]
+    with pytest.raises(UserError, match="row 2: column 'gap' has no value"):
+        pairs(frame, "n", "gap")
+
+
+def test_a_hugging_face_dataset(monkeypatch, cache):
+    dataset = pytest.importorskip("datasets").Dataset.from_list(RECORDS)
+    assert pairs(dataset.with_format("numpy")) == pairs(dataset.to_iterable_dataset()) == EXAMPLES
+    assert pairs(dataset.select([1])) == EXAMPLES[1:]
+    monkeypatch.setattr(row_cache, "MEMORY_LIMIT", 0)
+    for rows in ([0, 1], [1, 0]):
+        indexed = row_cache.RowCache(
+            dataset.select(rows), Request({"inputs": None, "targets": None}, Options()), "It"
+        ).rows()
+        assert list(indexed) == [EXAMPLES[row] for row in rows]
+    assert len(list(cache.glob("*/*.sqlite"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([("a", "b"), ("c",)], "row 2 should have 2 fields"), ([("a", "b"), "cd"], "row 2 should"), (3, "A source must")],
+)
+def test_broken_lists(rows, message):
+    with pytest.raises(UserError, match=message):
+        pairs(rows)
+
+
+def test_globs_and_lists_of_files(tmp_path, save):
+    (tmp_path / "d [1]").mkdir()
+    second = save("d [1]/b.csv.gz", gzip.compress(b"label;text\n4;3"))
+    first = save("d [1]/a.csv", "text,label\n1,2")
+    save("d [1]/._a.csv", b"\0")
+    assert pairs(tmp_path / "d [1]" / "*.csv*") == pairs([str(first), second]) == [("1", "2"), ("3", "4")]
+    for name, message in [("*.tsv", "No file matches"), ("d [1]", "only a folder"), ("d [1]/a.cvs", "mean 'a.csv'")]:
+        with pytest.raises(FileNotFoundError, match=message):
+            pairs(tmp_path / name)
+
+
+def test_line_aligned_files(save):
+    files = {"inputs": save("a.en", 'a\t"b\n\n\nc\n\n'), "targets": save("a.de", "x\r\n\r\ny\r\nz")}
+    assert pairs(files, "to German: {inputs}") == [
+        ('to German: a\t"b', "x"),
+        ("to German: ", "y"),
+        ("to German: c", "z"),
+    ]
+    with pytest.raises(UserError, match=r"a\.en has a line 4, but .*short ends"):
+        pairs({**files, "targets": save("short", "x\n\ny\n")})
+    with pytest.raises(UserError, match="line-aligned files as"):
+        pairs([files["targets"], files["inputs"]])
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_lone_cr_shifts_no_lines(save, capsys, end):
+    files = {"inputs": save("a.en", f"a\rb{end}c{end}"), "targets": save("a.de", f"x{end}y\rz{end}")}
+    assert pairs(files) == [("a\rb", "x"), ("c", "y\rz")]
+    assert "a.de: kept a carriage return (CR) as text in 1 line, the first at line 2" in capsys.readouterr().err
+    assert read_texts(files["inputs"]) == ["a\rb", "c"]
+    assert read_texts(save("cr.txt", "a\rb\r")) == ["a", "b"]
+
+
+def test_texts_to_predict_keep_their_place(save):
+    assert read_texts(save("a.txt", 'text\n\n "a\tb \n\n')) == ["text", "", '"a\tb', ""]
+    assert read_texts(save("a.txt", "a\n\nb"), "say: {0}") == ["say: a", "", "say: b"]
+    assert read_texts(save("a.csv", "id,body\n1,a\n,\n3,\n\n"), "say: {body}") == ["say: a", "", ""]
+    assert read_texts(save("a.jsonl", '{"x": "a"}\n\n{"x": null}'), missing="empty") == ["a", "", ""]
+    assert read_texts(["a.txt", "", " {0} "]) == ["a.txt", "", " {0} "]
+    assert read_texts(pandas.DataFrame(RECORDS), "label") == ["007", "NA"]
+    assert read_texts(save("a.tsv", "1\t2"), format="lines") == ["1\t2"]
+    with pytest.raises(UserError, match=r"Set inputs to choose.*format='lines'"):
+        read_texts(save("a.tsv", "1\t2"))
+    with pytest.raises(UserError, match="out of line"):
+        read_texts(["a"], missing="skip")
+
+
+def test_texts_from_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[b"a\nb\n"], daemon=True).start()
+    assert read_texts(tmp_path / "pipe") == ["a", "b"]

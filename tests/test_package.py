@@ -1,0 +1,90 @@
+"""What only a fresh process can show: imports, noise, locales, the network, and installing."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from tests.conftest import ROOT
+
+HEAVY = "{'tensorflow', 'seqio', 'jax', 'transformers'} & set(sys.modules)"
+NO_NETWORK = """
+import sys
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        print("Touched the network:", arguments, file=sys.stderr)
+        raise RuntimeError(event)
+
+sys.addaudithook(refuse)
+"""
+
+
+def test_help_and_predicting_load_no_tensorflow_and_files_are_utf8_in_any_locale(run_python, make_model, tmp_path):
+    make_model().export(tmp_path / "exported")
+    (tmp_path / "in.txt").write_text("Łódź\n", encoding="utf-8")
+    script = f"""{NO_NETWORK}
+import contextlib, ipu_t5.cli
+with contextlib.suppress(SystemExit):
+    ipu_t5.cli.main(["--help"])
+model = ipu_t5.Model("new", "exported", sequence_length=8)
+model.predict("in.txt", "out")
+model.score("in.txt", "in.txt", scores_file="s")
+assert not {HEAVY}, {HEAVY}
+"""
+    finished = run_python("-c", script, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
+    assert "finetune" in finished.stdout and "Touched" not in finished.stderr
+    assert (tmp_path / "s.targets").read_bytes() == "Łódź\n".encode()
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        pytest.param("ipu_t5", marks=[pytest.mark.slow, pytest.mark.host]),
+        pytest.param("seqio, torch, ipu_t5", marks=pytest.mark.slow),
+        pytest.param("torch, seqio, ipu_t5", marks=pytest.mark.slow),
+        pytest.param("ipu_t5, seqio, torch", marks=pytest.mark.slow),
+    ],
+)
+def test_a_local_run_is_quiet_and_offline_in_any_import_order(run_python, pieces, imports):
+    script = f"""{NO_NETWORK}
+import {imports}
+from tests import tiny
+print("imported", file=sys.stderr, flush=True)
+ipu_t5.add_task("words", {{"train": tiny.pairs(9), "validation": tiny.pairs(3)}})
+model = tiny.model("run", {str(pieces)!r})
+model.train("words", 3)
+model.eval("words")
+model.export()
+"""
+    # What TensorFlow prints during the user's own import of it, ahead of ours, is out of our hands.
+    early, lines = run_python("-c", script).stderr.split("imported\n")
+    assert not early or imports != "ipu_t5"
+    ours = ("Running on", "step ", "Warning: ")
+    assert [line for line in lines.splitlines() if not line.startswith(ours)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("links", [True, False])
+def test_a_wheel_has_gin_files_and_tasks_and_nothing_else_at_the_top(run_python, tmp_path, links):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
+    for name in () if links else ("gin", "tasks"):
+        (source / "ipu_t5" / name).unlink()
+        (source / "ipu_t5" / name).write_text(f"../{name}")  # As git checks a link out where it can't make one.
+    run_python("-m", "build", "--outdir", "dist", *([] if links else ["--wheel"]), source, PYTHONPATH="")
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert [path.name for path in (tmp_path / "site").iterdir() if path.suffix != ".dist-info"] == ["ipu_t5"]
+    for name in ("ipu_t5", "gin", "tasks"):
+        shipped = tmp_path / "site" / "ipu_t5" / ("" if name == "ipu_t5" else name)
+        files = [path.relative_to(ROOT / name) for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".gin")]
+        assert [file for file in files if not (shipped / file).is_file()] == [], "List the package in setup.cfg."
+    script = """
+import ipu_t5.tasks, seqio
+ipu_t5.parse_gin("examples/mrpc.gin")
+print(ipu_t5.tasks.__file__, ipu_t5.config.gin_files.BUNDLED, seqio.get_mixture_or_task("glue_mrpc").name)
+"""
+    site = tmp_path / "site" / "ipu_t5"
+    printed = run_python("-c", script, PYTHONPATH=str(site.parent)).stdout
+    assert printed.split() == [str(site / "tasks" / "__init__.py"), str(site / "gin"), "glue_mrpc"]
