@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 import ipu_t5
 from ipu_t5.core.batch import EOS_ID, PAD_ID, Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.workload import T5Workload
 
@@ -91,7 +91,7 @@ def peer_training(model: torch.nn.Module, optimizer: object, examples: list[Exam
 
 def our_decoding(network: T5, examples: list[Example], beams: int, device: str) -> Job:
     predictor = ipu_t5.TorchEstimator(device).predictor(network, Lengths(256, OUTPUT_TOKENS))
-    prompts, options = [Prompt(example.inputs) for example in examples], Decoding(beams, max_length=OUTPUT_TOKENS)
+    prompts, options = [Prompt(example.inputs) for example in examples], SearchConfig(beams, max_length=OUTPUT_TOKENS)
     return lambda: sum(len(outputs[0].tokens) for outputs in predictor.generate(prompts, options))
 
 

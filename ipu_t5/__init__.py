@@ -8,10 +8,12 @@ from ipu_t5.attributes.infilling import Infilling
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.config.gin_files import parse_gin
 from ipu_t5.config.notebooks import allow_rerunning_cells
+from ipu_t5.core import __version__ as __version__
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.add_task import add_task, add_unsupervised_task
 from ipu_t5.data.attribute_texts import add_attribute_task
 from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.decoding.options import Decoding
 from ipu_t5.estimators.distributed.estimator import DistributedEstimator
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.ipu.config import IPUConfig
@@ -29,7 +31,6 @@ from ipu_t5.training.mixtures import add_mixture
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
 
-__version__ = "0.1.0"
 __all__ = [
     "LAMB",
     "SGD",
@@ -38,6 +39,7 @@ __all__ = [
     "Architecture",
     "Callback",
     "Cycle",
+    "Decoding",
     "DistributedEstimator",
     "Estimator",
     "IPUConfig",

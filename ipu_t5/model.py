@@ -1,28 +1,22 @@
-"""The model object."""
+"""`Model`: a run's folder, and the methods that train, evaluate, use and export its T5."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 import gin
 
-from ipu_t5.attributes import rewriting
-from ipu_t5.attributes.evaluation import transfer_evaluation
-from ipu_t5.attributes.judges import Judges
-from ipu_t5.attributes.rewriter_config import shareable
-from ipu_t5.attributes.training import as_planned, with_recipe
 from ipu_t5.checkpoints.export import export_model, write_card
-from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, checked_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.run_lock import RunLock
 from ipu_t5.checkpoints.sources import Weights, step_of
+from ipu_t5.config import plugins
 from ipu_t5.config.arguments import ModelArguments
 from ipu_t5.config.gin_files import MODULE
 from ipu_t5.config.operative_config import OperativeConfigWriter
@@ -37,16 +31,17 @@ from ipu_t5.core.checks import (
     local_path,
 )
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.lengths import BatchShape, BatchSize, Lengths, SequenceLength
+from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.data.checks.audit import Auditor, TextPolicy
 from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.grouping import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import Decoding, with_options
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.evaluation.evaluator import Evaluator, audit, check_rank_labels, read_eval_sets
+from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks
 from ipu_t5.inference import outputs
 from ipu_t5.inference.checkpoint_reader import CheckpointReader, Contents
 from ipu_t5.inference.inputs import Inputs, Texts, paired_texts, read_texts
@@ -58,17 +53,17 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.reports.model_card import model_card
-from ipu_t5.reports.recorders import EvalRecorder, recorded
+from ipu_t5.reports.recorders import EvalRecorder, with_recorder
 from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
-from ipu_t5.training import initial_state
 from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.early_stopping import PENDING_VALIDATION
-from ipu_t5.training.initial_state import lengths_to_check, with_inference_config
+from ipu_t5.training.initial_state import load_initial_state, with_trainable_parameters
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.run_settings import RunSettings
+from ipu_t5.training.task_metadata import lengths_to_check, with_inference_config
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.vocabulary_repair import with_repaired_vocabulary
 from ipu_t5.training.workload import VariableFilter
@@ -76,8 +71,9 @@ from ipu_t5.training.workload import VariableFilter
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ipu_t5.data.seqio.eval_set import EvalSet
-    from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.attributes.judges import Judges
+    from ipu_t5.data.seqio.task_set import TaskOrName, TaskSet
+    from ipu_t5.inference.loading import ModelSpec
 
 
 class _Setting:
@@ -87,7 +83,7 @@ class _Setting:
         self._name = name
 
     def __get__(self, model: Model | None, owner: type) -> Any:
-        return self if model is None else getattr(model._settings(self._name), self._name)
+        return self if model is None else getattr(model._arguments.current(self._name), self._name)
 
     def __set__(self, model: Model, value: Any) -> None:
         model._arguments.change(self._name, value)
@@ -141,7 +137,7 @@ class Model:
     def __init__(
         self,
         model_dir: PathLike,
-        model_spec: Any = None,
+        model_spec: ModelSpec = None,
         *,
         vocabulary: Any = None,
         batch_size: BatchSize = UNSET,
@@ -163,10 +159,10 @@ class Model:
         callbacks: Sequence[Callback] = (),
     ):
         self.model_dir = run_folder(model_dir)
-        self._arguments = ModelArguments(self.model_dir, locals())
+        self._run = CheckpointManager(self.model_dir)
+        self._arguments = ModelArguments(self._run, locals())
         checked_callbacks(callbacks)
         self.callbacks = callbacks
-        self._run = CheckpointManager(self.model_dir)
         self._loader = ModelLoader(
             self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights
         )
@@ -185,7 +181,7 @@ class Model:
     @property
     def batch_size(self) -> int:
         """Rows in one optimizer step."""
-        return self._rows().size
+        return self._arguments.batch_shape().size
 
     @batch_size.setter
     def batch_size(self, batch_size: BatchSize) -> None:
@@ -194,7 +190,7 @@ class Model:
     @property
     def sequence_length(self) -> dict[str, int]:
         """The lengths that were given, or else the numbers that stand in for them in training."""
-        return dict(self._rows().feature_lengths)
+        return dict(self._arguments.batch_shape().feature_lengths)
 
     @sequence_length.setter
     def sequence_length(self, sequence_length: SequenceLength) -> None:
@@ -202,23 +198,28 @@ class Model:
 
     @configurable_method
     def check(
-        self, mixture_or_task_name: Any, split: str | None = None, max_examples: int | None = 200_000
+        self, mixture_or_task_name: TaskOrName, split: str | None = None, max_examples: int | None = 200_000
     ) -> DataReport:
         """Reports how each split of each Task would reach this model, and what is wrong with it. Print the result.
 
-        It loads no weights. Of a split with over `max_examples` rows it reads a sample; None reads them all.
+        It loads no weights.
+
+        Args:
+            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            split: The one to check. None means all.
+            max_examples: Of a split with more rows, it reads a sample of so many. None reads them all.
         """
         limit = None if max_examples is None else check_int("max_examples", max_examples)
         task_sets = _open_splits(mixture_or_task_name, split)
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
-        chosen = self._settings("batch_size", "sequence_length", "pack", "text_policy")
+        chosen = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
         rows = chosen.rows(Lengths() if chosen.sequence_length else lengths_to_check(task_sets, vocabulary))
         return DataReport(check_tasks(task_sets, vocabulary, rows, limit, policy=chosen.text_policy))
 
     @configurable_method
     def train(
         self,
-        mixture_or_task_name: Any,
+        mixture_or_task_name: TaskOrName,
         steps: int,
         init_checkpoint: PathLike | None = None,
         split: str = "train",
@@ -227,7 +228,12 @@ class Model:
     ) -> list[StepRecord]:
         """Trains until the run has made `steps` in total, resuming from its latest checkpoint.
 
-        A new run takes from `init_checkpoint` the weights that both have, and starts at `first_step`.
+        Args:
+            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            steps: The total to reach.
+            init_checkpoint: A run, a checkpoint or a hub name. A new run takes from it the weights that both have.
+            split: The one to train on.
+            first_step: The step that a new run starts at.
 
         Returns:
             For each step made: step, loss, learning_rate, examples, tokens and seconds.
@@ -241,13 +247,24 @@ class Model:
     @configurable_method
     def finetune(
         self,
-        mixture_or_task_name: Any,
+        mixture_or_task_name: TaskOrName,
         finetune_steps: int,
         pretrained_model_dir: PathLike,
         pretrained_checkpoint_step: Step = UNSET,
         split: str = "train",
     ) -> list[StepRecord]:
-        """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes. Returns as `train`."""
+        """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes.
+
+        Args:
+            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            finetune_steps: The steps to add.
+            pretrained_model_dir: A run, a Transformers or Mesh folder, or a hub name.
+            pretrained_checkpoint_step: One of its steps, chosen as by `eval`'s `checkpoint_steps`.
+            split: The one to train on.
+
+        Returns:
+            What `train` does.
+        """
         finetune_steps = check_int("finetune_steps", finetune_steps, minimum=0)
         tasks = _open_tasks(mixture_or_task_name, split)
         initial, step = pretrained_model_dir, checked_step(pretrained_checkpoint_step)
@@ -261,61 +278,50 @@ class Model:
     @configurable_method
     def eval(
         self,
-        mixture_or_task_name: Any,
+        mixture_or_task_name: TaskOrName,
         checkpoint_steps: CheckpointSteps = UNSET,
         summary_dir: PathLike | None = None,
         split: str = "validation",
         *,
-        beam_size: int = 1,
-        temperature: float = 0.0,
-        keep_top_k: int = -1,
-        top_p: float = 1.0,
-        alpha: float = 0.6,
-        max_length: int | None = None,
+        decoding: Decoding | None = None,
         seed: int | None = None,
         rank_labels: bool | Sequence[str] = False,
         max_examples: int | None = None,
         timeout: float | None = None,
         judges: Judges | None = None,
         strength: float | None = None,
+        **options: Any,
     ) -> list[dict[str, Any]]:
         """Computes each Task's own metrics, and writes its predictions to `summary_dir`.
 
         Args:
+            mixture_or_task_name: A seqio Task or Mixture, or its name.
             checkpoint_steps: By default the best, if validation chose one and has seen the latest, and otherwise the
                 latest. Or -1 for the latest, "best", a saved step, a list of those, or "all". None evaluates the
-                latest and then waits for new ones, until none has come for `timeout` seconds.
+                latest and then waits for new ones.
             summary_dir: None means `<model_dir>/<split>_eval`.
+            split: The one to evaluate on.
+            decoding: How outputs are chosen. None means greedily.
+            seed: For sampling. None means the model's.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
             max_examples: Uses a random sample of so many from each Task, or of each attribute: the same one every time.
-            judges: The models that judge an attribute Task's rewrites. The other options are `predict`'s.
+            timeout: Stops waiting when no new checkpoint has come for so many seconds. None waits for ever.
+            judges: The models that judge an attribute Task's rewrites.
+            strength: As for `predict`.
+            **options: Any field of `Decoding`.
 
         Returns:
             For each checkpoint and Task: step, task and the metrics.
         """
-        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
-        if max_examples is not None:
-            check_int("max_examples", max_examples)
-        check_rank_labels(rank_labels)
+        decoding = self._arguments.decoding(decoding, options)
+        recorder = EvalRecorder(self.model_dir, split, rank_labels, max_examples)
+        settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
         folder = check_writable_folder(summary_dir or self.model_dir / f"{split}_eval")
         sources = self._loader.select(checkpoint_steps, timeout)
         tasks, results = _open_tasks(mixture_or_task_name, split), Results()
-        transfer = None
-        eval_sets: dict[str, list[EvalSet]] = {}  # By what decides their tokens, which can change within a run.
+        evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
-            options, lengths = decoding(model.lengths), model.config.sequence_length
-            recorder = EvalRecorder(self.model_dir, split, options, rank_labels, max_examples)
-            evaluation = Evaluator(
-                options, self._sampling_seed(seed), folder, rank_labels, self._process_group, recorder
-            )
-            if transfer := transfer or transfer_evaluation(
-                tasks, evaluation, max_examples, judges, strength, recorder.add
-            ):
-                results += transfer.run(model)
-            else:
-                if (key := repr((model.vocabulary.size, lengths))) not in eval_sets:
-                    eval_sets = {key: read_eval_sets(tasks, model.vocabulary, lengths, max_examples, scored=True)}
-                results += evaluation.run(model, eval_sets[key])
+            results += evaluator.run(model, self._arguments.sampling_seed(seed))
             del model  # Frees these weights before the next are read.
         return results
 
@@ -325,13 +331,11 @@ class Model:
         input_file: Texts,
         output_file: PathLike | None = None,
         checkpoint_steps: CheckpointSteps = UNSET,
-        beam_size: int = 1,
-        temperature: float = 0.0,
-        keep_top_k: int = -1,
+        beam_size: int = UNSET,
+        temperature: float = UNSET,
+        keep_top_k: int = UNSET,
         *,
-        top_p: float = 1.0,
-        alpha: float = 0.6,
-        max_length: int | None = None,
+        decoding: Decoding | None = None,
         seed: int | None = None,
         n_best: int | None = None,
         return_scores: bool = False,
@@ -339,6 +343,7 @@ class Model:
         json_lines: bool | None = None,
         attribute: Attribute | Sequence[Attribute] | None = None,
         strength: float | None = None,
+        **options: Any,
     ) -> list[Any]:
         """Returns one string for each input, in order. It decodes greedily unless asked otherwise.
 
@@ -347,10 +352,10 @@ class Model:
                 model was trained with, unless it already fits it, and a table fills it from its columns.
             output_file: Writes `<output_file>-<step>` for each checkpoint. The last one's outputs are returned.
             checkpoint_steps: As for `eval`.
-            beam_size: Above 1, searches with Mesh's length penalty, ((5 + length) / 6) ** `alpha`.
-            temperature: Above 0, samples, from the `keep_top_k` likeliest tokens and the `top_p` of probability.
-            max_length: The most tokens to write, EOS included. None means the targets' `sequence_length`, or without
-                one 512, or more if the training targets were longer.
+            beam_size: As in `Decoding`.
+            temperature: As in `Decoding`.
+            keep_top_k: As in `Decoding`.
+            decoding: How outputs are chosen. None means greedily.
             seed: For sampling. None means the model's.
             n_best: Returns a list of so many for each input, best first.
             return_scores: Returns `Prediction(text, score)` in place of each string.
@@ -358,9 +363,11 @@ class Model:
             json_lines: Writes each output as JSON, to keep its tabs and line breaks. None does so if any has one.
             attribute: For a model trained on an attribute Task: what to rewrite toward, or a list with one for each.
             strength: How much such a rewrite may change to get there. None means 1, and 0 copies.
+            **options: Any other field of `Decoding`.
         """
-        count = 1 if n_best is None else n_best
-        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha, n_best=count)
+        options.update(beam_size=beam_size, temperature=temperature, keep_top_k=keep_top_k)
+        decoding, count = self._arguments.decoding(decoding, options), 1 if n_best is None else n_best
+        SearchConfig.of(decoding, n_best=count)  # Refuses a bad n_best before the weights are read.
         given = Inputs.of(input_file)
         prefix = None if output_file is None else check_writable_file(output_file)
         sources = self._loader.select(checkpoint_steps)
@@ -368,8 +375,11 @@ class Model:
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
         results = []
         for model in self._load_each(sources, checkpoint_steps):
-            texts, options = given.for_model(model.config, inputs), decoding(model.lengths)
-            predictions = rewriting.predict(model, texts, options, self._sampling_seed(seed), attribute, strength)
+            texts, search = (
+                given.for_model(model.config, inputs),
+                SearchConfig.of(decoding, model.lengths.targets, count),
+            )
+            predictions = model.predict(texts, search, self._arguments.sampling_seed(seed), attribute, strength)
             results = outputs.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
                 lines = outputs.as_lines(results, json_lines)
@@ -382,7 +392,7 @@ class Model:
         self,
         inputs: Texts | None = None,
         targets: Texts | None = None,
-        mixture_or_task_name: Any = None,
+        mixture_or_task_name: TaskOrName | None = None,
         mixture_or_task_split: str = "validation",
         scores_file: PathLike | None = None,
         checkpoint_steps: Step = UNSET,
@@ -391,37 +401,28 @@ class Model:
     ) -> tuple[list[float], list[str]]:
         """Returns `(scores, targets)`, a score being a target's summed log-probability, EOS included.
 
-        Give `inputs` and `targets`, as lists or files, or else a Task. With k times more targets than inputs, each
-        input serves k targets in a row. `scores_file` is the prefix of `.scores`, `.targets` and `.lengths` files.
-        The inputs get the model's template, and `template` stands for `predict`'s `inputs`.
+        Args:
+            inputs: A list of texts or a file, as for `predict`. Give these and `targets`, or else a Task.
+            targets: Likewise. With k times more targets than inputs, each input serves k targets in a row.
+            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_split: Its split.
+            scores_file: Writes `<scores_file>.scores`, `.targets` and `.lengths`.
+            checkpoint_steps: One step, chosen as for `eval`.
+            template: As `predict`'s `inputs`.
         """
-        if (inputs is None, targets is None) != (mixture_or_task_name is not None,) * 2:
-            raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
         prefix = None if scores_file is None else check_writable_file(scores_file)
-        if inputs is not None and targets is not None:
+        if inputs is not None and targets is not None and mixture_or_task_name is None:
             given, candidates = Inputs.of(inputs), read_texts(targets)
-            model = self._loaded(CheckpointReader(self._loader, self._process_group).one(checkpoint_steps))
-            input_texts, target_texts = paired_texts(given.for_model(model.config, template), candidates)
-            model = model.holding("the texts to score", input_texts, target_texts)
-            examples = model.examples(input_texts, target_texts)
-            scores = model.score(examples)
-        else:
+            model = self._text_model(self._reader().one(checkpoint_steps))
+            scored = model.score_texts(*paired_texts(given.for_model(model.config, template), candidates))
+        elif inputs is None and targets is None and mixture_or_task_name is not None:
             tasks = _open_tasks(mixture_or_task_name, mixture_or_task_split)
-            model = self._loaded(
-                CheckpointReader(self._loader, self._process_group, tasks.own_vocabulary).one(checkpoint_steps)
-            )
-            eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
-            examples = [example for data in eval_sets for example in data.examples]
-            target_texts = [text for data in eval_sets for text in data.texts("targets")]
-            for data in eval_sets:
-                audit(model, data)
-            scores = [score for data in eval_sets for score in model.with_lengths(data.lengths).score(data.examples)]
+            scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).one(checkpoint_steps)), tasks)
+        else:
+            raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
         if prefix:
-            lengths = [len(example.targets) for example in examples]
-            self._process_group.on_rank_zero(
-                functools.partial(outputs.write_scores, prefix, scores, target_texts, lengths)
-            )
-        return scores, target_texts
+            self._process_group.on_rank_zero(lambda: outputs.write_scores(prefix, scored))
+        return scored.scores, scored.targets
 
     @configurable_method
     def export(
@@ -430,35 +431,39 @@ class Model:
         checkpoint_step: Step = UNSET,
         *,
         adapter: bool = False,
-        beam_size: int = 1,
-        temperature: float = 0.0,
-        keep_top_k: int = -1,
-        top_p: float = 1.0,
-        alpha: float = 0.6,
-        max_length: int | None = None,
+        decoding: Decoding | None = None,
+        **options: Any,
     ) -> str:
-        """Writes a folder that Transformers loads, by default `<model_dir>/export-<step>`, and returns its path.
+        """Writes a folder that Transformers loads, with a model card, and returns its path.
 
-        It gets a model card. The decoding options are `predict`'s, and become the defaults of `generate`.
-        LoRA's adapters are merged into the weights, or with `adapter`, written alone for PEFT.
+        Args:
+            export_dir: None means `<model_dir>/export-<step>`.
+            checkpoint_step: One step, chosen as for `eval`.
+            adapter: Writes a LoRA run's adapters alone, for PEFT. By default they are merged into the weights.
+            decoding: Becomes the defaults of Transformers' `generate`. None means greedy decoding.
+            **options: Any field of `Decoding`.
         """
-        decoding = _decoding(max_length, beam_size, temperature, keep_top_k, top_p, alpha)
-        source, state, attachments, config, vocabulary, network = CheckpointReader(
-            self._loader, self._process_group
-        ).one(checkpoint_step)
-        config = self._with_given_lengths(config)
-        options = decoding(config.lengths)
+        decoding = self._arguments.decoding(decoding, options)
+        source, state, attachments, config, vocabulary, network = self._reader().one(checkpoint_step)
+        config = self._arguments.inference_config(config)
+        search = SearchConfig.of(decoding, config.lengths.targets)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder) if check_type("adapter", adapter, bool) else None
-        spec, kind = self._loader.model_spec, LORA if adapter else network.architecture.kind
-        parts = (network, vocabulary, config, options, shareable(attachments), base)
-        self._process_group.on_rank_zero(lambda: export_model(folder, *parts), no_timeout=True)
-        card = functools.partial(model_card, source, state, spec, folder, options, kind)
-        self._process_group.on_rank_zero(lambda: write_card(folder, card()), no_timeout=True)
+        kind, attachments = LORA if adapter else network.architecture.kind, plugins.shareable(attachments)
+
+        def write() -> None:
+            export_model(folder, network, vocabulary, config, search, attachments, base)
+            write_card(folder, model_card(source, state, self._loader.model_spec, folder, search, kind))
+
+        self._process_group.on_rank_zero(write, no_timeout=True)
         return os.fspath(folder)
 
     def plot(self, output_file: PathLike | None = None) -> Figure:
-        """Draws the run's losses and metrics so far. `output_file` is a .png, .svg or .pdf to write as well."""
+        """Draws the run's losses and metrics so far.
+
+        Args:
+            output_file: A .png, .svg or .pdf file to write as well.
+        """
         from ipu_t5.reports.plots import plot  # Loads matplotlib.
 
         return plot(self.model_dir, output_file)
@@ -471,19 +476,26 @@ class Model:
 
     @configurable_method
     def compile(self, beam_size: int = 1, max_length: int | None = None) -> None:
-        """Fills the IPU estimator's executable cache for training, scoring and decoding. It needs no IPU."""
+        """Fills the IPU estimator's executable cache for training, scoring and decoding. It needs no IPU.
+
+        Args:
+            beam_size: The beam to compile decoding for.
+            max_length: As in `Decoding`.
+        """
         job = self._planned_job()
         network, lengths = self._starting_network(job.settings), job.rows.lengths
-        options = _decoding(max_length, beam_size)(lengths)
+        options = SearchConfig.of(
+            with_options(None, {"beam_size": beam_size, "max_length": max_length}), lengths.targets
+        )
         job.estimator.compile(job.workload(network), job.settings.optimizer, network, lengths, options)
 
     def _planned_job(self) -> TrainingJob:
         chosen = self._arguments.settings(self._run.saved_settings())
-        return self._training_job(chosen, self._saved_lengths(), 0, RunLock())
+        return self._training_job(chosen, self._arguments.saved_lengths(), 0, RunLock())
 
     def _starting_network(self, chosen: RunSettings) -> T5:
         network = self._loader.network(self._loader.training_weights(), chosen.dropout_rate)
-        return with_lora(as_planned(chosen.objective, network), chosen.lora)
+        return with_lora(plugins.planned_network(chosen.objective, network), chosen.lora)
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
@@ -504,19 +516,19 @@ class Model:
                 return []
             chosen = self._arguments.settings(saved.get("settings", {}))
             check_writable_folder(self.model_dir)
-            start = self._loader.start(initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
+            start = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
             rows = chosen.rows(Lengths())
             start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, self._process_group, chosen.seed)
             start = with_inference_config(start, tasks, chosen.sequence_length, self._process_group)
             job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), run_lock)
-            job, start = with_recipe(job, tasks, start)
-            start = initial_state.adapted(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
+            job, start = plugins.with_recipe(job, tasks, start)
+            start = with_trainable_parameters(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
             self._name_device(chosen.estimator.describe())
             kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
             record = OperativeConfigWriter(
                 self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method
             )
-            history = recorded(job, tasks, start).train(tasks, start, last_step, record)
+            history = with_recorder(job, tasks, start).train(tasks, start, last_step, record)
             if history:
                 self._loader.keep(self._run.exactly(-1), start.network)
         return Results(history)
@@ -526,23 +538,6 @@ class Model:
         auditor, callbacks = self._auditor(chosen.text_policy), checked_callbacks(self.callbacks)
         return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, run_lock, callbacks)
 
-    def _settings(self, *names: str) -> RunSettings:
-        """Only these `names` are taken from the run, since it may have others that can't be had here."""
-        saved = self._run.saved_settings()
-        return self._arguments.settings({name: saved[name] for name in names if name in saved})
-
-    def _rows(self) -> BatchShape:
-        return self._settings("batch_size", "sequence_length").rows(self._saved_lengths())
-
-    def _saved_lengths(self) -> Lengths:
-        newest = next(reversed(self._run.checkpoints()), None)
-        return InferenceConfig.of(newest).with_sequence_length(None).lengths
-
-    def _with_given_lengths(self, config: InferenceConfig) -> InferenceConfig:
-        if "sequence_length" not in self._arguments.given:
-            return config
-        return config.with_sequence_length(self._settings().sequence_length)
-
     def _load_each(
         self,
         sources: Iterable[Weights],
@@ -550,43 +545,35 @@ class Model:
         timeout: float | None = None,
         of_task: TaskVocabulary = lambda: None,
     ) -> Iterator[TextModel]:
-        """`sources` are the selection for `steps`."""
-        reader = CheckpointReader(self._loader, self._process_group, of_task)
-        return map(self._loaded, reader.each(sources, lambda: self._loader.select(steps, timeout)))
+        """Loads `sources`, which are the selection for `steps`, one at a time."""
+        contents = self._reader(of_task).each(sources, lambda: self._loader.select(steps, timeout))
+        return map(self._text_model, contents)
 
-    def _loaded(self, contents: Contents) -> TextModel:
+    def _reader(self, of_task: TaskVocabulary = lambda: None) -> CheckpointReader:
+        return CheckpointReader(self._loader, self._process_group, of_task)
+
+    def _text_model(self, contents: Contents) -> TextModel:
         source, _, attachments, config, vocabulary, network = contents
         self._name_device(self.estimator.for_inference().describe())
         make_predictor = functools.partial(self.estimator.predictor, network)
-        config, auditor = self._with_given_lengths(config), self._auditor(self.text_policy)
-        return TextModel(step_of(source), make_predictor, vocabulary, config, auditor, attachments)
+        config, auditor = self._arguments.inference_config(config), self._auditor(self.text_policy)
+        return TextModel(step_of(source), make_predictor, vocabulary, config, auditor, plugins.rewriter_of(attachments))
 
     @property
     def _process_group(self) -> ProcessGroup:
         return self.estimator.process_group()
-
-    def _sampling_seed(self, seed: int | None) -> int:
-        return self._settings("seed").seed if seed is None else check_int("seed", seed, minimum=0)
 
 
 def _name_device(description: str) -> None:
     log.info(f"Running on {description}.")
 
 
-def _decoding(max_length: int | None, *options: Any, **more: Any) -> Callable[[Lengths], Decoding]:
-    """Refuses bad options now. The default `max_length` has to wait for a model's lengths."""
-    decoding = Decoding(*options, **more)
-    if max_length is not None:
-        check_int("max_length", max_length)
-    return lambda lengths: dataclasses.replace(decoding, max_length=max_length or lengths.targets)
-
-
-def _open_tasks(mixture_or_task: Any, split: str) -> TaskSet:
+def _open_tasks(mixture_or_task: TaskOrName, split: str) -> TaskSet:
     return _open_splits(mixture_or_task, str(split))[0]
 
 
-def _open_splits(mixture_or_task: Any, split: str | None) -> list[TaskSet]:
-    """None means every split."""
+def _open_splits(mixture_or_task: TaskOrName, split: str | None) -> list[TaskSet]:
+    """Opens one split, or with None, each."""
     from ipu_t5 import tasks  # These load seqio.
     from ipu_t5.data.seqio.task_set import TaskSet, find_provider
 

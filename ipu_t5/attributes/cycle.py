@@ -13,7 +13,7 @@ from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
 from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float, check_type
 from ipu_t5.core.errors import UserError
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.models.resizing import with_changes
 from ipu_t5.models.t5 import T5
@@ -107,7 +107,7 @@ class Cycle(Recipe):
                 for inputs, other in zip(noised, others)
             ]
             cap = min(length, 2 * room.rewriter_config.longest)  # Early on, a rewrite may never end.
-            found = predictor.generate(prompts, Decoding(temperature=self.temperature, max_length=cap))
+            found = predictor.generate(prompts, SearchConfig(temperature=self.temperature, max_length=cap))
             rewrites = [[token for token in best.tokens if token != EOS_ID] for best, *_ in found]
             terms.append(
                 restoring(

@@ -16,7 +16,7 @@ from ipu_t5.attributes.rewriter_config import Lexicon, RewriterConfig
 from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.inference.text_model import Prediction, TextModel
 
 _FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
@@ -44,7 +44,7 @@ class _Draft(NamedTuple):
 class Editor:
     model: TextModel
     rewriter_config: RewriterConfig
-    options: Decoding
+    options: SearchConfig
     seed: int
     strength: float
 
@@ -125,7 +125,7 @@ class Editor:
         doubt = float(np.logaddexp(0, -(say * by_network + (1 - say) * draft.by_words)))
         return -self.strength * _DOUBT * doubt - draft.cost
 
-    def _decoding(self) -> Decoding:
+    def _decoding(self) -> SearchConfig:
         options, cap = self.options, min(self.options.max_length, 2 * self.rewriter_config.longest)
         count = options.beam_size if options.beam_size > 1 else max(_FILLS, options.n_best)
         beams = 1 if options.temperature else count

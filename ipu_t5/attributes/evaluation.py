@@ -6,127 +6,100 @@ import functools
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 from ipu_t5.attributes.corpus import seeded_sample
 from ipu_t5.attributes.judges import Judges
 from ipu_t5.attributes.rewriter_config import RewriterConfig
-from ipu_t5.attributes.rewriting import Rewriter
+from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.attributes.scores import Rewrite, RewriteScorer
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding import Decoding
-from ipu_t5.evaluation.evaluator import Evaluator, folder_for
+from ipu_t5.decoding import SearchConfig
+from ipu_t5.evaluation.error_analysis import review
+from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, folder_for
 from ipu_t5.inference.outputs import as_line
 from ipu_t5.inference.text_model import TextModel
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.attribute_task import AttributeSource
-    from ipu_t5.data.seqio.task_set import TaskSet
-
-# Takes the folder of its files, the result, the number of rewrites, and the method.
-OnResult = Callable[[Path, Dict[str, Any], int, Dict[str, Any]], None]
 
 _COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
 
 
-def transfer_evaluation(
-    tasks: TaskSet,
-    plain: Evaluator,
-    limit: int | None,
-    judges: Judges | None,
-    strength: float | None,
-    on_result: OnResult,
-) -> TransferEvaluation | None:
-    """None for ordinary Tasks."""
-    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
-
-    sources = attribute_sources(tasks)
-    if not sources:
-        if judges is not None or strength is not None:
-            raise UserError(f"judges and strength are for attribute Tasks, and {tasks.name!r} isn't. Leave them out.")
-        return None
-    if plain.rank_labels:
-        raise UserError(f"{tasks.name!r} is an attribute Task, and has no labels to rank. Leave out rank_labels.")
-    as_for_any = (plain.options, plain.seed, plain.folder, plain.process_group)
-    return TransferEvaluation(sources, tasks.split, limit, *as_for_any, judges or Judges(), strength, on_result)
-
-
 @dataclass(frozen=True)
-class TransferEvaluation:
+class TransferEvaluator:
+    """The `Evaluator` for attribute Tasks. The settings' `max_examples` is of each attribute's texts."""
+
     sources: dict[str, AttributeSource]  # By Task.
     split: str
-    limit: int | None  # Of each attribute's texts.
-    options: Decoding
-    seed: int
-    folder: Path | None
-    process_group: ProcessGroup
+    settings: EvalSettings
+    summary_dir: Path | None  # None writes nothing.
     judges: Judges = field(default_factory=Judges)
     strength: float | None = None
-    on_result: OnResult | None = None
-    _panels: dict[str, RewriteScorer] = field(default_factory=dict)  # Loaded once, for all checkpoints.
+    _scorers: dict[str, RewriteScorer] = field(default_factory=dict)  # Loaded once, for all checkpoints.
 
     def __post_init__(self) -> None:
         check_type("judges", self.judges, Judges)
 
-    def run(self, model: TextModel) -> list[dict[str, Any]]:
-        rewriter_config = RewriterConfig.read(model.attachments)
-        if rewriter_config is None:
+    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
+        if not isinstance(model.rewriter, AttributeRewriter):
             raise UserError(
                 f"The model at step {model.step} wasn't trained to rewrite, and {next(iter(self.sources))!r} is an "
                 "attribute Task. Train on it first."
             )
-        return self.results(model, rewriter_config)
+        return self.results(model, model.rewriter.config, seed)
 
-    def open(self, rewriter_config: RewriterConfig, with_judges: bool = True) -> dict[str, list[Rewrite]]:
+    def open(self, config: RewriterConfig, with_judges: bool = True) -> dict[str, list[Rewrite]]:
         """Does whatever can refuse, and returns each Task's rows, still to be rewritten."""
         return {
-            task: self.process_group.on_rank_zero(functools.partial(self._open, task, rewriter_config, with_judges))
+            task: self.settings.process_group.on_rank_zero(functools.partial(self._open, task, config, with_judges))
             for task in self.sources
         }
 
-    def results(self, model: TextModel, rewriter_config: RewriterConfig) -> list[dict[str, Any]]:
-        rewriter, results = Rewriter(model, rewriter_config, self.options, self.seed, self.strength), []
-        for task, rows in self.open(rewriter_config).items():
-            found = rewriter.rewrite([row.source for row in rows], [rewriter_config.index(row.target) for row in rows])
+    def results(self, model: TextModel, config: RewriterConfig, seed: int) -> list[dict[str, Any]]:
+        """As `run`, for a model that doesn't carry its `config` yet, as during training."""
+        options = SearchConfig.of(self.settings.decoding, model.lengths.targets)
+        job, results = RewriteJob(model, config, options, seed, self.strength), []
+        for task, rows in self.open(config).items():
+            found = job.rewrite([row.source for row in rows], [config.index(row.target) for row in rows])
             rows = [row._replace(rewrite=best.text) for row, (best, *_) in zip(rows, found)]
-            results.append(
-                self.process_group.on_rank_zero(functools.partial(self._score, task, model.step, rewriter_config, rows))
-            )
+            results.append(self.settings.process_group.on_rank_zero(functools.partial(self._score, task, job, rows)))
         return results
 
-    def _open(self, task: str, rewriter_config: RewriterConfig, with_judges: bool) -> list[Rewrite]:
+    def _open(self, task: str, config: RewriterConfig, with_judges: bool) -> list[Rewrite]:
         source = self.sources[task]
         texts, references = source.texts(self.split), source.references(self.split)
         training = source.texts("train") if "train" in source.splits else None
-        attributes = [
-            str(rewriter_config.attributes[rewriter_config.index(name)])
-            for name in training or rewriter_config.attributes
-        ]
+        attributes = [str(config.attributes[config.index(name)]) for name in training or config.attributes]
         by_name = {(str(origin), str(target)): own for (origin, target), own in references.items()}
         rows = []
         for origin, own in texts.items():
-            rewriter_config.index(origin)
+            config.index(origin)
             for direction in ((str(origin), target) for target in attributes if target != str(origin)):
                 pairs = list(itertools.zip_longest(own, by_name.get(direction, ())))
-                rows += [Rewrite(*direction, text, "", known) for text, known in seeded_sample(pairs, self.limit)]
+                rows += [
+                    Rewrite(*direction, text, "", known)
+                    for text, known in seeded_sample(pairs, self.settings.max_examples)
+                ]
         if not rows:
             raise UserError(f"The {self.split!r} split of {task!r} has no texts. Check its files.")
-        if with_judges and task not in self._panels:
-            self._panels[task] = RewriteScorer(self.judges, attributes, training)
+        if with_judges and task not in self._scorers:
+            self._scorers[task] = RewriteScorer(self.judges, attributes, training)
         return rows
 
-    def _score(self, task: str, step: int, rewriter_config: RewriterConfig, rows: Sequence[Rewrite]) -> dict[str, Any]:
-        folder = self.folder and folder_for(self.folder, task, len(rows) if self.limit else None)
+    def _score(self, task: str, job: RewriteJob, rows: Sequence[Rewrite]) -> dict[str, Any]:
+        step, sample_size = job.model.step, len(rows) if self.settings.max_examples else None
+        folder = self.summary_dir and folder_for(self.summary_dir, task, sample_size)
         _write(folder, task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
-        judged = self._panels[task].judge(rows)
+        judged = self._scorers[task].judge(rows)
         _write(folder, task, step, judged)
-        result = {"step": step, "task": task, **self._panels[task].scores(judged)}
-        if self.on_result and folder:
-            strength = {"strength": 1.0 if self.strength is None else self.strength} if rewriter_config.lexicon else {}
-            self.on_result(folder, result, len(rows), {**strength, **self.judges.names()})
+        result = {"step": step, "task": task, **self._scorers[task].scores(judged)}
+        if self.settings.on_record and folder:
+            strength = {"strength": 1.0 if self.strength is None else self.strength} if job.config.lexicon else {}
+            method = {**strength, **self.judges.names()}
+            self.settings.on_record(EvalRecord(result, folder, len(rows), job.options, method, review([])))
         return result
 
 

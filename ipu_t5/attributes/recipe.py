@@ -37,6 +37,8 @@ class RecipeContext(NamedTuple):
 class Recipe(Objective, abc.ABC):
     """An objective for attribute Tasks."""
 
+    is_recipe = True
+
     @abc.abstractmethod
     def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
         """`saved` is that of the checkpoint that the run resumes from."""

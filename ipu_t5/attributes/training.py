@@ -13,8 +13,8 @@ from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.validation import transfer_scorers
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.inference.loading import InitialState
 from ipu_t5.models.t5 import T5
+from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.objective import Objective
 
@@ -27,13 +27,14 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, start: InitialState) -> tuple[
     recipe = _recipe(job.objective, tasks)
     if recipe is None:
         return job, start._replace(attachments={})
-    corpus, rewriter_config, extra = job.estimator.process_group().on_rank_zero(
-        lambda: _study(recipe, job, tasks, start)
-    )
+    corpus, rewriter_config, extra = job.estimator.process_group().on_rank_zero(lambda: _fit(recipe, job, tasks, start))
     room = RecipeContext(rewriter_config, corpus, start.vocabulary, job.rows.lengths)
     scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.process_group())
     job = dataclasses.replace(
-        job, objective=RecipeObjective.of(recipe, room, job.settings.seed, extra), open_scorers=scorers
+        job,
+        objective=RecipeObjective.of(recipe, room, job.settings.seed, extra),
+        open_scorers=scorers,
+        validation_method={"classifier": "quick"},
     )
     network = recipe.network(start.network, len(rewriter_config.attributes), derive_seed(job.settings.seed, "recipe"))
     if network is not start.network:
@@ -71,7 +72,7 @@ def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
     return None
 
 
-def _study(
+def _fit(
     recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: InitialState
 ) -> tuple[Corpus, RewriterConfig, list[float]]:
     tasks.check_files()

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Mapping
 import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus, seeded_sample
-from ipu_t5.attributes.evaluation import TransferEvaluation
+from ipu_t5.attributes.evaluation import TransferEvaluator
 from ipu_t5.attributes.recipe import Recipe, RecipeContext, Text
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.inference.loading import InitialState
+from ipu_t5.evaluation.evaluator import EvalSettings
 from ipu_t5.inference.text_model import TextModel
+from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.validation import Scorer, Validation, measures, task_scorers
 
 if TYPE_CHECKING:
@@ -38,8 +39,8 @@ def transfer_scorers(
         whole = source.texts(tasks.split)
         limit = settings.max_examples and -(-settings.max_examples // max(1, len(whole)))
         held_out = {room.rewriter_config.index(name): seeded_sample(own, limit) for name, own in whole.items()}
-        options = settings.decoding(model.lengths.targets)
-        evaluation = TransferEvaluation({task: source}, tasks.split, limit, options, 0, None, process_group)
+        eval_settings = EvalSettings(settings.decoding, False, limit, process_group)
+        evaluation = TransferEvaluator({task: source}, tasks.split, eval_settings, None)
         evaluation.open(room.rewriter_config, with_judges=not settings.loss_only)
         measure = functools.partial(_measure, recipe, room, held_out, None if settings.loss_only else evaluation)
         scorers[task] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
@@ -50,7 +51,7 @@ def _measure(
     recipe: Recipe,
     room: RecipeContext,
     held_out: Mapping[int, list[str]],
-    evaluation: TransferEvaluation | None,
+    evaluation: TransferEvaluator | None,
     model: TextModel,
 ) -> dict[str, Any]:
     random, encode, most = np.random.default_rng(0), room.vocabulary.encode, room.lengths.targets - 1
@@ -60,5 +61,5 @@ def _measure(
     terms = recipe.examples([texts[index] for index in random.permutation(len(texts))], room, model.predictor, random)
     examples = [example for term in terms for example in term]
     loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
-    (result,) = evaluation.results(model, room.rewriter_config) if evaluation else ({},)
+    (result,) = evaluation.results(model, room.rewriter_config, 0) if evaluation else ({},)
     return {"loss": loss, **measures(result)}

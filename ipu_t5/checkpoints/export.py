@@ -16,7 +16,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import MAX_LENGTH
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -31,7 +31,7 @@ def export_model(
     network: T5,
     vocabulary: Vocabulary,
     config: InferenceConfig,
-    decoding: Decoding,
+    decoding: SearchConfig,
     attachments: Attachments,
     base: str | None,
 ) -> None:
@@ -70,7 +70,7 @@ def export_model(
             path.replace(folder / path.name)
 
 
-def add_decoding(folder: Path, decoding: Decoding) -> None:
+def add_decoding(folder: Path, decoding: SearchConfig) -> None:
     """Sets the defaults of Transformers' `generate`, which refuses or warns of options that its mode doesn't use."""
     config = read_json(folder / _GENERATION_FILE)
     if decoding.beam_size > 1:

@@ -17,7 +17,7 @@ import ipu_t5
 from ipu_t5.core.batch import EOS_ID, Batch, Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.estimator import TARGETS, IPUEstimator
@@ -75,7 +75,7 @@ def _surviving_errors(
 
 def _compiling(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
     network = T5.random(_ARCHITECTURE, seed=0)
-    estimator.compile_all(_workload(network), _OPTIMIZER, network, _ROWS.lengths, Decoding(2, max_length=12))
+    estimator.compile_all(_workload(network), _OPTIMIZER, network, _ROWS.lengths, SearchConfig(2, max_length=12))
     yield True, "compiled training, scoring, the encoder and the decoder's step. Nothing was run or compared"
 
 
@@ -102,7 +102,7 @@ def _inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
 
     _train(_cpu(), network, [0.01] * 60)  # Random weights give near ties, which rounding could tip either way.
     prompts = [Prompt(example.inputs) for example in examples]
-    for name, options in {"greedy": Decoding(max_length=12), "beam": Decoding(2, max_length=12)}.items():
+    for name, options in {"greedy": SearchConfig(max_length=12), "beam": SearchConfig(2, max_length=12)}.items():
         texts, wanted = ([_text(best.tokens) for (best,) in each.generate(prompts, options)] for each in (ours, theirs))
         yield texts == wanted, f"{name} text: {texts}, and {'the same' if texts == wanted else wanted} on the CPU"
 

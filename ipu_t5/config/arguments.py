@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import Any, Mapping
 
 import gin
 
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.config.registry import SETTINGS_CLASSES, current_bindings, default_estimator, in_force
-from ipu_t5.core.checks import UNSET, check_type
+from ipu_t5.core.checks import UNSET, check_int, check_type
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.decoding.options import Decoding, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer, as_optimizer
@@ -31,8 +34,8 @@ class _NotStored(Exception):
 class ModelArguments:
     """What the user gave, in Python or in gin. It wins over what the run saved, and that over the defaults."""
 
-    def __init__(self, model_dir: Path, arguments: Mapping[str, Any]):
-        self._model_dir = model_dir
+    def __init__(self, run: CheckpointManager, arguments: Mapping[str, Any]):
+        self._run = run
         self.given = {name: arguments[name] for name in NAMES if arguments[name] is not UNSET}
         self.bindings = current_bindings()
         self._automatic_estimator = None if self.given.get("estimator") else default_estimator()
@@ -70,6 +73,33 @@ class ModelArguments:
             )
             return RunSettings(**values)
 
+    def current(self, *names: str) -> RunSettings:
+        """The settings, of which only these `names` are the run's, since it may have others that can't be had here."""
+        saved = self._run.saved_settings()
+        return self.settings({name: saved[name] for name in names if name in saved})
+
+    def batch_shape(self) -> BatchShape:
+        return self.current("batch_size", "sequence_length").rows(self.saved_lengths())
+
+    def saved_lengths(self) -> Lengths:
+        """The lengths that the run has found to hold its texts."""
+        newest = next(reversed(self._run.checkpoints()), None)
+        return InferenceConfig.of(newest).with_sequence_length(None).lengths
+
+    def inference_config(self, saved: InferenceConfig) -> InferenceConfig:
+        """A checkpoint's config, with the `sequence_length` that the user gave, if any."""
+        return saved.with_sequence_length(self.current().sequence_length) if "sequence_length" in self.given else saved
+
+    def sampling_seed(self, seed: int | None) -> int:
+        """A call's own seed, or else the model's."""
+        return self.current("seed").seed if seed is None else check_int("seed", seed, minimum=0)
+
+    def decoding(self, decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
+        """A call's `options`, over its `decoding`, or without one, over what gin binds of `Decoding`."""
+        given = {name: value for name, value in options.items() if value is not UNSET}
+        with in_force(self.bindings):
+            return with_options(decoding, {**gin.get_bindings(Decoding), **given} if decoding is None else given)
+
     def _default_optimizer(self, estimator: Estimator, lora: LoRA | None) -> Optimizer:
         """Kept, since an estimator may explain its choice each time that it is asked."""
         key = type(check_type("estimator", estimator, Estimator)), lora is None
@@ -84,13 +114,13 @@ class ModelArguments:
             if name == "estimator":
                 return None
             raise UserError(
-                f"{self._model_dir} was trained with {name}={code}, which is code that a checkpoint can't hold. "
+                f"{self._run.path} was trained with {name}={code}, which is code that a checkpoint can't hold. "
                 f"Pass {name} again, or {name}=None for the default."
             ) from None
         except (UserError, TypeError) as error:
             cause = str(error).partition("\n  In call to configurable")[0]
             raise UserError(
-                f"The {name} that {self._model_dir} was trained with can't be used. {cause} "
+                f"The {name} that {self._run.path} was trained with can't be used. {cause} "
                 f"Pass another {name}, or {name}=None for the default."
             ) from None
         return default_estimator(value) if name == "estimator" else value

@@ -22,6 +22,7 @@ from ipu_t5.core.torch_defaults import torch_defaults
 from ipu_t5.data.add_task import add_task, add_unsupervised_task
 from ipu_t5.data.attribute_texts import add_attribute_task
 from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding
 from ipu_t5.estimators.distributed.estimator import DistributedEstimator
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.ipu.config import IPUConfig
@@ -45,11 +46,21 @@ SETTINGS_CLASSES: tuple[type, ...] = (
     *(schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay),
     schedules.LinearDecayRate,
     LoRA,
+    Decoding,
     Validation,
 )
 
+
+def _bindable(function: Callable[..., Any]) -> list[str] | None:
+    """`**options` stands for the decoding options. Left to itself, gin would take any misspelled name for one."""
+    names = list(inspect.signature(function).parameters)
+    if "options" not in names:
+        return None
+    return [name for name in (*names, *DEFAULT_OPTIONS) if name not in ("self", "options")]
+
+
 for _class in SETTINGS_CLASSES:
-    gin.configurable(module=MODULE)(_class)
+    gin.configurable(module=MODULE, allowlist=_bindable(_class))(_class)
 # These take bindings only when gin itself calls them, as in `@add_task()`. A checkpoint's architecture, or another
 # Task added from Python, mustn't pick them up.
 gin.register(module=MODULE)(Architecture)
@@ -63,20 +74,21 @@ gin.register("ipu_config_from_pretrained", module=MODULE)(IPUConfig.from_pretrai
 def configurable_method(method: Method) -> Method:
     """Lets `Model.<method>.<argument>` be bound. A model keeps the bindings that were in force when it was made."""
     name, signature = method.__name__, inspect.signature(method)
-    gin.register(name, module=f"{MODULE}.Model", denylist=["self"])(method)
+    gin.register(name, module=f"{MODULE}.Model", allowlist=_bindable(method))(method)
 
     @functools.wraps(method)
     def with_bindings(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        given = signature.bind_partial(self, *arguments, **keywords).arguments
+        given = {**signature.bind_partial(self, *arguments, **keywords).arguments, **keywords}
+        if given.get("decoding") is not None:  # It stands for all of its fields, so no binding changes one.
+            given.update(DEFAULT_OPTIONS)
         with in_force(self._arguments.bindings):
             unresolved = gin.get_bindings(f"{MODULE}.Model.{name}", resolve_references=False)
             # Copying is how gin evaluates macros and references.
             with gin_errors(f"the arguments of {name}"):
                 bound = {key: copy.deepcopy(value) for key, value in unresolved.items() if key not in given}
         for key, parameter in signature.parameters.items():
-            if bound.get(key) is gin.REQUIRED or (
-                parameter.default is parameter.empty and key not in {**given, **bound}
-            ):
+            is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+            if bound.get(key) is gin.REQUIRED or (is_required and key not in {**given, **bound}):
                 raise UserError(f"{name} needs {key}. Pass it, or bind Model.{name}.{key} in gin.")
         with torch_defaults():
             return method(self, *arguments, **bound, **keywords)

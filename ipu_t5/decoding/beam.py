@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from ipu_t5.core.batch import EOS_ID
-from ipu_t5.decoding.interface import Decoder, Decoding, Hypothesis, Prompt, best_first
+from ipu_t5.decoding.interface import Decoder, Hypothesis, Prompt, best_first
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.sampling import topk_log_probs
 
 
-def length_penalty(length: float, options: Decoding) -> float:
+def length_penalty(length: float, options: SearchConfig) -> float:
     return (length if options.as_transformers else (5 + length) / 6) ** options.alpha
 
 
 def beam_search(
-    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: Decoding
+    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig
 ) -> list[list[Hypothesis]]:
     """Continues from `tokens` [inputs, 1]."""
     finished: list[list[Hypothesis]] = [[] for _ in prompts]
@@ -69,7 +70,9 @@ def _best_extensions(logits: Tensor, totals: Tensor, count: int) -> tuple[Tensor
     return best, flat_index // tokens.shape[-1], tokens.flatten(1).gather(1, flat_index)
 
 
-def _can_improve(finished: list[Hypothesis], best_total: float, length: int, prompt: Prompt, options: Decoding) -> bool:
+def _can_improve(
+    finished: list[Hypothesis], best_total: float, length: int, prompt: Prompt, options: SearchConfig
+) -> bool:
     if options.as_transformers:  # It hopes for no milder penalty than the present one.
         return len(finished) < options.beam_size or best_total / length_penalty(length, options) > finished[-1].score
     # A beam's total only falls, so its best hope is the mildest penalty that it can reach. Mesh allows an output

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_t5.core.batch import EOS_ID
-from ipu_t5.decoding.interface import Decoder, Decoding, Hypothesis, Prompt, best_first
+from ipu_t5.decoding.interface import Decoder, Hypothesis, Prompt, best_first
+from ipu_t5.decoding.options import SearchConfig
 
 _BLOCK = 128
 
@@ -39,7 +40,9 @@ def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-def sample(decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
+def sample(
+    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig
+) -> list[list[Hypothesis]]:
     """Continues from `tokens` [inputs, 1], with `n_best` independent samples for each input."""
     shape = (len(prompts), options.n_best)
     outputs = torch.zeros(*shape, options.max_length, dtype=torch.int64)
@@ -75,7 +78,7 @@ def sample(decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options:
     ]
 
 
-def _draw_in_parts(logits: Tensor, uniform: Tensor, options: Decoding) -> tuple[Tensor, Tensor]:
+def _draw_in_parts(logits: Tensor, uniform: Tensor, options: SearchConfig) -> tuple[Tensor, Tensor]:
     """Returns log-probabilities and tokens, [inputs, samples] each."""
     rows = max(1, _MAX_LOGITS[logits.is_cuda] // logits[0].numel())
     of_token, chosen = logits.new_empty(uniform.shape), torch.empty_like(uniform, dtype=torch.int64)
@@ -86,7 +89,7 @@ def _draw_in_parts(logits: Tensor, uniform: Tensor, options: Decoding) -> tuple[
     return of_token, chosen
 
 
-def _draw(logits: Tensor, uniform: Tensor, options: Decoding) -> Tensor:
+def _draw(logits: Tensor, uniform: Tensor, options: SearchConfig) -> Tensor:
     """Picks a token for each of [inputs, samples], by inverting the cumulative distribution at `uniform`."""
     ids = None
     if options.keep_top_k != -1 or options.top_p < 1:

@@ -12,7 +12,7 @@ from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.meta_tensors import is_meta, materialized_copy
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import Decoding, Hypothesis, Prompt
+from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
 from ipu_t5.estimators.interface import OnProgress, Predictor
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.t5 import T5
@@ -28,7 +28,7 @@ class DistributedPredictor:
     lengths: Lengths
 
     def generate(
-        self, prompts: Sequence[Prompt], options: Decoding, on_progress: OnProgress | None = None
+        self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
         self._agree("inputs", [prompt.inputs for prompt in prompts])
         return self._spread(prompts, lambda predictor, own: predictor.generate(own, options), on_progress)

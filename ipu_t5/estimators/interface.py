@@ -12,7 +12,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import Decoding, Hypothesis, Prompt
+from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
@@ -105,7 +105,7 @@ class Predictor(Protocol):
     """Runs a network with its current weights, without dropout. Results are in the order given."""
 
     def generate(
-        self, prompts: Sequence[Prompt], options: Decoding, on_progress: OnProgress | None = None
+        self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]: ...
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
@@ -156,7 +156,7 @@ class Estimator(abc.ABC):
         raise UserError(f"{type(self).__name__} has no pipeline to plan. Use an IPUEstimator, as in ipu/small_4.gin.")
 
     def compile(
-        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: Decoding
+        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig
     ) -> None:
         """Compiles ahead of time for training, scoring and decoding, without taking a device."""
         raise UserError(f"{type(self).__name__} has nothing to compile. Use an IPUEstimator, as in ipu/small_4.gin.")

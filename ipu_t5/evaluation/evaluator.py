@@ -1,17 +1,21 @@
-"""Evaluating one model on one Task, with the T5 library's output files."""
+"""Evaluating a model on Tasks, for `eval` and for validation, with the T5 library's output files."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Protocol, Sequence
 
+from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding import Decoding, Hypothesis
-from ipu_t5.inference.text_model import TextModel
+from ipu_t5.decoding import Hypothesis, SearchConfig
+from ipu_t5.decoding.options import Decoding
+from ipu_t5.evaluation.error_analysis import Case, review
+from ipu_t5.inference.text_model import Scores, TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -26,7 +30,7 @@ def read_eval_sets(
     limit: int | None = None,
     scored: bool = False,
 ) -> list[EvalSet]:
-    """With `scored`, a Mixture's Tasks that have no metrics are left out, provided that some other has."""
+    """Each Task's examples. With `scored`, Tasks that have no metrics are left out, provided that some other has."""
     from ipu_t5.data.seqio.eval_set import EvalSet  # Loads seqio.
 
     chosen = tasks.tasks(vocabulary)
@@ -39,9 +43,22 @@ def read_eval_sets(
 
 
 def audit(model: TextModel, data: EvalSet, cap: int | None = None) -> None:
+    """Reports the examples' text that is cut or lost. `cap` stands in for the targets' length."""
     if data.has_original_text:
         texts = data.texts("inputs"), data.texts("targets")
         model.with_lengths(data.lengths).audit(f"the examples of {data.name!r}", *texts, cap, data.is_benchmark)
+
+
+def score_tasks(model: TextModel, tasks: TaskSet) -> Scores:
+    """Scores the targets of each Task in turn."""
+    eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
+    for data in eval_sets:
+        audit(model, data)
+    return Scores(
+        [score for data in eval_sets for score in model.with_lengths(data.lengths).score(data.examples)],
+        [text for data in eval_sets for text in data.texts("targets")],
+        [len(example.targets) for data in eval_sets for example in data.examples],
+    )
 
 
 def check_rank_labels(given: Any) -> None:
@@ -50,16 +67,43 @@ def check_rank_labels(given: Any) -> None:
         raise UserError(f"rank_labels must be True, False or a list of label words, not {given!r}.")
 
 
-def decoded_texts(
-    model: TextModel, data: EvalSet, options: Decoding, seed: int, words: Sequence[str]
-) -> tuple[list[str], list[Hypothesis]]:
-    """The best output for each example, as text and as ids. With `words`, it is the likeliest of those."""
-    inputs = [example.inputs for example in data.examples]
-    if words:
-        ranked = model.rank(inputs, words)
-        return [text for text, _ in ranked], [output for _, output in ranked]
-    outputs = [best for best, *_ in model.generate(inputs, options, seed)]
-    return [model.vocabulary.decode(output.tokens) for output in outputs], outputs
+class ModelOutputs(NamedTuple):
+    """What a model makes of an `EvalSet`. Each list has an item for each example, or none if it wasn't needed."""
+
+    texts: list[str]
+    hypotheses: list[Hypothesis]  # The same outputs, as ids and scores.
+    predictions: list[Any]  # The texts, postprocessed.
+    scores: list[float]  # The targets' log-probabilities.
+
+    def metrics(self, data: EvalSet) -> dict[str, Any]:
+        return data.metrics(self.hypotheses, self.predictions, self.scores)
+
+
+def model_outputs(
+    model: TextModel, data: EvalSet, options: SearchConfig | None, seed: int, labels: Sequence[str], with_scores: bool
+) -> ModelOutputs:
+    """Decodes, unless `options` is None, and scores if asked. With `labels`, an output is the likeliest of those."""
+    model, inputs = model.with_lengths(data.lengths), [example.inputs for example in data.examples]
+    scores = model.score(data.examples) if with_scores else []
+    if options is None or not data.needs_predictions:
+        return ModelOutputs([], [], [], scores)
+    if labels:
+        ranked = model.rank(inputs, labels)
+        texts, hypotheses = [text for text, _ in ranked], [hypothesis for _, hypothesis in ranked]
+    else:
+        hypotheses = [best for best, *_ in model.generate(inputs, options, seed)]
+        texts = [model.vocabulary.decode(hypothesis.tokens) for hypothesis in hypotheses]
+    return ModelOutputs(texts, hypotheses, data.postprocess(texts), scores)
+
+
+def write_eval_files(summary_dir: Path, data: EvalSet, step: int, **columns: Sequence[Any]) -> Path:
+    """Writes the inputs, the targets and `<task>_<step>_<column>` as the T5 library does, and returns their folder."""
+    folder = folder_for(summary_dir, data.name, len(data.examples) if data.is_sample else None)
+    files: dict[str, Sequence[Any]] = {"inputs": data.texts("inputs"), "targets": data.targets}
+    files.update({f"{step}_{name}": values for name, values in columns.items()})
+    for suffix, values in files.items():
+        write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
+    return folder
 
 
 def folder_for(summary_dir: Path, task: str, sample_size: int | None) -> Path:
@@ -69,62 +113,87 @@ def folder_for(summary_dir: Path, task: str, sample_size: int | None) -> Path:
     return summary_dir / f"sample_of_{sample_size}" if is_smaller else summary_dir
 
 
-class Outcome(NamedTuple):
-    """One Task's evaluation. The lists have an item for each example, or none if nothing was decoded."""
+class EvalRecord(NamedTuple):
+    """One Task's evaluation, with what a run's history keeps of it."""
 
     result: dict[str, Any]  # What `eval` returns for it.
-    data: EvalSet
-    texts: Sequence[str]  # As decoded.
-    scores: Sequence[float]  # Of those outputs.
-    predictions: Sequence[Any]  # Postprocessed.
     folder: Path  # Where its files are.
+    examples: int
+    options: SearchConfig
+    method: Mapping[str, Any]  # What else decided the result.
+    mistakes: Mapping[str, Any]  # As `review` returns them.
 
 
 @dataclass(frozen=True)
-class Evaluator:
-    options: Decoding
-    seed: int
-    folder: Path
-    rank_labels: bool | Sequence[str] = False
-    process_group: ProcessGroup = field(default_factory=ProcessGroup)
-    on_outcome: Callable[[Outcome], None] | None = None  # Called on the first process only.
+class EvalSettings:
+    """The arguments of one call to `eval`, for any kind of Task."""
+
+    decoding: Decoding
+    rank_labels: bool | Sequence[str]
+    max_examples: int | None
+    process_group: ProcessGroup
+    on_record: Callable[[EvalRecord], None] | None = None  # Called on the first process only.
 
     def __post_init__(self) -> None:
         check_rank_labels(self.rank_labels)
+        if self.max_examples is not None:
+            check_int("max_examples", self.max_examples)
 
-    def run(self, model: TextModel, eval_sets: Sequence[EvalSet]) -> list[dict[str, Any]]:
+
+class Evaluator(Protocol):
+    """Evaluates one model after another on the same Tasks."""
+
+    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
+        """Returns step, task and the metrics, for each Task."""
+
+
+class TaskEvaluator:
+    """The `Evaluator` that computes each Task's own metrics."""
+
+    def __init__(self, tasks: TaskSet, settings: EvalSettings, summary_dir: Path):
+        self._tasks, self._settings, self._summary_dir = tasks, settings, summary_dir
+        self._eval_sets: list[EvalSet] = []
+        self._tokenization: tuple[int, Mapping[str, int] | None] | None = None
+
+    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
+        options, ranked = SearchConfig.of(self._settings.decoding, model.lengths.targets), self._settings.rank_labels
+        eval_sets = self._read(model)
         # Whatever can refuse does so before the first Task is decoded.
         for data in eval_sets:
-            audit(model, data, self.options.max_length)
-        ranked = self.rank_labels
-        words = [data.label_words(ranked, model.config.labels) if ranked else () for data in eval_sets]
-        return [self._evaluate(model.with_lengths(data.lengths), data, own) for data, own in zip(eval_sets, words)]
+            audit(model, data, options.max_length)
+        labels = [data.label_words(ranked, model.config.labels) if ranked else () for data in eval_sets]
+        return [self._evaluate(model, data, options, seed, own) for data, own in zip(eval_sets, labels)]
 
-    def _evaluate(self, model: TextModel, data: EvalSet, words: Sequence[str]) -> dict[str, Any]:
-        files = {"inputs": data.texts("inputs"), "targets": data.targets}
-        outputs: list[Any] = []
-        texts: list[str] = []
-        predictions, scores = [], []
+    def _read(self, model: TextModel) -> list[EvalSet]:
+        """The examples. They are read again only if the vocabulary or the lengths have changed within the run."""
+        lengths, limit = model.config.sequence_length, self._settings.max_examples
+        if self._tokenization != (model.vocabulary.size, lengths):
+            self._eval_sets = read_eval_sets(self._tasks, model.vocabulary, lengths, limit, scored=True)
+            self._tokenization = (model.vocabulary.size, lengths)
+        return self._eval_sets
+
+    def _evaluate(
+        self, model: TextModel, data: EvalSet, options: SearchConfig, seed: int, labels: Sequence[str]
+    ) -> dict[str, Any]:
+        outputs = model_outputs(model, data, options, seed, labels, data.needs_scores)
+        on_rank_zero = self._settings.process_group.on_rank_zero
+        columns: dict[str, Sequence[Any]] = {"scores": outputs.scores} if data.needs_scores else {}
         if data.needs_predictions:
-            texts, outputs = decoded_texts(model, data, self.options, self.seed, words)
-            predictions = data.postprocess(texts)
-            files.update({f"{model.step}_outputs": texts, f"{model.step}_predictions": predictions})
-        if data.needs_scores:
-            scores = files[f"{model.step}_scores"] = model.score(data.examples)
+            columns.update(outputs=outputs.texts, predictions=outputs.predictions)
         # Written first, so that a metric that raises doesn't cost the decoding.
-        folder = self.process_group.on_rank_zero(lambda: self._write(data, files))
+        folder = on_rank_zero(lambda: write_eval_files(self._summary_dir, data, model.step, **columns))
 
-        metrics = data.metrics(outputs, predictions, scores)
+        metrics = outputs.metrics(data)
         if not metrics:
             log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {folder}.")
         result = {"step": model.step, "task": data.name, **metrics}
-        if listener := self.on_outcome:
-            outcome = Outcome(result, data, texts, [score for _, score in outputs], predictions, folder)
-            self.process_group.on_rank_zero(lambda: listener(outcome), no_timeout=True)
+        if on_record := self._settings.on_record:
+            record = functools.partial(EvalRecord, result, folder, len(data.examples), options, {})
+            on_rank_zero(lambda: on_record(record(_mistakes(data, outputs))), no_timeout=True)
         return result
 
-    def _write(self, data: EvalSet, files: Mapping[str, Sequence[Any]]) -> Path:
-        folder = folder_for(self.folder, data.name, len(data.examples) if data.is_sample else None)
-        for suffix, values in files.items():
-            write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
-        return folder
+
+def _mistakes(data: EvalSet, outputs: ModelOutputs) -> dict[str, Any]:
+    scores = [hypothesis.score for hypothesis in outputs.hypotheses]
+    rows = zip(data.texts("inputs"), data.texts("targets"), outputs.texts, scores, data.targets, outputs.predictions)
+    return review([Case(*row) for row in rows])

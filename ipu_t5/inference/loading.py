@@ -6,65 +6,52 @@ import dataclasses
 import os
 import threading
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, Optional, Union
 
 from ipu_t5.checkpoints import locate, sources, tokenizer_files, weights
-from ipu_t5.checkpoints.attachments import Attachments, read_attachments
-from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, checked_step
-from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index
-from ipu_t5.checkpoints.origin import began_from, digest, may_hold, name_of, new_origin, portable_name
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index
+from ipu_t5.checkpoints.origin import began_from, digest, may_hold, name_of, portable_name
 from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of
 from ipu_t5.core import hub
 from ipu_t5.core.checks import UNSET, PathLike, check_float
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import is_meta
-from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    import transformers
+
+ModelSpec = Union[PathLike, Architecture, "transformers.PretrainedConfig", None]
 TaskVocabulary = Callable[[], Optional[Vocabulary]]
 _T5S_EMBEDDINGS = (32_100, 32_128)  # As it is, and padded.
 _LOADING = threading.Lock()  # Threads that predict at once share one load.
 
 
-class InitialState(NamedTuple):
-    """Where a call to `train` begins."""
-
-    network: T5
-    vocabulary: Vocabulary
-    step: int
-    origin: dict[str, Any]  # What the run began from, as JSON values.
-    resumed: Checkpoint | None
-    inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
-    attachments: Attachments = MappingProxyType({})
-    inference: InferenceConfig = InferenceConfig()
-
-
 class ModelLoader:
-    """Keeps the last network that it loaded, until the weights on disk change."""
+    """Finds and loads a run's weights and vocabulary. It keeps the last network until the weights on disk change."""
 
-    def __init__(self, run: CheckpointManager, model_spec: Any, vocabulary: Any, seed: int, defer: bool = False):
-        self._run, self._seed, self._defer = MeshAwareManager(run.path), seed, defer
+    def __init__(self, run: CheckpointManager, model_spec: ModelSpec, vocabulary: Any, seed: int, defer: bool = False):
+        self.run, self._seed, self._defer = MeshAwareManager(run.path), seed, defer
         self.model_spec = _as_spec(model_spec)
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
         self._vocabularies: dict[Any, Vocabulary] = {}
 
     def latest(self) -> Checkpoint | None:
-        latest = self._run.latest()
+        latest = self.run.latest()
         if latest:
             self.check_size(latest)
-        elif (self._run.path / weights.CONFIG_FILE).exists() and not self._spec_is_the_run_folder():
+        elif (self.run.path / weights.CONFIG_FILE).exists() and not self._spec_is_the_run_folder():
             raise UserError(
-                f"{self._run.path} is one model's folder, not a run's. "
+                f"{self.run.path} is one model's folder, not a run's. "
                 "Pass it as model_spec, with the run's folder or a new one as model_dir."
             )
         else:
-            check_shards_have_index(self._run.path)
+            check_shards_have_index(self.run.path)
         return latest
 
     def select(self, steps: CheckpointSteps, timeout: float | None = None) -> Iterable[Weights]:
@@ -72,18 +59,18 @@ class ModelLoader:
         if timeout is not None:
             check_float("timeout", timeout)
         if latest := self.latest():
-            self._refuse_another_spec(latest, to_train=False)
-        if latest or (steps is None and self._run.path.is_dir()):
-            return self._run.follow(timeout) if steps is None else self._run.select(steps)
+            self._check_spec(latest, to_train=False)
+        if latest or (steps is None and self.run.path.is_dir()):
+            return self.run.follow(timeout) if steps is None else self.run.select(steps)
         if self.model_spec is None:
-            path = self._run.path
+            path = self.run.path
             hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry != path))
             raise NotFoundError(f"{path} has no checkpoint.{hint} Check model_dir, train first, or give a model_spec.")
         if steps not in (UNSET, -1, 0, "all", [-1], [0]):
-            raise NotFoundError(f"{self._run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
-        found = self._spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
+            raise NotFoundError(f"{self.run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
+        found = self.spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
         if identity_of(found) not in self._networks:
-            log.info(f"{self._run.path} has no checkpoint. Using model_spec's weights as step 0.")
+            log.info(f"{self.run.path} has no checkpoint. Using model_spec's weights as step 0.")
         return [found]
 
     def select_one(self, step: Step) -> Weights:
@@ -110,23 +97,23 @@ class ModelLoader:
         )
         given = self._read_given_vocabulary()
         if given and own and not given.agrees_with(own):
-            if isinstance(source, Checkpoint) and source.folder.parent == self._run.path:
+            if isinstance(source, Checkpoint) and source.folder.parent == self.run.path:
                 raise UserError(
-                    f"{self._run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
+                    f"{self.run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
                     "so their ids mean different things. Leave out vocabulary, or use a new model_dir."
                 )
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
         elif given and own and own.size > given.size:  # The given one, since repaired.
             given = own
         vocabulary = given or own or of_task() or _t5_vocabulary(source)
-        _check_fit(vocabulary, architecture_of(source))
+        check_vocabulary_fits(vocabulary, architecture_of(source))
         if given or own:
             self._vocabularies = {key: vocabulary}
         return vocabulary
 
     def training_weights(self) -> Weights:
         """Those that `train` would start from, given no `init_checkpoint`."""
-        return self.latest() or self._spec_weights(self.model_spec or hub.T5_SMALL)
+        return self.latest() or self.spec_weights(self.model_spec or hub.T5_SMALL)
 
     def training_vocabulary(self, of_task: TaskVocabulary) -> Vocabulary:
         """The one that `train` would use, found without loading or downloading any weights."""
@@ -136,48 +123,13 @@ class ModelLoader:
         if given := self._read_given_vocabulary():
             return given
         if isinstance(spec, Architecture) or (spec is not None and not locate.hub_name(spec)):
-            return self.vocabulary(self._spec_weights(spec), of_task)
+            return self.vocabulary(self.spec_weights(spec), of_task)
         return locate.locate_vocabulary(spec or hub.T5_SMALL)
 
     def vocabulary_name(self) -> Any:
         """The given vocabulary, as a name if it has one."""
         given = self._given_vocabulary
         return portable_name(given) if isinstance(given, (str, os.PathLike)) else given
-
-    def start(
-        self, initial: PathLike | None, initial_step: int, of_task: TaskVocabulary, dropout_rate: float | None
-    ) -> InitialState:
-        """Resumes from the latest checkpoint, or else begins at `initial_step` from `initial` or the `model_spec`."""
-        latest = self.latest()
-        if latest:
-            origin = latest.state().get("origin", {})
-            vocabulary = self.vocabulary(latest, of_task)
-            log.info(f"Resuming {self._run.path} from step {latest.step}.")
-            network = self._take(latest, dropout_rate)
-            if isinstance(latest, MeshCheckpoint):  # It has no place in the data, so this is a new run of ours.
-                origin = self._origin(None, latest.folder, latest.step)
-                return InitialState(network, vocabulary, latest.step, origin, None, _inherited(latest))
-            return InitialState(network, vocabulary, latest.step, origin, latest, None, read_attachments(latest.folder))
-
-        spec = self.model_spec
-        if spec is None and initial is None:
-            log.info(f"{self._run.path} has no checkpoint and there is no model_spec. Starting from {hub.T5_SMALL}.")
-            spec = hub.T5_SMALL
-        given = None if initial is None else locate.locate_checkpoint(initial)
-        base = given if given and spec is None else self._spec_weights(spec or hub.T5_SMALL)
-        vocabulary = self.vocabulary(given if given and tokenizer_files.has_vocabulary(given.folder) else base, of_task)
-        if given and weights.is_adapter(given.folder):
-            wanted = architecture_of(base).with_dropout(dropout_rate)
-            if wanted == architecture_of(given).with_dropout(wanted.dropout_rate):  # So the adapter can train on.
-                base, dropout_rate = given, wanted.dropout_rate
-        network = self._take(base, dropout_rate)
-        if given and base is not given:
-            sources.overlay(network, given)
-        _check_fit(vocabulary, network.architecture)
-        inherited = _inherited(given) if isinstance(given, MeshCheckpoint) and initial_step else None
-        return InitialState(
-            network, vocabulary, initial_step, self._origin(spec, initial, initial_step), None, inherited
-        )
 
     def keep(self, checkpoint: Checkpoint, network: T5) -> None:
         """Spares the next call from loading what training has just saved."""
@@ -195,7 +147,7 @@ class ModelLoader:
         latest = self.latest()
         if latest is None:
             return None
-        self._refuse_another_spec(latest, to_train=True)
+        self._check_spec(latest, to_train=True)
         origin = latest.state().get("origin", {})
         if initial is None or began_from(origin, initial, step):
             return origin.get("first_step", latest.step)
@@ -203,49 +155,39 @@ class ModelLoader:
             return given.step
         raise self._other_weights(origin, initial, "To go on with this run, call train without them")
 
-    def _refuse_another_spec(self, latest: Checkpoint, to_train: bool) -> None:
-        """A `model_spec` may name the run's own `model_spec` or its `init_checkpoint`, or give just the size."""
+    def _check_spec(self, latest: Checkpoint, to_train: bool) -> None:
+        """Refuses a `model_spec` that names other weights than the run began from."""
         spec, origin = self.model_spec, latest.state().get("origin", {})
-        began, initial = origin.get("model_spec"), origin.get("init_checkpoint")
-        goes_on_from_mesh = initial and Path(initial).parent == self._run.path
+        saved_spec, initial = origin.get("model_spec"), origin.get("init_checkpoint")
+        goes_on_from_mesh = initial and Path(initial).parent == self.run.path
         if spec is None or not name_of(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
             return
-        if isinstance(spec, Architecture):
-            if to_train and isinstance(began, str) and not initial:
+        if isinstance(spec, Architecture):  # To inference it gives only the size, which `check_size` has compared.
+            began_pretrained = isinstance(saved_spec, str) and not initial
+            if to_train and began_pretrained:
                 raise self._other_weights(origin, "random weights", "To go on with this run, leave out model_spec")
-            return
-        if portable_name(spec) == began and (initial or not to_train):  # Spares each prediction a look at the weights.
-            return
-        if began_from(origin, spec):
-            return
-        if not (initial and isinstance(began, str) and may_hold(began, digest(locate.locate_checkpoint(spec)))):
+        elif not _is_a_source(spec, origin, trust_name=bool(initial) or not to_train):
             raise self._other_weights(origin, spec, "To use this run, leave out model_spec")
 
     def _other_weights(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
         name = name_of(origin)
         began = f" ({name}, as it was then)" if isinstance(name, str) else " (random ones)" if name else ""
         return UserError(
-            f"{self._run.path} already has checkpoints, and began from other weights{began} than {given}. "
+            f"{self.run.path} already has checkpoints, and began from other weights{began} than {given}. "
             f"{remedy}. To start from those, use a new model_dir."
         )
 
-    def _origin(self, spec: PathLike | Architecture | None, initial: PathLike | None, step: int) -> dict[str, Any]:
-        origin = new_origin(spec, initial, step)
-        if isinstance(name := self.vocabulary_name(), str):
-            origin["vocabulary"] = name
-        return origin
-
     def _spec_is_the_run_folder(self) -> bool:
-        return isinstance(self.model_spec, (str, os.PathLike)) and portable_name(self.model_spec) == str(self._run.path)
+        return isinstance(self.model_spec, (str, os.PathLike)) and portable_name(self.model_spec) == str(self.run.path)
 
-    def _take(self, source: Weights, dropout_rate: float | None) -> T5:
+    def take(self, source: Weights, dropout_rate: float | None) -> T5:
         """A network for training to change, and that therefore no longer matches any file."""
         network = self.network(source, dropout_rate)
         self._networks.clear()
         return network
 
     @staticmethod
-    def _spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
+    def spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
         if isinstance(spec, Architecture):
             return spec
         return dataclasses.replace(locate.locate_checkpoint(spec, step), step=0)
@@ -261,17 +203,24 @@ class ModelLoader:
         return from_seqio(given)
 
 
-def _as_spec(model_spec: Any) -> PathLike | Architecture | None:
+def _is_a_source(spec: PathLike, origin: Mapping[str, Any], trust_name: bool) -> bool:
+    """Whether `spec` is a run's first weights, or the `model_spec` that its `init_checkpoint` was laid over.
+
+    `trust_name` spares each prediction a look at the weights.
+    """
+    saved_spec = origin.get("model_spec")
+    if (trust_name and portable_name(spec) == saved_spec) or began_from(origin, spec):
+        return True
+    was_laid_over = bool(origin.get("init_checkpoint")) and isinstance(saved_spec, str)
+    return was_laid_over and may_hold(str(saved_spec), digest(locate.locate_checkpoint(spec)))
+
+
+def _as_spec(model_spec: ModelSpec) -> PathLike | Architecture | None:
     if model_spec is None or isinstance(model_spec, (str, os.PathLike, Architecture)):
         return model_spec
     if not hasattr(model_spec, "to_dict"):
         raise UserError(f"model_spec must be a hub name, a folder or a transformers.T5Config, not {model_spec!r:.80}.")
     return Architecture.from_config(model_spec.to_dict())
-
-
-def _inherited(checkpoint: MeshCheckpoint) -> TrainerState | None:
-    slots = checkpoint.adafactor_slots()
-    return TrainerState({"optimizer": "Adafactor"}, slots) if slots else None
 
 
 def _t5_vocabulary(source: Weights) -> Vocabulary:
@@ -287,7 +236,7 @@ def _t5_vocabulary(source: Weights) -> Vocabulary:
     return locate.locate_vocabulary(hub.T5_SMALL)
 
 
-def _check_fit(vocabulary: Vocabulary, architecture: Architecture) -> None:
+def check_vocabulary_fits(vocabulary: Vocabulary, architecture: Architecture) -> None:
     if vocabulary.size > architecture.vocab_size:
         raise UserError(
             f"The vocabulary (a {vocabulary}) doesn't fit the model's {architecture.vocab_size:,} embeddings. "

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 from ipu_t5.core.logging import log
 from ipu_t5.data.text_files import json_line, one_line, write_lines
-from ipu_t5.inference.text_model import Prediction
+from ipu_t5.inference.text_model import Prediction, Scores
 
 
 def shaped(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:
@@ -43,6 +43,7 @@ def _plain(item: Any) -> Any:
     return item._asdict() if isinstance(item, Prediction) else item
 
 
-def write_scores(prefix: Path, scores: Sequence[float], targets: Sequence[str], lengths: Iterable[int]) -> None:
-    for suffix, values in {"scores": map(as_line, scores), "targets": targets, "lengths": lengths}.items():
-        write_lines(Path(f"{prefix}.{suffix}"), values)
+def write_scores(prefix: Path, scored: Scores) -> None:
+    write_lines(Path(f"{prefix}.scores"), map(as_line, scored.scores))
+    write_lines(Path(f"{prefix}.targets"), scored.targets)
+    write_lines(Path(f"{prefix}.lengths"), scored.lengths)

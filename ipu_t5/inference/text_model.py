@@ -1,23 +1,24 @@
-"""A loaded model, working in text."""
+"""`TextModel`: the one path from text to text, and from text to scores."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from ipu_t5.checkpoints.attachments import Attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.data.checks.audit import Audit, Auditor
+from ipu_t5.data.grouping import Attribute
 from ipu_t5.data.tables.templates import FilledText
 from ipu_t5.data.truncation import shortened
-from ipu_t5.decoding import Decoding, Hypothesis, Prompt
+from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -25,18 +26,49 @@ _QUIET_SECONDS = 2  # A quick call shows no bar.
 
 
 class Prediction(NamedTuple):
+    """An output with its score, as `predict` returns it with `return_scores`.
+
+    Args:
+        text: The output.
+        score: Its summed log-probability. In beam search, that is divided by the length penalty.
+    """
+
     text: str
-    score: float  # The summed log-probability. In beam search, it is divided by the length penalty.
+    score: float
+
+
+class Scores(NamedTuple):
+    """Targets, each with its summed log-probability and its length in tokens."""
+
+    scores: list[float]
+    targets: list[str]
+    lengths: list[int]
+
+
+class Rewriter(Protocol):
+    """A model's own way from texts to predictions, which takes the place of plain decoding."""
+
+    def rewrite(
+        self,
+        model: TextModel,
+        texts: Sequence[str],
+        options: SearchConfig,
+        seed: int,
+        attribute: Attribute | Sequence[Attribute] | None,
+        strength: float | None,
+    ) -> list[list[Prediction]]: ...
 
 
 @dataclass(frozen=True)
 class TextModel:
+    """A network on its device, with its vocabulary and lengths. All inference goes through one."""
+
     step: int
     make_predictor: Callable[[Lengths], Predictor]
     vocabulary: Vocabulary
     config: InferenceConfig
     auditor: Auditor
-    attachments: Attachments = field(default_factory=dict)
+    rewriter: Rewriter | None = None
 
     @property
     def lengths(self) -> Lengths:
@@ -47,7 +79,7 @@ class TextModel:
         return self.make_predictor(self.lengths)
 
     def with_lengths(self, lengths: Lengths) -> TextModel:
-        """Only a device with fixed shapes needs another predictor for them."""
+        """This model, with other lengths. Only a device with fixed shapes needs another predictor for them."""
         return self if lengths == self.lengths else replace(self, config=replace(self.config, lengths=lengths))
 
     def holding(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> TextModel:
@@ -57,8 +89,22 @@ class TextModel:
         longest = Lengths(*(max(self.vocabulary.lengths(side), default=0) for side in (inputs, targets)))
         return self.with_lengths(self.lengths.holding(longest, subject))
 
-    def predict(self, texts: Sequence[str], options: Decoding, seed: int) -> list[list[Prediction]]:
+    def predict(
+        self,
+        texts: Sequence[str],
+        options: SearchConfig,
+        seed: int,
+        attribute: Attribute | Sequence[Attribute] | None = None,
+        strength: float | None = None,
+    ) -> list[list[Prediction]]:
         """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
+        if self.rewriter:
+            return self.rewriter.rewrite(self, texts, options, seed, attribute, strength)
+        if attribute is not None or strength is not None:
+            raise UserError(
+                "This model wasn't trained to rewrite, so it takes no attribute or strength. "
+                "Train it on a Task from ipu_t5.add_attribute_task, or leave those out."
+            )
         model = self.holding("the texts to predict from", texts)
         model.audit("the texts to predict from", texts)
         filled = [index for index, text in enumerate(texts) if text.strip()]
@@ -70,15 +116,15 @@ class TextModel:
             for index in range(len(texts))
         ]
 
-    def generate(self, inputs: Sequence[np.ndarray], options: Decoding, seed: int) -> list[list[Hypothesis]]:
+    def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
         prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
         return self.answer(prompts, options)
 
-    def search(self, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
+    def search(self, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return self.predictor.generate(prompts, options, bar.update)
 
-    def answer(self, prompts: Sequence[Prompt], options: Decoding) -> list[list[Hypothesis]]:
+    def answer(self, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
         """As `search`, for outputs that reach the user, who must hear if any was cut off."""
         results = self.search(prompts, options)
         capped = sum(best.tokens[-1] != EOS_ID for best, *_ in results)
@@ -89,12 +135,12 @@ class TextModel:
             )
         return results
 
-    def examples(self, inputs: Sequence[str], targets: Sequence[str]) -> list[Example]:
-        """Call it on a model that is `holding` the texts."""
-        self.audit("the texts to score", inputs, targets)
-        encoded_inputs = self._encode(inputs, self.lengths.inputs)
-        encoded_targets = self._encode(targets, self.lengths.targets)
-        return [Example(*pair) for pair in zip(encoded_inputs, encoded_targets)]
+    def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
+        model = self.holding("the texts to score", inputs, targets)
+        model.audit("the texts to score", inputs, targets)
+        pairs = zip(self._encode(inputs, model.lengths.inputs), self._encode(targets, model.lengths.targets))
+        examples = [Example(*pair) for pair in pairs]
+        return Scores(model.score(examples), list(targets), [len(example.targets) for example in examples])
 
     def score(self, examples: Sequence[Example]) -> list[float]:
         with progress_bar(total=len(examples), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:

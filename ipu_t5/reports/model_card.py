@@ -15,7 +15,7 @@ from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.checkpoints.sources import Weights
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.models.architecture import LORA, PLAIN
 from ipu_t5.reports.recorders import library_versions
 from ipu_t5.reports.results import shown
@@ -60,7 +60,9 @@ class Ancestry:
     hub_name: str | None  # The furthest of them, if it is on the hub.
 
 
-def model_card(source: Weights, state: dict[str, Any], spec: Any, folder: Path, decoding: Decoding, kind: str) -> str:
+def model_card(
+    source: Weights, state: dict[str, Any], spec: Any, folder: Path, decoding: SearchConfig, kind: str
+) -> str:
     """`spec` tells what `source` is, if that is no run's checkpoint. `kind` is that of the exported network."""
     from huggingface_hub import ModelCardData
 
@@ -120,7 +122,7 @@ def _introduction(run: Run, step: int | None, ancestry: Ancestry) -> str:
     return f"A T5 model at step {step} of a run {trained} with ipu_t5. The run started from {source}."
 
 
-def _usage(run: Run, folder: Path, decoding: Decoding, library: str) -> list[str]:
+def _usage(run: Run, folder: Path, decoding: SearchConfig, library: str) -> list[str]:
     templates = [call["data"].get("template") for call in run.calls[-1:]]
     forms = [f"Its training inputs had the form {_code(template)}." for template in templates if template]
     how = f"searches with {decoding.beam_size} beams" if decoding.beam_size > 1 else "decodes greedily"

@@ -13,26 +13,25 @@ import platform
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
-import ipu_t5
 from ipu_t5 import schedules
-from ipu_t5.attributes.recipe import RecipeObjective
 from ipu_t5.checkpoints.history import History, add_events, result_entry, training_entry
 from ipu_t5.checkpoints.manager import Checkpoint
+from ipu_t5.core import __version__
 from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import changed_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.ipu.estimator import IPUEstimator
-from ipu_t5.evaluation.error_analysis import Case, review
-from ipu_t5.inference.loading import InitialState
 from ipu_t5.reports.hyperparameters import Hyperparameters
 from ipu_t5.training.callbacks import Callback, TrainingRun
+from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.run_settings import plain
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
-    from ipu_t5.evaluation.evaluator import Outcome
+    from ipu_t5.evaluation.evaluator import EvalRecord
     from ipu_t5.training.job import TrainingJob
 
 
@@ -40,13 +39,12 @@ _LIBRARIES = ("torch", "poptorch", "transformers", "seqio", "sentencepiece")
 _AUTOMATIC = "automatic"
 
 
-def recorded(job: TrainingJob, tasks: TaskSet, start: InitialState) -> TrainingJob:
+def with_recorder(job: TrainingJob, tasks: TaskSet, start: InitialState) -> TrainingJob:
     """The job, with a recorder ahead of the user's callbacks, so that those find each step already on disk."""
     details, schedule = {}, job.settings.learning_rate_schedule
     if validation := job.settings.validation:
-        decoding = _decoding(validation.decoding(job.rows.lengths.targets), validation.rank_labels)
-        if isinstance(job.objective, RecipeObjective):
-            decoding["decoding"]["classifier"] = "quick"
+        decoding = _decoding(SearchConfig.of(validation.decoding, job.rows.lengths.targets), validation.rank_labels)
+        decoding["decoding"].update(job.validation_method)
         details = {"max_examples": plain(validation.max_examples), **({} if validation.loss_only else decoding)}
     recorder = TrainingRecorder(
         functools.partial(describe_call, job, tasks, start, schedule), not start.resumed, details
@@ -109,53 +107,37 @@ class TrainingRecorder(Callback):
 
 @dataclasses.dataclass(frozen=True)
 class EvalRecorder:
-    """An `Evaluation`'s `on_outcome`."""
+    """Writes each result of a call to `eval` into the run's history."""
 
     model_dir: Path
     split: str
-    options: Decoding
     rank_labels: bool | Sequence[str]
     max_examples: int | None = None
 
-    def __call__(self, outcome: Outcome) -> None:
-        self.add(outcome.folder, outcome.result, len(outcome.data.examples), {}, _review(outcome))
-
-    def add(
-        self,
-        summary_dir: Path,
-        result: Mapping[str, Any],
-        examples: int,
-        method: Mapping[str, Any],
-        mistakes: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Records one Task's result. `method` is what else decided it, and `mistakes` is what `review` returns."""
-        is_sample = self.max_examples is not None and examples >= self.max_examples
-        details = {"split": self.split, "examples": examples, "max_examples": self.max_examples if is_sample else None}
-        entry = result_entry("eval", result, **details, **_decoding(self.options, self.rank_labels))
-        entry["decoding"].update(plain(method))
+    def __call__(self, record: EvalRecord) -> None:
+        is_sample = self.max_examples is not None and record.examples >= self.max_examples
+        details = {
+            "split": self.split,
+            "examples": record.examples,
+            "max_examples": self.max_examples if is_sample else None,
+        }
+        entry = result_entry("eval", record.result, **details, **_decoding(record.options, self.rank_labels))
+        entry["decoding"].update(plain(record.method))
         try:
             if os.access(self.model_dir, os.W_OK):
-                History(self.model_dir).add_eval(entry, mistakes or review([]), summary_dir)
+                History(self.model_dir).add_eval(entry, record.mistakes, record.folder)
             else:  # It is someone else's run, or there is none.
-                add_events(summary_dir, [entry])
+                add_events(record.folder, [entry])
         except OSError as error:
             log.warning(
                 f"Can't record these results in {self.model_dir} ({first_line(error)}). Reports will lack them."
             )
 
 
-def _decoding(options: Decoding, rank_labels: bool | Sequence[str]) -> dict[str, Any]:
+def _decoding(options: SearchConfig, rank_labels: bool | Sequence[str]) -> dict[str, Any]:
     if rank_labels:
         return {"decoding": {"rank_labels": True}}
-    usual = dataclasses.asdict(Decoding(max_length=options.max_length))
-    changed = {name: value for name, value in dataclasses.asdict(options).items() if value != usual[name]}
-    return {"decoding": plain({**changed, "max_length": options.max_length})}
-
-
-def _review(outcome: Outcome) -> dict[str, Any]:
-    data = outcome.data
-    columns = data.texts("inputs"), data.texts("targets"), outcome.texts, outcome.scores
-    return review([Case(*row) for row in zip(*columns, data.targets, outcome.predictions)])
+    return {"decoding": plain({**changed_options(options), "max_length": options.max_length})}
 
 
 def describe_call(
@@ -189,7 +171,7 @@ def describe_call(
 
 @functools.lru_cache(maxsize=None)
 def library_versions() -> Mapping[str, str]:
-    found = {"ipu_t5": ipu_t5.__version__, "Python": platform.python_version()}
+    found = {"ipu_t5": __version__, "Python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.estimators.interface import StepBatch, Workload
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.config import Mode
@@ -87,7 +87,7 @@ class IPUs(IPUEstimator):
         with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
             trainer.compile(batch)
 
-    def compile_generation(self, network: T5, lengths: Lengths, options: Decoding) -> None:
+    def compile_generation(self, network: T5, lengths: Lengths, options: SearchConfig) -> None:
         programs = self._programs(network, lengths)
         programs.encoder()
         programs.decoder(options.beams, options.max_length)

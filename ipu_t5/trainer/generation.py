@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import Host, cast
 
@@ -59,16 +59,16 @@ def options_we_lack(config: Any) -> list[str]:
     return lacking + ["do_sample with num_beams"] * bool(config.do_sample and (config.num_beams or 1) > 1)
 
 
-def as_decoding(config: Any) -> Decoding:
+def as_decoding(config: Any) -> SearchConfig:
     if lacking := options_we_lack(config):
         raise UserError(f"Generation on an IPU can't honour {', '.join(lacking)}. Leave that out, or set use_cpu=True.")
     if not config.do_sample:
         alpha = 1.0 if config.length_penalty is None else config.length_penalty
-        return Decoding(config.num_beams or 1, alpha=alpha, max_length=_new_tokens(config), as_transformers=True)
+        return SearchConfig(config.num_beams or 1, alpha=alpha, max_length=_new_tokens(config), as_transformers=True)
     temperature, top_k, top_p = (
         x if getattr(config, name) is None else getattr(config, name) for name, x in _SAMPLING.items()
     )
-    return Decoding(1, temperature, int(top_k) or -1, top_p, max_length=_new_tokens(config))
+    return SearchConfig(1, temperature, int(top_k) or -1, top_p, max_length=_new_tokens(config))
 
 
 def generate_with_transformers(model: Any, host: Host, batches: Sequence[Features], config: Any) -> list[Tensor]:

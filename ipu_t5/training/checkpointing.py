@@ -20,15 +20,15 @@ from ipu_t5.core.errors import NoMemoryError, NotFiniteError
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.estimators.interface import Predictor, Trainer, TrainerState
-from ipu_t5.inference.loading import InitialState
 from ipu_t5.training.callbacks import CallbackHandler, TrainingRun
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
+from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.loop import Hook, StepRecord
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.vocabulary_repair import after_any_repair
 
 if TYPE_CHECKING:
-    from ipu_t5.training.job import Stream
+    from ipu_t5.data.seqio.grouped_stream import Stream
 
 
 _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one checkpoint in this long.

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 from ipu_t5.checkpoints.best_metric import BestMetric
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.decoding.options import changed_options
 from ipu_t5.inference.text_model import TextModel
 from ipu_t5.training.callbacks import CallbackHandler, TrainingRun
 from ipu_t5.training.interrupts import Interrupts
@@ -34,14 +35,18 @@ class EarlyStopping:
 
     def aim(self, settings: Validation, scorers: Mapping[str, Scorer]) -> None:
         """Starts afresh if the scores to come won't compare with those so far."""
-        goal = {"sign": settings.sign, "examples": {task: scorer.fingerprint for task, scorer in scorers.items()}}
-        decoding = () if settings.metric.rpartition("/")[2] == "loss" else ("beam_size", "max_length", "rank_labels")
-        goal.update({name: plain(getattr(settings, name)) for name in ("metric", "split", *decoding)})
+        goal: dict[str, Any] = {
+            "sign": settings.sign,
+            "examples": {task: scorer.fingerprint for task, scorer in scorers.items()},
+        }
+        goal.update(metric=settings.metric, split=settings.split)
+        if settings.metric.rpartition("/")[2] != "loss":
+            goal.update(plain(_decoding_goal(settings)))
         if self.best_metric and self.best_metric.goal == goal:
             return
         if self.best_metric and self.best_metric.best_step is not None:
             old = self.best_metric.goal
-            changed = [name for name in goal if old.get(name, goal[name]) != goal[name]]
+            changed = [name for name in goal if old.get(name, goal[name]) != goal[name]] or ["decoding"]
             log.warning(
                 f"Validation's {' and '.join(changed).replace('sign', 'direction')} changed, so earlier scores don't "
                 f"compare. The best checkpoint will be chosen from those to come, and the best so far, at step "
@@ -115,6 +120,12 @@ class Validator(Hook):
             self.run.stop(verdict)
         elif best_metric.best_step is not None:
             log.info(f"The best {self.settings.metric} so far is {_best(best_metric)}.")
+
+
+def _decoding_goal(settings: Validation) -> dict[str, Any]:
+    """What decides the outputs. Saved goals hold these three, and any other option only if it was changed."""
+    always = {"beam_size": settings.decoding.beam_size, "max_length": settings.decoding.max_length}
+    return {**always, "rank_labels": settings.rank_labels, **changed_options(settings.decoding)}
 
 
 def _listed(result: Mapping[str, Any]) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 from contextlib import closing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence, Union
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence
 
 from ipu_t5.checkpoints.best_metric import BestMetric
 from ipu_t5.checkpoints.manager import CheckpointManager
@@ -20,13 +20,13 @@ from ipu_t5.core.meta_tensors import defer
 from ipu_t5.core.processes import ProcessGroup, torchrun_processes
 from ipu_t5.data.checks.audit import Auditor, audit_training_text
 from ipu_t5.estimators.interface import Estimator, Trainer
-from ipu_t5.inference.loading import InitialState
 from ipu_t5.inference.text_model import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
 from ipu_t5.training.callbacks import Callback, CallbackHandler, TrainingRun
 from ipu_t5.training.checkpointing import SKIPPED, SaveOnFailure, Saver, saved_trainer_state
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping, Validator
+from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import StepRecord, run_loop
 from ipu_t5.training.objective import Objective
@@ -36,11 +36,8 @@ from ipu_t5.training.validation import OpenScorers, Scorer, Validation, task_sco
 from ipu_t5.training.workload import T5Workload
 
 if TYPE_CHECKING:
-    from ipu_t5.data.seqio.grouped_stream import GroupedStream
-    from ipu_t5.data.seqio.stream import TrainingStream
+    from ipu_t5.data.seqio.grouped_stream import Stream
     from ipu_t5.data.seqio.task_set import TaskSet
-
-Stream = Union["TrainingStream", "GroupedStream"]
 
 
 class SettingsRecord(Protocol):
@@ -66,6 +63,9 @@ class TrainingJob:
     run_lock: RunLock
     callbacks: Sequence[Callback] = ()
     open_scorers: OpenScorers = task_scorers
+    validation_method: Mapping[str, str] = field(
+        default_factory=dict
+    )  # What else decides their scores, for the record.
 
     @property
     def estimator(self) -> Estimator:

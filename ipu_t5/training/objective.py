@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.checks import check_float
@@ -15,6 +16,8 @@ class Objective:
 
     z_loss: float = 1e-4
     label_smoothing: float = 0.0
+
+    is_recipe: ClassVar[bool] = False  # Whether it makes its own examples, and so needs setting up for each run.
 
     def __post_init__(self) -> None:
         check_float("z_loss", self.z_loss)

@@ -13,7 +13,7 @@ from ipu_t5.core.logging import is_interactive, log, progress_bar
 from ipu_t5.training.loop import Hook, StepRecord
 
 if TYPE_CHECKING:
-    from ipu_t5.training.job import Stream
+    from ipu_t5.data.seqio.grouped_stream import Stream
 
 _WINDOW = 20  # Steps that the loss and the speed are averaged over.
 _SECONDS_BETWEEN_LINES = 10

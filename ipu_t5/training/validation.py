@@ -11,23 +11,24 @@ import statistics
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
-from ipu_t5.core.checks import check_float, check_int, check_type
+from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.decoding import Decoding
-from ipu_t5.evaluation.evaluator import audit, check_rank_labels, decoded_texts, read_eval_sets
-from ipu_t5.inference.loading import InitialState
+from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import Decoding, changed_options, with_options
+from ipu_t5.evaluation.evaluator import audit, check_rank_labels, model_outputs, read_eval_sets
 from ipu_t5.inference.text_model import TextModel
+from ipu_t5.training.initial_state import InitialState
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.eval_set import EvalSet
-    from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.data.seqio.task_set import TaskOrName, TaskSet
 
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Validation:
     """Measures the model as it trains, keeps its best checkpoint, and can stop it early.
 
@@ -42,26 +43,56 @@ class Validation:
         patience: Stops after so many validations in a row without an improvement. None never stops.
         min_delta: The least gain that counts as an improvement for `patience`. Any gain makes a new best checkpoint.
         loss_only: Leaves out the Task's metrics, and so the time that decoding takes.
-        beam_size: As for `eval`.
-        max_length: Likewise.
-        rank_labels: Likewise.
+        beam_size: As in `Decoding`.
+        max_length: As in `Decoding`.
+        rank_labels: As for `eval`.
+        decoding: How outputs are chosen. None means greedily.
+        **options: Any other field of `Decoding`.
     """
 
-    every: int | None = None
-    task: Any = None
-    split: str = "validation"
-    max_examples: int | None = None
-    metric: str = "loss"
-    higher_is_better: bool | None = None
-    patience: int | None = None
-    min_delta: float = 0.0
-    loss_only: bool = False
-    beam_size: int = 1
-    max_length: int | None = None
-    rank_labels: bool | Sequence[str] = False
+    every: int | None
+    task: TaskOrName | None
+    split: str
+    max_examples: int | None
+    metric: str
+    higher_is_better: bool | None
+    patience: int | None
+    min_delta: float
+    loss_only: bool
+    rank_labels: bool | Sequence[str]
+    decoding: Decoding
 
-    def __post_init__(self) -> None:
-        for name in ("every", "max_examples", "patience", "max_length"):
+    def __init__(
+        self,
+        every: int | None = None,
+        task: TaskOrName | None = None,
+        split: str = "validation",
+        max_examples: int | None = None,
+        metric: str = "loss",
+        higher_is_better: bool | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        loss_only: bool = False,
+        beam_size: int = UNSET,
+        max_length: int | None = UNSET,
+        rank_labels: bool | Sequence[str] = False,
+        decoding: Decoding | None = None,
+        **options: Any,
+    ):
+        vars(self).update(  # Assigning is closed to a frozen dataclass.
+            every=every,
+            task=task,
+            split=split,
+            max_examples=max_examples,
+            metric=metric,
+            higher_is_better=higher_is_better,
+            patience=patience,
+            min_delta=min_delta,
+            loss_only=loss_only,
+            rank_labels=rank_labels,
+            decoding=with_options(decoding, {"beam_size": beam_size, "max_length": max_length, **options}),
+        )
+        for name in ("every", "max_examples", "patience"):
             if getattr(self, name) is not None:
                 check_int(f"Validation's {name}", getattr(self, name))
         for name, example in (("split", "validation"), ("metric", "accuracy")):
@@ -73,7 +104,6 @@ class Validation:
         if check_type("Validation's loss_only", self.loss_only, bool) and self.metric.rpartition("/")[2] != "loss":
             raise UserError(f"With loss_only, there is no {self.metric!r} to choose by. Leave out one of the two.")
         check_rank_labels(self.rank_labels)
-        self.decoding(1)  # Refuses a bad beam_size.
 
     @property
     def sign(self) -> int:
@@ -82,8 +112,10 @@ class Validation:
             return -1 if _LOWER_IS_BETTER.search(self.metric.rpartition("/")[2].lower()) else 1
         return 1 if self.higher_is_better else -1
 
-    def decoding(self, target_length: int) -> Decoding:
-        return Decoding(self.beam_size, max_length=self.max_length or target_length)
+    def as_given(self) -> dict[str, Any]:
+        """The arguments that make it. Its decoding is among them as keywords, out of reach of `Decoding`'s bindings."""
+        arguments = {name: value for name, value in vars(self).items() if name != "decoding"}
+        return {**arguments, **changed_options(self.decoding)}
 
     def score(self, results: Sequence[Mapping[str, Any]]) -> float | None:
         """The value of `metric`, or None where it is undefined, as a correlation is for constant predictions."""
@@ -129,8 +161,8 @@ def task_scorers(
     """The loss, and each Task's own metrics as `eval` computes them."""
     scorers = {}
     for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
-        audit(model, data, settings.max_length)
-        ranks = settings.rank_labels and _wants(settings, data)
+        audit(model, data, settings.decoding.max_length)
+        ranks = settings.rank_labels and _wants_metrics(settings, data)
         words = data.label_words(settings.rank_labels, model.config.labels) if ranks else ()
         scorers[data.name] = Scorer(functools.partial(_score, data, settings, words), _fingerprint(data))
     return scorers
@@ -141,15 +173,13 @@ def _fingerprint(data: EvalSet) -> str:
     return hashlib.sha256(repr(tokens).encode()).hexdigest()[:16]
 
 
-def _wants(settings: Validation, data: EvalSet) -> bool:
+def _wants_metrics(settings: Validation, data: EvalSet) -> bool:
     return data.has_metrics and not settings.loss_only
 
 
 def _score(data: EvalSet, settings: Validation, words: Sequence[str], model: TextModel) -> dict[str, Any]:
-    options, model = settings.decoding(model.lengths.targets), model.with_lengths(data.lengths)
-    scores = model.score(data.examples)
-    result = {"loss": -sum(scores) / max(1, sum(example.loss_tokens for example in data.examples))}
-    if not _wants(settings, data):
-        return result
-    texts, outputs = decoded_texts(model, data, options, 0, words) if data.needs_predictions else ([], [])
-    return {**result, **data.metrics(outputs, data.postprocess(texts), scores)}
+    wanted = _wants_metrics(settings, data)
+    options = SearchConfig.of(settings.decoding, model.lengths.targets) if wanted else None
+    outputs = model_outputs(model, data, options, 0, words, with_scores=True)
+    loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
+    return {"loss": loss, **(outputs.metrics(data) if wanted else {})}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
@@ -11,16 +11,16 @@ from ipu_t5.core.seeds import derive_seed
 from ipu_t5.data.checks.audit import TextPolicy
 from ipu_t5.data.checks.needed_pieces import describe, needed_pieces, tasks_to_read
 from ipu_t5.estimators.interface import TrainerState
-from ipu_t5.inference.loading import InitialState
 from ipu_t5.models.resizing import with_rows_for
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
+from ipu_t5.training.initial_state import ADDED_IDS, InitialState, added_ids
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
 
+
 # Keys of a run's origin.
 _READ = "repaired_for"  # The data that has been read for its characters.
-_ADDED = "added_ids"  # The start and the end of the ids that this run has added.
 
 
 def with_repaired_vocabulary(
@@ -41,17 +41,12 @@ def with_repaired_vocabulary(
         return start._replace(origin=origin)
     log.info(f"Adding to the vocabulary: {describe(pieces)}.")
     new = old.with_pieces(pieces)
-    origin[_ADDED] = [added_ids(origin).start or old.size, new.size]
+    origin[ADDED_IDS] = [added_ids(origin).start or old.size, new.size]
     network = with_rows_for(
         start.network, range(old.size, new.size), new.processor.unk_id(), derive_seed(seed, "repair")
     )
     inherited = start.inherited and _without_tables(start.inherited)
     return start._replace(network=network, vocabulary=new, origin=origin, inherited=inherited)
-
-
-def added_ids(origin: Mapping[str, Any]) -> range:
-    """Those of the pieces that the run itself has added."""
-    return range(*origin.get(_ADDED, [0]))
 
 
 def after_any_repair(state: TrainerState, start: InitialState) -> TrainerState:

@@ -10,7 +10,7 @@ from ipu_t5 import TorchEstimator
 from ipu_t5.checkpoints.weights import write_network
 from ipu_t5.core.batch import EOS_ID
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Decoding, Prompt, decode
+from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache import cpu
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.models.t5 import T5
@@ -29,13 +29,13 @@ def test_greedy_outputs_are_those_of_transformers(always_sparse, tmp_path):
     write_network(tmp_path, network, max_length=70)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
     expected = [[theirs.generate(torch.tensor(prompt.inputs)[None])[0, 1:].tolist()] for prompt in prompts]
-    assert tokens_of(predictor(network).generate(prompts, Decoding(max_length=70))) == expected
+    assert tokens_of(predictor(network).generate(prompts, SearchConfig(max_length=70))) == expected
     assert max(len(tokens) for (tokens,) in expected) > 32
 
 
 @pytest.mark.parametrize("search", SEARCHES)
 def test_the_decoder_for_gpus_agrees_with_that_for_cpus(search):
-    (network, prompts), options = talkative(WIDE_HEADS), Decoding(max_length=70, **search)
+    (network, prompts), options = talkative(WIDE_HEADS), SearchConfig(max_length=70, **search)
     prompts, recorded = [prompt._replace(prefix=[7, 8]) for prompt in prompts], []
 
     def record(step):
@@ -49,7 +49,7 @@ def test_the_decoder_for_gpus_agrees_with_that_for_cpus(search):
 
 
 def test_outputs_that_all_reach_the_cap_stay_near_the_memory_limit(monkeypatch):
-    network, options = T5.random(dataclasses.replace(tiny.T5_1_1, num_layers=1), seed=0), Decoding(max_length=130)
+    network, options = T5.random(dataclasses.replace(tiny.T5_1_1, num_layers=1), seed=0), SearchConfig(max_length=130)
     with torch.no_grad():
         network.lm_head.weight[EOS_ID] = 0
     prompts, limit = [Prompt(tiny.example(3, 1, seed).inputs) for seed in range(4)], 60_000

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ipu_t5.decoding import Decoding, sampling
+from ipu_t5.decoding import SearchConfig, sampling
 from ipu_t5.decoding.sampling import topk_log_probs
 from tests import tiny
 from tests.fast_paths import (
@@ -25,7 +25,10 @@ def test_of_equally_likely_tokens_greedy_decoding_takes_the_first():
 
 
 def test_samples_dont_depend_on_how_many_are_drawn_at_once(monkeypatch):
-    (network, prompts), options = talkative(tiny.T5_1_0), Decoding(temperature=1.0, top_p=0.9, max_length=5, n_best=2)
+    (network, prompts), options = (
+        talkative(tiny.T5_1_0),
+        SearchConfig(temperature=1.0, top_p=0.9, max_length=5, n_best=2),
+    )
     expected = predictor(network).generate(prompts, options)
     monkeypatch.setattr(sampling, "_MAX_LOGITS", {False: 4 * 2 * tiny.T5_1_0.vocab_size})
     assert predictor(network).generate(prompts, options) == expected

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core.batch import EOS_ID, Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Decoding, Prompt, decode
+from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.models.t5 import T5
 from tests import tiny
 
@@ -38,7 +38,7 @@ class TableDecoder:
 
 def run(table, count=1, **options):
     prompts = [Prompt(np.ones(3), seed=number) for number in range(count)]
-    return decode(TableDecoder(table, count), prompts, Decoding(**options))
+    return decode(TableDecoder(table, count), prompts, SearchConfig(**options))
 
 
 @given(seed=st.integers(0, 1000), alpha=st.sampled_from([0.0, 0.6, 2.0]))
@@ -94,7 +94,7 @@ def test_cached_decoding_agrees_with_scoring_and_ignores_batching(options):
         TorchEstimator("cpu", "float32", memory_gb=memory).predictor(network, Lengths(64, 64)) for memory in (1, 0)
     )
     prompts = [Prompt(tiny.example(n, 1).inputs, [7, 8][: n % 3], seed=n) for n in (3, 20, 9, 1, 60, 12, 6, 15)]
-    decoding = Decoding(max_length=40, **options)
+    decoding = SearchConfig(max_length=40, **options)
     results = together.generate(prompts, decoding)
 
     assert len({len(hypothesis.tokens) for best in results for hypothesis in best}) > 1
@@ -117,4 +117,4 @@ def test_cached_decoding_agrees_with_scoring_and_ignores_batching(options):
 )
 def test_contradictory_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        Decoding(**options)
+        SearchConfig(**options)

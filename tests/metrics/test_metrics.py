@@ -37,9 +37,9 @@ def test_correlations_read_text():
 
 
 @pytest.mark.parametrize("name", ["matthews_corrcoef", "pearson_corrcoef", "spearman_corrcoef"])
-def test_an_undefined_correlation_is_zero_with_a_warning(name, said):
+def test_an_undefined_correlation_is_zero_with_a_warning(name, caplog, said):
     assert getattr(metrics, name)([0, 1, 1], [1, 1, 1]) == {name: 0}
-    assert said == [f"Every prediction is the same, so {name} is undefined. It is reported as 0."]
+    assert caplog.messages == [f"Every prediction is the same, so {name} is undefined. It is reported as 0."]
 
 
 def test_bleu():

@@ -12,7 +12,7 @@ import ipu_t5
 from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors, versions
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Decoding, Prompt, decode
+from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.models import lora_adapters
 from ipu_t5.models.losses import SummedLoss
@@ -105,7 +105,7 @@ def test_loss_and_gradients_match_peft_on_every_path(architecture, lora, fast_pa
         torch.testing.assert_close(loss, expected)
         gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
         torch.testing.assert_close(gradients, {name: p.grad for name, p in added.items()}, atol=2e-4, rtol=1e-4)
-    assert fast_paths == {"Unprojected", *["SparseFeedForward"] * (architecture is tiny.T5_1_0)}
+    assert fast_paths == {"AbsorbedCrossAttention", *["SparseFeedForward"] * (architecture is tiny.T5_1_0)}
 
 
 def test_dropout_falls_where_pefts_does(fast_paths, monkeypatch, tmp_path):
@@ -124,7 +124,7 @@ def test_dropout_falls_where_pefts_does(fast_paths, monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("poptorch", "fast_paths")
 def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
-    network, options = trained().eval(), Decoding(2, alpha=0.0, max_length=4, n_best=2)
+    network, options = trained().eval(), SearchConfig(2, alpha=0.0, max_length=4, n_best=2)
     theirs, _ = in_peft(network, tmp_path)
     prompts = [Prompt(example.inputs) for example in SHORT]
     found = [each.predictor(network, runs.LENGTHS).generate(prompts, options) for each in (runs.cpu(), runs.ipu())]

@@ -13,7 +13,7 @@ from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors
 from ipu_t5.core.batch import EOS_ID, Batch, Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Decoding, Prompt, decode
+from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.models.losses import SummedLoss
 from ipu_t5.models.resizing import with_changes
@@ -32,7 +32,11 @@ EXAMPLES = [
     for index, lengths in enumerate([(5, 3), (1, 1), (9, 4), (4, 2), (12, 5), (3, 3), (7, 2)])
 ]
 PROMPTS = [Prompt(e.inputs, [7, 8][: index % 2], index, e.attribute) for index, e in enumerate(EXAMPLES)]
-SEARCHES = [Decoding(max_length=5), Decoding(3, max_length=5, n_best=2), Decoding(1, 0.7, max_length=5, n_best=2)]
+SEARCHES = [
+    SearchConfig(max_length=5),
+    SearchConfig(3, max_length=5, n_best=2),
+    SearchConfig(1, 0.7, max_length=5, n_best=2),
+]
 
 
 def variant(name):

@@ -12,7 +12,7 @@ import ipu_t5
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
 from ipu_t5.core.batch import Batch, Example
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.interface import StepResult
 from ipu_t5.training.loop import run_loop
 from tests.fast_paths import UNEVEN
@@ -89,7 +89,7 @@ def test_an_objective_can_decode_with_the_current_weights_and_add_rows(make_mode
 
     class WithEchoes(ipu_t5.Objective):
         def prepare(self, batch, predictor):
-            ((echo,),) = predictor.generate([Prompt(UNEVEN[0].inputs, prefix=[5])], Decoding(max_length=3))
+            ((echo,),) = predictor.generate([Prompt(UNEVEN[0].inputs, prefix=[5])], SearchConfig(max_length=3))
             scores.append(echo.score)
             return Batch([*batch.rows, [Example(np.array(echo.tokens), UNEVEN[2].targets, prefix=np.array([5]))]])
 

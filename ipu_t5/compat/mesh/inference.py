@@ -23,9 +23,9 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process, under_torchrun
 from ipu_t5.data.seqio.eval_set import EvalSet, FirstRows
 from ipu_t5.data.seqio.task_set import find_provider
-from ipu_t5.data.text_files import read_lines, write_lines
+from ipu_t5.data.text_files import read_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.evaluation.evaluator import read_eval_sets
+from ipu_t5.evaluation.evaluator import read_eval_sets, write_eval_files
 from ipu_t5.inference.loading import ModelLoader
 from ipu_t5.model import Model
 
@@ -138,10 +138,8 @@ def _eval_scores(model: Model, data: EvalSet, step: int, split: str, folder: Pat
     """The targets' log-likelihoods take the place of the model's text."""
     scores, _ = model.score(mixture_or_task_name=data.name, mixture_or_task_split=split, checkpoint_steps=step)
     predictions = data.postprocess(scores)
-    files = {"inputs": data.texts("inputs"), "targets": data.targets}
-    for suffix, values in {**files, f"{step}_outputs": scores, f"{step}_predictions": predictions}.items():
-        if is_first_process():
-            write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
+    if is_first_process():
+        write_eval_files(folder, data, step, outputs=scores, predictions=predictions)
     results = (metric(data.targets, predictions) for metric in find_provider(data.name).metric_fns)
     return {"step": step, "task": data.name, **{name: value for each in results for name, value in each.items()}}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Union
 
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.lengths import BatchShape
@@ -115,3 +115,6 @@ class GroupedStream:
                 drawn[name].append((store.task_of(name), rate * count / total))
         fingerprints = tasks.fingerprints()
         return {name: _OneAttribute(tasks, own, fingerprints) for name, own in drawn.items()}
+
+
+Stream = Union[TrainingStream, GroupedStream]

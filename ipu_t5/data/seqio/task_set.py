@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 import re
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 TEXT_FEATURES = ("inputs", "targets")
 UNCUT = dict.fromkeys(TEXT_FEATURES, 2**31 - 1)  # Lengths that no text reaches.
+TaskOrName = Union[str, seqio.Task, seqio.Mixture]
 
 
 def registered_names() -> list[str]:

@@ -17,7 +17,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.estimators.distributed_predictor import DistributedPredictor
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend
@@ -137,14 +137,14 @@ class IPUEstimator(Estimator):
         return IPUPredictor(network, functools.partial(self._programs, network, lengths))
 
     def compile(
-        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: Decoding
+        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig
     ) -> None:
         if not (self.config.cache_dir or os.environ.get("POPTORCH_CACHE_DIR")):
             raise UserError("There is nowhere to keep the executables. Set IPUConfig's executable_cache_dir.")
         dataclasses.replace(self, target="offline").compile_all(workload, optimizer, network, lengths, options)
 
     def compile_all(
-        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: Decoding
+        self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig
     ) -> None:
         """Compiles the four graphs for this estimator's own target, and runs none of them."""
         with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import Decoding, Hypothesis, Prompt, decode
+from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.ipu import graphs
@@ -131,7 +131,7 @@ class IPUPredictor:
         return scores
 
     def generate(
-        self, prompts: Sequence[Prompt], options: Decoding, on_progress: OnProgress | None = None
+        self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
         if not prompts:
             return []

@@ -11,7 +11,7 @@ from typing import Iterator, Mapping, Sequence
 import torch
 
 from ipu_t5.core.batch import Example
-from ipu_t5.decoding import Decoder, Decoding, Hypothesis, Prompt, decode
+from ipu_t5.decoding import Decoder, Hypothesis, Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.cpu import CachedDecoder, CacheFullError
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.estimators.interface import OnProgress
@@ -36,7 +36,7 @@ class TorchPredictor:
         self._attributes = network.architecture.attribute_embeddings
 
     def generate(
-        self, prompts: Sequence[Prompt], options: Decoding, on_progress: OnProgress | None = None
+        self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
         results: dict[int, list[Hypothesis]] = {}
         with self._inference() as network:
@@ -72,7 +72,9 @@ class TorchPredictor:
             yield max(64, cap // 4), 1.5 * self._placement.max_bytes
         yield cap, math.inf
 
-    def _decode(self, network: T5, prompts: Sequence[Prompt], options: Decoding, room: float) -> list[list[Hypothesis]]:
+    def _decode(
+        self, network: T5, prompts: Sequence[Prompt], options: SearchConfig, room: float
+    ) -> list[list[Hypothesis]]:
         inputs = [prompt.inputs for prompt in prompts]
         attributes = attribute_indices([prompt.attribute for prompt in prompts], self._attributes)
         decoder: Decoder = (

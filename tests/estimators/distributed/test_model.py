@@ -13,7 +13,7 @@ import transformers
 import ipu_t5
 from ipu_t5.checkpoints.weights import read_tensors
 from ipu_t5.cli import main
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators import distributed_predictor
 from tests import tiny
 from tests.estimators.distributed.cases import ADAFACTOR, UNTIED
@@ -29,7 +29,7 @@ TEXTS = [source for source, _ in tiny.pairs(11, seed=2)]
 class LearnsItsOwnOutput(ipu_t5.Objective):
     def prepare(self, batch, predictor):
         example = batch.examples[0]
-        ((best,),) = predictor.generate([Prompt(example.inputs)], Decoding(max_length=3))
+        ((best,),) = predictor.generate([Prompt(example.inputs)], SearchConfig(max_length=3))
         weights = np.full(len(best.tokens), -best.score, np.float32)  # So that a stale network shows in the loss.
         row = [dataclasses.replace(example, targets=np.array(best.tokens), weights=weights)]
         return dataclasses.replace(batch, rows=[*batch.rows, row])

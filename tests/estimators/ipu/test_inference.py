@@ -4,7 +4,7 @@ import pytest
 
 import ipu_t5
 from ipu_t5.core.batch import EOS_ID
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.ipu import predictor as predictor_module
 from tests import tiny
 from tests.estimators.ipu.runs import LENGTHS, cpu, ipu, network
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("poptorch")
 EXAMPLES = [tiny.example(2 + index * 7 % 11, 1 + index * 3 % 8, index) for index in range(5)]
 PROMPTS = [Prompt(example.inputs, seed=index) for index, example in enumerate(EXAMPLES)]
 SEARCHES = {
-    "greedy": Decoding(max_length=8),
-    "beam": Decoding(3, max_length=8, n_best=2),
-    "sampling": Decoding(temperature=0.7, keep_top_k=20, max_length=6, n_best=3),
+    "greedy": SearchConfig(max_length=8),
+    "beam": SearchConfig(3, max_length=8, n_best=2),
+    "sampling": SearchConfig(temperature=0.7, keep_top_k=20, max_length=6, n_best=3),
 }
 
 
@@ -68,7 +68,7 @@ def test_other_inputs_caps_and_weights_compile_nothing(poptorch):
     estimator = ipu(layers_per_ipu=[2, 2])
     for seed, count, cap in [(0, 1, 3), (1, 3, 2), (2, 0, 2)]:
         model, done = network(seed=seed), []
-        assert_decodes_as_the_cpu(estimator, model, Decoding(max_length=cap), PROMPTS[:count])
+        assert_decodes_as_the_cpu(estimator, model, SearchConfig(max_length=cap), PROMPTS[:count])
         scores = estimator.predictor(model, LENGTHS).score(EXAMPLES[:count], done.append)
         assert scores == pytest.approx(cpu().predictor(model, LENGTHS).score(EXAMPLES[:count]), rel=1e-5)
         assert sum(done) == count

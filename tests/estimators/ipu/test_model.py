@@ -11,7 +11,7 @@ import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.cli import ipu_check as commands
 from ipu_t5.cli import main
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.selection import best_estimator
 from tests import tiny
 from tests.estimators.ipu import runs
@@ -115,7 +115,7 @@ def test_a_cache_that_cannot_be_made_is_refused_before_compiling(poptorch, tmp_p
     (tmp_path / "file").touch()
     estimator, model = ipu(target=target, executable_cache_dir=tmp_path / "file" / "cache"), runs.network()
     with pytest.raises(UserError, match="is a file"):
-        estimator.compile_all(runs.workload(model), ADAMW, model, runs.LENGTHS, Decoding(max_length=2))
+        estimator.compile_all(runs.workload(model), ADAMW, model, runs.LENGTHS, SearchConfig(max_length=2))
     assert not poptorch.machine.compiled
 
 
@@ -131,7 +131,7 @@ def test_several_processes_are_refused(poptorch, monkeypatch):
 
 
 def test_compiling_ahead_takes_no_ipu_and_fills_the_cache(poptorch, tmp_path):
-    model, options, example = runs.network(), Decoding(2, max_length=2), tiny.example(3, 2)
+    model, options, example = runs.network(), SearchConfig(2, max_length=2), tiny.example(3, 2)
     arguments = (runs.workload(model), ADAMW, model, runs.LENGTHS, options)
     with pytest.raises(UserError, match="executable_cache_dir"):
         ipu().compile(*arguments)

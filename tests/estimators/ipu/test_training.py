@@ -9,7 +9,7 @@ import torch
 
 import ipu_t5
 from ipu_t5.core.batch import Batch, Example
-from ipu_t5.decoding import Decoding, Prompt
+from ipu_t5.decoding import Prompt, SearchConfig
 from tests import tiny
 from tests.estimators.ipu import runs
 from tests.estimators.ipu.runs import cpu, ipu, losses, network, train, weights
@@ -126,7 +126,7 @@ class RoundTrip(ipu_t5.Objective):
 
     def prepare(self, batch, predictor):
         sources = [row[0].inputs for row in batch.rows]
-        found = predictor.generate([Prompt(source) for source in sources], Decoding(max_length=3))
+        found = predictor.generate([Prompt(source) for source in sources], SearchConfig(max_length=3))
         # Weighed by the score, so that decoding with stale weights would show in the loss.
         added = [
             [Example(np.array(best.tokens), source, np.full(len(source), -best.score))]

@@ -8,7 +8,7 @@ import torch
 
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
-from ipu_t5.decoding import Decoding
+from ipu_t5.decoding import SearchConfig
 from ipu_t5.estimators.pytorch import prepacking
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.models.losses import TokenLoss
@@ -96,7 +96,7 @@ def test_int8_is_refused_where_it_has_no_kernel(monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("search", SEARCHES[:2])
 def test_a_gpu_decodes_from_graphs_what_a_cpu_does(search, capsys):
-    (network, prompts), options = talkative(WIDE_HEADS), Decoding(max_length=70, **search)
+    (network, prompts), options = talkative(WIDE_HEADS), SearchConfig(max_length=70, **search)
     expected = tokens_of(predictor(network).generate(prompts, options))
     assert tokens_of(predictor(network, "cuda").generate(prompts, options)) == expected
     assert "without CUDA graphs" not in capsys.readouterr().err
