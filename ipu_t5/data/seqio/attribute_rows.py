@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import array
 import collections
-import copy
 import tempfile
 import threading
 from typing import Any, Mapping
@@ -20,6 +19,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.tensorflow import iterating, quiet_seqio, seqio, tf
 from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.task_set import empty_split_error, known_size, read_task, reading_errors
 from ipu_t5.data.tables.splitting import shuffled
 
@@ -60,11 +60,8 @@ class AttributeRows:
         def rows(split: str, shuffle_files: bool, seed: int | None = None) -> Any:
             return self._rows(places, shuffle_files, seed or 0)
 
-        task = copy.copy(self._task)  # `Task.replace` would lose a subclass's behaviour.
-        task._source = seqio.FunctionDataSource(rows, [self._split], {self._split: len(places)})
-        task.preprocessors = self._remaining
-        task._cache_step_idx = task._cache_dataset_placerholder = None
-        return task
+        source = seqio.FunctionDataSource(rows, [self._split], {self._split: len(places)})
+        return internals.with_preprocessors(internals.with_source(self._task, source), self._remaining)
 
     def close(self) -> None:
         self._file.close()
@@ -110,7 +107,7 @@ def _until_tokenizing(task: Any, split: str, lengths: Mapping[str, int], seed: i
     with quiet_seqio(), seqio.map_seed_manager(seed):
         dataset = task.source.get_dataset(split=split, shuffle=False, seed=seed)
         for index, step in enumerate(task.preprocessors):
-            following = task._preprocess_dataset(dataset, [step], dict(lengths))
+            following = internals.apply_preprocessor(task, step, dataset, lengths)
             if _has_attribute(dataset.element_spec) and _has_tokens(following.element_spec):
                 return dataset, tuple(task.preprocessors[index:])
             dataset = following

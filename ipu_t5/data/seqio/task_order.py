@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.corpus_task import CorpusSource
 from ipu_t5.data.seqio.public_task import PublicSource
 from ipu_t5.data.seqio.reader import REPLAY_LIMIT
@@ -28,12 +29,6 @@ TOKENIZED_WINDOW = WindowSize(100_000, 16_000_000)
 
 _SAMPLE_ROWS = 1000
 _MIN_ROWS = 100  # In a source whose own shuffle can be judged.
-_PYTHON_OPS = {"GeneratorDataset", "PyFunc", "PyFuncStateless", "EagerPyFunc"}
-# Steps made of these don't care about the rows' order. seqio gives a map its seeds by zipping random numbers.
-_ROW_BY_ROW = {
-    *("MapDataset", "ParallelMapDataset", "FilterDataset", "ZipDataset", "RandomDataset", "RandomDatasetV1"),
-    *("RandomDatasetV2", "PrefetchDataset", "OptionsDataset", "DatasetV1Adapter"),
-}
 
 
 class TaskOrder:
@@ -108,7 +103,7 @@ class TaskOrder:
         source, buffer = self.task.source, self.task.shuffle_buffer_size
         if buffer is None:
             return True
-        if is_cached(self.task) or _reads_its_own_way(self.task):
+        if is_cached(self.task) or internals.overrides_reading(self.task):
             return self._fits(buffer)
         if isinstance(source, (PairSource, PublicSource, CorpusSource)) or _shuffles_internally(source):
             return True
@@ -130,7 +125,7 @@ class TaskOrder:
 
     def _source_shuffles_all(self) -> bool:
         """Whether the first rows of its shuffle come evenly from all over the source."""
-        if isinstance(getattr(self.task.source, "_dataset_fn", None), Unseeded):
+        if isinstance(internals.dataset_fn(self.task.source), Unseeded):
             return False
         unshuffled = self._source_rows(False, 0)
         sample, _ = row_digests(self._source_rows(True, 1).take(_SAMPLE_ROWS), WINDOW)
@@ -141,7 +136,7 @@ class TaskOrder:
 
     def _source_rows(self, shuffle: bool, seed: int) -> Any:
         with quiet_seqio():
-            source = self.task._get_cached_source(self._split) if is_cached(self.task) else self.task.source
+            source = internals.cached_source(self.task, self._split) if is_cached(self.task) else self.task.source
             return source.get_dataset(split=self._split, shuffle=shuffle, seed=seed)
 
     def _rows(self, seed: int, epochs: int | None) -> tuple[Any, Sequence[Any], WindowSize]:
@@ -151,20 +146,20 @@ class TaskOrder:
         joins neighbouring lines must see them in order, and one that makes many rows of one must be shuffled after.
         """
         task = self.task
-        if _reads_its_own_way(task):
+        if internals.overrides_reading(task):
             return self._as_seqio_reads(seed, epochs), (), TOKENIZED_WINDOW
-        steps = task.preprocessors[task._cache_step_idx + 1 :] if is_cached(task) else task.preprocessors
+        steps = task.preprocessors[internals.cache_step_index(task) + 1 :] if is_cached(task) else task.preprocessors
         steps = [step for step in steps if not isinstance(step, seqio.CacheDatasetPlaceholder)]
         source = self._source_rows(True, seed)
         # seqio repeats after the steps that come before a cache.
-        repeat_at = 0 if is_cached(task) else task._cache_step_idx or 0
+        repeat_at = 0 if is_cached(task) else internals.cache_step_index(task)
         rows, done, dataset = source, 0, source
         # The steps that are left count their seeds up from `seed`.
         with quiet_seqio(), seqio.map_seed_manager(seed // 2 + 1):
             for index, step in enumerate(steps):
                 given = dataset.repeat(epochs) if index == repeat_at and epochs != 1 else dataset
-                dataset = task._preprocess_dataset(given, [step], self._lengths)
-                if not _is_row_by_row(given, dataset):
+                dataset = internals.apply_preprocessor(task, step, given, self._lengths)
+                if not internals.is_elementwise(given, dataset):
                     rows, done = dataset, index + 1
         size = TOKENIZED_WINDOW if _has_tokens(rows) and not _has_tokens(source) else _window_for(rows)
         return rows.repeat(epochs) if done <= repeat_at and epochs != 1 else rows, steps[done:], size
@@ -172,11 +167,6 @@ class TaskOrder:
 
 def _shuffles_internally(source: Any) -> bool:
     return getattr(source, "performs_internal_shuffling", False)
-
-
-def _reads_its_own_way(task: Any) -> bool:
-    methods = ("get_dataset", "preprocess_precache", "preprocess_postcache", "_preprocess_dataset")
-    return any(getattr(type(task), name) is not getattr(seqio.Task, name) for name in methods)
 
 
 def _is_spread_evenly(sample: np.ndarray, rows: np.ndarray) -> bool:
@@ -189,25 +179,12 @@ def _is_spread_evenly(sample: np.ndarray, rows: np.ndarray) -> bool:
     return bool(np.abs(places - (np.arange(len(places)) + 0.5) / len(places)).max() < 2.2 / math.sqrt(len(places)))
 
 
-def _stages(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    for earlier in dataset._inputs():
-        yield from _stages(earlier)
-
-
-def _is_row_by_row(given: Any, result: Any) -> bool:
-    earlier = set(map(id, _stages(given)))
-    return all(type(stage).__name__.lstrip("_") in _ROW_BY_ROW for stage in _stages(result) if id(stage) not in earlier)
-
-
 def _has_tokens(dataset: Any) -> bool:
     spec = dataset.element_spec
     texts = [spec[name] for name in TEXT_FEATURES if isinstance(spec, Mapping) and name in spec]
     return any(text.dtype.is_integer and text.shape.rank != 0 for text in texts)
 
 
-def _window_for(dataset: Any) -> WindowSize:
-    graphs = [function.function.graph.as_graph_def() for stage in _stages(dataset) for function in stage._functions()]
-    bodies = [body for graph in graphs for body in (graph.node, *(each.node_def for each in graph.library.function))]
-    runs_python = any(node.op in _PYTHON_OPS for body in bodies for node in body)
-    return PYTHON_WINDOW if runs_python or dataset.cardinality() == tf.data.INFINITE_CARDINALITY else WINDOW
+def _window_for(dataset: tf.data.Dataset) -> WindowSize:
+    is_slow = internals.runs_python(dataset)
+    return PYTHON_WINDOW if is_slow or dataset.cardinality() == tf.data.INFINITE_CARDINALITY else WINDOW

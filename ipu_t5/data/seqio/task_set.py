@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -17,6 +16,7 @@ from ipu_t5.core.batch import EOS_ID, PAD_ID, Example
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.text_task import CheckedSource, UserSource, with_pairs
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
 from ipu_t5.tokenizers.normalization import comparable_text
@@ -110,9 +110,7 @@ class TaskSet:
 
     def custom_sample_fn(self) -> Callable[..., Any] | None:
         """The Mixture's way of drawing from its Tasks, if it isn't seqio's usual one."""
-        usual = inspect.signature(seqio.Mixture).parameters["sample_fn"].default
-        sample_fn = getattr(self.provider, "_sample_fn", usual)
-        return None if sample_fn is usual else sample_fn
+        return internals.custom_sample_fn(self.provider)
 
 
 def is_cached(task: Any) -> bool:
@@ -129,7 +127,7 @@ def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any)
         # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
         dataset = task.get_dataset(dict(lengths), split, use_cached=is_cached(task), try_in_mem_cache=False, **options)
     # Its maps already read ahead, and seqio's final prefetch logs "SEVERE STARVATION" whenever a step is slow.
-    dataset = dataset._input_dataset if type(dataset).__name__.endswith("PrefetchDataset") else dataset
+    dataset = internals.without_final_prefetch(dataset)
     no_prefetch = tf.data.Options()
     no_prefetch.experimental_optimization.inject_prefetch = False
     return dataset.with_options(no_prefetch)
@@ -227,15 +225,12 @@ def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
                 f"the model's (a {vocabulary}), so their ids mean different things. "
                 "Give the Task the model's vocabulary, or start from a model that has the Task's."
             )
-    # `Task.replace` would lose a subclass's behaviour.
-    task = copy.copy(original)
-    task._output_features = features
-    if task._postprocess_fn is comparable_text:
-        task._postprocess_fn = functools.partial(comparable_text, vocabulary=vocabulary)
-    source = task.source
-    if isinstance(source, seqio.FunctionDataSource) and "seed" not in inspect.signature(source._dataset_fn).parameters:
-        task._source = copy.copy(source)
-        task._source._dataset_fn = Unseeded(source._dataset_fn)
+    task = internals.with_features(original, features)
+    if internals.postprocessor(task) is comparable_text:
+        task = internals.with_postprocessor(task, functools.partial(comparable_text, vocabulary=vocabulary))
+    dataset_fn = internals.dataset_fn(task.source)
+    if dataset_fn is not None and "seed" not in inspect.signature(dataset_fn).parameters:
+        task = internals.with_source(task, internals.with_dataset_fn(task.source, Unseeded(dataset_fn)))
     return task
 
 

@@ -11,6 +11,7 @@ from typing import Any, Generator, Iterator, Mapping, Sequence
 
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.tensorflow import iterating, quiet_seqio, seqio, tf
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.task_set import TEXT_FEATURES, known_size, read_task, reading_errors
 from ipu_t5.data.vocabularies import from_seqio
 
@@ -94,7 +95,7 @@ class TaskTexts:
         with reading_errors(task.name, self._split), quiet_seqio(), seqio.map_seed_manager(0):
             stages = [task.source.get_dataset(split=self._split, shuffle=False, seed=0)]
             for step in early:
-                stages.append(task._preprocess_dataset(stages[-1], [step], sequence_length=dict(self._lengths)))
+                stages.append(internals.apply_preprocessor(task, step, stages[-1], self._lengths))
             dataset, sizes = stages[-1], [int(stage.cardinality()) for stage in stages]
         may_be_endless = (may_be_endless and max(sizes) < 0) or tf.data.INFINITE_CARDINALITY in sizes
         dataset = dataset.take(most) if self._limit or (may_be_endless and sizes[-1] < 0) else dataset

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data.pairs import UserSplits
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.tables.row_cache import BLOCK_ROWS, RowsOnDisk
 from ipu_t5.data.tables.splitting import shuffled
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
@@ -94,9 +94,7 @@ class UserSource(CheckedSource):
 
 def with_pairs(task: Any, read: ReadSplit) -> Any:
     """A copy of a Task whose source has `pairs`, which reads these instead."""
-    changed = copy.copy(task)
-    changed._source = PairSource(task.splits, read)
-    return changed
+    return internals.with_source(task, PairSource(task.splits, read))
 
 
 def register_text_task(

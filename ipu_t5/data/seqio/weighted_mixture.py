@@ -10,11 +10,12 @@ from typing import Any, Mapping, Sequence
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
+from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.corpus_task import CorpusSource, estimate_examples
 from ipu_t5.data.seqio.task_set import current_task, find_provider, reading_errors
 
 
-class WeightedMixture(seqio.Mixture):
+class WeightedMixture(internals.LazyRateMixture):
     """Members are (Task or Mixture, weight) pairs. A weight of None is counted, when a rate is asked for."""
 
     def __init__(
@@ -34,10 +35,6 @@ class WeightedMixture(seqio.Mixture):
     def _rate(self, weight: float | None, member: Any) -> float:
         capped = min(_size(member) if weight is None else weight, self._maximum or math.inf)
         return capped ** (1 / self._temperature) if capped else 0.0
-
-    def _get_submixture_rate(self, mix: Any) -> float:
-        """seqio's own takes only a number, which would mean reading data to register."""
-        return self.rate_per_task_name[mix.name](mix)
 
 
 def register_mixture(
