@@ -10,20 +10,15 @@ Attachments = Mapping[str, bytes]  # By file name.
 ATTRIBUTES_FILE = "attributes.json"
 LEXICON_FILE = "attribute_lexicon.safetensors"
 INFERENCE_FILE = "inference_config.json"
-_NAMES = (ATTRIBUTES_FILE, LEXICON_FILE)
-OWN_FILES = (*_NAMES, INFERENCE_FILE)
+ATTACHMENT_FILES = (ATTRIBUTES_FILE, LEXICON_FILE)
+OWN_FILES = (*ATTACHMENT_FILES, INFERENCE_FILE)
 OWN_FILES_KEY = "ipu_t5_files"  # In an export's config.json: those that it has, so that the hub is asked for no others.
 
 
 def read_attachments(folder: Path) -> Attachments:
-    return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
+    return {name: (folder / name).read_bytes() for name in ATTACHMENT_FILES if (folder / name).is_file()}
 
 
 def write_attachments(folder: Path, attachments: Attachments) -> None:
     for name, content in attachments.items():
         (folder / name).write_bytes(content)
-
-
-def remove_attachments(folder: Path) -> None:
-    for name in _NAMES:
-        (folder / name).unlink(missing_ok=True)

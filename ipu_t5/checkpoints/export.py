@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 from pathlib import Path
 
 from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
-from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, remove_attachments, write_attachments
+from ipu_t5.checkpoints.attachments import ATTACHMENT_FILES, OWN_FILES, OWN_FILES_KEY, Attachments, write_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import STATE_FILE
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
+from ipu_t5.core.atomic_files import staged_files
 from ipu_t5.core.checks import check_writable_folder
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
@@ -23,6 +23,14 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.generated.md"
 _GENERATION_FILE = "generation_config.json"
+# An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
+_OF_EARLIER_EXPORTS = (
+    *ATTACHMENT_FILES,
+    *tokenizer_files.PIECE_FILES,
+    *weights.WEIGHT_FILES,
+    weights.CONFIG_FILE,
+    *peft_format.FILES,
+)
 _SEAL = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
 
 
@@ -43,10 +51,7 @@ def export_model(
     lora_adapters.protect_base(folder, network)
     if (folder / STATE_FILE).exists() or MeshAwareManager(folder).latest():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete-") as name:
-        staging = Path(name)
-        staging.chmod(folder.stat().st_mode)
+    with staged_files(folder, obsolete=_OF_EARLIER_EXPORTS) as staging:
         if base:
             peft_format.write_peft_adapter(staging, network, base, decoding.max_length)
         else:
@@ -61,13 +66,6 @@ def export_model(
         if not base:
             own = {OWN_FILES_KEY: [name for name in OWN_FILES if (staging / name).exists()]}
             write_json(staging / weights.CONFIG_FILE, {**read_json(staging / weights.CONFIG_FILE), **own})
-        remove_attachments(folder)
-        # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
-        for stale in (*tokenizer_files.PIECE_FILES, *weights.WEIGHT_FILES, weights.CONFIG_FILE, *peft_format.FILES):
-            if not (staging / stale).exists():
-                (folder / stale).unlink(missing_ok=True)
-        for path in list(staging.iterdir()):
-            path.replace(folder / path.name)
 
 
 def add_decoding(folder: Path, decoding: SearchConfig) -> None:

@@ -17,7 +17,6 @@ from ipu_t5.core.errors import NotFoundError, did_you_mean
 from ipu_t5.core.json_files import read_json
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ORIGINAL_T5 = re.compile(r"t5-(small|base|large|3b|11b)")
 
 
@@ -75,14 +74,16 @@ def locate_vocabulary(source: PathLike) -> Vocabulary:
 
 
 def hub_name(source: PathLike) -> str | None:
-    """Tells hub names from paths, so that a mistyped `runs/mrcp` is never sent to the network."""
-    if not isinstance(source, str) or Path(source).exists():
+    """The hub repository that a model's name stands for, or None for a path."""
+    if not isinstance(source, str):
         return None
-    if _ORIGINAL_T5.fullmatch(source):
+    if _ORIGINAL_T5.fullmatch(source) and not Path(source).exists():
         return f"google-t5/{source}"
-    if not _HUB_NAME.fullmatch(source) or "model.ckpt" in source or source.endswith(".model"):
+    if not hub.is_hub_name(source):
         return None
-    return source if not Path(source).parent.exists() or hub.cached(source, weights.CONFIG_FILE) else None
+    # Where there is a folder `runs`, a mistyped `runs/mrcp` is never sent to the network.
+    is_mistyped_path = Path(source).parent.exists() and not hub.cached(source, weights.CONFIG_FILE)
+    return None if is_mistyped_path else source
 
 
 def _existing(source: PathLike) -> Path:
@@ -111,15 +112,11 @@ def _download_model(repository: str) -> Path:
         weight_file = hub.fetch(repository, weights.WEIGHT_FILES)
         for name in weights.shard_names(weight_file):
             hub.fetch(repository, [name])
+        for name in set(read_json(config).get(OWN_FILES_KEY, ())) & set(OWN_FILES):
+            hub.fetch_optional(repository, name)  # Transformers keeps the key when it saves a model, but not the file.
     except NotFoundError as error:
         raise NotFoundError(f"Can't load {repository}: {error}. Check the connection, or give a folder.") from None
     _download_vocabulary(repository)
-    for name in set(read_json(config).get(OWN_FILES_KEY, ())) & set(OWN_FILES):
-        try:
-            hub.fetch(repository, [name])
-        except NotFoundError as error:
-            if "EntryNotFound" not in str(error):  # Transformers keeps the key when it saves a model, but not the file.
-                raise NotFoundError(f"Can't load {repository}: {error}. Check the connection.") from None
     return weight_file.parent
 
 

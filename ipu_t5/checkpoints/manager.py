@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import json
 import os
-import re
-import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +13,15 @@ from typing import Any, Iterator, Sequence, Union
 
 from ipu_t5.checkpoints import checksums
 from ipu_t5.checkpoints.best_metric import BestMetric
+from ipu_t5.checkpoints.folders import CheckpointFolders
 from ipu_t5.checkpoints.migration import from_format_1
 from ipu_t5.checkpoints.weights import weight_file
 from ipu_t5.core.atomic_files import (
-    INCOMPLETE_PREFIX,
-    _fsync,
-    _incomplete,
-    atomic_delete,
-    atomic_directory,
+    atomic_file,
     write_errors,
 )
 from ipu_t5.core.checks import UNSET, check_int
-from ipu_t5.core.errors import NotFoundError, UserError, first_line
+from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 
@@ -39,7 +33,6 @@ FORMAT_VERSION = 2
 KIND = "t5"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
-_NAME = re.compile(r"model\.ckpt-(0|[1-9][0-9]*)")
 _SET_ASIDE = "damaged-"
 _POLL_SECONDS = 1.0
 
@@ -100,12 +93,9 @@ class Checkpoint:
         return self
 
     def replace_state(self, state: dict[str, Any]) -> None:
-        """All at once, for what is learnt about a step after it has been saved."""
-        partial = _incomplete(self.folder / STATE_FILE)
-        with write_errors(f"the state of step {self.step}", self.folder):
-            write_json(partial, checksums.renewed(state))
-            _fsync(partial)
-            partial.replace(self.folder / STATE_FILE)
+        """Rewrites the training state atomically, for what is learnt about a step after it has been saved."""
+        with write_errors(f"the state of step {self.step}", self.folder), atomic_file(self.folder / STATE_FILE) as path:
+            write_json(path, checksums.renewed(state))
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
@@ -119,15 +109,11 @@ class Checkpoint:
 class CheckpointManager:
     def __init__(self, path: Path):
         self.path = path
+        self._folders = CheckpointFolders(path, "model.ckpt-")
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
-        matches = (_NAME.fullmatch(entry.name) for entry in self.path.glob("model.ckpt-*"))
-        listed = [self.at(step) for step in sorted(int(match[1]) for match in matches if match)]
-        found = [checkpoint for checkpoint in listed if checkpoint.folder.is_dir()]
-        if found != listed and any(checkpoint.is_gone() for checkpoint in listed):
-            return self.checkpoints()  # One was pruned meanwhile, so the list may lack the one that replaced it.
-        return found
+        """All checkpoints, oldest first, whether damaged or not."""
+        return [self.at(step) for step in self._folders.steps()]
 
     def latest(self) -> Checkpoint | None:
         """The newest that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
@@ -156,8 +142,7 @@ class CheckpointManager:
 
     def clear_unfinished(self) -> None:
         """Deletes what a killed trainer was writing or deleting."""
-        for abandoned in self.path.glob(f"{INCOMPLETE_PREFIX}model.ckpt-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        self._folders.clear_unfinished()
 
     def best(self) -> Checkpoint:
         """By the validation that the run last had."""
@@ -225,10 +210,7 @@ class CheckpointManager:
     @contextlib.contextmanager
     def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
         """Yields a folder to fill, which then becomes the checkpoint all at once. `state` is written last."""
-        self.clear_unfinished()
-        steps = [checkpoint.step for checkpoint in self.checkpoints()]
-        kept = f"The earlier checkpoints are untouched, and the latest is at step {steps[-1]}." if steps else ""
-        with write_errors(f"step {step}", self.path, kept), atomic_directory(self.at(step).folder) as folder:
+        with self._folders.writing(step) as folder:
             yield folder
             whole = {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step}
             write_json(folder / STATE_FILE, checksums.with_checksums(whole, folder))
@@ -236,16 +218,15 @@ class CheckpointManager:
     def prune(self, keep: int) -> None:
         """Deletes our own checkpoints but the newest `keep`, the best, and those saved as milestones."""
         _, best = self._best()
-        for checkpoint in self.checkpoints()[:-keep]:
-            try:
-                state = checkpoint.state()
-                if state and not state.get("milestone") and checkpoint != best:
-                    atomic_delete(checkpoint.folder)
-            except (UserError, OSError) as error:  # No reason to stop training.
-                _warn_once(f"Not pruning {checkpoint.folder}: {first_line(error)}")
+
+        def is_protected(step: int) -> bool:
+            state = self.at(step).state()
+            return not state or bool(state.get("milestone")) or self.at(step) == best
+
+        self._folders.prune(keep, is_protected)
 
     def at(self, step: int) -> Checkpoint:
-        return Checkpoint(self.path / f"model.ckpt-{step}", step)
+        return Checkpoint(self._folders.path(step), step)
 
     def _last(self) -> Checkpoint | None:
         """The newest, for a reader who asked for that one and no other."""
@@ -307,8 +288,3 @@ def _is_usable(checkpoint: Checkpoint) -> bool:
         log.warning(f"Passing over {checkpoint.folder}, which is damaged: {damage}.")
         return False
     return True
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_once(message: str) -> None:
-    log.warning(message)

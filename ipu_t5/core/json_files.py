@@ -10,6 +10,7 @@ from ipu_t5.core.errors import NotFoundError, UserError
 
 
 def read_json(path: Path) -> Any:
+    """Parses a JSON file of a model or checkpoint. One that is missing or invalid is a `UserError`."""
     try:
         return json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -19,4 +20,5 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes indented JSON with sorted keys. It isn't atomic: see `atomic_files`."""
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
