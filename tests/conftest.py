@@ -130,12 +130,10 @@ def no_poptorch(monkeypatch):
 
 
 @pytest.fixture
-def said(caplog):
+def said(caplog, monkeypatch):
     """Returns all that the library has logged so far."""
-    logger = logging.getLogger("ipu_t5")
-    logger.addHandler(caplog.handler)
-    yield lambda: caplog.text
-    logger.removeHandler(caplog.handler)
+    monkeypatch.setattr(logging.getLogger("ipu_t5"), "propagate", True)
+    return lambda: caplog.text
 
 
 @pytest.fixture
