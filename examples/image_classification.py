@@ -32,7 +32,8 @@ def read_image(processor, path):
 
 def resized(model, size):
     """The same ViT for another size of image, with its position embeddings interpolated."""
-    weights, config = model.state_dict(), model.config
+    weights = model.state_dict()
+    config = model.config
     tokens = torch.empty(1, 1 + (size // config.patch_size) ** 2, config.hidden_size)
     weights["vit.embeddings.position_embeddings"] = model.vit.embeddings.interpolate_pos_encoding(tokens, size, size)
     config.image_size = size

@@ -5,6 +5,7 @@ python examples/make_data.py words FOLDER    Words spoken by espeak-ng. Validati
 """
 
 import argparse
+import itertools
 import random
 import shutil
 import subprocess
@@ -38,7 +39,8 @@ def write_words(folder):
         sys.exit("This needs the espeak-ng program. On Debian or Ubuntu: apt install espeak-ng")
     draw = random.Random(0).randint
     for split, voices in VOICES.items():
-        for word, voice in ((word, f"{accent}+{name}") for word in WORDS for accent in ACCENTS for name in voices):
+        for word, accent, name in itertools.product(WORDS, ACCENTS, voices):
+            voice = f"{accent}+{name}"
             manner = ["-v", voice, "-s", str(draw(140, 200)), "-p", str(draw(30, 70))]
             subprocess.run(
                 ["espeak-ng", *manner, "-w", new_file(folder, split, word, f"{voice}.wav"), word], check=True

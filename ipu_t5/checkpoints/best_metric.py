@@ -1,22 +1,27 @@
-"""How a run stands in validation. Each checkpoint holds a copy, so it changes on disk only with a save."""
+"""The best validation score of a run, and the patience counter of early stopping."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, Mapping
 
 
 @dataclasses.dataclass(frozen=True)
 class BestMetric:
-    """Scores are the metric's own values.
+    """A run's validation state. Each checkpoint holds a copy, so it changes on disk only with a save.
+
+    The fields' names are the stored keys. Scores are the metric's own values.
 
     Attributes:
-        goal: The `metric`, its `sign` (1 if higher is better, else -1), and all that decides what it measures. Scores
-            compare only under one goal.
+        goal: What is measured: the `metric`, its `sign` (1 if higher is better, else -1), and every setting that
+            affects it. Scores are comparable only under one goal.
         step: The last step that was validated.
-        score: That step's, or None if it was undefined.
-        mark: The last score that counted as an improvement. With a `min_delta` it can lag behind the best.
-        misses: Validations since that one.
+        score: That step's score, or None if it was undefined.
+        best_step: The step with the best score.
+        best_score: That score.
+        mark: The score to beat: the last that counted as an improvement. With a `min_delta` it can lag behind the best.
+        misses: The patience counter: validations since that improvement.
     """
 
     goal: Mapping[str, Any]
@@ -29,20 +34,28 @@ class BestMetric:
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> BestMetric | None:
-        """From a checkpoint's state."""
-        saved, names = state.get("validation"), {field.name for field in dataclasses.fields(cls)}
+        """Reads it from a checkpoint's training state. None means that the run has no validation."""
+        saved = state.get("validation")
+        names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in saved.items() if name in names}) if saved else None
 
     def after(self, step: int, score: float | None, min_delta: float, counts: bool) -> BestMetric:
-        """Unless the validation `counts`, it leaves the patience as it is. Of equal scores, the first stays best."""
+        """The state after one more validation. Unless that `counts`, the patience counter stays as it is."""
+        higher_is_better = self.goal["sign"] > 0
         now = dataclasses.replace(self, step=step, score=score)
-        if self._gains(score, self.best_score, 0.0):
+        if is_improvement(score, self.best_score, higher_is_better):
             now = dataclasses.replace(now, best_step=step, best_score=score)
         if not counts:
             return now
-        if self._gains(score, self.mark, min_delta):
+        if is_improvement(score, self.mark, higher_is_better, min_delta):
             return dataclasses.replace(now, mark=score, misses=0)
         return dataclasses.replace(now, misses=self.misses + 1)
 
-    def _gains(self, score: float | None, over: float | None, least: float) -> bool:
-        return score is not None and (over is None or self.goal["sign"] * (score - over) > least)
+
+def is_improvement(score: float | None, best: float | None, higher_is_better: bool, min_delta: float = 0.0) -> bool:
+    """Whether `score` beats `best` by more than `min_delta`. An undefined score never does, and nor does a tie."""
+    if score is None or math.isnan(score):
+        return False
+    if best is None:
+        return True
+    return (score - best if higher_is_better else best - score) > min_delta

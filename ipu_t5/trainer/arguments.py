@@ -1,6 +1,10 @@
-"""The training arguments. They don't extend Transformers' own, whose fields change with each release."""
+"""`IPUTrainingArguments`: the arguments that are supported, ignored or refused, and their checks.
 
-from __future__ import annotations
+They don't extend Transformers' own, whose fields change with each release.
+"""
+
+# HfArgumentParser evaluates these annotations, on Python 3.8 too, so they are neither postponed nor in newer syntax.
+# ruff: noqa: RUF009
 
 import contextlib
 import dataclasses
@@ -9,7 +13,7 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Dict, List, Optional, Union
 
 import torch
 import transformers
@@ -17,21 +21,170 @@ from transformers.trainer_utils import IntervalStrategy, SchedulerType
 
 from ipu_t5.core.checks import check_choice, check_float, check_int, local_path
 from ipu_t5.core.errors import UserError
-from ipu_t5.trainer.fields import GenerationArguments, IgnoredArguments, SupportedArguments, UnsupportedArguments
 
 _INTERVALS = ("no", "steps", "epoch")
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd")
-_NEED_METRICS = ("reduce_lr_on_plateau", "greedy")
+_SCHEDULERS_NEEDING_METRICS = ("reduce_lr_on_plateau", "greedy")
 _LOG_LEVELS = {**transformers.logging.get_log_levels_dict(), "passive": None}
+
+
+def _option(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass
+class SupportedArguments:
+    """The arguments that have their usual effect."""
+
+    output_dir: str = _option("trainer_output", "Where checkpoints, metrics and the model are written.")
+    overwrite_output_dir: bool = False
+    do_train: bool = False
+    do_eval: bool = False
+    do_predict: bool = False
+    resume_from_checkpoint: Optional[str] = _option(None, "A checkpoint folder, for the script to pass to train.")
+
+    ipu_config_name: Optional[str] = _option(None, "An ipu_config.json, its folder or its hub repository.")
+    ipu_config_overrides: Optional[str] = _option(None, "Such as 'device_iterations=4,layers_per_ipu=[3 3 3 3]'.")
+    ipu_target: Optional[str] = _option(None, "hardware, ipu_model or rehearsal. By default, IPUs if there are any.")
+    n_ipu: Optional[int] = _option(None, "The IPUs to fill with replicas.")
+    compile_only: bool = _option(False, "Compile for IPUs, and exit.")
+    fp32: bool = _option(False, "Use float32 on an IPU, instead of float16.")
+    loss_scaling: Optional[float] = _option(None, "The loss scale on an IPU. By default, 16 in float16.")
+    auto_loss_scaling: bool = False
+    gradient_checkpointing: bool = _option(False, "Recompute activations layer by layer, to save memory.")
+    use_cpu: bool = False
+    no_cuda: bool = False
+    fp16: bool = _option(False, "Multiply in float16 on a CPU or GPU.")
+    bf16: bool = _option(False, "Multiply in bfloat16 on a CPU or GPU.")
+
+    per_device_train_batch_size: int = _option(1, "The micro-batch. The IPU config's factor multiplies it.")
+    per_device_eval_batch_size: int = _option(1, "The micro-batch for evaluation.")
+    gradient_accumulation_steps: Optional[int] = _option(None, "By default, the IPU config's.")
+    num_train_epochs: float = 3.0
+    max_steps: int = _option(-1, "If positive, it replaces num_train_epochs.")
+
+    optim: str = _option("adamw_torch", "adamw_torch, adafactor or sgd.")
+    adafactor: bool = False
+    lamb: bool = _option(False, "Use LAMB instead of AdamW.")
+    learning_rate: float = 5e-5
+    weight_decay: float = _option(0.0, "For all but biases and norms.")
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: Optional[float] = _option(1.0, "0 turns clipping off.")
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: Union[dict, str, None] = _option(None, "A dictionary, or its JSON.")
+    warmup_ratio: float = 0.0
+    warmup_steps: float = _option(0, "Steps, or below 1 a share of all steps. It wins over warmup_ratio.")
+    label_smoothing_factor: float = 0.0
+
+    seed: int = 42
+    data_seed: Optional[int] = None
+    train_sampling_strategy: str = _option("random", "random, sequential or group_by_length.")
+    group_by_length: bool = False
+    length_column_name: str = "length"
+    dataloader_drop_last: bool = False
+    dataloader_num_workers: int = 0
+    remove_unused_columns: bool = True
+    label_names: Optional[List[str]] = None
+    ignore_data_skip: bool = False
+
+    eval_strategy: Optional[str] = _option(None, "no (the default), steps or epoch.")
+    evaluation_strategy: Optional[str] = _option(None, "The older spelling of eval_strategy.")
+    eval_steps: Optional[float] = None
+    eval_delay: float = 0
+    eval_on_start: bool = False
+    prediction_loss_only: bool = False
+    include_inputs_for_metrics: bool = False
+    include_for_metrics: Optional[List[str]] = None
+
+    log_level: str = "passive"
+    logging_dir: Optional[str] = None
+    logging_strategy: str = "steps"
+    logging_first_step: bool = False
+    logging_steps: float = 500
+    disable_tqdm: Optional[bool] = None
+    report_to: Optional[List[str]] = _option(None, "Integrations such as tensorboard. By default, none.")
+    run_name: Optional[str] = None
+    project: str = "huggingface"
+
+    save_strategy: str = _option("steps", "no, steps, epoch or best.")
+    save_steps: float = 500
+    save_total_limit: Optional[int] = None
+    save_only_model: bool = False
+    load_best_model_at_end: bool = False
+    metric_for_best_model: Optional[str] = None
+    greater_is_better: Optional[bool] = None
+
+
+@dataclasses.dataclass
+class IgnoredArguments:
+    """The arguments that are accepted and ignored: they change no result, or matter only beside a refused one."""
+
+    pad_on_batch_axis: bool = _option(False, "Ignored: a short batch is always padded, and the padding dropped.")
+    dataloader_mode: str = "sync"
+    dataloader_pin_memory: bool = True
+    dataloader_persistent_workers: bool = False
+    dataloader_prefetch_factor: Optional[int] = None
+    eval_accumulation_steps: Optional[int] = None
+    skip_memory_metrics: bool = True
+    logging_nan_inf_filter: bool = False
+    log_level_replica: str = "warning"
+    log_on_each_node: bool = True
+    save_on_each_node: bool = False
+    save_safetensors: bool = True
+    torch_compile: bool = False
+    local_rank: int = -1
+    ddp_find_unused_parameters: Optional[bool] = None
+    hub_model_id: Optional[str] = None
+    hub_strategy: str = "every_save"
+    hub_token: Optional[str] = dataclasses.field(default=None, repr=False)
+    hub_private_repo: Optional[bool] = None
+
+
+@dataclasses.dataclass
+class UnsupportedArguments:
+    """The arguments that are refused unless they keep their defaults. Each one's help is the remedy."""
+
+    push_to_hub: bool = _option(False, "Upload output_dir afterwards, with huggingface_hub.upload_folder.")
+    lamb_no_bias_correction: bool = _option(False, "Use lamb, which corrects the bias.")
+    deepspeed: Optional[str] = _option(None, "Use ipu_t5.Model to train on several GPUs.")
+    fsdp: Optional[str] = _option(None, "Use ipu_t5.Model to train on several GPUs.")
+    auto_find_batch_size: bool = _option(False, "Set per_device_train_batch_size.")
+    fp16_full_eval: bool = _option(False, "Use fp16.")
+    bf16_full_eval: bool = _option(False, "Use bf16.")
+    tf32: Optional[bool] = _option(None, "Call torch.set_float32_matmul_precision in the script.")
+    full_determinism: bool = _option(False, "Call transformers.enable_full_determinism in the script.")
+    optim_args: Optional[str] = _option(None, "Use the adam_ arguments, or pass optimizers to the trainer.")
+    neftune_noise_alpha: Optional[float] = _option(None, "Leave it out.")
+    past_index: int = _option(-1, "Leave it out.")
+    debug: str = _option("", "Leave it out.")
+    batch_eval_metrics: bool = _option(False, "Use preprocess_logits_for_metrics to save memory.")
+    restore_callback_states_from_checkpoint: bool = _option(False, "Leave it out: callbacks start afresh.")
+
+
+@dataclasses.dataclass
+class GenerationArguments:
+    """The arguments of `IPUSeq2SeqTrainer`'s generation."""
+
+    predict_with_generate: bool = _option(False, "Give compute_metrics generated tokens instead of logits.")
+    generation_max_length: Optional[int] = _option(None, "The start token counts. By default, the model's own.")
+    generation_num_beams: Optional[int] = None
+    generation_config: Optional[str] = _option(None, "A GenerationConfig, or its file, folder or hub repository.")
+    sortish_sampler: bool = _option(False, "Ignored: inputs are always sorted by length for generation.")
 
 
 @dataclasses.dataclass
 class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArguments):
-    """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`."""
+    """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`.
+
+    A script's `--help` describes them, and docs/trainer.md lists those that are ignored or refused.
+    """
 
     # Scripts and integrations ask for these. There is always one process.
     should_log = should_save = True
-    world_size, process_index, local_process_index = 1, 0, 0
+    world_size = 1
+    process_index = local_process_index = 0
     parallel_mode = transformers.training_args.ParallelMode.NOT_PARALLEL
 
     def __post_init__(self) -> None:
@@ -40,11 +193,11 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
                 raise UserError(f"IPUTrainer doesn't support {field.name}={value!r}. {field.metadata['help']}")
         self.output_dir = str(local_path(self.output_dir or "trainer_output"))
         self._check_numbers()
-        self._settle_optimizer()
-        self._settle_intervals()
-        self._settle_best_model()
-        self._settle_reporting()
-        if self.fp16 + self.bf16 + self.fp32 > 1:
+        self._resolve_optimizer()
+        self._resolve_intervals()
+        self._resolve_best_model()
+        self._resolve_reporting()
+        if sum([self.fp16, self.bf16, self.fp32]) > 1:
             raise UserError("fp16, bf16 and fp32 exclude each other. Give one at most.")
         if self.ipu_target is not None:
             check_choice("ipu_target", self.ipu_target, ("hardware", "ipu_model", "rehearsal"))
@@ -54,7 +207,8 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
             "train_sampling_strategy", self.train_sampling_strategy, ("random", "sequential", "group_by_length")
         )
         for name in self.include_for_metrics or ():
-            self.include_inputs_for_metrics = bool(check_choice("include_for_metrics", name, ("inputs",)))
+            check_choice("include_for_metrics", name, ("inputs",))
+            self.include_inputs_for_metrics = True
 
     @property
     def train_batch_size(self) -> int:
@@ -70,7 +224,7 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
 
     @property
     def device(self) -> torch.device:
-        """Where the host keeps the model."""
+        """The device on which the host keeps the model."""
         return torch.device("cuda" if self.n_gpu else "cpu")
 
     def get_process_log_level(self) -> int:
@@ -84,15 +238,15 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
             return int(self.warmup_steps)
         return math.ceil(num_training_steps * (self.warmup_steps or self.warmup_ratio))
 
-    def to_dict(self) -> dict[str, Any]:
-        """In JSON's types, and without the hub token."""
-        values = {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+    def to_dict(self) -> Dict[str, Any]:
+        """The arguments in JSON's types, and without the hub token."""
+        values = {field.name: _json_value(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {**values, "hub_token": None}
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
-    def to_sanitized_dict(self) -> dict[str, Any]:
+    def to_sanitized_dict(self) -> Dict[str, Any]:
         return {name: x if isinstance(x, (int, float, str)) else str(x) for name, x in self.to_dict().items()}
 
     def _check_numbers(self) -> None:
@@ -113,13 +267,13 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
                 f"warmup_ratio is a share of all steps, so {self.warmup_ratio} is too much. Use warmup_steps."
             )
 
-    def _settle_optimizer(self) -> None:
-        self.optim = check_choice("optim", "adafactor" if self.adafactor else _plain(self.optim), _OPTIMIZERS)
+    def _resolve_optimizer(self) -> None:
+        self.optim = check_choice("optim", "adafactor" if self.adafactor else _json_value(self.optim), _OPTIMIZERS)
         if self.lamb and not self.optim.startswith("adamw"):
             raise UserError(f"lamb and optim={self.optim!r} exclude each other. Give one.")
-        schedules = [kind.value for kind in SchedulerType if kind.value not in _NEED_METRICS]
+        schedules = [kind.value for kind in SchedulerType if kind.value not in _SCHEDULERS_NEEDING_METRICS]
         self.lr_scheduler_type = SchedulerType(
-            check_choice("lr_scheduler_type", _plain(self.lr_scheduler_type), schedules)
+            check_choice("lr_scheduler_type", _json_value(self.lr_scheduler_type), schedules)
         )
         if isinstance(self.lr_scheduler_kwargs, str):
             try:
@@ -127,16 +281,16 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
             except ValueError as error:
                 raise UserError(f'lr_scheduler_kwargs must be JSON, such as {{"num_cycles": 2}} ({error}).') from None
 
-    def _settle_intervals(self) -> None:
-        new, old = _plain(self.eval_strategy), _plain(self.evaluation_strategy)
+    def _resolve_intervals(self) -> None:
+        new, old = _json_value(self.eval_strategy), _json_value(self.evaluation_strategy)
         if new and old and new != old:
             raise UserError(f"eval_strategy={new!r} contradicts its older spelling, evaluation_strategy={old!r}.")
         self.eval_strategy = IntervalStrategy(check_choice("eval_strategy", new or old or "no", _INTERVALS))
         self.evaluation_strategy = self.eval_strategy
         self.logging_strategy = IntervalStrategy(
-            check_choice("logging_strategy", _plain(self.logging_strategy), _INTERVALS)
+            check_choice("logging_strategy", _json_value(self.logging_strategy), _INTERVALS)
         )
-        self.save_strategy = check_choice("save_strategy", _plain(self.save_strategy), (*_INTERVALS, "best"))
+        self.save_strategy = check_choice("save_strategy", _json_value(self.save_strategy), (*_INTERVALS, "best"))
         self.do_eval = self.do_eval or self.eval_strategy != "no"
         if self.eval_strategy == "steps":
             self.eval_steps = self.eval_steps or self.logging_steps
@@ -147,18 +301,18 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
                     raise UserError(f"{kind}_steps must be a whole number or a share of all steps, not {steps:g}.")
                 setattr(self, f"{kind}_steps", int(steps) if steps >= 1 else steps)
 
-    def _settle_best_model(self) -> None:
+    def _resolve_best_model(self) -> None:
         if self.load_best_model_at_end or self.save_strategy == "best":
             self.metric_for_best_model = self.metric_for_best_model or "loss"
             if self.eval_strategy == "no" or self.save_strategy not in ("best", self.eval_strategy):
                 raise UserError(
                     "To keep the best model, set eval_strategy and save_strategy both to 'steps' or both to 'epoch', "
-                    f"not {_plain(self.eval_strategy)!r} and {self.save_strategy!r}."
+                    f"not {_json_value(self.eval_strategy)!r} and {self.save_strategy!r}."
                 )
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
-    def _settle_reporting(self) -> None:
+    def _resolve_reporting(self) -> None:
         check_choice("log_level", self.log_level, list(_LOG_LEVELS))
         if self.disable_tqdm is None:
             self.disable_tqdm = self.get_process_log_level() > logging.WARNING
@@ -172,10 +326,10 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
 
 @dataclasses.dataclass
 class IPUSeq2SeqTrainingArguments(GenerationArguments, IPUTrainingArguments):
-    """Adds the arguments for generation."""
+    """`IPUTrainingArguments`, and the arguments for generation."""
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, Path):

@@ -1,4 +1,4 @@
-"""The estimator that the arguments ask for, and plain forward passes on it."""
+"""The trainer's devices: the estimator that the arguments ask for, extended with plain forward passes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.device_errors import DeviceError, Remedy
+from ipu_t5.core.errors import NotFiniteError, UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.decoding import SearchConfig
@@ -28,11 +29,21 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.config import IPUConfig
+from ipu_t5.trainer.ipu_config import IPUConfig
+
+_REMEDIES: Mapping[Remedy | str, str] = {
+    Remedy.FLOAT16: "float16 (leave out fp32)",
+    Remedy.SMALLER_BATCHES: (
+        "a smaller per_device_train_batch_size, per_device_eval_batch_size, padded length or matmul_proportion"
+    ),
+    Remedy.MATCH_IPUS: "n_ipu to match it",
+    Remedy.SIMULATE_IPUS: "ipu_target='ipu_model' to simulate IPUs on the CPU",
+    Remedy.REHEARSE: "ipu_target='rehearsal' to try the settings without an IPU",
+}
 
 
-class Host(TorchEstimator):
-    """A CPU or GPU."""
+class TorchDevice(TorchEstimator):
+    """A CPU or GPU, which can also run any module's forward pass."""
 
     def forward(self, module: nn.Module, features: Features, call: Callable[..., Any] | None = None) -> Any:
         """Calls `module`, or one of its methods, without dropout or gradients. Results stay on the device."""
@@ -42,46 +53,52 @@ class Host(TorchEstimator):
             return (call or module)(**placement.send(features))
 
 
-class IPUs(IPUEstimator):
+class IPUDevice(IPUEstimator):
+    """IPUs, which can also compile and run any module's forward pass."""
+
     def forward(self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]) -> Tensor:
-        """Runs `module`, whose output has a row for each of its input's. Call it within `holding`."""
-        compiled, rows = self.compile_forward(module, features, profile), len(next(iter(features.values())))
-        if self._held != [compiled]:
-            self._release()
+        """Runs `module`, whose output has a row for each of its input's. Call it within `keeping_attached`."""
+        compiled = self.compile_forward(module, features, profile)
+        rows = len(next(iter(features.values())))
+        if self._attached != [compiled]:
+            self._detach()
             compiled.graph.module.load_state_dict(module.state_dict())
             compiled.program.attach()
-            self._held.append(compiled)
+            self._attached.append(compiled)
         size = compiled.plan.rows_per_call
         calls = zip(*(tensor.split(size) for tensor in features.values()))
-        return torch.cat([compiled.program(*(_filled(x, size) for x in call)) for call in calls])[:rows]
+        return torch.cat([compiled.program(*(_pad_rows(x, size) for x in call)) for call in calls])[:rows]
 
     def fetch_weights(self) -> None:
         """Brings the host's weights up to date with any training in progress."""
         free_ipus()
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        """`forward` keeps the IPUs, and the weights that it first sent, until this ends."""
+    def keeping_attached(self) -> Iterator[None]:
+        """Lets `forward` keep the IPUs, and the weights that it first sent, until this ends."""
         self.fetch_weights()
         try:
             yield
         finally:
-            self._release()
+            self._detach()
 
     def compile_forward(self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]) -> Compiled:
+        """Compiles `module` for features of these shapes, unless that has been done."""
         key = (module, *((name, x.shape[1:], x.dtype) for name, x in features.items()))
-        if key not in self._forwards:
-            self._release()
+        if key not in self._forward_programs:
+            self._detach()
             backend = self._backend()
             plan = self._announced(self._planner(profile()).inference(1, self.inference_batch_size))
-            graph = _ByPosition(graphs.device_copy(module, self._dtype), list(features)).eval().requires_grad_(False)
+            graph = (
+                _PositionalInputs(graphs.device_copy(module, self._dtype), list(features)).eval().requires_grad_(False)
+            )
             graphs.annotate(graph, graph.module, plan, backend)
             program = backend.inference_program(graph, plan)
             log.info("Compiling for evaluation.")
-            program.compile(*(_filled(x[:1], plan.rows_per_call) for x in features.values()))
+            program.compile(*(_pad_rows(x[:1], plan.rows_per_call) for x in features.values()))
             program.detach()
-            self._forwards[key] = Compiled(graph, plan, program)
-        return self._forwards[key]
+            self._forward_programs[key] = Compiled(graph, plan, program)
+        return self._forward_programs[key]
 
     def compile_training(self, workload: Workload, optimizer: Optimizer, batch: StepBatch) -> None:
         with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
@@ -101,25 +118,29 @@ class IPUs(IPUEstimator):
         return planner if profile.layers[0].group != "layers" else _ClassifierPlanner(**vars(planner))
 
     @property
-    def _forwards(self) -> dict[Any, Compiled]:
+    def _forward_programs(self) -> dict[Any, Compiled]:
         return vars(self).setdefault("forwards", {})
 
     @property
-    def _held(self) -> list[Compiled]:
-        return vars(self).setdefault("held", [])
+    def _attached(self) -> list[Compiled]:
+        return vars(self).setdefault("attached", [])
 
-    def _release(self) -> None:
-        while self._held:
-            self._held.pop().program.detach()
+    def _detach(self) -> None:
+        while self._attached:
+            self._attached.pop().program.detach()
 
 
 class _ClassifierPlanner(Planner):
+    """The planner for a model other than T5."""
+
     def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
-        """As in optimum-graphcore, a head with weights of its own follows the last layer. It is never serialized."""
+        """Places a head that has weights of its own after the last layer, as optimum-graphcore does, unserialized."""
         return [0 if self.profile.tied else width - 1], 1
 
 
-class _ByPosition(nn.Module):
+class _PositionalInputs(nn.Module):
+    """Passes positional inputs, which are all that an IPU takes, to a module by name."""
+
     def __init__(self, module: nn.Module, names: Sequence[str]):
         super().__init__()
         self.module, self._names = module, tuple(names)
@@ -128,22 +149,25 @@ class _ByPosition(nn.Module):
         return self.module(**dict(zip(self._names, features)))
 
 
-Device = Union[Host, IPUs]
+Device = Union[TorchDevice, IPUDevice]
 
 
 def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool) -> Device:
+    """IPUs if the arguments ask for them or there are any, and otherwise a GPU or the CPU."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError(
             "IPUTrainer runs in one process. Start the script directly, or use ipu_t5.Model under torchrun."
         )
     target = "offline" if args.compile_only and args.ipu_target in (None, "hardware") else args.ipu_target
     if target is None and (args.use_cpu or not ipu_is_present()):
-        precision = "float16" if args.fp16 else "bfloat16" if args.bf16 else "float32"
+        precision = "float32"
+        if args.fp16 or args.bf16:
+            precision = "float16" if args.fp16 else "bfloat16"
         # Our network cuts a step into passes by itself, and its loss doesn't depend on how.
-        return Host(str(args.device), precision, micro_batch_size=None if is_t5 else args.train_batch_size)
+        return TorchDevice(str(args.device), precision, micro_batch_size=None if is_t5 else args.train_batch_size)
     if args.bf16:
         raise UserError("An IPU has no bfloat16. Leave out bf16 for float16, or use fp32.")
-    return IPUs(
+    return IPUDevice(
         config,
         precision="float32" if args.fp32 else "float16",
         target=target or "hardware",
@@ -153,10 +177,26 @@ def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool) ->
     )
 
 
-def cast(features: Mapping[str, Any], dtype: torch.dtype) -> Features:
+@contextlib.contextmanager
+def trainer_remedies() -> Iterator[None]:
+    """Raises an estimator's error again, with the same cause and with remedies that name the trainer's arguments."""
+    try:
+        yield
+    except DeviceError as error:
+        raise DeviceError.of(error.cause, [_REMEDIES.get(remedy, remedy) for remedy in error.remedies]) from error
+    except NotFiniteError as error:
+        if not error.finding:  # It has been worded already.
+            raise
+        raise NotFiniteError(
+            f"{error.finding}, so training stopped without saving. Resume from the last checkpoint with a lower "
+            "learning rate, or in float32: with fp32 on an IPU, and elsewhere without fp16."
+        ) from error
+
+
+def cast_floats(features: Mapping[str, Any], dtype: torch.dtype) -> Features:
     return {name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in features.items()}
 
 
-def _filled(tensor: Tensor, rows: int) -> Tensor:
-    """Repeats the last row: unlike zeros, that is a valid input to any model."""
+def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Pads to `rows` by repeating the last row: unlike zeros, that is a valid input to any model."""
     return torch.cat([tensor, tensor[-1:].expand(rows - len(tensor), *tensor.shape[1:])])

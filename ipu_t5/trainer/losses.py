@@ -16,49 +16,52 @@ from torch.nn import functional as F
 
 from ipu_t5.models.losses import token_losses
 
-IGNORED = -100  # A label that adds nothing to the loss.
+IGNORE_INDEX = -100  # A label that adds nothing to the loss.
 
 
-class Formula(NamedTuple):
+class LossFormula(NamedTuple):
+    """One way to compute a loss from logits and labels."""
+
     rows: Callable[[Tensor, Tensor, float], Tensor]  # Logits, labels and smoothing -> [rows], each row's summed loss.
     count: Callable[[Tensor], int]  # Labels -> what the sum is divided by.
-    smooths: bool = False
+    smooths: bool = False  # Whether it supports label smoothing.
 
 
 def count_labels(labels: Tensor) -> int:
-    return len(labels) if labels.is_floating_point() else int((labels != IGNORED).sum())
+    """The labels that aren't ignored, or for floating-point labels, the rows."""
+    return len(labels) if labels.is_floating_point() else int((labels != IGNORE_INDEX).sum())
 
 
-def _classes(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     labels = labels.reshape(logits.shape[:-1])
-    losses = token_losses(logits, labels.clamp(min=0), label_smoothing=smoothing) * (labels != IGNORED).float()
+    losses = token_losses(logits, labels.clamp(min=0), label_smoothing=smoothing) * (labels != IGNORE_INDEX).float()
     return losses.reshape(len(losses), -1).sum(1)
 
 
-def _next_tokens(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    return _classes(logits[:, :-1], labels[:, 1:], smoothing)
+def _next_token_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    return _cross_entropy(logits[:, :-1], labels[:, 1:], smoothing)
 
 
-def _regression(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def _squared_error(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     errors = (logits.float() - labels.float().reshape(logits.shape)).reshape(len(logits), -1)
     return (errors * errors).mean(1)
 
 
-def _several_labels(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def _binary_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     logits = logits.float()
     return (F.softplus(logits) - logits * labels.float().reshape(logits.shape)).reshape(len(logits), -1).mean(1)
 
 
-CLASSES = Formula(_classes, count_labels, smooths=True)
+CROSS_ENTROPY = LossFormula(_cross_entropy, count_labels, smooths=True)
 _FORMULAS = (
-    CLASSES,
-    Formula(_next_tokens, lambda labels: count_labels(labels[:, 1:]), smooths=True),
-    Formula(_regression, len),
-    Formula(_several_labels, len),
+    CROSS_ENTROPY,
+    LossFormula(_next_token_cross_entropy, lambda labels: count_labels(labels[:, 1:]), smooths=True),
+    LossFormula(_squared_error, len),
+    LossFormula(_binary_cross_entropy, len),
 )
 
 
-def formula_for(loss: Tensor, logits: Tensor, labels: Tensor) -> Formula | None:
+def matching_formula(loss: Tensor, logits: Tensor, labels: Tensor) -> LossFormula | None:
     """The formula that gives `loss`, if any does."""
     losses = {}
     for formula in _FORMULAS:

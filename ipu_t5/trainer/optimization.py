@@ -1,4 +1,4 @@
-"""torch optimizers as descriptions.
+"""From a script's torch optimizer and scheduler to our optimizer's settings.
 
 The estimator owns the optimizer that really runs. A torch one, the user's or one made from the arguments, says what
 that should be and carries the learning rate for Transformers' schedulers and callbacks. It never makes a step.
@@ -14,6 +14,7 @@ from typing import Any, Iterator
 import torch
 import transformers
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.optim import optimizers
@@ -24,13 +25,14 @@ _SETTINGS = ("lr", "betas", "eps", "momentum", "beta1", "scale_parameter", "clip
 
 
 class LAMB(torch.optim.Optimizer):
-    """torch has none to describe it with."""
+    """A holder of LAMB's settings, since torch has no such optimizer."""
 
     def __init__(self, params: Any, **defaults: Any):
         super().__init__(params, defaults)
 
 
-def described_by(args: IPUTrainingArguments, model: nn.Module) -> torch.optim.Optimizer:
+def default_optimizer(args: IPUTrainingArguments, model: nn.Module) -> torch.optim.Optimizer:
+    """The torch optimizer that the arguments describe."""
     # Biases and norms are spared. Which layers count as norms changes between releases, so Transformers is asked.
     names = set(transformers.Trainer.get_decay_parameter_names(None, model) if args.weight_decay else ())
     decayed = [parameter for name, parameter in model.named_parameters() if name in names]
@@ -44,7 +46,8 @@ def described_by(args: IPUTrainingArguments, model: nn.Module) -> torch.optim.Op
     return kind(groups, lr=args.learning_rate, betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
 
 
-def scheduler_for(args: IPUTrainingArguments, optimizer: torch.optim.Optimizer, steps: int) -> Any:
+def default_scheduler(args: IPUTrainingArguments, optimizer: torch.optim.Optimizer, steps: int) -> LRScheduler:
+    """The learning rate scheduler that the arguments describe, for a run of `steps`."""
     options = args.lr_scheduler_kwargs or {}
     try:
         return transformers.get_scheduler(
@@ -54,7 +57,7 @@ def scheduler_for(args: IPUTrainingArguments, optimizer: torch.optim.Optimizer, 
         raise UserError(f"lr_scheduler_kwargs={options} doesn't suit this lr_scheduler_type: {error}") from None
 
 
-def advance(scheduler: Any) -> None:
+def step_scheduler(scheduler: LRScheduler) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r".*optimizer\.step\(\)")  # It sees that its optimizer never steps.
         scheduler.step()
@@ -65,17 +68,20 @@ def learning_rate(optimizer: torch.optim.Optimizer) -> float:
 
 
 def fixed_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Those that a scheduler must leave alone."""
+    """The optimizer's settings that a scheduler must leave alone."""
     return {**_shared_settings(optimizer), "lr": None}
 
 
 def translate(optimizer: torch.optim.Optimizer, model: nn.Module, max_grad_norm: float | None) -> optimizers.Optimizer:
-    kind, settings = type(optimizer).__name__, _shared_settings(optimizer)
+    """Our optimizer with the same settings. One that we can't match is refused."""
+    kind = type(optimizer).__name__
+    settings = _shared_settings(optimizer)
     decays = {id(p): group.get("weight_decay", 0.0) for group in optimizer.param_groups for p in group["params"]}
     named = {name: decays[id(p)] for name, p in model.named_parameters() if id(p) in decays and p.requires_grad}
     if not named:
         raise UserError("There is nothing to train. Give the optimizer some of the model's unfrozen parameters.")
-    decay, spared = max(named.values()), tuple(name for name, value in named.items() if not value)
+    decay = max(named.values())
+    spared = tuple(name for name, value in named.items() if not value)
     if set(named.values()) - {0, decay}:
         raise UserError("The optimizer's groups have several rates of weight decay. Use one rate, and 0.")
 
@@ -87,16 +93,26 @@ def translate(optimizer: torch.optim.Optimizer, model: nn.Module, max_grad_norm:
     elif isinstance(optimizer, transformers.Adafactor):
         ours = _adafactor(settings)
     else:
+        refused = "Adam with this weight decay" if kind == "Adam" else kind
         raise UserError(
-            f"IPUTrainer can't run {kind}{' with this weight decay' * (kind == 'Adam')}. Use AdamW, LAMB, SGD, "
+            f"IPUTrainer can't run {refused}. Use AdamW, LAMB, SGD, "
             "Transformers' Adafactor, or Adam without weight decay."
         )
     limit = max_grad_norm if max_grad_norm and max_grad_norm > 0 else None
     return dataclasses.replace(ours, weight_decay=decay, no_decay=spared if decay else (), max_grad_norm=limit)
 
 
+def check_runs_on_ipu(optimizer: optimizers.Optimizer) -> None:
+    """Refuses Adafactor in the trainer's terms, before the estimator would in its own."""
+    if isinstance(optimizer, optimizers.Adafactor):
+        raise UserError(
+            "An IPU runs only its own optimizers, and Adafactor isn't one. Use optim='adamw_torch' with a rate near "
+            f"{optimizers.AdamW.default_learning_rate}, or lamb=True or optim='sgd'. Rates don't carry over."
+        )
+
+
 @contextlib.contextmanager
-def training_only(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
+def freezing_the_rest(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
     """Freezes, for a while, the parameters that the optimizer wasn't given."""
     given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     others = [parameter for parameter in model.parameters() if parameter.requires_grad and id(parameter) not in given]

@@ -1,46 +1,85 @@
-"""`IPUTrainer`: the methods that scripts call."""
+"""`IPUTrainer` and `IPUSeq2SeqTrainer`: the methods that scripts call."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from types import MappingProxyType
+from typing import Any, Callable, Iterator, Mapping, Sequence, Type, Union
 
+import torch
 import transformers
 from torch import nn
 from transformers import trainer_callback, trainer_utils
 
-from ipu_t5.core.checks import check_writable_folder
+from ipu_t5.core.checks import PathLike, check_writable_folder
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.ipu import config as estimator_config
-from ipu_t5.trainer import local_paths, optimization, placing, saving
+from ipu_t5.optim.optimizers import Optimizer
+from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.data import Batches, take_rows
-from ipu_t5.trainer.devices import IPUs
-from ipu_t5.trainer.evaluation import Evaluation
-from ipu_t5.trainer.model_card import model_card
-from ipu_t5.trainer.run import Run
-from ipu_t5.trainer.wording import in_trainers_terms
+from ipu_t5.trainer.batches import BatchLoader, take_rows
+from ipu_t5.trainer.devices import Device, IPUDevice, choose_device, trainer_remedies
+from ipu_t5.trainer.evaluation_loop import EvaluationLoop
+from ipu_t5.trainer.generation import generation_config
+from ipu_t5.trainer.generic_wrapper import GenericWrapper
+from ipu_t5.trainer.ipu_config import IPUConfig, resolve_config, single_ipu_config
+from ipu_t5.trainer.model_card import card_hyperparameters, model_card
+from ipu_t5.trainer.model_wrapper import ModelWrapper
+from ipu_t5.trainer.pipelining import registration_of
+from ipu_t5.trainer.t5_wrapper import T5Wrapper, shared_network
+from ipu_t5.trainer.training_loop import TrainingLoop
+
+_Callback = Union[transformers.TrainerCallback, Type[transformers.TrainerCallback]]
 
 # Transformers' Trainer calls these. This one doesn't, so a subclass that defines one wouldn't get what it expects.
 _NEVER_CALLED = (
-    *("compute_loss", "training_step", "prediction_step", "evaluation_loop", "create_optimizer_and_scheduler"),
-    *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_get_train_sampler", "_get_eval_sampler"),
-    *("get_decay_parameter_names", "get_optimizer_cls_and_kwargs", "_prepare_inputs", "_save", "_save_checkpoint"),
+    "compute_loss",
+    "training_step",
+    "prediction_step",
+    "evaluation_loop",
+    "create_optimizer_and_scheduler",
+    "get_train_dataloader",
+    "get_eval_dataloader",
+    "get_test_dataloader",
+    "_get_train_sampler",
+    "_get_eval_sampler",
+    "get_decay_parameter_names",
+    "get_optimizer_cls_and_kwargs",
+    "_prepare_inputs",
+    "_save",
+    "_save_checkpoint",
 )
 
 
 class IPUTrainer:
     """Trains and evaluates a Transformers model on IPUs if there are any, or else on a GPU or the CPU.
 
-    The arguments are those of optimum-graphcore's class of this name, in its order. `processing_class` is the newer
-    spelling of `tokenizer`. With no `ipu_config`, it is read from `args.ipu_config_name`, or left to the planner.
+    The arguments are those of optimum-graphcore's class of this name, in its order.
+
+    Args:
+        model: The model, which is trained in place. Give this or `model_init`.
+        ipu_config: The layout on IPUs. None reads `args.ipu_config_name`, or leaves the layout to the planner.
+        args: The training arguments. None means the defaults, with `tmp_trainer` as the output folder.
+        data_collator: Makes a batch from a list of examples. The default pads, if there is a tokenizer.
+        eval_data_collator: The same for evaluation. None means `data_collator`.
+        train_dataset: The training examples: a sequence, a torch data set or a `datasets.Dataset`.
+        eval_dataset: The examples for evaluation, or a dictionary of such data sets.
+        tokenizer: The older spelling of `processing_class`.
+        model_init: Makes a new model for each call to `train`.
+        compute_metrics: Computes a dictionary of metrics from an `EvalPrediction`.
+        callbacks: Transformers' `TrainerCallback`s, or their classes.
+        optimizers: A torch optimizer and its scheduler. Either may be None, to be made from `args`.
+        preprocess_logits_for_metrics: Reduces a batch's logits, given with its labels, to what the metrics need.
+        force_to_pipelined: Puts a model that `register_model` doesn't know whole on one IPU, instead of refusing it.
+        processing_class: The tokenizer or processor, which is saved with the model.
     """
 
     def __init__(
@@ -54,15 +93,15 @@ class IPUTrainer:
         eval_dataset: Any = None,
         tokenizer: Any = None,
         model_init: Callable[[], nn.Module] | None = None,
-        compute_metrics: Callable[[Any], dict[str, Any]] | None = None,
-        callbacks: Sequence[Any] | None = None,
+        compute_metrics: Callable[[transformers.EvalPrediction], dict[str, Any]] | None = None,
+        callbacks: Sequence[_Callback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         force_to_pipelined: bool = False,
         *,
         processing_class: Any = None,
     ):
-        self.args = self._checked(args, ipu_config)
+        self.args = self._check_arguments(args, ipu_config)
         transformers.set_seed(self.args.seed)
         transformers.logging.set_verbosity(self.args.get_process_log_level())
         if (model is None) == (model_init is None):
@@ -76,18 +115,20 @@ class IPUTrainer:
         self.processing_class = tokenizer if processing_class is None else processing_class
         self.data_collator = data_collator or _default_collator(self.processing_class)
         self.eval_data_collator = eval_data_collator or self.data_collator
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.compute_metrics = compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.optimizer, self.lr_scheduler = optimizers
         if self.lr_scheduler and not self.optimizer:
             self.optimizer = self.lr_scheduler.optimizer
-        self._given_optimizer, self.given_scheduler = self.optimizer, self.lr_scheduler
+        self._given_optimizer, self._given_scheduler = self.optimizer, self.lr_scheduler
 
-        self.label_names = self.args.label_names or placing.default_label_names(self.model)
-        self.ipu_config = placing.settled_config(ipu_config, self.args)
+        self.label_names = self.args.label_names or _default_label_names(self.model)
+        self.ipu_config = resolve_config(ipu_config, self.args)
         self._force_to_pipelined = force_to_pipelined
-        self._placed: list[Any] | None = None
-        self._place_model()
+        self._wrapped_parameters: list[tuple[int, torch.Size, torch.dtype]] | None = None
+        self._prepare_model()
         self._training_began = False
         self.ran_on_ipu = False
         check_writable_folder(self.args.output_dir).mkdir(parents=True, exist_ok=True)
@@ -101,11 +142,20 @@ class IPUTrainer:
             self._compile()
             sys.exit(0)  # As in optimum-graphcore, whose scripts would go on to train.
 
-    @in_trainers_terms()
+    @trainer_remedies()
     def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Sequence[str] | None = None
-    ) -> Any:
-        """Returns a `TrainOutput`. `resume_from_checkpoint` is a folder, or True for the latest in `output_dir`."""
+        self,
+        resume_from_checkpoint: PathLike | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: Sequence[str] | None = None,
+    ) -> trainer_utils.TrainOutput:
+        """Trains the model, and returns the last step, the mean loss and the speed.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the latest in `output_dir`.
+            trial: Must be None, since there is no hyperparameter search.
+            ignore_keys_for_eval: `evaluate`'s `ignore_keys`, for the evaluations during training.
+        """
         if trial is not None:
             raise UserError("IPUTrainer has no hyperparameter search. Make a trainer for each trial.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
@@ -113,19 +163,20 @@ class IPUTrainer:
         if self.model_init and self._training_began:  # Each run starts from a new model, as in Transformers.
             transformers.set_seed(self.args.seed)
             self.model = self.model_init()
-        self._generation()  # Refuses bad options now, not at the first evaluation.
-        self._place_model()
-        began, batches = time.time(), self._training_batches()
+        self._generation_config()  # Refuses bad options now, not at the first evaluation.
+        self._prepare_model()
+        began = time.time()
+        batches = self._training_batches()
         checkpoint = saving.find_checkpoint(resume_from_checkpoint, self.args.output_dir)
         saved = saving.read_optimizer(checkpoint) if checkpoint else None
-        self._start_state(batches, checkpoint)
-        optimizer = optimization.translate(self.optimizer, self.model, self.args.max_grad_norm)
+        self._initialize_state(batches, checkpoint)
+        optimizer = self._translate_optimizer(self.optimizer)
         if checkpoint:
             saving.load_weights(checkpoint, self.model)
-        with optimization.training_only(self.optimizer, self.model):
-            workload = self._adapter.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
+        with optimization.freezing_the_rest(self.optimizer, self.model):
+            workload = self._wrapper.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
             with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
-                run = Run(self, self._adapter, training, batches, ignore_keys_for_eval)
+                run = TrainingLoop(self, self._wrapper, training, batches, ignore_keys_for_eval)
                 try:
                     run.train()
                 finally:
@@ -135,7 +186,14 @@ class IPUTrainer:
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """Returns the loss and `compute_metrics`' results. Of a dictionary of data sets, it evaluates each."""
+        """Returns the loss and `compute_metrics`' results, and logs them.
+
+        Args:
+            eval_dataset: A data set, a dictionary of them, or the name of one of the trainer's. None means the
+                trainer's own.
+            ignore_keys: Outputs of the model to leave out of the predictions.
+            metric_key_prefix: What the metrics' names begin with.
+        """
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
@@ -145,7 +203,7 @@ class IPUTrainer:
         metrics: dict[str, float] = {}
         for suffix, each in named.items():
             own = self._predict(
-                each, self._evaluation(ignore_keys, evaluating=True), metric_key_prefix + suffix
+                each, self._evaluation_loop(ignore_keys, evaluating=True), metric_key_prefix + suffix
             ).metrics
             self.log(own)
             metrics.update(own)
@@ -154,14 +212,24 @@ class IPUTrainer:
 
     def predict(
         self, test_dataset: Any, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "test"
-    ) -> Any:
-        """Returns a `PredictionOutput`, with a row for each example, in order."""
-        output = self._predict(test_dataset, self._evaluation(ignore_keys, evaluating=False), metric_key_prefix)
+    ) -> trainer_utils.PredictionOutput:
+        """Returns predictions, labels and metrics, with a row for each example, in order.
+
+        Args:
+            test_dataset: The data set. Without labels, there is no loss, and `compute_metrics` isn't called.
+            ignore_keys: Outputs of the model to leave out of the predictions.
+            metric_key_prefix: What the metrics' names begin with.
+        """
+        output = self._predict(test_dataset, self._evaluation_loop(ignore_keys, evaluating=False), metric_key_prefix)
         self.fire("on_predict", output.metrics)
         return output
 
     def save_model(self, output_dir: str | None = None) -> None:
-        """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path."""
+        """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path.
+
+        Args:
+            output_dir: The folder. None means that of the arguments.
+        """
         folder = check_writable_folder(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)
         self._fetch_weights()
@@ -169,29 +237,48 @@ class IPUTrainer:
         if self.processing_class is not None:
             self.processing_class.save_pretrained(folder)
         self.ipu_config.save_pretrained(folder)
-        arguments = {name: local_paths.last_name(value) for name, value in self.args.to_dict().items()}
+        arguments = {name: saving.shorten_paths(value) for name, value in self.args.to_dict().items()}
         write_json(folder / saving.ARGUMENTS_FILE, arguments)
-        local_paths.drop_from_configs(folder)
-        local_paths.make_adapters_relative(folder)
+        saving.drop_paths_from_configs(folder)
+        saving.make_adapters_relative(folder)
 
     def save_state(self) -> None:
-        self.state.save_to_json(str(Path(self.args.output_dir) / saving.STATE_FILE))
+        """Writes `trainer_state.json` in `output_dir`."""
+        self.state.save_to_json(str(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE))
 
     def log(self, logs: dict[str, Any]) -> None:
+        """Adds an entry to `state.log_history`, and gives it to the callbacks.
+
+        Args:
+            logs: The values, by name. The epoch is added.
+        """
         if self.state.epoch is not None:
             logs["epoch"] = self.state.epoch
         self.state.log_history.append({**logs, "step": self.state.global_step})
         self.fire("on_log", dict(logs))
 
     def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+        """Prints metrics as a table.
+
+        Args:
+            split: The heading, such as "eval".
+            metrics: The values, by name.
+        """
         width = max(map(len, metrics), default=0)
         print(f"***** {split} metrics *****")
         for name, value in sorted(metrics.items()):
             print(f"  {name:<{width}} = {round(value, 4) if isinstance(value, float) else value}")
 
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
-        """Writes `<split>_results.json`, and if `combined`, adds them to `all_results.json`."""
-        folder, metrics = Path(self.args.output_dir), trainer_utils.denumpify_detensorize(metrics)
+        """Writes `<split>_results.json` in `output_dir`.
+
+        Args:
+            split: The start of the file's name, such as "eval".
+            metrics: The values, by name.
+            combined: Whether to add them to `all_results.json` too.
+        """
+        folder = Path(self.args.output_dir)
+        metrics = trainer_utils.denumpify_detensorize(metrics)
         write_json(folder / f"{split}_results.json", metrics)
         if combined:
             path = folder / "all_results.json"
@@ -209,31 +296,77 @@ class IPUTrainer:
         dataset: str | list[str] | None = None,
         dataset_args: str | list[str] | None = None,
     ) -> None:
-        """Writes `README.md` in `output_dir`."""
-        details = {name: value for name, value in locals().items() if name != "self"}
-        (Path(self.args.output_dir) / "README.md").write_text(model_card(self, details), encoding="utf-8")
+        """Writes `README.md` in `output_dir`, with the results and hyperparameters.
 
-    def create_optimizer(self) -> Any:
-        """The torch optimizer that says what to run. A subclass may set `self.optimizer` to another."""
-        self.optimizer = self.optimizer or optimization.described_by(self.args, self.model)
+        Args:
+            language: The model's language.
+            license: Its licence.
+            tags: Tags for the hub.
+            model_name: The card's title. None means the name of `output_dir`.
+            finetuned_from: The base model's hub name. None means the one that the model was loaded from, if any.
+            tasks: The hub's names for its tasks.
+            dataset_tags: The hub's names for the data sets.
+            dataset: The data sets' names, as the card shows them. None means `dataset_tags`.
+            dataset_args: The data sets' configurations.
+        """
+        details = {name: value for name, value in locals().items() if name != "self"}
+        hyperparameters = card_hyperparameters(
+            self.args,
+            self.ipu_config,
+            self.create_optimizer(),
+            self._given_scheduler,
+            ran_on_ipu=self.ran_on_ipu,
+            mixed_precision=self.mixed_precision,
+        )
+        card = model_card(self.model, self.args, self.state, details, hyperparameters)
+        (Path(self.args.output_dir) / "README.md").write_text(card, encoding="utf-8")
+
+    def create_optimizer(self) -> torch.optim.Optimizer:
+        """Returns the torch optimizer that says what to run. A subclass may set `self.optimizer` to another."""
+        self.optimizer = self.optimizer or optimization.default_optimizer(self.args, self.model)
         return self.optimizer
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(
+        self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
+    ) -> torch.optim.lr_scheduler.LRScheduler:
+        """Returns the learning rate scheduler, which is made from the arguments if none was given.
+
+        Args:
+            num_training_steps: The length of the schedule.
+            optimizer: The optimizer to schedule. None means the trainer's.
+        """
         if self.lr_scheduler is None:
-            self.lr_scheduler = optimization.scheduler_for(self.args, optimizer or self.optimizer, num_training_steps)
+            self.lr_scheduler = optimization.default_scheduler(
+                self.args, optimizer or self.optimizer, num_training_steps
+            )
         return self.lr_scheduler
 
-    def add_callback(self, callback: Any) -> None:
+    def add_callback(self, callback: _Callback) -> None:
+        """Adds a callback.
+
+        Args:
+            callback: A `TrainerCallback`, or its class.
+        """
         self.callback_handler.add_callback(callback)
 
-    def pop_callback(self, callback: Any) -> Any:
+    def pop_callback(self, callback: _Callback) -> transformers.TrainerCallback | None:
+        """Removes a callback and returns it, or None if it isn't there.
+
+        Args:
+            callback: A `TrainerCallback`, or its class for the first of that class.
+        """
         return self.callback_handler.pop_callback(callback)
 
-    def remove_callback(self, callback: Any) -> None:
+    def remove_callback(self, callback: _Callback) -> None:
+        """Removes a callback.
+
+        Args:
+            callback: A `TrainerCallback`, or its class for the first of that class.
+        """
         self.callback_handler.remove_callback(callback)
 
     def fire(self, event: str, *details: Any) -> None:
-        """Tells the `TrainerCallback`s."""
+        """Sends an event, such as "on_step_end", to the `TrainerCallback`s."""
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *details)
 
     def is_world_process_zero(self) -> bool:
@@ -249,82 +382,93 @@ class IPUTrainer:
     def mixed_precision(self) -> bool:
         return self._device.precision != "float32" and getattr(self._device, "target", None) != "rehearsal"
 
-    def _checked(self, args: Any, ipu_config: Any) -> IPUTrainingArguments:
+    def _check_arguments(self, args: object, ipu_config: object) -> IPUTrainingArguments:
         if hasattr(ipu_config, "output_dir"):
             raise UserError("IPUTrainer's second argument is ipu_config. Pass the training arguments as args=.")
         if args is not None and not isinstance(args, IPUTrainingArguments):
             raise UserError(f"args must be ipu_t5.trainer's IPUTrainingArguments, not {type(args).__name__}.")
-        for name in (name for name in _NEVER_CALLED if hasattr(self, name)):
+        if defined := [name for name in _NEVER_CALLED if hasattr(self, name)]:
             raise UserError(
-                f"{type(self).__name__} defines {name}, which IPUTrainer never calls. Put a loss of your own in the "
-                "model's forward, and other changes in the data set, the collator, a callback or optimizers=."
+                f"{type(self).__name__} defines {defined[0]}, which IPUTrainer never calls. Put a loss of your own in "
+                "the model's forward, and other changes in the data set, the collator, a callback or optimizers=."
             )
         return args or IPUTrainingArguments("tmp_trainer")
 
-    @in_trainers_terms()
-    def _place_model(self) -> None:
-        """Again if the script has since replaced, resized or cast any weights, or put another model in place."""
-        if self._placed != placing.fingerprint(self.model):
-            self._device, self._adapter = placing.place_model(
+    @trainer_remedies()
+    def _prepare_model(self) -> None:
+        """Chooses a device and wraps the model, again if the script has since replaced, resized or cast any weights."""
+        if self._wrapped_parameters != _parameter_identities(self.model):
+            self._device, self._wrapper = _wrap_model(
                 self.model, self.ipu_config, self.args, self.label_names, self._force_to_pipelined
             )
-            self._placed = placing.fingerprint(self.model)
+            self._wrapped_parameters = _parameter_identities(self.model)
 
-    def _all_callbacks(self, given: Sequence[Any]) -> list[Any]:
+    def _all_callbacks(self, given: Sequence[_Callback]) -> list[_Callback]:
         reporting = []
         if self.args.report_to:
             reporting = transformers.integrations.get_reporting_integration_callbacks(self.args.report_to)
         progress = transformers.PrinterCallback if self.args.disable_tqdm else transformers.ProgressCallback
         return [transformers.DefaultFlowCallback, *reporting, *given, progress]
 
-    def _batches(self, dataset: Any, collator: Any, rows: int, fewest: int) -> Batches:
-        names = {*placing.argument_names(self.model), *self.label_names, "label", "label_ids"}
+    def _batches(self, dataset: Any, collator: Any, rows: int, min_rows: int) -> BatchLoader:
+        names = {*_argument_names(self.model), *self.label_names, "label", "label_ids"}
         columns = names if self.args.remove_unused_columns else None
-        return Batches(dataset, collator, columns, self.args, rows, fewest, isinstance(self._device, IPUs))
+        return BatchLoader(dataset, collator, columns, self.args, rows, min_rows, isinstance(self._device, IPUDevice))
 
-    def _training_batches(self) -> Batches:
+    def _training_batches(self) -> BatchLoader:
         if self.train_dataset is None:
             raise UserError("There is nothing to train on. Give the trainer a train_dataset.")
         rows = self.args.train_batch_size * self.ipu_config.batch_size_factor()
-        fewest = rows if self.args.dataloader_drop_last else self.ipu_config.device_iterations
-        return self._batches(self.train_dataset, self.data_collator, rows, fewest)
+        min_rows = rows if self.args.dataloader_drop_last else self.ipu_config.device_iterations
+        return self._batches(self.train_dataset, self.data_collator, rows, min_rows)
 
-    def _evaluation_batches(self, dataset: Any) -> Batches:
+    def _evaluation_batches(self, dataset: Any) -> BatchLoader:
         """`dataloader_drop_last` is for training: every example is evaluated."""
         rows = self.args.eval_batch_size * self.ipu_config.batch_size_factor(for_inference=True)
         return self._batches(dataset, self.eval_data_collator, rows, 1)
 
-    def _start_state(self, batches: Batches, checkpoint: Path | None) -> None:
+    def _initialize_state(self, batches: BatchLoader, checkpoint: Path | None) -> None:
         """Sets the state, the optimizer and the schedule to where this call to `train` begins."""
-        args, state = self.args, saving.read_state(checkpoint) if checkpoint else transformers.TrainerState()
+        args = self.args
+        state = saving.read_state(checkpoint) if checkpoint else transformers.TrainerState()
         if args.max_steps <= 0 and batches.count is None:
             raise UserError("The train_dataset has no length, so epochs can't be counted. Set max_steps.")
         planned = state.max_steps
         state.max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * len(batches))
         if checkpoint:
-            _warn_of_another_plan(checkpoint, state, planned, args.train_batch_size)
+            _warn_of_changed_schedule(checkpoint, state, planned, args.train_batch_size)
         state.num_train_epochs = math.ceil(state.max_steps / (batches.count or state.max_steps))
-        state.train_batch_size, state.epoch = args.train_batch_size, state.epoch or 0
+        state.train_batch_size = args.train_batch_size
+        state.epoch = state.epoch or 0
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(args, name)) is not None:
                 setattr(state, name, math.ceil(steps * state.max_steps) if steps < 1 else steps)
-        self.state, self.control = state, transformers.TrainerControl()
+        self.state = state
+        self.control = transformers.TrainerControl()
 
         if self._training_began:  # What the last call made from the arguments has run its course.
-            self.optimizer, self.lr_scheduler = self._given_optimizer, self.given_scheduler
+            self.optimizer, self.lr_scheduler = self._given_optimizer, self._given_scheduler
         self._training_began = True
         self.create_optimizer()
         self.create_scheduler(state.max_steps)
         if not hasattr(self.lr_scheduler, "get_lr") or "Plateau" in type(self.lr_scheduler).__name__:
             raise UserError("The scheduler must depend on the step alone. Use one such as LambdaLR.")
         for _ in range(state.global_step - self.lr_scheduler.last_epoch):
-            optimization.advance(self.lr_scheduler)
+            optimization.step_scheduler(self.lr_scheduler)
         handler = self.callback_handler
         handler.model = self.model
-        handler.optimizer, handler.lr_scheduler, handler.train_dataloader = self.optimizer, self.lr_scheduler, batches
+        handler.optimizer = self.optimizer
+        handler.lr_scheduler = self.lr_scheduler
+        handler.train_dataloader = batches
 
-    def _finish(self, run: Run, began: float) -> Any:
-        self._note_work(bool(run.losses))
+    def _translate_optimizer(self, described: torch.optim.Optimizer) -> Optimizer:
+        optimizer = optimization.translate(described, self.model, self.args.max_grad_norm)
+        if isinstance(self._device, IPUDevice):
+            optimization.check_runs_on_ipu(optimizer)
+        return optimizer
+
+    def _finish(self, run: TrainingLoop, began: float) -> trainer_utils.TrainOutput:
+        self._note_ipu_use(bool(run.losses))
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             log.info(f"Loading the best model, {self.state.best_model_checkpoint}.")
             saving.load_weights(Path(self.state.best_model_checkpoint), self.model)
@@ -336,35 +480,45 @@ class IPUTrainer:
         return trainer_utils.TrainOutput(self.state.global_step, loss, metrics)
 
     def _fetch_weights(self) -> None:
-        if isinstance(self._device, IPUs):
+        if isinstance(self._device, IPUDevice):
             self._device.fetch_weights()
 
-    def _note_work(self, done: bool) -> None:
-        self.ran_on_ipu |= done and isinstance(self._device, IPUs) and self._device.is_hardware
+    def _note_ipu_use(self, done: bool) -> None:
+        self.ran_on_ipu |= done and isinstance(self._device, IPUDevice) and self._device.is_hardware
 
-    def _generation(self) -> Any:
+    def _generation_config(self) -> transformers.GenerationConfig | None:
         """The `GenerationConfig` to predict with, or None for logits."""
         if getattr(self.args, "predict_with_generate", False):
             raise UserError("predict_with_generate needs IPUSeq2SeqTrainer. Use that in place of IPUTrainer.")
+        return None
 
-    def _evaluation(self, ignore_keys: Sequence[str] | None, evaluating: bool) -> Evaluation:
-        self._place_model()
+    def _evaluation_loop(self, ignore_keys: Sequence[str] | None, evaluating: bool) -> EvaluationLoop:
+        self._prepare_model()
         inputs = getattr(self.model, "main_input_name", "input_ids") if self.args.include_inputs_for_metrics else None
         loss_only = self.args.prediction_loss_only or (evaluating and self.compute_metrics is None)
-        settings = (loss_only, self._generation(), ignore_keys, self.preprocess_logits_for_metrics)
-        return Evaluation(self._adapter, self._device, self.label_names, inputs, *settings)
+        return EvaluationLoop(
+            self._wrapper,
+            self._device,
+            self.label_names,
+            inputs,
+            loss_only,
+            self._generation_config(),
+            ignore_keys,
+            self.preprocess_logits_for_metrics,
+        )
 
-    @in_trainers_terms()
-    def _predict(self, dataset: Any, evaluation: Evaluation, prefix: str) -> Any:
-        began, batches = time.time(), self._evaluation_batches(dataset)
+    @trainer_remedies()
+    def _predict(self, dataset: Any, evaluation: EvaluationLoop, prefix: str) -> trainer_utils.PredictionOutput:
+        began = time.time()
+        batches = self._evaluation_batches(dataset)
         self.callback_handler.eval_dataloader = batches
         evaluation.run(batches, lambda: self.fire("on_prediction_step"))
-        self._note_work(True)
-        predictions, labels = evaluation.joined("predictions"), evaluation.joined("labels")
+        self._note_ipu_use(True)
+        predictions, labels = evaluation.concatenated("predictions"), evaluation.concatenated("labels")
         metrics = {} if evaluation.loss is None else {"loss": evaluation.loss}
         if self.compute_metrics and predictions is not None and labels is not None:
             computed = self.compute_metrics(
-                transformers.EvalPrediction(predictions, labels, evaluation.joined("inputs"))
+                transformers.EvalPrediction(predictions, labels, evaluation.concatenated("inputs"))
             )
             metrics = {**metrics, **trainer_utils.denumpify_detensorize(computed)}
         metrics = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": x for name, x in metrics.items()}
@@ -372,27 +526,31 @@ class IPUTrainer:
         metrics.update(trainer_utils.speed_metrics(prefix, began, evaluation.examples, steps))
         return trainer_utils.PredictionOutput(predictions, labels, metrics)
 
-    @in_trainers_terms()
+    @trainer_remedies()
     def _compile(self) -> None:
-        assert isinstance(self._device, IPUs)
+        assert isinstance(self._device, IPUDevice)
         if not self.ipu_config.cache_dir:
             log.warning("The executables won't be kept. To reuse them, set the IPU config's executable_cache_dir.")
         if self.train_dataset is not None:
-            batches, described = self._training_batches(), self.create_optimizer()
-            optimizer, example = optimization.translate(described, self.model, self.args.max_grad_norm), batches.first()
+            batches = self._training_batches()
+            described = self.create_optimizer()
+            optimizer = self._translate_optimizer(described)
+            example = batches.first()
             rows = batches.rows // self.ipu_config.device_iterations
-            with optimization.training_only(described, self.model):
-                workload = self._adapter.workload(example, rows)
+            with optimization.freezing_the_rest(described, self.model):
+                workload = self._wrapper.workload(example, rows)
                 self._device.compile_training(
-                    workload, optimizer, self._adapter.step_batch(take_rows(example, slice(1)))
+                    workload, optimizer, self._wrapper.step_batch(take_rows(example, slice(1)))
                 )
         for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
             if dataset is not None:
-                self._evaluation(None, evaluating=True).compile(self._evaluation_batches(dataset))
+                self._evaluation_loop(None, evaluating=True).compile(self._evaluation_batches(dataset))
         log.info("Compiled. Exiting, as compile_only asks.")
 
 
-def _warn_of_another_plan(checkpoint: Path, state: Any, planned_steps: int, batch_size: int) -> None:
+def _warn_of_changed_schedule(
+    checkpoint: Path, state: transformers.TrainerState, planned_steps: int, batch_size: int
+) -> None:
     if state.global_step >= state.max_steps:
         log.warning(f"{checkpoint} is at step {state.global_step} of {state.max_steps}, so nothing is left to train.")
     elif state.global_step and (planned_steps, state.train_batch_size) != (state.max_steps, batch_size):
@@ -406,3 +564,94 @@ def _warn_of_another_plan(checkpoint: Path, state: Any, planned_steps: int, batc
 def _default_collator(processor: Any) -> Any:
     pads = isinstance(processor, (transformers.PreTrainedTokenizerBase, transformers.SequenceFeatureExtractor))
     return transformers.DataCollatorWithPadding(processor) if pads else transformers.default_data_collator
+
+
+class IPUSeq2SeqTrainer(IPUTrainer):
+    """An `IPUTrainer` whose predictions are generated tokens, if `predict_with_generate` is set."""
+
+    _generation_options: Mapping[str, Any] = MappingProxyType({})
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        """Evaluates as `IPUTrainer.evaluate` does, with options for generation.
+
+        Args:
+            eval_dataset: A data set, a dictionary of them, or the name of one of the trainer's. None means the
+                trainer's own.
+            ignore_keys: Outputs of the model to leave out of the predictions.
+            metric_key_prefix: What the metrics' names begin with.
+            **gen_kwargs: Options of a `GenerationConfig`, such as `max_length` and `num_beams`.
+        """
+        with self._generating_with(gen_kwargs):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "test",
+        **gen_kwargs: Any,
+    ) -> trainer_utils.PredictionOutput:
+        """Predicts as `IPUTrainer.predict` does, with options for generation.
+
+        Args:
+            test_dataset: The data set. Without labels, there is no loss, and `compute_metrics` isn't called.
+            ignore_keys: Outputs of the model to leave out of the predictions.
+            metric_key_prefix: What the metrics' names begin with.
+            **gen_kwargs: Options of a `GenerationConfig`, such as `max_length` and `num_beams`.
+        """
+        with self._generating_with(gen_kwargs):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    @contextlib.contextmanager
+    def _generating_with(self, options: Mapping[str, Any]) -> Iterator[None]:
+        self._generation_options = {name: value for name, value in options.items() if value is not None}
+        try:
+            yield
+        finally:
+            self._generation_options = {}
+
+    def _generation_config(self) -> transformers.GenerationConfig | None:
+        args: Any = self.args
+        if not getattr(args, "predict_with_generate", False):
+            return None
+        options = {
+            "max_length": args.generation_max_length,
+            "num_beams": args.generation_num_beams,
+            **self._generation_options,
+        }
+        return generation_config(self.model, args.generation_config, options)
+
+
+def _wrap_model(
+    model: nn.Module, config: IPUConfig, args: IPUTrainingArguments, label_names: Sequence[str], force: bool
+) -> tuple[Device, ModelWrapper]:
+    network = shared_network(model)
+    device = choose_device(args, config, is_t5=network is not None)
+    if isinstance(device, IPUDevice) and network is None and registration_of(model) is None:
+        device = choose_device(args, single_ipu_config(config, type(model).__name__, force), is_t5=False)
+    model.float()  # The host's weights are float32 on every device. An IPU has a copy in its own precision.
+    log.info(f"Running on {device.describe()}.")
+    if network is None:
+        return device, GenericWrapper(model, device, args, label_names)
+    return device, T5Wrapper(model, network, device, args)
+
+
+def _parameter_identities(model: nn.Module) -> list[tuple[int, torch.Size, torch.dtype]]:
+    return [(id(parameter), parameter.shape, parameter.dtype) for parameter in model.parameters()]
+
+
+def _argument_names(model: Any) -> list[str]:
+    """The arguments of the model's `forward`, seen through a PEFT wrapper."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return list(inspect.signature(model.forward).parameters)
+
+
+def _default_label_names(model: nn.Module) -> list[str]:
+    names = [name for name in _argument_names(model) if "label" in name or name in ("start_positions", "end_positions")]
+    return names or ["labels"]

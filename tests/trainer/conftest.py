@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.trainer import subjects
+from tests.trainer import tiny_models
 
 
 @pytest.fixture(autouse=True)
@@ -12,5 +12,5 @@ def plain_convolutions(monkeypatch):
 
 @pytest.fixture
 def make(tmp_path):
-    """`subjects.trainer`, writing to a temporary folder. Calls with the same `name` share it."""
-    return lambda kind, name="run", **settings: subjects.trainer(kind, tmp_path / name, **settings)
+    """`tiny_models.trainer`, writing to a temporary folder. Calls with the same `name` share it."""
+    return lambda kind, name="run", **settings: tiny_models.trainer(kind, tmp_path / name, **settings)

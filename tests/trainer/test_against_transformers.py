@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tests.trainer import subjects
-from tests.trainer.subjects import losses, weights
+from tests.trainer import tiny_models
+from tests.trainer.tiny_models import losses, weights
 
 PIPELINE = {"layers_per_ipu": [0, 2], "inference_device_iterations": 2}
 
@@ -21,10 +21,10 @@ class InOrder(transformers.Trainer):
 
 def their_data(kind, count):
     """To smooth, Transformers takes the labels away from the model, so a T5 needs its decoder's inputs."""
-    data = subjects.dataset(kind, count)
+    data = tiny_models.dataset(kind, count)
     if kind != "t5":
         return data
-    shift = subjects.model(kind).prepare_decoder_input_ids_from_labels
+    shift = tiny_models.model(kind).prepare_decoder_input_ids_from_labels
     return [{**example, "decoder_input_ids": shift(example["labels"])} for example in data]
 
 
@@ -32,10 +32,10 @@ def their_data(kind, count):
 def reference(kind, **changes):
     """In batches of 6, 6 and 2, without accumulation, whose weighting differs between releases."""
     pytest.importorskip("accelerate")
-    settings = {**subjects.ARGUMENTS, "per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, **changes}
+    settings = {**tiny_models.ARGUMENTS, "per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, **changes}
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(folder, use_cpu=True, **settings)
-        trainer = InOrder(subjects.model(kind), args, train_dataset=their_data(kind, 14))
+        trainer = InOrder(tiny_models.model(kind), args, train_dataset=their_data(kind, 14))
         trainer.train()
         return losses(trainer), weights(trainer.model), trainer.predict(their_data(kind, 7))
 
@@ -94,7 +94,7 @@ def test_sgd_is_clipped_and_spares_biases_in_a_pipeline(make, poptorch):
 
 @pytest.mark.parametrize("changes", [{}, {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}])
 def test_t5_runs_on_our_network_with_ragged_labels(make, changes):
-    model, data = subjects.model("t5", **changes), subjects.dataset("t5", 6)
+    model, data = tiny_models.model("t5", **changes), tiny_models.dataset("t5", 6)
     data[0]["labels"], data[1]["labels"] = torch.tensor([5, -100, 7, 8, 1]), torch.full((5,), -100)
     data[2] = {**data[2], **{name: data[2][name].flip(0) for name in ("input_ids", "attention_mask")}}
     expected = model(**transformers.default_data_collator(data)).loss.item()
@@ -107,7 +107,7 @@ def test_t5_runs_on_our_network_with_ragged_labels(make, changes):
 
 
 def test_a_t5_with_weights_of_the_users_runs_as_it_is(make):
-    model, recipe = subjects.model("t5"), {"label_smoothing_factor": 0.2, "lr_scheduler_type": "cosine"}
+    model, recipe = tiny_models.model("t5"), {"label_smoothing_factor": 0.2, "lr_scheduler_type": "cosine"}
     model.adapter, calls = torch.nn.Linear(1, 1), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     trainer = make("t5", model=model, train_sampling_strategy="sequential", **recipe)
@@ -116,7 +116,7 @@ def test_a_t5_with_weights_of_the_users_runs_as_it_is(make):
 
 
 def test_generation_sees_the_trained_weights(make):
-    model = subjects.model("t5", initializer_factor=3.0)
+    model = tiny_models.model("t5", initializer_factor=3.0)
     trainer = make("t5", model=model, predict_with_generate=True, generation_max_length=4, learning_rate=0.1)
     before = trainer.predict(trainer.eval_dataset).predictions
     trainer.train()
@@ -131,7 +131,7 @@ def test_generation_sees_the_trained_weights(make):
 def test_generation(make, request, on_ipu, options):
     if on_ipu:
         request.getfixturevalue("poptorch")
-    model = subjects.model("t5", initializer_factor=3.0).eval()
+    model = tiny_models.model("t5", initializer_factor=3.0).eval()
     trainer = make("t5", model=model, predict_with_generate=True, generation_max_length=9)
     inputs = [{name: x[name] for name in ("input_ids", "attention_mask")} for x in trainer.eval_dataset]
     expected = model.generate(**transformers.default_data_collator(inputs), max_length=6, **options)
@@ -149,7 +149,7 @@ def test_beam_search(make, options):
         pytest.skip("We stop as Transformers 5 does. 4.46 also counts a beam that has just ended as able to improve.")
     trainer = make("t5", predict_with_generate=True, learning_rate=0.03)
     trainer.train()  # A little, so that outputs end at several lengths.
-    data = subjects.dataset("t5", 24)
+    data = tiny_models.dataset("t5", 24)
     batch = transformers.default_data_collator(data)
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     expected = trainer.model.eval().generate(**inputs, max_length=9, **options)

@@ -6,8 +6,8 @@ import pytest
 from transformers import HfArgumentParser
 
 from ipu_t5 import UserError
-from ipu_t5.trainer import IPUConfig, IPUSeq2SeqTrainingArguments, IPUTrainingArguments, check_min_version, fields
-from ipu_t5.trainer.placing import settled_config
+from ipu_t5.trainer import IPUConfig, IPUSeq2SeqTrainingArguments, IPUTrainingArguments, arguments, check_min_version
+from ipu_t5.trainer.ipu_config import resolve_config
 
 
 def test_a_command_line_of_optimum_graphcores(tmp_path):
@@ -25,7 +25,7 @@ def test_a_command_line_of_optimum_graphcores(tmp_path):
     assert args.get_warmup_steps(10) == 3
     assert "secret" not in args.to_json_string() + repr(args)
     assert dataclasses.replace(args) == args
-    config = settled_config(None, args)
+    config = resolve_config(None, args)
     assert (config.batch_size_factor(), config.batch_size_factor(for_inference=True)) == (4 * 16, 8 * 2)
     assert (config.matmul_proportion[0], config.enable_half_partials) == (0.1, False)
 
@@ -47,16 +47,16 @@ def test_a_command_line_of_optimum_graphcores(tmp_path):
         ({"ipu_config_overrides": "ipus_per_replica=4", "n_ipu": 2}, "multiple"),
     ],
 )
-def test_refusals(settings, message):
+def test_bad_arguments_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        settled_config(None, IPUTrainingArguments("out", **settings))
+        resolve_config(None, IPUTrainingArguments("out", **settings))
 
 
 def test_the_manual_lists_every_argument_that_is_not_honoured():
     manual = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text(encoding="utf-8")
     names = [
         field.name
-        for group in (fields.IgnoredArguments, fields.UnsupportedArguments)
+        for group in (arguments.IgnoredArguments, arguments.UnsupportedArguments)
         for field in dataclasses.fields(group)
     ]
     assert [name for name in names if f"`{name}`" not in manual] == []
@@ -65,13 +65,14 @@ def test_the_manual_lists_every_argument_that_is_not_honoured():
 def test_the_hubs_options(tmp_path, monkeypatch):
     IPUConfig(device_iterations=3).save_pretrained(tmp_path)
     asked = []
+    monkeypatch.delenv("HF_ENDPOINT", raising=False)
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda *a, **k: asked.append((a, k)) or str(tmp_path / "ipu_config.json")
     )
     for name in (tmp_path, "someone/layout"):
         config = IPUConfig.from_pretrained(name, cache_dir=None, revision="v1", use_auth_token=True, seed=1)
         assert (config.device_iterations, config.seed) == (3, 1)
-    assert asked == [(("someone/layout", "ipu_config.json"), {"revision": "v1", "token": True})]
+    assert asked == [(("someone/layout", "ipu_config.json"), {"endpoint": None, "revision": "v1", "token": True})]
 
 
 def test_assigning_to_a_config_is_checked():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.trainer import subjects
+from tests.trainer import tiny_models
 
 
 def files_naming(place, folder):
@@ -15,7 +15,7 @@ def files_naming(place, folder):
 
 
 def test_rows_sorted_by_label_are_shuffled(make):
-    rows, labels = sorted(subjects.dataset("bert", 300), key=lambda row: int(row["labels"])), []
+    rows, labels = sorted(tiny_models.dataset("bert", 300), key=lambda row: int(row["labels"])), []
 
     def collate(examples):
         labels.append({int(example["labels"]) for example in examples})
@@ -27,8 +27,8 @@ def test_rows_sorted_by_label_are_shuffled(make):
 
 @pytest.mark.parametrize("kind", ["t5", "bert"])
 def test_a_cpu_predicts_in_float32_even_from_bfloat16_weights(make, kind):
-    rows, reference = subjects.dataset(kind, 3), subjects.model(kind).bfloat16().float().eval()
-    predictions = make(kind, model=subjects.model(kind).bfloat16(), fp32=False).predict(rows).predictions
+    rows, reference = tiny_models.dataset(kind, 3), tiny_models.model(kind).bfloat16().float().eval()
+    predictions = make(kind, model=tiny_models.model(kind).bfloat16(), fp32=False).predict(rows).predictions
     with torch.no_grad():
         expected = reference(**transformers.default_data_collator(rows)).logits
     np.testing.assert_allclose(predictions, expected, atol=1e-5)
@@ -36,7 +36,7 @@ def test_a_cpu_predicts_in_float32_even_from_bfloat16_weights(make, kind):
 
 def test_a_saved_model_and_its_card_hold_no_absolute_path(make, tmp_path, pieces):
     base = tmp_path / "base"
-    subjects.model("t5", id2label={0: "/usr", 1: "/"}).save_pretrained(base)
+    tiny_models.model("t5", id2label={0: "/usr", 1: "/"}).save_pretrained(base)
     (base / "spiece.model").write_bytes(pieces.read_bytes())
     trainer = make(
         "t5",
@@ -55,7 +55,7 @@ def test_a_saved_model_and_its_card_hold_no_absolute_path(make, tmp_path, pieces
 
 def test_a_saved_adapter_names_its_base_by_a_relative_path(make, tmp_path):
     peft = pytest.importorskip("peft")
-    subjects.model("t5").save_pretrained(tmp_path / "base")
+    tiny_models.model("t5").save_pretrained(tmp_path / "base")
     base = transformers.T5ForConditionalGeneration.from_pretrained(str(tmp_path / "base"))
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=2))
     trainer = make("t5", model=model, max_steps=1, save_strategy="epoch")

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from ipu_t5 import UserError
-from ipu_t5.trainer import register_model, registry
-from tests.trainer import subjects
-from tests.trainer.subjects import losses, weights
+from ipu_t5.trainer import pipelining, register_model
+from tests.trainer import tiny_models
+from tests.trainer.tiny_models import losses, weights
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 TWO_IPUS = {"layers_per_ipu": [1, 1]}
@@ -18,7 +18,7 @@ def both(make, kind, model=None, **settings):
     """Trains on the CPU and on the stand-in."""
     settings = {"max_steps": 3, "config": TWO_IPUS, **settings}
     trainers = [
-        make(kind, use_cpu=on_cpu, model=model() if model else subjects.model(kind), **settings)
+        make(kind, use_cpu=on_cpu, model=model() if model else tiny_models.model(kind), **settings)
         for on_cpu in (True, False)
     ]
     for trainer in trainers:
@@ -46,15 +46,15 @@ def test_other_text_classifiers(make, kind):
 
 @pytest.mark.parametrize("labels", [torch.tensor(0.5), torch.tensor([1.0, 0.0, 1.0])])
 def test_regression_and_several_labels(make, labels):
-    data = [{**example, "labels": labels * (index % 2)} for index, example in enumerate(subjects.dataset("bert"))]
-    cpu, ipu = both(make, "bert", lambda: subjects.model("bert", num_labels=labels.numel()), train_dataset=data)
+    data = [{**example, "labels": labels * (index % 2)} for index, example in enumerate(tiny_models.dataset("bert"))]
+    cpu, ipu = both(make, "bert", lambda: tiny_models.model("bert", num_labels=labels.numel()), train_dataset=data)
     assert losses(ipu) == pytest.approx(losses(cpu), abs=1e-5)
 
 
 def test_a_step_is_one_call_of_the_total_batch_on_every_device(make, poptorch):
     settings = {"n_ipu": 4, "ipu_config_overrides": "device_iterations=2", "per_device_train_batch_size": 1}
     cpu, ipu = both(
-        make, "vit", train_dataset=subjects.dataset("vit", 29), max_steps=-1, num_train_epochs=1, **settings
+        make, "vit", train_dataset=tiny_models.dataset("vit", 29), max_steps=-1, num_train_epochs=1, **settings
     )
     assert ipu.ipu_config.batch_size_factor() == 2 * 2 * 3
     (executor,) = poptorch.machine.compiled
@@ -109,7 +109,7 @@ def test_dynamic_padding_is_explained_before_compiling(make, poptorch, kind):
 
 
 def test_wav2vec2_trains_without_masking_or_layer_drop_and_keeps_its_config(make, said):
-    random = subjects.model("wav2vec2", apply_spec_augment=True, layerdrop=0.5, mask_time_length=2)
+    random = tiny_models.model("wav2vec2", apply_spec_augment=True, layerdrop=0.5, mask_time_length=2)
     trainers = [make("wav2vec2", max_steps=2, **settings) for settings in ({"model": random}, {"use_cpu": True})]
     for trainer in trainers:
         trainer.train()
@@ -124,7 +124,7 @@ def test_a_transform_that_workers_cannot_get(make):
 
 
 def test_an_unregistered_model(make, poptorch, monkeypatch):
-    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+    monkeypatch.setattr(pipelining, "_REGISTERED", dict(pipelining._REGISTERED))
     with pytest.raises(UserError, match=r"register_model\(BertForTokenClassification.*force_to_pipelined"):
         make("tagger")
     cpu, forced = both(make, "tagger", force_to_pipelined=True)
@@ -145,7 +145,7 @@ def test_a_loss_of_the_users_own_is_never_swapped_for_another(make):
             outputs = super().forward(pixel_values=pixel_values, labels=labels)
             return {"loss": 2 * outputs.loss, "logits": outputs.logits}
 
-    model = subjects.model("vit")
+    model = tiny_models.model("vit")
     plain = make("vit", model=model, use_cpu=True).evaluate()["eval_loss"]
     model.__class__ = Doubled
     assert make("vit", model=model, use_cpu=True).evaluate()["eval_loss"] == pytest.approx(2 * plain)

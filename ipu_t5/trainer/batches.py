@@ -1,4 +1,4 @@
-"""A data set and a collator, as batches."""
+"""Batches from a script's data set and collator, in an order that can be resumed."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def count_rows(batch: Features) -> int:
 
 
 def take_rows(batch: Features, rows: slice) -> Features:
-    """Values that don't have one entry for each row are kept whole."""
+    """A slice of a batch's rows. Values that don't have one entry for each row are kept whole."""
     count = count_rows(batch)
     by_row = {name: x for name, x in batch.items() if isinstance(x, list) or (torch.is_tensor(x) and x.dim())}
     return {**batch, **{name: x[rows] for name, x in by_row.items() if len(x) == count}}
@@ -55,7 +55,7 @@ class _Collate:
 
 @dataclass(frozen=True)
 class _SeededBatches(Dataset):
-    """Each batch seeds its own random transforms, so that neither workers nor resuming change them."""
+    """Collated batches. Each seeds its own random transforms, so that neither workers nor resuming change them."""
 
     dataset: Any
     collate: _Collate
@@ -72,8 +72,8 @@ class _SeededBatches(Dataset):
         return self.collate(several(indices) if several else [self.dataset[index] for index in indices])
 
 
-class Batches:
-    """Batches of `rows` examples. A last one of fewer than `fewest` is dropped."""
+class BatchLoader:
+    """Loads batches of `rows` examples. A last one of fewer than `min_rows` is dropped."""
 
     def __init__(
         self,
@@ -82,21 +82,28 @@ class Batches:
         columns: Collection[str] | None,
         args: IPUTrainingArguments,
         rows: int,
-        fewest: int,
+        min_rows: int,
         on_ipu: bool,
     ):
-        self.rows, self._fewest, self._args, self._on_ipu = rows, fewest, args, on_ipu
-        self._original, self.dataset = dataset, _without_other_columns(dataset, columns)
+        self.rows = rows
+        self._min_rows = min_rows
+        self._args = args
+        self._on_ipu = on_ipu
+        self._original = dataset
+        self.dataset = _without_other_columns(dataset, columns)
         self._collate = _Collate(collator, columns)
         self._is_stream = isinstance(dataset, IterableDataset)
-        self._shapes: dict[str, Any] | None = None
+        self._shapes: dict[str, list[int]] | None = None
         self.examples = len(dataset) if has_length(dataset) else None
-        self.count = None if self.examples is None else self.examples // rows + (self.examples % rows >= fewest)
+        self.count: int | None = None  # Of batches.
+        if self.examples is not None:
+            full, left_over = divmod(self.examples, rows)
+            self.count = full + 1 if left_over >= min_rows else full
         if self.count == 0:
             remedy = (
                 "Use a smaller batch or more examples, without dataloader_drop_last" if self.examples else "Add some"
             )
-            raise UserError(f"The data set has {self.examples} examples, and a batch needs {fewest}. {remedy}.")
+            raise UserError(f"The data set has {self.examples} examples, and a batch needs {min_rows}. {remedy}.")
         self._workers = self._worker_options()
 
     def __len__(self) -> int:
@@ -105,7 +112,7 @@ class Batches:
         return self.count
 
     def __iter__(self) -> Iterator[Features]:
-        """In the data set's own order."""
+        """The batches in the data set's own order."""
         return self._read(None, 0)
 
     def first(self) -> Features:
@@ -114,17 +121,18 @@ class Batches:
         examples = list(itertools.islice(source, _PROBED_EXAMPLES))
         if not examples:
             raise UserError("The data set has no examples. Add some.")
-        for example in examples if self._on_ipu else ():
-            self._checked(self._collate([example]))
+        if self._on_ipu:
+            for example in examples:
+                self._checked(self._collate([example]))
         return self._checked(self._collate(examples))
 
     def epoch(self, epoch: int, skipped: int) -> Iterator[Features]:
-        """In the order for training. A data set without a length is one endless epoch."""
+        """An epoch's batches after the first `skipped`. A data set without a length is one endless epoch."""
         if self.count is not None:
             return self._read(epoch, skipped)
-        return itertools.islice(self._endlessly(), skipped, None)
+        return itertools.islice(self._endless_epochs(), skipped, None)
 
-    def _endlessly(self) -> Iterator[Features]:
+    def _endless_epochs(self) -> Iterator[Features]:
         for epoch in itertools.count():
             batch = None
             for batch in self._read(epoch, 0):
@@ -138,7 +146,7 @@ class Batches:
             if epoch is not None and hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
             stream = DataLoader(self.dataset, self.rows, collate_fn=self._collate, **self._workers)
-            loader = itertools.islice((x for x in stream if count_rows(x) >= self._fewest), skipped, None)
+            loader = itertools.islice((x for x in stream if count_rows(x) >= self._min_rows), skipped, None)
         else:
             order = self._order(epoch)
             batches = [
@@ -168,13 +176,17 @@ class Batches:
         return derive_seed(self._args.seed if self._args.data_seed is None else self._args.data_seed, *purpose)
 
     def _checked(self, batch: Features) -> Features:
+        """Checks that a batch for an IPU has the same tensors and shapes as the first."""
         if not self._on_ipu:
             return batch
-        for name in (name for name, value in batch.items() if not torch.is_tensor(value)):
-            raise UserError(f"An IPU takes only tensors, and the batch's {name!r} isn't one. Drop it in the collator.")
+        if others := [name for name, value in batch.items() if not torch.is_tensor(value)]:
+            raise UserError(
+                f"An IPU takes only tensors, and the batch's {others[0]!r} isn't one. Drop it in the collator."
+            )
         shapes = {name: list(value.shape[1:]) for name, value in batch.items()}
         self._shapes = self._shapes or shapes
-        for name in (name for name in {**shapes, **self._shapes} if shapes.get(name) != self._shapes.get(name)):
+        if changed := [name for name in {**shapes, **self._shapes} if shapes.get(name) != self._shapes.get(name)]:
+            name = changed[0]
             raise UserError(
                 f"An IPU needs fixed shapes, but a row of {name} was {self._shapes.get(name)} in one batch and "
                 f"{shapes.get(name)} in another. Pad and cut to one length, labels too: give the tokenizer or feature "
@@ -190,7 +202,7 @@ class Batches:
         method = "spawn" if self._on_ipu else multiprocessing.get_context().get_start_method()
         if method != "fork":
             try:
-                pickle.Pickler(_Nowhere()).dump((self.dataset, self._collate))
+                pickle.Pickler(_NullFile()).dump((self.dataset, self._collate))
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise UserError(
                     f"Loader workers are sent the data set, its transforms and the collator, and one of them can't be "
@@ -200,13 +212,13 @@ class Batches:
         return {"num_workers": self._args.dataloader_num_workers, "multiprocessing_context": method}
 
 
-class _Nowhere:
-    def write(self, data: Any) -> None:
+class _NullFile:
+    def write(self, data: bytes) -> None:
         pass
 
 
 def _without_other_columns(dataset: Any, columns: Collection[str] | None) -> Any:
-    """Spares a `datasets.Dataset` decoding what the model won't read. A transform may need any column."""
+    """Drops the columns that the model won't read, so that they aren't decoded. A transform may need any column."""
     is_table = hasattr(dataset, "remove_columns") and not isinstance(dataset, IterableDataset)
     if columns is None or not is_table or getattr(dataset, "format", {}).get("type") == "custom":
         return dataset

@@ -1,14 +1,15 @@
-"""A Transformers T5 on our network. Both hold the same `Parameter`s, so there is nothing to copy back."""
+"""A Transformers T5, run on our network. Both hold the same `Parameter`s, so there is nothing to copy back."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
 from ipu_t5.core.batch import PAD_ID, Batch, Example
 from ipu_t5.core.errors import UserError
@@ -17,17 +18,17 @@ from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding import Prompt
 from ipu_t5.models.architecture import Architecture
-from ipu_t5.models.costs import profile_of
+from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features, fixed_row_features, flat_features
 from ipu_t5.nn.layouts import FixedRows
-from ipu_t5.trainer.adapter import Scored
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.data import count_rows
-from ipu_t5.trainer.devices import Device, Host, IPUs
-from ipu_t5.trainer.generation import as_decoding, generate_with_transformers, options_we_lack
-from ipu_t5.trainer.losses import CLASSES, IGNORED
+from ipu_t5.trainer.batches import count_rows
+from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice
+from ipu_t5.trainer.generation import generate_with_transformers, search_config, unsupported_options
+from ipu_t5.trainer.losses import CROSS_ENTROPY, IGNORE_INDEX
+from ipu_t5.trainer.model_wrapper import BatchScore
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import T5Workload
 
@@ -35,12 +36,13 @@ _CLASS_NAMES = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
 _FEATURES = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-def network_of(model: Any) -> T5 | None:
-    """None unless `model` computes exactly what our network does: no adapters, and no `forward` of the user's."""
-    author = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-    if author.__name__ not in _CLASS_NAMES or not author.__module__.startswith("transformers."):
+def shared_network(model: PreTrainedModel) -> T5 | None:
+    """Our network on `model`'s own parameters, or None if `model` has adapters or another `forward`."""
+    forward_owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    if forward_owner.__name__ not in _CLASS_NAMES or not forward_owner.__module__.startswith("transformers."):
         return None
-    config, tied = model.config.to_dict(), model.lm_head.weight is model.shared.weight
+    config = model.config.to_dict()
+    tied = model.lm_head.weight is model.shared.weight
     if (config.get("decoder_start_token_id") or PAD_ID, config["pad_token_id"]) != (PAD_ID, PAD_ID):
         return None
     with torch.device("meta"):
@@ -64,13 +66,17 @@ class _Logits(nn.Module):
         return self.network(*tokens, *layouts)
 
 
-class T5Model:
-    """An `Adapter`."""
+class T5Wrapper:
+    """The `ModelWrapper` for a T5 that has a `shared_network`."""
 
-    def __init__(self, model: Any, network: T5, device: Device, args: IPUTrainingArguments):
-        self._model, self._network, self._device = model, network, device
-        self._smoothing, self._seed = args.label_smoothing_factor, args.seed
-        self._logits, self._losses = _Logits(network), TokenLoss(network, label_smoothing=self._smoothing)
+    def __init__(self, model: PreTrainedModel, network: T5, device: Device, args: IPUTrainingArguments):
+        self._model = model
+        self._network = network
+        self._device = device
+        self._smoothing = args.label_smoothing_factor
+        self._seed = args.seed
+        self._logits = _Logits(network)
+        self._losses = TokenLoss(network, label_smoothing=self._smoothing)
 
     def workload(self, batch: Features, rows: int) -> T5Workload:
         trained = {name for name, parameter in self._network.named_parameters() if parameter.requires_grad}
@@ -82,23 +88,24 @@ class T5Model:
     def step_batch(self, batch: Features) -> Batch:
         return Batch([[example] for example in _examples(batch)])
 
-    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> Scored:
+    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
         if "labels" not in batch and not with_logits:
-            return Scored(None, 0, None)
+            return BatchScore(None, 0, None)
         module, features = self._scoring(batch, with_logits)
-        if isinstance(self._device, IPUs):
+        if isinstance(self._device, IPUDevice):
             output = self._device.forward(module, features, self._profile(batch)).float()
         else:
             output = self._device.forward(module, features).float().cpu()
-        losses = CLASSES.rows(output, batch["labels"], self._smoothing) if with_logits else output
-        return Scored(float(losses.sum()), CLASSES.count(batch["labels"]), output if with_logits else None)
+        losses = CROSS_ENTROPY.rows(output, batch["labels"], self._smoothing) if with_logits else output
+        return BatchScore(float(losses.sum()), CROSS_ENTROPY.count(batch["labels"]), output if with_logits else None)
 
-    def generate(self, batches: Sequence[Features], config: Any) -> list[Tensor]:
-        if isinstance(self._device, Host) and options_we_lack(config):
+    def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
+        if isinstance(self._device, TorchDevice) and unsupported_options(config):
             return generate_with_transformers(self._model, self._device, batches, config)
         inputs = [tokens for batch in batches for tokens in _inputs(batch)]
         prompts = [Prompt(tokens, seed=derive_seed(self._seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        options, predictor = as_decoding(config), self._device.predictor(self._network, _lengths(batches[0]))
+        options = search_config(config)
+        predictor = self._device.predictor(self._network, _lengths(batches[0]))
         with progress_bar(total=len(prompts), desc="Generating", leave=False) as bar:
             outputs = predictor.generate(prompts, options, bar.update)
         tokens = torch.full((len(prompts), 1 + options.max_length), PAD_ID)
@@ -106,16 +113,16 @@ class T5Model:
             row[1 : 1 + len(best.tokens)] = torch.tensor(best.tokens)
         return list(tokens.split([count_rows(batch) for batch in batches]))
 
-    def compile_evaluation(self, batch: Features, with_logits: bool, generation: Any) -> None:
-        assert isinstance(self._device, IPUs)
+    def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
+        assert isinstance(self._device, IPUDevice)
         if "labels" in batch:
             self._device.compile_forward(*self._scoring(batch, with_logits), self._profile(batch))
         if generation:
-            self._device.compile_generation(self._network, _lengths(batch), as_decoding(generation))
+            self._device.compile_generation(self._network, _lengths(batch), search_config(generation))
 
     def _scoring(self, batch: Features, with_logits: bool) -> tuple[nn.Module, Features]:
         examples = _examples(batch)
-        if isinstance(self._device, Host) and not with_logits:
+        if isinstance(self._device, TorchDevice) and not with_logits:
             return self._losses, flat_features(examples)
         features = fixed_row_features([[example] for example in examples], _lengths(batch))
         if not with_logits:
@@ -125,7 +132,7 @@ class T5Model:
         features["decoder_segment_ids"] = torch.ones_like(features["decoder_segment_ids"])
         return self._logits, {name: x for name, x in features.items() if name.endswith(("input_tokens", "ids"))}
 
-    def _profile(self, batch: Features) -> Any:
+    def _profile(self, batch: Features) -> Callable[[], ModelProfile]:
         return functools.partial(profile_of, self._network, _lengths(batch), prefix="network.")
 
 
@@ -147,7 +154,8 @@ def _inputs(batch: Features) -> list[np.ndarray]:
     _check_names(batch)
     tokens = batch["input_ids"].numpy()
     is_real = batch["attention_mask"].numpy() != 0 if "attention_mask" in batch else np.ones_like(tokens, bool)
-    if ((np.diff(is_real.astype(int), prepend=0) == 1).sum(1) != 1).any():
+    runs_of_ones = (np.diff(is_real.astype(int), prepend=0) == 1).sum(1)  # [rows]
+    if (runs_of_ones != 1).any():
         raise UserError("Each row's attention_mask must be one unbroken run of ones. Mask only padding.")
     return [row[real] for row, real in zip(tokens, is_real)]
 
@@ -159,14 +167,15 @@ def _examples(batch: Features) -> list[Example]:
             "Add them, or predict with IPUSeq2SeqTrainer and predict_with_generate=True."
         )
     labels = batch["labels"]
-    counts = labels != IGNORED
-    needed = counts.flip(1).cumsum(1).flip(1) > 0  # Up to each row's last label.
-    given, mask = batch.get("decoder_input_ids"), batch.get("decoder_attention_mask")
+    has_label = labels != IGNORE_INDEX
+    needed = has_label.flip(1).cumsum(1).flip(1) > 0  # Up to each row's last label.
+    given = batch.get("decoder_input_ids")
+    mask = batch.get("decoder_attention_mask")
     if given is not None and (given.shape != labels.shape or (given != _shifted(labels))[needed].any()):
         raise UserError("A T5's decoder_input_ids must be its labels, shifted right. Leave them out.")
-    if mask is not None and not mask[counts].all():
+    if mask is not None and not mask[has_label].all():
         raise UserError("decoder_attention_mask hides positions that have labels. Set those labels to -100.")
-    rows = zip(_inputs(batch), labels.clamp(min=PAD_ID).numpy(), counts.float().numpy(), needed.sum(1).clamp(min=1))
+    rows = zip(_inputs(batch), labels.clamp(min=PAD_ID).numpy(), has_label.float().numpy(), needed.sum(1).clamp(min=1))
     return [Example(inputs, targets[:end], weights[:end]) for inputs, targets, weights, end in rows]
 
 

@@ -13,8 +13,8 @@ from transformers import trainer_utils
 
 from ipu_t5 import UserError
 from ipu_t5.trainer import IPUTrainer, IPUTrainingArguments
-from tests.trainer import subjects
-from tests.trainer.subjects import losses, weights
+from tests.trainer import tiny_models
+from tests.trainer.tiny_models import losses, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -23,7 +23,7 @@ class Noisy:
     """A random transform, which also notes what is read."""
 
     def __init__(self):
-        self.examples, self.read = subjects.dataset("vit"), []
+        self.examples, self.read = tiny_models.dataset("vit"), []
 
     def __len__(self):
         return len(self.examples)
@@ -36,7 +36,7 @@ class Noisy:
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(subjects.dataset("vit"))
+        return iter(tiny_models.dataset("vit"))
 
 
 class Events(transformers.TrainerCallback):
@@ -65,11 +65,13 @@ def saved_steps(trainer):
 def test_callbacks_get_the_events_that_transformers_sends(make, tmp_path):
     pytest.importorskip("accelerate")
     settings = {"eval_strategy": "epoch", "logging_steps": 2, "per_device_train_batch_size": 6, **SAVING}
-    settings = {**subjects.ARGUMENTS, **settings, "gradient_accumulation_steps": 1}
-    ours, theirs, data = Events(), Events(), subjects.dataset("vit")
+    settings = {**tiny_models.ARGUMENTS, **settings, "gradient_accumulation_steps": 1}
+    ours, theirs, data = Events(), Events(), tiny_models.dataset("vit")
     result = make("vit", callbacks=[ours], **settings).train()
     args = transformers.TrainingArguments(str(tmp_path / "theirs"), use_cpu=True, **settings)
-    transformers.Trainer(subjects.model("vit"), args, train_dataset=data, eval_dataset=data, callbacks=[theirs]).train()
+    transformers.Trainer(
+        tiny_models.model("vit"), args, train_dataset=data, eval_dataset=data, callbacks=[theirs]
+    ).train()
     assert ours.seen == theirs.seen
     assert isinstance(result, trainer_utils.TrainOutput)
 
@@ -77,19 +79,21 @@ def test_callbacks_get_the_events_that_transformers_sends(make, tmp_path):
 @pytest.mark.parametrize(
     "kind, changes, data",
     [
-        ("t5", {"dropout_rate": 0.1}, lambda: subjects.dataset("t5")),
+        ("t5", {"dropout_rate": 0.1}, lambda: tiny_models.dataset("t5")),
         ("vit", {"hidden_dropout_prob": 0.1}, Noisy),
         ("vit", {}, Stream),
         (
             "wav2vec2",
             {"apply_spec_augment": True, "mask_time_length": 2, "layerdrop": 0.3},
-            lambda: subjects.dataset("wav2vec2"),
+            lambda: tiny_models.dataset("wav2vec2"),
         ),
     ],
 )
 def test_resuming_is_exact(make, kind, changes, data):
     def run(name, checkpoint=None):
-        trainer = make(kind, name, model=subjects.model(kind, **changes), train_dataset=data(), max_steps=6, **SAVING)
+        trainer = make(
+            kind, name, model=tiny_models.model(kind, **changes), train_dataset=data(), max_steps=6, **SAVING
+        )
         trainer.train(resume_from_checkpoint=checkpoint)
         return trainer
 
@@ -157,7 +161,7 @@ def test_resuming_a_run_that_was_moved_or_has_lost_its_best(make, tmp_path, said
 
 
 def test_model_init_starts_each_run_afresh(make):
-    trainer = make("t5", model=None, model_init=lambda: subjects.model("t5"), max_steps=3)
+    trainer = make("t5", model=None, model_init=lambda: tiny_models.model("t5"), max_steps=3)
     assert trainer.train().training_loss == trainer.train().training_loss
 
 
@@ -170,7 +174,7 @@ def test_a_mistyped_metric_loses_no_training(make):
 
 def test_bad_checkpoints_leave_the_model_alone(make, tmp_path):
     make("bert", "other").save_model()
-    make("vit", "wider", model=subjects.model("vit", hidden_size=32)).save_model()
+    make("vit", "wider", model=tiny_models.model("vit", hidden_size=32)).save_model()
     trainer = make("vit")
     before = weights(trainer.model)
     for checkpoint, message in [(True, "no checkpoint in"), (tmp_path / "nowhere", "no checkpoint at")]:
@@ -190,7 +194,7 @@ def test_the_users_optimizer_and_scheduler(make):
         optimizer = torch.optim.AdamW(model.classifier.parameters(), 0.05, (0.8, 0.9), 1e-4, weight_decay=0.5)
         return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
-    ours, theirs, data = subjects.model("vit"), subjects.model("vit"), subjects.dataset("vit", 6)
+    ours, theirs, data = tiny_models.model("vit"), tiny_models.model("vit"), tiny_models.dataset("vit", 6)
     make("vit", model=ours, train_dataset=data, optimizers=recipe(ours), max_grad_norm=0, max_steps=3).train()
     optimizer, scheduler = recipe(theirs)
     for _ in range(3):
@@ -210,7 +214,7 @@ def test_the_users_optimizer_and_scheduler(make):
     ],
 )
 def test_optimizers_that_would_not_be_honoured(make, build, message):
-    model = subjects.model("vit")
+    model = tiny_models.model("vit")
     with pytest.raises(UserError, match=message):
         make("vit", model=model, optimizers=(build(list(model.parameters())), None)).train()
 
@@ -228,7 +232,7 @@ def test_frozen_t5_weights_stay_and_a_second_call_starts_a_new_schedule(make):
 
 def test_a_datasets_table_with_text_columns_and_float16_inputs(make, tmp_path):
     datasets = pytest.importorskip("datasets")
-    examples = subjects.dataset("wav2vec2")
+    examples = tiny_models.dataset("wav2vec2")
     columns = {
         "input_values": [x["input_values"].half().numpy() for x in examples],
         "label": [i % 3 for i in range(14)],
@@ -263,14 +267,14 @@ def test_a_plain_module(tmp_path):
     assert loaded.predict([{"x": torch.tensor([1.0])}]).predictions == pytest.approx([2], abs=0.1)
 
 
-def test_mistakes(make):
+def test_misuse_is_refused(make):
     class OwnLoss(IPUTrainer):
         def compute_loss(self, model, inputs): ...
 
-    t5 = subjects.dataset("t5")
+    t5 = tiny_models.dataset("t5")
     calls = {
-        "never calls": lambda: OwnLoss(subjects.model("vit")),
-        "second argument": lambda: IPUTrainer(subjects.model("vit"), IPUTrainingArguments()),
+        "never calls": lambda: OwnLoss(tiny_models.model("vit")),
+        "second argument": lambda: IPUTrainer(tiny_models.model("vit"), IPUTrainingArguments()),
         "train_dataset": make("vit", train_dataset=None).train,
         "eval_dataset": make("vit", eval_dataset=None, eval_strategy="epoch").train,
         "without fp16": make(
@@ -291,7 +295,21 @@ def test_mistakes(make):
 
 def test_a_model_that_is_changed_after_the_trainer_is_made(make):
     trainer = make("t5", max_steps=2)
-    trainer.model = subjects.model("t5", d_ff=8).half()
+    trainer.model = tiny_models.model("t5", d_ff=8).half()
     before = weights(trainer.model).float()
     trainer.train()
     assert not torch.equal(weights(trainer.model), before)
+
+
+def test_a_loss_that_is_not_finite_names_the_trainers_arguments(make):
+    model = tiny_models.model("bert")
+    model.classifier.bias.data.fill_(float("nan"))
+    with pytest.raises(UserError, match=r"loss at step 1 is nan.*fp32 on an IPU"):
+        make("bert", model=model).train()
+
+
+def test_the_limit_prunes_an_earlier_runs_later_steps_first(make, tmp_path):
+    (tmp_path / "run" / "checkpoint-50").mkdir(parents=True)
+    (tmp_path / "run" / ".incomplete-checkpoint-51").mkdir()
+    make("bert", max_steps=3, save_strategy="steps", save_steps=1, save_total_limit=2).train()
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-2", "checkpoint-3"]

@@ -1,4 +1,4 @@
-"""Any model but a T5: its own code runs, on whichever device."""
+"""Any model but a T5, run by its own code on whichever device."""
 
 from __future__ import annotations
 
@@ -8,25 +8,33 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.nn.features import Features
-from ipu_t5.trainer.adapter import Scored
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.data import count_rows, take_rows
-from ipu_t5.trainer.devices import Device, Host, IPUs, cast
+from ipu_t5.trainer.batches import count_rows, take_rows
+from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice, cast_floats
 from ipu_t5.trainer.generation import generate_with_transformers
-from ipu_t5.trainer.losses import Formula, count_labels, formula_for
-from ipu_t5.trainer.outline import measure_profile
-from ipu_t5.trainer.registry import registration_of
-from ipu_t5.trainer.tracing import TraceableCalls, freeze_in_copy, same_weights, traceable_copy
+from ipu_t5.trainer.losses import LossFormula, count_labels, matching_formula
+from ipu_t5.trainer.model_wrapper import BatchScore
+from ipu_t5.trainer.pipelining import (
+    TraceableCalls,
+    copy_sharing_weights,
+    freeze_in_copy,
+    measure_profile,
+    registration_of,
+    traceable_copy,
+)
 
 _PROBED_ROWS = 8  # Enough that a loss with class weights is unlikely to pass for a plain one.
 _NEVER_PREDICTIONS = ("loss", "past_key_values")
 
 
-class Collated(NamedTuple):
+class CollatedBatch(NamedTuple):
+    """A `StepBatch` that holds a collator's tensors as they are."""
+
     features: Features
     num_examples: int
     loss_tokens: int
@@ -34,7 +42,7 @@ class Collated(NamedTuple):
     attribute: None = None
 
 
-class OwnLoss(nn.Module):
+class _ModelLoss(nn.Module):
     """The model's mean loss, as a sum."""
 
     def __init__(self, model: nn.Module):
@@ -46,22 +54,26 @@ class OwnLoss(nn.Module):
         return loss * loss_count if loss_count else loss.nan_to_num() * 0  # A mean over no labels is NaN.
 
 
-class Logits(nn.Module):
+class _Logits(nn.Module):
+    """The model's logits, with its inputs cast to the weights' dtype."""
+
     def __init__(self, model: nn.Module, traced: bool):
         super().__init__()
-        self.model, self._traced = model, traced
+        self.model = model
+        self._traced = traced
 
     def forward(self, **inputs: Tensor) -> Tensor:
         with TraceableCalls() if self._traced else contextlib.nullcontext():
-            return _logits_of(self.model(**cast(inputs, next(self.model.parameters()).dtype)), after_loss=False)
+            return _logits_of(self.model(**cast_floats(inputs, next(self.model.parameters()).dtype)), after_loss=False)
 
 
-class FormulaLoss(Logits):
+class _FormulaLoss(_Logits):
     """The summed loss of the rows that are real."""
 
-    def __init__(self, model: nn.Module, traced: bool, formula: Formula, smoothing: float):
+    def __init__(self, model: nn.Module, traced: bool, formula: LossFormula, smoothing: float):
         super().__init__(model, traced)
-        self._rows, self._smoothing = formula.rows, smoothing
+        self._rows = formula.rows
+        self._smoothing = smoothing
 
     def forward(self, labels: Tensor, is_real: Tensor, **inputs: Tensor) -> Tensor:  # type: ignore[override]
         if (mask := inputs.get("attention_mask")) is not None:
@@ -70,64 +82,67 @@ class FormulaLoss(Logits):
         return (self._rows(super().forward(**inputs), labels, self._smoothing) * is_real).sum()
 
 
-class AnyModel:
-    """An `Adapter`."""
+class GenericWrapper:
+    """The `ModelWrapper` for a model that runs its own code."""
 
     def __init__(self, model: nn.Module, device: Device, args: IPUTrainingArguments, label_names: Sequence[str]):
-        self._model, self._device, self._label_names = model, device, label_names
+        self._model = model
+        self._device = device
+        self._label_names = label_names
         self._smoothing = args.label_smoothing_factor
-        self._on_ipu = isinstance(device, IPUs)
+        self._on_ipu = isinstance(device, IPUDevice)
         self._input_type = torch.float16 if self._on_ipu and not args.fp32 else torch.float32
-        self._formula: Formula | None = None
+        self._formula: LossFormula | None = None
         self._registration = registration_of(model)
         layers = self._registration.cut_points(model) if self._registration and self._on_ipu else []
         self.cut_points = [f"model.{name}" for name in layers] or ["model"]
         if args.gradient_checkpointing and not self._on_ipu:
             model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
 
-    def workload(self, batch: Features, rows: int) -> AnyWorkload:
-        formula, module = self._formula_for(batch), OwnLoss(self._model)
+    def workload(self, batch: Features, rows: int) -> GenericWorkload:
+        formula = self._formula_for(batch)
         if formula is None:
-            return AnyWorkload(self, module, batch, rows)
+            return GenericWorkload(self, _ModelLoss(self._model), batch, rows)
         model = self._trainable_copy(batch) if self._on_ipu else self._model
-        return AnyWorkload(self, FormulaLoss(model, self._on_ipu, formula, self._smoothing), batch, rows)
+        return GenericWorkload(self, _FormulaLoss(model, self._on_ipu, formula, self._smoothing), batch, rows)
 
-    def step_batch(self, batch: Features) -> Collated:
-        return Collated(batch, count_rows(batch), self._count(batch))
+    def step_batch(self, batch: Features) -> CollatedBatch:
+        return CollatedBatch(batch, count_rows(batch), self._count(batch))
 
     def features(self, batch: Features) -> Features:
-        """What the workload's module takes."""
+        """The keyword arguments of the workload's module."""
         if self._formula is None:
-            return {**cast(batch, torch.float32), "loss_count": self._count(batch)}
-        return {**self._inputs(batch), "labels": self._labels(batch), "is_real": torch.ones(count_rows(batch))}
+            return {**cast_floats(batch, torch.float32), "loss_count": self._count(batch)}
+        is_real = torch.ones(count_rows(batch), dtype=torch.float32)
+        return {**self._inputs(batch), "labels": self._labels(batch), "is_real": is_real}
 
-    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> Scored:
+    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
         has_labels = any(name in batch for name in self._label_names)
         formula = self._formula_for(batch) if has_labels else None
         predictions: Any
-        if isinstance(self._device, IPUs):
+        if isinstance(self._device, IPUDevice):
             logits = self._device.forward(self._logits, self._inputs(batch), lambda: self.profile(batch)).float()
             loss, predictions = None, logits
         else:
-            outputs = self._device.forward(self._model, cast(batch, torch.float32))
+            outputs = self._device.forward(self._model, cast_floats(batch, torch.float32))
             loss = float(_loss_of(outputs, batch)) * self._count(batch) if has_labels and self._count(batch) else None
-            logits = _logits_of(outputs, after_loss=True).cpu() if formula else torch.empty(0)
+            logits = _logits_of(outputs, after_loss=True).cpu() if formula else torch.empty(0, dtype=torch.float32)
             predictions = self._predictions(outputs, has_labels, ignore_keys) if with_logits else None
         if formula:
             loss = float(formula.rows(logits, self._labels(batch), self._smoothing).sum())
-        return Scored(loss, self._count(batch), predictions if with_logits else None)
+        return BatchScore(loss, self._count(batch), predictions if with_logits else None)
 
-    def generate(self, batches: Sequence[Features], config: Any) -> list[Tensor]:
-        return generate_with_transformers(self._model, self._host_for_generation(), batches, config)
+    def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
+        return generate_with_transformers(self._model, self._generation_device(), batches, config)
 
-    def compile_evaluation(self, batch: Features, with_logits: bool, generation: Any) -> None:
-        assert isinstance(self._device, IPUs)
+    def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
+        assert isinstance(self._device, IPUDevice)
         if generation:
-            self._host_for_generation()
+            self._generation_device()
         self._device.compile_forward(self._logits, self._inputs(batch), lambda: self.profile(batch))
 
     def profile(self, batch: Features) -> ModelProfile:
-        probe = Logits(same_weights(self._traceable), traced=False)
+        probe = _Logits(copy_sharing_weights(self._traceable), traced=False)
         return measure_profile(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
 
     @functools.cached_property
@@ -135,29 +150,30 @@ class AnyModel:
         return traceable_copy(self._model, self._registration.adapt if self._registration else None)
 
     @functools.cached_property
-    def _logits(self) -> Logits:
-        return Logits(self._traceable, traced=True)
+    def _logits(self) -> _Logits:
+        return _Logits(self._traceable, traced=True)
 
     def _trainable_copy(self, batch: Features) -> nn.Module:
-        """Weights that the loss doesn't reach are frozen in it, since every trained one must be in the graph."""
+        """A traceable copy, with the weights that the loss doesn't reach frozen: an IPU trains only what it traces."""
         if any(getattr(module, "track_running_stats", False) for module in self._model.modules()):
             raise UserError("Batch norm's running statistics aren't fetched from an IPU. Train it with use_cpu=True.")
-        probe = Logits(same_weights(self._traceable), traced=False).eval()
+        probe = _Logits(copy_sharing_weights(self._traceable), traced=False).eval()
         trained = {name: p for name, p in probe.model.named_parameters() if p.requires_grad}
         output = probe(**self._inputs(take_rows(batch, slice(1)))).sum()
         gradients = torch.autograd.grad(output, list(trained.values()), allow_unused=True)
-        model = same_weights(self._traceable)
+        model = copy_sharing_weights(self._traceable)
         freeze_in_copy(model, [name for name, gradient in zip(trained, gradients) if gradient is None])
         return model
 
-    def _formula_for(self, batch: Features) -> Formula | None:
-        """None where the model's own loss will do."""
+    def _formula_for(self, batch: Features) -> LossFormula | None:
+        """The formula for the loss of each row, or None where the model's own loss will do."""
         if self._formula or not (self._on_ipu or self._smoothing):
             return self._formula
-        rows = cast(take_rows(batch, slice(_PROBED_ROWS)), torch.float32)
-        outputs = Host(str(next(self._model.parameters()).device), "float32").forward(self._model, rows)
-        loss, logits = _loss_of(outputs, rows), _logits_of(outputs, after_loss=True)
-        formula = formula_for(loss, logits.cpu(), rows["labels"]) if "labels" in rows else None
+        rows = cast_floats(take_rows(batch, slice(_PROBED_ROWS)), torch.float32)
+        outputs = TorchDevice(str(next(self._model.parameters()).device), "float32").forward(self._model, rows)
+        loss = _loss_of(outputs, rows)
+        logits = _logits_of(outputs, after_loss=True)
+        formula = matching_formula(loss, logits.cpu(), rows["labels"]) if "labels" in rows else None
         name = type(self._model).__name__
         if self._smoothing and not (formula and formula.smooths):
             raise UserError(f"{name}'s loss isn't a plain cross-entropy. Leave out label_smoothing_factor.")
@@ -179,10 +195,10 @@ class AnyModel:
         shift = getattr(self._model, "prepare_decoder_input_ids_from_labels", None)
         if shift and "labels" in batch and "decoder_input_ids" not in batch:  # It won't see the labels itself.
             inputs["decoder_input_ids"] = shift(batch["labels"])
-        return cast(inputs, self._input_type)
+        return cast_floats(inputs, self._input_type)
 
     def _labels(self, batch: Features) -> Tensor:
-        return cast(batch, torch.float32)["labels"]
+        return cast_floats(batch, torch.float32)["labels"]
 
     def _predictions(self, outputs: Any, has_loss: bool, ignore_keys: Sequence[str] | None) -> Any:
         if isinstance(outputs, Mapping):
@@ -190,43 +206,52 @@ class AnyModel:
             left_out = [*_NEVER_PREDICTIONS, *(usual if ignore_keys is None else ignore_keys)]
             outputs = [value for name, value in outputs.items() if name not in left_out]
         else:
-            outputs = [outputs] if torch.is_tensor(outputs) else outputs[has_loss:]
+            outputs = [outputs] if torch.is_tensor(outputs) else outputs[1 if has_loss else 0 :]
         return _to_host(outputs[0] if len(outputs) == 1 else outputs)
 
-    def _host_for_generation(self) -> Host:
-        if isinstance(self._device, IPUs):
+    def _generation_device(self) -> TorchDevice:
+        if isinstance(self._device, IPUDevice):
             raise UserError("Only a T5 can generate on an IPU. Leave out predict_with_generate, or set use_cpu=True.")
         return self._device
 
 
-class AnyWorkload:
-    def __init__(self, adapter: AnyModel, module: OwnLoss | FormulaLoss, example: Features, rows: int):
+class GenericWorkload:
+    """The `Workload` for such a model."""
+
+    def __init__(self, wrapper: GenericWrapper, module: _ModelLoss | _FormulaLoss, example: Features, rows: int):
         self.module: nn.Module = module
-        self.cut_points: Sequence[str] = adapter.cut_points
+        self.cut_points: Sequence[str] = wrapper.cut_points
         self.batch_size = rows
-        self._adapter, self._model, self._example = adapter, module.model, example
+        self._wrapper = wrapper
+        self._model = module.model
+        self._example = example
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self._model.named_parameters() if parameter.requires_grad}
 
-    def fixed_rows(self, batch: Collated) -> Features:
-        return self._adapter.features(batch.features)
+    def fixed_rows(self, batch: CollatedBatch) -> Features:
+        return self._wrapper.features(batch.features)
 
     def row_bytes(self) -> int:
         profile = self.profile()
         return sum(part.activations.bytes(4) for part in (profile.embedding, *profile.layers, profile.head))
 
     def profile(self) -> ModelProfile:
-        return self._adapter.profile(self._example)
+        return self._wrapper.profile(self._example)
 
-    def flat_parts(self, batch: Collated, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
+    def flat_parts(self, batch: CollatedBatch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         size = max_rows or batch.num_examples
         for start in range(0, batch.num_examples, size):
-            yield self._adapter.features(take_rows(batch.features, slice(start, start + size)))
+            yield self._wrapper.features(take_rows(batch.features, slice(start, start + size)))
 
 
 def _loss_of(outputs: Any, features: Features) -> Tensor:
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs if torch.is_tensor(outputs) else outputs[0]
+    if isinstance(outputs, Mapping):
+        loss = outputs.get("loss")
+    elif torch.is_tensor(outputs):
+        loss = outputs
+    else:
+        loss = outputs[0]
     if loss is None or loss.dim():
         raise UserError(f"The model returned no loss for a batch of {list(features)}. Give the examples 'labels'.")
     return loss
@@ -234,7 +259,7 @@ def _loss_of(outputs: Any, features: Features) -> Tensor:
 
 def _logits_of(outputs: Any, after_loss: bool) -> Tensor:
     if not isinstance(outputs, Mapping):
-        return outputs if torch.is_tensor(outputs) else outputs[after_loss]
+        return outputs if torch.is_tensor(outputs) else outputs[1 if after_loss else 0]
     if "logits" not in outputs:
         raise UserError(
             f"The model returns {list(outputs)}, but an IPU and label smoothing both need one tensor called logits. "

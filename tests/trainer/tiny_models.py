@@ -12,8 +12,14 @@ TEXT = {**SIZES, "vocab_size": 40, "hidden_dropout_prob": 0.0, "attention_probs_
 T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 1, "dropout_rate": 0.0}
 AUDIO = {
     **SIZES,
-    **{"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3), "classifier_proj_size": 8},
-    **{"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "layerdrop": 0.0, "apply_spec_augment": False},
+    "conv_dim": (8, 8),
+    "conv_stride": (4, 2),
+    "conv_kernel": (8, 3),
+    "classifier_proj_size": 8,
+    "num_conv_pos_embeddings": 4,
+    "num_conv_pos_embedding_groups": 2,
+    "layerdrop": 0.0,
+    "apply_spec_augment": False,
     **dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout"], 0.0),
 }
 MODELS = {
@@ -39,9 +45,19 @@ MODELS = {
 }
 # A tiny epsilon would blow rounding errors up to whole steps. The norm is low enough for clipping to act.
 ARGUMENTS = {
-    **{"learning_rate": 0.01, "adam_epsilon": 1e-4, "weight_decay": 0.3, "max_grad_norm": 0.1, "warmup_steps": 1},
-    **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3, "gradient_accumulation_steps": 3},
-    **{"num_train_epochs": 2, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": []},
+    "learning_rate": 0.01,
+    "adam_epsilon": 1e-4,
+    "weight_decay": 0.3,
+    "max_grad_norm": 0.1,
+    "warmup_steps": 1,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 3,
+    "gradient_accumulation_steps": 3,
+    "num_train_epochs": 2,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "report_to": [],
 }
 
 
