@@ -29,12 +29,13 @@ class Example:
 
     @property
     def loss_tokens(self) -> int:
+        """How many target tokens count in the loss."""
         return len(self.targets) if self.weights is None else int(np.count_nonzero(self.weights))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """What one optimizer step learns from. A row holds one example, or several when packed."""
+    """The examples of one optimizer step, in rows. A row holds one example, or several when packed."""
 
     rows: Sequence[Sequence[Example]]
     attribute: str | int | None = None
@@ -57,19 +58,22 @@ class Batch:
         return sum(example.loss_tokens for example in self.examples)
 
     def shares(self, count: int, equal_rows: bool = False) -> list[Batch]:
-        """Deals the rows out, longest first, each to the share with the fewest tokens. Some shares may stay empty."""
-        most = math.ceil(len(self.rows) / count) if equal_rows else math.inf
+        """Splits it into `count` batches of about equal tokens, and with `equal_rows`, of about equal rows.
+
+        Rows are dealt out longest first, each to the share with the fewest tokens. Some shares may stay empty.
+        """
+        max_rows = math.ceil(len(self.rows) / count) if equal_rows else math.inf
         tokens = [sum(len(example.inputs) + example.decoder_length for example in row) for row in self.rows]
         shares: list[list[Sequence[Example]]] = [[] for _ in range(count)]
         loads = [(0, share) for share in range(count)]
         for index in sorted(range(len(tokens)), key=lambda index: -tokens[index]):
             load, share = heapq.heappop(loads)
             shares[share].append(self.rows[index])
-            if len(shares[share]) < most:
+            if len(shares[share]) < max_rows:
                 heapq.heappush(loads, (load + tokens[index], share))
         return [Batch(rows, self.attribute) for rows in shares]
 
 
 def truncate_and_append_eos(tokens: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
-    """Cuts before adding EOS, as the Tasks do."""
+    """At most `length` tokens, of which the last is EOS. It cuts before adding EOS, as the Tasks do."""
     return np.array([*tokens[: length - 1], EOS_ID], np.int64)

@@ -1,6 +1,7 @@
-"""Tensors that have a shape, but whose values stay in a file or on other processes until they are asked for.
+"""Deferred tensors, and copies of a module that have other weights.
 
-A deferred tensor is on torch's meta device, so computing with one by mistake can't yield numbers.
+A deferred tensor has a shape, but its values stay in a file or on other processes until they are asked for. It is on
+torch's meta device, so computing with one by mistake can't yield numbers.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def deferred_tensor(shape: Sequence[int], dtype: torch.dtype, fetch: Fetch) -> Tensor:
+    """A meta tensor whose values `fetch` returns."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
     set_fetch(tensor, fetch)
     return tensor
@@ -33,49 +35,68 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def is_meta(module: nn.Module) -> bool:
+    """Whether any of its parameters is deferred."""
     return any(parameter.is_meta for parameter in module.parameters())
+
+
+def copy_module(module: Module, weights: Callable[[Tensor], Tensor] | None = None) -> Module:
+    """A deep copy that never copies the parameters' values. Parameters that were tied stay tied.
+
+    Args:
+        module: The original, which is left as it is.
+        weights: Gives the copy's values for each parameter. With None, the copy shares the very `Parameter`s.
+    """
+    memo: dict[int, Any] = {}
+    for parameter in module.parameters():
+        memo[id(parameter)] = (
+            parameter if weights is None else nn.Parameter(weights(parameter), parameter.requires_grad)
+        )
+    for submodule in module.modules():
+        for value in vars(submodule).values():
+            # torch 2.0's weight norm keeps its last result, which refuses to be copied.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach()
+    return copy.deepcopy(module, memo)
 
 
 def meta_copy(module: Module) -> Module:
     """A copy whose parameters hold nothing. Those that were tied stay tied."""
-    return _copy_with(module, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    return copy_module(module, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
 
 
-def materialized_copy(module: Module, device: Any = "cpu") -> Module:
-    """A copy whose parameters have their values, in memory of their own."""
-    return _copy_with(module, lambda parameter: value_of(parameter).to(device, parameter.dtype, copy=True))
+def materialized_copy(
+    module: Module, device: torch.device | str | None = "cpu", dtype: torch.dtype | None = None
+) -> Module:
+    """A copy whose parameters have their values, in memory of their own. With no `dtype`, each keeps its own."""
+    return copy_module(module, lambda parameter: value_of(parameter).to(device, dtype or parameter.dtype, copy=True))
 
 
-def materialize(module: nn.Module, device: Any = "cpu") -> None:
+def materialize(module: nn.Module, device: torch.device | str = "cpu") -> None:
     """Gives each deferred parameter its values, in place."""
-    for parameter, places in _places(module).items():
+    for parameter, owners in _owners(module).items():
         if parameter.is_meta:
             values = value_of(parameter).to(device, parameter.dtype, copy=True)
-            _put(nn.Parameter(values, parameter.requires_grad), places)
+            _assign(nn.Parameter(values, parameter.requires_grad), owners)
 
 
 def defer(module: nn.Module) -> None:
-    """The reverse of `materialize`. The values stay in memory until their parameters are redirected."""
-    for parameter, places in _places(module).items():
+    """The reverse of `materialize`. The values stay in memory until `set_fetch` gives them another source."""
+    for parameter, owners in _owners(module).items():
         if not parameter.is_meta:
-            hollow = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            set_fetch(hollow, parameter.detach)
-            _put(hollow, places)
+            deferred = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            set_fetch(deferred, parameter.detach)
+            _assign(deferred, owners)
 
 
-def _places(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
-    """A tied parameter has several."""
-    places = collections.defaultdict(list)
+def _owners(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
+    """The module and attribute that hold each parameter. A tied parameter has several."""
+    owners = collections.defaultdict(list)
     for owner in module.modules():
         for name, parameter in owner.named_parameters(recurse=False):
-            places[parameter].append((owner, name))
-    return places
+            owners[parameter].append((owner, name))
+    return owners
 
 
-def _put(parameter: nn.Parameter, places: Sequence[tuple[nn.Module, str]]) -> None:
-    for owner, name in places:
+def _assign(parameter: nn.Parameter, owners: Sequence[tuple[nn.Module, str]]) -> None:
+    for owner, name in owners:
         setattr(owner, name, parameter)
-
-
-def _copy_with(module: Module, make: Callable[[Tensor], Tensor]) -> Module:
-    return copy.deepcopy(module, {id(p): nn.Parameter(make(p), p.requires_grad) for p in module.parameters()})

@@ -1,4 +1,4 @@
-"""Every difference between today's libraries and an IPU host's (Python 3.8, torch 2.0.1)."""
+"""What this torch and this processor can do. An IPU host has Python 3.8 and torch 2.0.1."""
 
 from __future__ import annotations
 
@@ -23,36 +23,42 @@ CUDA_GRAPH_OPTIONS: Mapping[str, Any] = {"capture_error_mode": "thread_local"} i
 def cpu_has_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 natively. An older torch can't tell, and so says no."""
     checks = ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
-    return any(getattr(torch.cpu, check, bool)() for check in checks)
+    return any(getattr(torch.cpu, check)() for check in checks if hasattr(torch.cpu, check))
 
 
 @functools.lru_cache(maxsize=None)
 def _x86_features() -> Mapping[str, Any]:
-    """Empty on other processors, and where torch is too old to tell or has no oneDNN. That means the plain kernels."""
+    """The processor's features, as torch lists them.
+
+    Empty on other processors, and where torch is too old to tell or has no oneDNN. That means the plain kernels.
+    """
     features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return features if features.get("avx2") and torch.backends.mkldnn.is_available() else {}
 
 
 def onednn_outruns_blas() -> bool:
-    """In float32, torch multiplies with MKL, which keeps its best kernels for Intel's processors."""
+    """Whether oneDNN multiplies float32 faster than torch's default, MKL, which favours Intel's processors."""
     return "AMD" in _x86_features().get("cpu_name", "") and bool(torch.backends.mkldnn.enabled)
 
 
 def cpu_packs_weights(precision: str) -> bool:
+    """Whether oneDNN can prepack weights of this precision, and multiply by them natively."""
     natively = {"float32": True, "int8": True, "bfloat16": cpu_has_bfloat16()}
     return bool(_x86_features() and torch.backends.mkldnn.enabled and natively.get(precision))
 
 
 def cpu_has_amx() -> bool:
+    """Whether the processor has Intel's matrix units."""
     return bool(_x86_features().get("amx_tile"))
 
 
 def cpu_sums_int8_widely() -> bool:
+    """Whether the processor sums int8 products in 32 bits, with VNNI or AMX."""
     return any(_x86_features().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    """None when autocast is off."""
+    """The dtype that autocast uses on this device, or None when it is off."""
     if device.type not in ("cpu", "cuda"):
         return None
     if _TORCH >= (2, 4):
@@ -62,7 +68,7 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
-def attention_for_changing_shapes(device: torch.device) -> ContextManager[Any]:
+def without_cudnn_attention(device: torch.device) -> ContextManager[Any]:
     """Rules out cuDNN's fused attention, which torch prefers on recent GPUs, and which plans anew for each shape."""
     if device.type != "cuda" or _TORCH < (2, 5):
         return contextlib.nullcontext()
@@ -79,12 +85,16 @@ def gradient_scaler(device: torch.device, enabled: bool) -> Any:
 
 
 def check_float16(device: torch.device) -> None:
+    """Refuses float16 on a CPU where torch is too old for it."""
     if device.type == "cpu" and _TORCH < (2, 3):
         raise UserError(f"torch {torch.__version__} has no float16 on a CPU. Use precision='float32'.")
 
 
 def check_parallelism(sharded: bool, pipelined: bool) -> None:
-    """FSDP2 and pipelines came earlier, but have changed since. Replicas work on any release."""
+    """Refuses sharding and pipelines where torch is too old. Replicas work on any release.
+
+    FSDP2 and pipelines came before torch 2.8, but have changed since.
+    """
     if (sharded or pipelined) and _TORCH < (2, 8):
         mode = "Pipeline stages need" if pipelined else "Sharding needs"
         raise UserError(

@@ -1,25 +1,19 @@
-"""Greedy, sampled and beam decoding, over any source of logits."""
+"""Decoding: its options, the searches, and the KV caches that they run on."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from typing import Sequence
-
-import numpy as np
-import torch
-
-from ipu_t5.core.batch import PAD_ID
-from ipu_t5.decoding.beam import beam_search
-from ipu_t5.decoding.interface import Decoder, Hypothesis, Prompt
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.sampling import sample
+
+if TYPE_CHECKING:
+    from ipu_t5.decoding.search import Decoder, Hypothesis, Prompt, decode
 
 __all__ = ["Decoder", "Hypothesis", "Prompt", "SearchConfig", "decode"]
 
 
-def decode(decoder: Decoder, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
-    """Returns `options.n_best` outputs for each prompt, best first. The prompts' prefixes must be of one length."""
-    forced = torch.as_tensor(np.array([[PAD_ID, *prompt.prefix] for prompt in prompts]), dtype=torch.int64)
-    for position in range(forced.shape[1] - 1):
-        decoder.step(forced[:, position, None])
-    search = beam_search if options.beam_size > 1 else sample
-    return search(decoder, forced[:, -1:], prompts, options)
+def __getattr__(name: str) -> object:
+    """The searches load torch, which reading the options mustn't."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ipu_t5.decoding import search
+
+    return getattr(search, name)

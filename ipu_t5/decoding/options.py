@@ -68,6 +68,7 @@ def with_options(decoding: Decoding | None, options: Mapping[str, Any]) -> Decod
 
 
 def options_of(decoding: Decoding) -> dict[str, Any]:
+    """The fields of `Decoding`, by name."""
     return {name: getattr(decoding, name) for name in DEFAULT_OPTIONS}
 
 
@@ -78,7 +79,7 @@ def changed_options(decoding: Decoding) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class SearchConfig(Decoding):
-    """What a search runs by: a `Decoding` whose `max_length` is settled, and what its caller adds."""
+    """A search's settings: a `Decoding` whose `max_length` is settled, and what its caller adds."""
 
     max_length: int = DEFAULT_LENGTH
     n_best: int = 1
@@ -91,7 +92,7 @@ class SearchConfig(Decoding):
 
     @classmethod
     def of(cls, decoding: Decoding, target_length: int = DEFAULT_LENGTH, n_best: int = 1) -> SearchConfig:
-        """`target_length` is the model's, and serves where `decoding` has no `max_length`."""
+        """The settings for `decoding`. The model's `target_length` serves where that has no `max_length`."""
         return cls(**{**options_of(decoding), "max_length": decoding.max_length or target_length}, n_best=n_best)
 
     @property

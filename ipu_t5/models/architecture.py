@@ -8,17 +8,26 @@ from typing import Any, Mapping
 from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError
+from ipu_t5.nn.layers import ACTIVATIONS
 
 _CLASS_NAMES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
-_FEED_FORWARDS = ("relu", "gelu", "silu", "gated-relu", "gated-gelu", "gated-silu")
 _SIZES = (
-    *("vocab_size", "d_model", "d_kv", "d_ff", "num_heads", "num_layers", "num_decoder_layers"),
+    "vocab_size",
+    "d_model",
+    "d_kv",
+    "d_ff",
+    "num_heads",
+    "num_layers",
+    "num_decoder_layers",
     "relative_attention_num_buckets",
 )
-_CHANGES = ("cut_cross_attention", "attribute_embeddings")  # With any of these on, it is no longer Transformers' T5.
+_CAE_SETTINGS = ("cut_cross_attention", "attribute_embeddings")  # With either on, it isn't Transformers' T5.
 
-PLAIN, CAE, LORA = "t5", "cae_t5", "lora_t5"
-KINDS = (PLAIN, CAE, LORA)  # Of saved models. The last holds only adapters, for either of the others.
+# The kinds of saved model.
+PLAIN = "t5"
+CAE = "cae_t5"
+LORA = "lora_t5"  # Only adapters, for either of the others.
+KINDS = (PLAIN, CAE, LORA)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +37,22 @@ class Architecture:
     T5 1.1 has `feed_forward_proj="gated-gelu"` and `tie_word_embeddings=False`.
 
     Args:
+        vocab_size: The rows of the embedding table, which may be more than the vocabulary has ids.
+        d_model: The width of the residual stream.
+        d_kv: The width of each attention head.
+        d_ff: The width of the feed-forward layers.
+        num_heads: The attention heads in each layer.
+        num_layers: The encoder's layers.
+        num_decoder_layers: The decoder's layers. None means `num_layers`.
+        relative_attention_num_buckets: The buckets of distances in the relative position bias.
+        relative_attention_max_distance: Tokens that are this far apart, or further, share the last bucket.
+        feed_forward_proj: The activation: "relu", "gelu" or "silu", or one of those after "gated-".
+        tie_word_embeddings: Whether the head shares the embedding table's weights.
+        scale_decoder_outputs: Whether the head's input is divided by the root of `d_model`. None means that only a tied
+            head's is, as in Mesh.
+        layer_norm_epsilon: Added to the mean square in each layer norm.
+        dropout_rate: The rate of every dropout in training.
+        model_type: "t5" or "mt5", which decides the class that Transformers loads it as.
         cut_cross_attention: As in CAE-T5, the decoder has no cross-attention. The encoder's output at the first token
             goes through a dense layer, and is added to each of the decoder's inputs.
         attribute_embeddings: The number of attributes that each stack has an embedding for. 0 means none.
@@ -39,12 +64,12 @@ class Architecture:
     d_ff: int = 2048
     num_heads: int = 8
     num_layers: int = 6
-    num_decoder_layers: int | None = None  # None means `num_layers`.
+    num_decoder_layers: int | None = None
     relative_attention_num_buckets: int = 32
     relative_attention_max_distance: int = 128
     feed_forward_proj: str = "relu"
     tie_word_embeddings: bool = True
-    scale_decoder_outputs: bool | None = None  # None means that only a tied head is scaled, as in Mesh.
+    scale_decoder_outputs: bool | None = None
     layer_norm_epsilon: float = 1e-6
     dropout_rate: float = 0.1
     model_type: str = "t5"
@@ -58,7 +83,7 @@ class Architecture:
             object.__setattr__(self, "scale_decoder_outputs", self.tie_word_embeddings)
         for name in _SIZES:
             check_int(name, getattr(self, name))
-        check_choice("feed_forward_proj", self.feed_forward_proj, _FEED_FORWARDS)
+        check_choice("feed_forward_proj", self.feed_forward_proj, tuple(ACTIVATIONS))
         check_float("dropout_rate", self.dropout_rate, below=1)
         check_type("cut_cross_attention", self.cut_cross_attention, bool)
         check_int("attribute_embeddings", self.attribute_embeddings, minimum=0)
@@ -66,10 +91,11 @@ class Architecture:
     @property
     def kind(self) -> str:
         """`PLAIN`, which Transformers can compute, or `CAE`."""
-        return CAE if any(getattr(self, name) for name in _CHANGES) else PLAIN
+        return CAE if any(getattr(self, name) for name in _CAE_SETTINGS) else PLAIN
 
     @property
     def decoder_layers(self) -> int:
+        """`num_decoder_layers`, as a plain int."""
         return self.num_decoder_layers or self.num_layers
 
     @property
@@ -77,13 +103,19 @@ class Architecture:
         """The width of all heads together, which need not equal `d_model`."""
         return self.num_heads * self.d_kv
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether the feed-forward layers have a gate, and so three matrices."""
+        return self.feed_forward_proj.startswith("gated")
+
     def with_dropout(self, rate: float | None) -> Architecture:
+        """A copy with this dropout rate. None keeps its own."""
         return self if rate is None else dataclasses.replace(self, dropout_rate=rate)
 
     def settings(self) -> dict[str, Any]:
-        """The arguments that make it, less the changes to T5 that are off."""
+        """The arguments that make it, less CAE-T5's where those are off."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if value or name not in _CHANGES}
+        return {name: value for name, value in values.items() if value or name not in _CAE_SETTINGS}
 
     def differences(self, other: Architecture) -> str:
         """Describes the settings that would give `other` different parameters, or returns ""."""
@@ -104,6 +136,7 @@ class Architecture:
         return cls(**{**given, "model_type": model_type, "tie_word_embeddings": tied, "scale_decoder_outputs": tied})
 
     def to_config(self, kind: str | None = None) -> dict[str, Any]:
+        """The contents of a `config.json`, for a saved model of one of the `KINDS`. None means its own."""
         kind = kind or self.kind
         # A `model_type` that Transformers doesn't know keeps it from taking a changed network for a T5.
         identity: dict[str, Any] = (

@@ -1,4 +1,4 @@
-"""Cost models of T5: the memory that examples need, and what each layer costs for one fixed row."""
+"""Cost estimates for T5: the memory that an example needs, and each layer's profile for planning a pipeline."""
 
 from __future__ import annotations
 
@@ -10,35 +10,79 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 
-_BYTES = 4
+_FLOAT32_BYTES = 4
+
+
+class ActivationSizes(NamedTuple):
+    """A count of activations, by their dtype."""
+
+    in_weight_dtype: int = 0
+    in_float32: int = 0  # Whatever the weights' dtype is.
+
+    def bytes(self, weight_bytes: int) -> int:
+        return self.in_weight_dtype * weight_bytes + self.in_float32 * _FLOAT32_BYTES
+
+
+class _Operations(NamedTuple):
+    """What a sublayer, or several, computes and keeps for the backward pass. Both estimates are built from these."""
+
+    multiplications: int
+    activations: ActivationSizes
+
+
+def _attention(a: Architecture, queries: int, keys: int) -> _Operations:
+    scores = a.num_heads * queries * keys
+    projected = 2 * (queries + keys) * a.d_attention
+    activations = ActivationSizes(projected + scores, scores + 2 * queries * a.d_model)
+    return _Operations(projected * a.d_model + 2 * scores * a.d_kv, activations)
+
+
+def _feed_forward(a: Architecture, tokens: int) -> _Operations:
+    hidden = tokens * a.d_ff
+    matrices = 3 if a.is_gated else 2
+    gate = 2 * hidden if a.is_gated else 0
+    return _Operations(matrices * hidden * a.d_model, ActivationSizes(2 * hidden, gate + 2 * tokens * a.d_model))
+
+
+def _layer(a: Architecture, tokens: int, memory_tokens: int | None = None) -> _Operations:
+    """One block. Given `memory_tokens`, it has cross-attention to so many."""
+    sublayers = [_attention(a, tokens, tokens), _feed_forward(a, tokens)]
+    if memory_tokens is not None:
+        sublayers.append(_attention(a, tokens, memory_tokens))
+    multiplications, activations = zip(*sublayers)
+    return _Operations(sum(multiplications), ActivationSizes(*map(sum, zip(*activations))))
+
+
+def _kv_cache_size(a: Architecture, tokens: int) -> int:
+    """The numbers in one layer's keys and values."""
+    return 2 * tokens * a.d_attention
 
 
 def training_bytes(architecture: Architecture, inputs: int, targets: int, flat: bool = False) -> int:
-    """What one example of these lengths keeps for the backward pass."""
+    """The bytes that one example of these lengths keeps for the backward pass, on a CPU or GPU."""
     a = architecture
-    feed_forward = 3 * a.d_model + (4 if a.feed_forward_proj.startswith("gated") else 2) * a.d_ff
-    attention = 3 * a.d_model + 5 * a.d_attention
-    encoder = inputs * (attention + feed_forward + 2 * a.num_heads * inputs)
-    decoder = targets * (2 * attention + feed_forward + 2 * a.num_heads * (inputs + targets))
-    memory_keys_and_values = 2 * inputs * a.d_attention
+    # Beyond what `_layer` counts, each token is allowed `d_model` for each sublayer, `d_attention` for self-attention,
+    # and three times that for cross-attention.
+    encoder = sum(_layer(a, inputs).activations) + inputs * (2 * a.d_model + a.d_attention)
+    decoder = sum(_layer(a, targets, inputs).activations) + targets * (3 * a.d_model + 4 * a.d_attention)
     head = 0 if flat else 4 * targets * a.vocab_size  # The flat layout never holds all its logits.
-    return _BYTES * (a.num_layers * encoder + a.decoder_layers * (decoder + memory_keys_and_values) + head)
+    return _FLOAT32_BYTES * (a.num_layers * encoder + a.decoder_layers * decoder + head)
 
 
 def encoding_bytes(architecture: Architecture, inputs: int) -> int:
-    """What one input needs within a layer of the encoder, without gradients."""
-    return _BYTES * inputs * (3 * architecture.d_ff + 4 * architecture.num_heads * inputs)
+    """The bytes that one input needs within a layer of the encoder, without gradients."""
+    return _FLOAT32_BYTES * inputs * (3 * architecture.d_ff + 4 * architecture.num_heads * inputs)
 
 
 def decoding_bytes(architecture: Architecture, inputs: int, outputs: int, beams: int) -> int:
-    """What one input needs once it has been decoded to `outputs` tokens."""
+    """The bytes that one input needs once it has been decoded to `outputs` tokens."""
     a = architecture
-    caches = 2 * a.decoder_layers * a.d_attention * (inputs + beams * outputs)
-    return _BYTES * (inputs * (a.d_model + 2 * a.d_attention) + caches + beams * a.vocab_size)
+    caches = a.decoder_layers * _kv_cache_size(a, inputs + beams * outputs)
+    return _FLOAT32_BYTES * (inputs * a.d_model + _kv_cache_size(a, inputs) + caches + beams * a.vocab_size)
 
 
 def runs_within(costs: Sequence[int], limit: int) -> Iterator[slice]:
-    """Cuts a sequence into runs that each cost at most `limit`. An item above the limit is a run of its own."""
+    """Cuts a sequence into slices that each cost at most `limit`. An item above the limit is a slice of its own."""
     start, total = 0, 0
     for index, cost in enumerate(costs):
         if index > start and total + cost > limit:
@@ -49,19 +93,11 @@ def runs_within(costs: Sequence[int], limit: int) -> Iterator[slice]:
         yield slice(start, len(costs))
 
 
-class ActivationSizes(NamedTuple):
-    """A count of numbers."""
-
-    narrow: int = 0  # In the weights' type.
-    wide: int = 0  # In float32, whatever the weights are.
-
-    def bytes(self, weight_bytes: int) -> int:
-        return self.narrow * weight_bytes + self.wide * 4
-
-
 class LayerCost(NamedTuple):
+    """What one part of a model costs for one fixed row: the embedding, a layer or the head."""
+
     module: str  # The submodule whose call begins this part.
-    group: str  # "embedding", "head", or the name of a stack of layers.
+    group: str  # "embedding", "head", T5's "encoder" or "decoder", or any other model's "layers".
     parameters: int
     trained: int  # How many of the parameters get gradients.
     multiplications: int
@@ -72,6 +108,8 @@ class LayerCost(NamedTuple):
 
 
 class ModelProfile(NamedTuple):
+    """A model as a chain of parts and their costs, which is all that a pipeline's planner knows of it."""
+
     embedding: LayerCost
     layers: Sequence[LayerCost]
     head: LayerCost  # If `tied`, its parameters are counted with the embedding's.
@@ -79,62 +117,47 @@ class ModelProfile(NamedTuple):
     vocab_size: int  # Of the head's own matrix, which new rows may pass.
     rows_per_row: int = 1  # The rows that go through the chain for each row of a batch, if an objective adds some.
 
+    @property
+    def is_t5(self) -> bool:
+        return self.layers[0].group != "layers"
+
 
 def profile_of(network: T5, lengths: Lengths, prefix: str = "") -> ModelProfile:
-    a, (inputs, targets) = network.architecture, lengths
-    gated = a.feed_forward_proj.startswith("gated")
+    """The network's profile for rows of these lengths. `prefix` goes before each module's name."""
+    a = network.architecture
+    inputs, targets = lengths
 
-    def attention(queries: int, keys: int) -> tuple[int, int, int]:
-        """Multiplications, and narrow and wide activations."""
-        scores, projected = a.num_heads * queries * keys, 2 * (queries + keys) * a.d_attention
-        return projected * a.d_model + 2 * scores * a.d_kv, projected + scores, scores + 2 * queries * a.d_model
-
-    def feed_forward(tokens: int) -> tuple[int, int, int]:
-        hidden = tokens * a.d_ff
-        return (3 if gated else 2) * hidden * a.d_model, 2 * hidden, 2 * hidden * gated + 2 * tokens * a.d_model
-
-    def stack(
-        name: str, tokens: int, received: ActivationSizes, sublayers: list[tuple[int, int, int]]
-    ) -> list[LayerCost]:
-        work, narrow, wide = map(sum, zip(*sublayers))
-        cache = 2 * tokens * a.d_attention if name == "decoder" else 0
-        costs = (work, received, ActivationSizes(narrow, wide), tokens * a.d_model, cache)
+    def stack(name: str, tokens: int, layer: _Operations, received: ActivationSizes) -> list[LayerCost]:
+        cache = _kv_cache_size(a, tokens) if name == "decoder" else 0
+        costs = (layer.multiplications, received, layer.activations, tokens * a.d_model, cache)
         modules = [module for module in network.cut_points if module.startswith(name)]
         first, *others = map(network.get_submodule, modules)
-        counts = [_count(first, *getattr(network, name).entrance), *map(_count, others)]
+        counts = [_count_parameters(first, *getattr(network, name).entrance), *map(_count_parameters, others)]
         return [
             LayerCost(prefix + module, name, count, trained, *costs)
             for module, (count, trained) in zip(modules, counts)
         ]
 
     # Besides the residual stream, a layer is sent its stack's position bias, and a decoder's the encoder's output.
-    encoder = stack(
-        "encoder",
-        inputs,
-        ActivationSizes(wide=(inputs + targets) * a.d_model + a.num_heads * inputs**2),
-        [attention(inputs, inputs), feed_forward(inputs)],
-    )
-    decoder = stack(
-        "decoder",
-        targets,
-        ActivationSizes(inputs * a.d_model, targets * (a.d_model + a.num_heads * targets + inputs)),
-        [
-            attention(targets, targets),
-            *[attention(targets, inputs)] * (not a.cut_cross_attention),
-            feed_forward(targets),
-        ],
-    )
-    tied, logits = a.tie_word_embeddings, targets * a.vocab_size
-    embedded = ActivationSizes(wide=(inputs + targets) * a.d_model)
-    embedding = LayerCost(prefix + "shared", "embedding", *_count(network.shared), 0, ActivationSizes(), embedded)
-    own, trained = (0, 0) if tied else _count(network.lm_head)
-    hidden = ActivationSizes(targets * a.d_model)
+    embedded = ActivationSizes(in_float32=(inputs + targets) * a.d_model)
+    to_encoder = ActivationSizes(in_float32=embedded.in_float32 + a.num_heads * inputs**2)
+    to_decoder = ActivationSizes(inputs * a.d_model, targets * (a.d_model + a.num_heads * targets + inputs))
+    encoder = stack("encoder", inputs, _layer(a, inputs), to_encoder)
+    decoder = stack("decoder", targets, _layer(a, targets, None if a.cut_cross_attention else inputs), to_decoder)
+
+    count, trained = _count_parameters(network.shared)
+    embedding = LayerCost(prefix + "shared", "embedding", count, trained, 0, ActivationSizes(), embedded)
+
+    count, trained = (0, 0) if a.tie_word_embeddings else _count_parameters(network.lm_head)
+    logits = targets * a.vocab_size
+    to_head = ActivationSizes(targets * a.d_model)
     head = LayerCost(
-        prefix + "lm_head", "head", own, trained, logits * a.d_model, hidden, ActivationSizes(logits, 2 * logits)
+        prefix + "lm_head", "head", count, trained, logits * a.d_model, to_head, ActivationSizes(logits, 2 * logits)
     )
-    return ModelProfile(embedding, encoder + decoder, head, tied, len(network.lm_head.weight))
+    return ModelProfile(embedding, encoder + decoder, head, a.tie_word_embeddings, len(network.lm_head.weight))
 
 
-def _count(*modules: nn.Module) -> tuple[int, int]:
+def _count_parameters(*modules: nn.Module) -> tuple[int, int]:
+    """How many they have, and how many of those get gradients."""
     parameters = [parameter for module in modules for parameter in module.parameters()]
     return sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)

@@ -1,4 +1,4 @@
-"""Putting LoRA's adapters on a network, and folding them into its weights. The network given is never changed."""
+"""Adding LoRA adapters to a network, and merging them into its weights. Only `attach` works in place."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ipu_t5.nn.lora import LoRA, LoRALayer, NewRows
 
 
 def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
-    """A network that computes the same, and shares the weights that it keeps.
+    """A network with these adapters, or with None none. It computes the same, and shares the weights that it keeps.
 
     Adapters of this shape are kept. Any others are merged, and new ones start. New rows train on with either.
     """
@@ -23,11 +23,12 @@ def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
         return merged(network)
     if network.lora == lora:
         return network
-    is_kept = has_shape_of(network, lora)
-    source = network if is_kept else without_adapters(network)
-    adapted, generator = T5(network.architecture), torch.Generator().manual_seed(seed)
+    keeps_adapters = has_shape_of(network, lora)
+    source = network if keeps_adapters else with_adapters_merged(network)
+    adapted = T5(network.architecture)
+    generator = torch.Generator().manual_seed(seed)
     for adapter in attach(adapted, lora):
-        adapter.start(generator)
+        adapter.reset_parameters(generator)
     adapted.share_weights(source)
     adapted.base = source.base
     return placed_like(adapted, network)
@@ -35,7 +36,8 @@ def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
 
 def attach(network: T5, lora: LoRA) -> list[LoRALayer]:
     """Adds empty adapters, in place."""
-    projections, adapters = _projections(network), []
+    projections = _projections(network)
+    adapters = []
     for name in lora.choose(list(projections)):
         d_out, d_in = projections[name].weight.shape
         projections[name].lora = adapter = LoRALayer(d_in, d_out, lora)
@@ -45,17 +47,21 @@ def attach(network: T5, lora: LoRA) -> list[LoRALayer]:
 
 
 def has_shape_of(network: T5, lora: LoRA) -> bool:
-    """Whether its adapters differ from these in dropout at most."""
-    own, names = network.lora, projection_names(network)
-    return own is not None and (own.rank, own.alpha, own.choose(names)) == (lora.rank, lora.alpha, lora.choose(names))
+    """Whether it has adapters, and they differ from these in dropout at most."""
+    current = network.lora
+    if current is None:
+        return False
+    names = projection_names(network)
+    return (current.rank, current.alpha, current.choose(names)) == (lora.rank, lora.alpha, lora.choose(names))
 
 
 def projection_names(network: T5) -> list[str]:
-    """Of those that can have an adapter."""
+    """The names of the projections that can have an adapter."""
     return list(_projections(network))
 
 
 def adapted_names(network: T5) -> list[str]:
+    """The names of the projections that have an adapter."""
     return [name for name, projection in _projections(network).items() if projection.lora is not None]
 
 
@@ -65,8 +71,8 @@ def tunable(network: T5) -> dict[str, nn.Parameter]:
         return dict(network.named_parameters())
     adapters = [module for module in network.modules() if isinstance(module, (LoRALayer, NewRows))]
     modules = [*adapters, *network.encoder.entrance, *network.decoder.entrance]
-    own = {parameter for module in modules for parameter in module.parameters()}
-    return {name: parameter for name, parameter in network.named_parameters() if parameter in own}
+    trained = {parameter for module in modules for parameter in module.parameters()}
+    return {name: parameter for name, parameter in network.named_parameters() if parameter in trained}
 
 
 def base_of(network: T5) -> T5:
@@ -76,47 +82,48 @@ def base_of(network: T5) -> T5:
 
 
 def merged(network: T5) -> T5:
-    """A plain network that computes the same. Only the matrices that change take new memory."""
+    """A network with its adapters and new rows merged into its weights. Only matrices that change take new memory."""
     if not network.new_rows:
-        return without_adapters(network)
-    plain = T5(network.architecture).share_weights(without_adapters(network)).set_new_rows({})
+        return with_adapters_merged(network)
+    plain = T5(network.architecture).share_weights(with_adapters_merged(network)).set_new_rows({})
     for name, rows in network.new_rows.items():
         frozen = network.tables[name].weight
         shape = (network.architecture.vocab_size, frozen.shape[1])
-        plain.tables[name].weight = _computed(_splicing(frozen, rows), shape, frozen)
+        plain.tables[name].weight = _computed_parameter(_fetch_spliced(frozen, rows), shape, frozen)
     if network.architecture.tie_word_embeddings:
         plain.lm_head.weight = plain.shared.weight
     return plain
 
 
-def without_adapters(network: T5) -> T5:
+def with_adapters_merged(network: T5) -> T5:
     """As `merged`, but its new rows stay apart."""
     if network.lora is None:
         return network
-    plain, projections = T5(network.architecture).share_weights(network), _projections(network)
+    plain = T5(network.architecture).share_weights(network)
+    projections = _projections(network)
     for name in adapted_names(network):
         weight = projections[name].weight
-        plain.get_submodule(name).weight = _computed(_adding_up(projections[name]), weight.shape, weight)
+        plain.get_submodule(name).weight = _computed_parameter(_fetch_merged(projections[name]), weight.shape, weight)
     return plain
 
 
 def placed_like(network: T5, original: T5) -> T5:
-    """Puts the parameters that are new where those of `original` are."""
+    """Moves the network's new parameters to the device of `original`, or defers them if those are deferred."""
     if is_meta(original):
         defer(network)
         return network
     return network.to(original.shared.weight.device)
 
 
-def _computed(compute: Fetch, shape: Sequence[int], original: Tensor) -> nn.Parameter:
-    """Deferred, if the `original` is."""
+def _computed_parameter(compute: Fetch, shape: Sequence[int], original: Tensor) -> nn.Parameter:
+    """A parameter with the values of `compute`. It is deferred if the `original` is."""
     parameter = nn.Parameter(original.new_empty(shape) if original.is_meta else compute())
     if parameter.is_meta:
         set_fetch(parameter, compute)
     return parameter
 
 
-def _splicing(table: Tensor, rows: NewRows) -> Fetch:
+def _fetch_spliced(table: Tensor, rows: NewRows) -> Fetch:
     def splice() -> Tensor:
         frozen = value_of(table).float()
         return rows.spliced(frozen, rows.values().to(frozen), dim=0)
@@ -124,18 +131,18 @@ def _splicing(table: Tensor, rows: NewRows) -> Fetch:
     return splice
 
 
-def _adding_up(projection: Projection) -> Fetch:
+def _fetch_merged(projection: Projection) -> Fetch:
     adapter = projection.lora
     assert adapter is not None
 
-    def add_up() -> Tensor:
+    def merge() -> Tensor:
         weight, left, right = (value_of(tensor).float() for tensor in (projection.weight, adapter.B, adapter.A))
         return torch.addmm(weight, left.to(weight.device), right.to(weight.device), alpha=adapter.scale)
 
-    return add_up
+    return merge
 
 
 def _projections(network: T5) -> dict[str, Projection]:
-    """Not the head, which is often the embedding table too."""
+    """The layers' projections, by name. The head is left out, since it is often the embedding table too."""
     modules = network.named_modules()
     return {name: module for name, module in modules if isinstance(module, Projection) and name != "lm_head"}

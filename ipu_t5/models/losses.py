@@ -1,4 +1,4 @@
-"""The loss: a T5 wrapped as a module from features to a weighted sum."""
+"""The cross-entropy loss, with z-loss and label smoothing: modules from a T5's features to its weighted losses."""
 
 from __future__ import annotations
 
@@ -15,29 +15,30 @@ from ipu_t5.nn.kernels.dense import add_product, linear
 from ipu_t5.nn.layouts import FixedRows, Layout, flat_layouts
 
 # The flat layout computes its logits a chunk of tokens at a time.
-_MAX_LOGITS = {False: 2**24, True: 2**27}  # On a CPU, and on a GPU.
+_MAX_CPU_LOGITS = 2**24
+_MAX_GPU_LOGITS = 2**27
 _MIN_TOKENS = 128
 
 
 def token_losses(logits: Tensor, targets: Tensor, z_loss: float = 0.0, label_smoothing: float = 0.0) -> Tensor:
-    """[..., vocab_size] and [...] -> [...]
+    """Each position's cross-entropy. [..., vocab_size] and [...] -> [...]
 
     Written out, because poptorch takes any `cross_entropy` for the final loss, and can't trace its smoothing.
     """
     logits = logits.float()
     log_probabilities = logits.log_softmax(-1)
-    of_target = log_probabilities.gather(-1, targets[..., None])[..., 0]
-    losses = -of_target
+    target_log_prob = log_probabilities.gather(-1, targets[..., None])[..., 0]
+    losses = -target_log_prob
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * log_probabilities.mean(-1)
     if z_loss:
-        log_z = logits.gather(-1, targets[..., None])[..., 0] - of_target
+        log_z = logits.gather(-1, targets[..., None])[..., 0] - target_log_prob
         losses = losses + z_loss * log_z * log_z
     return losses
 
 
 class TokenLoss(nn.Module):
-    """Takes `network.features` in either layout, and returns each decoder position's weighted loss."""
+    """A T5 with its loss. It takes `nn.features` in either layout, and returns each position's weighted loss."""
 
     def __init__(self, network: T5, z_loss: float = 0.0, label_smoothing: float = 0.0):
         super().__init__()
@@ -65,36 +66,40 @@ class TokenLoss(nn.Module):
         hidden = self.network.hidden(
             encoder_input_tokens, decoder_input_tokens, encoder, decoder, encoder_attributes, decoder_attributes
         )
-        return self._finish(hidden, decoder_target_tokens, decoder_loss_weights)
+        return self._loss(hidden, decoder_target_tokens, decoder_loss_weights)
 
     def of_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """From the decoder's output, [..., d_model], to each position's weighted loss."""
         return token_losses(self.network.logits(hidden), targets, self._z_loss, self._label_smoothing) * weights
 
-    def _finish(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def _loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         if hidden.dim() == 3:
             return self.of_hidden(hidden, targets, weights)
-        return torch.cat([self.of_hidden(hidden[part], targets[part], weights[part]) for part in self._chunks(hidden)])
+        return torch.cat(
+            [self.of_hidden(hidden[chunk], targets[chunk], weights[chunk]) for chunk in self._chunks(hidden)]
+        )
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
-        """Of even size, since a short last one would read the whole head for little."""
-        most = max(_MIN_TOKENS, _MAX_LOGITS[hidden.is_cuda] // self.network.architecture.vocab_size)
-        size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
+        """Slices of the tokens, of even size, since a short last one would read the whole head for little."""
+        max_logits = _MAX_GPU_LOGITS if hidden.is_cuda else _MAX_CPU_LOGITS
+        max_tokens = max(_MIN_TOKENS, max_logits // self.network.architecture.vocab_size)
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) / max_tokens))
         return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 class SummedLoss(TokenLoss):
-    """Returns a sum, so that micro-batches, replicas and stages simply add up."""
+    """A `TokenLoss` that returns the sum, so that micro-batches, replicas and stages simply add up."""
 
-    def _finish(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def _loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         dtype = versions.autocast_type(hidden.device) or self.network.lm_head.weight.dtype
         # In float16, a gradient taken before the loss is scaled would underflow.
         if hidden.dim() == 3 or dtype == torch.float16 or not torch.is_grad_enabled():
-            return super()._finish(hidden, targets, weights).sum()
+            return super()._loss(hidden, targets, weights).sum()
         head = self.network.lm_head.matrix()
-        scaled, settings = self.network.scaled_for_head(hidden), (self._z_loss, self._label_smoothing)
+        scaled = self.network.scaled_for_head(hidden).to(dtype)
+        chunks = self._chunks(hidden)
         with torch.autocast(hidden.device.type, enabled=False) if dtype != head.dtype else contextlib.nullcontext():
-            return _HeadAndLoss.apply(scaled.to(dtype), head, targets, weights, self._chunks(hidden), *settings)
+            return _HeadAndLoss.apply(scaled, head, targets, weights, chunks, self._z_loss, self._label_smoothing)
 
 
 class _HeadAndLoss(torch.autograd.Function):
@@ -111,16 +116,18 @@ class _HeadAndLoss(torch.autograd.Function):
         z_loss: float,
         label_smoothing: float,
     ) -> Tensor:
-        matrix, total = head.to(hidden.dtype), weights.new_zeros(())
-        of_hidden, of_head = torch.empty_like(hidden), None
-        for part in chunks:
-            logits = linear(hidden[part], matrix).float()  # [tokens, vocab_size]
-            total += _loss_and_gradient(logits, targets[part, None], weights[part, None], z_loss, label_smoothing)
+        matrix = head.to(hidden.dtype)
+        total = weights.new_zeros(())
+        grad_hidden = torch.empty_like(hidden)
+        grad_head = None
+        for chunk in chunks:
+            logits = linear(hidden[chunk], matrix).float()  # [tokens, vocab_size]
+            total += _loss_and_gradient(logits, targets[chunk, None], weights[chunk, None], z_loss, label_smoothing)
             gradient = logits.to(hidden.dtype)
-            of_hidden[part] = linear(gradient, matrix.t())
+            grad_hidden[chunk] = linear(gradient, matrix.t())
             if ctx.needs_input_grad[1]:
-                of_head = add_product(of_head, gradient.t(), hidden[part])
-        ctx.gradients = of_hidden, of_head
+                grad_head = add_product(grad_head, gradient.t(), hidden[chunk])
+        ctx.gradients = grad_hidden, grad_head
         return total
 
     @staticmethod
@@ -132,11 +139,11 @@ class _HeadAndLoss(torch.autograd.Function):
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, z_loss: float, smoothing: float) -> Tensor:
     """Sums the weighted `token_losses`, and overwrites `logits` with the gradient. The others are [tokens, 1]."""
-    logit_of_target = logits.gather(1, targets)
+    target_logit = logits.gather(1, targets)
     log_probabilities = torch.log_softmax(logits, 1, out=logits)
-    of_target = log_probabilities.gather(1, targets)
-    log_z = logit_of_target - of_target
-    losses = z_loss * log_z * log_z - (1 - smoothing) * of_target
+    target_log_prob = log_probabilities.gather(1, targets)
+    log_z = target_logit - target_log_prob
+    losses = z_loss * log_z * log_z - (1 - smoothing) * target_log_prob
     if smoothing:
         losses -= smoothing * log_probabilities.mean(1, keepdim=True)
     # The floor keeps denormal numbers, which are very slow, out of the products that follow.

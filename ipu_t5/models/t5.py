@@ -1,4 +1,4 @@
-"""The encoder-decoder. Attribute names are Transformers', so that `state_dict` needs no translation."""
+"""The T5 network. Attribute names are Transformers', so that `state_dict` needs no translation."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention, AttentionBackend, PackedAttention, PositionBias
-from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, summaries
+from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, source_summaries
 from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
 from ipu_t5.nn.layouts import Flat, Layout
 from ipu_t5.nn.lora import Base, LoRA, NewRows
@@ -23,43 +23,55 @@ def no_dropout(x: Tensor) -> Tensor:
 class Context(NamedTuple):
     """What every block of a stack needs besides its input."""
 
-    own: AttentionBackend
-    cross: AttentionBackend | None = None
+    self_attention: AttentionBackend
+    cross_attention: AttentionBackend | None = None
     dropout: Dropout = no_dropout
     conditions: Conditions = Conditions()
 
 
+def _attention(architecture: Architecture) -> Attention:
+    return Attention(architecture.d_model, architecture.num_heads, architecture.d_kv, architecture.dropout_rate)
+
+
 class SelfAttentionLayer(nn.Module):
+    """Layer norm, then self-attention."""
+
     def __init__(self, architecture: Architecture):
         super().__init__()
-        self.layer_norm = RMSNorm(architecture)
-        self.SelfAttention = Attention(architecture)
+        self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
+        self.SelfAttention = _attention(architecture)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.SelfAttention(self.layer_norm(x), context.own)
+        return self.SelfAttention(self.layer_norm(x), context.self_attention)
 
 
 class CrossAttentionLayer(nn.Module):
+    """Layer norm, then attention to the encoder's output."""
+
     def __init__(self, architecture: Architecture):
         super().__init__()
-        self.layer_norm = RMSNorm(architecture)
-        self.EncDecAttention = Attention(architecture)
+        self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
+        self.EncDecAttention = _attention(architecture)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.EncDecAttention(self.layer_norm(x), context.cross)
+        return self.EncDecAttention(self.layer_norm(x), context.cross_attention)
 
 
 class FeedForwardLayer(nn.Module):
+    """Layer norm, then the feed-forward layer."""
+
     def __init__(self, architecture: Architecture):
         super().__init__()
-        self.layer_norm = RMSNorm(architecture)
-        self.DenseReluDense = FeedForward(architecture)
+        self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
+        self.DenseReluDense = FeedForward(architecture.d_model, architecture.d_ff, architecture.feed_forward_proj)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.DenseReluDense(self.layer_norm(x), context.dropout)
 
 
 class Block(nn.Module):
+    """One Transformer layer. Each of its sublayers adds to the residual stream."""
+
     def __init__(self, architecture: Architecture, is_decoder: bool):
         super().__init__()
         self.layer = nn.ModuleDict({"0": SelfAttentionLayer(architecture)})
@@ -74,20 +86,28 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
+    """The encoder or the decoder: from token embeddings, through the blocks, to a final layer norm."""
+
     def __init__(self, architecture: Architecture, is_decoder: bool):
         super().__init__()
         depth = architecture.decoder_layers if is_decoder else architecture.num_layers
         self.block = nn.ModuleList(Block(architecture, is_decoder) for _ in range(depth))
-        self.final_layer_norm = RMSNorm(architecture)
+        self.final_layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
+        position_bias = PositionBias(
+            architecture.relative_attention_num_buckets,
+            architecture.relative_attention_max_distance,
+            architecture.num_heads,
+            causal=is_decoder,
+        )
         # The whole stack shares one table, which Transformers keeps in the first block.
-        self._first_attention.add_module("relative_attention_bias", PositionBias(architecture, causal=is_decoder))
+        self._first_attention.add_module("relative_attention_bias", position_bias)
         attributes, d_model = architecture.attribute_embeddings, architecture.d_model
         self.attribute_embedding = AttributeEmbedding(attributes, d_model) if attributes else None
         self.bottleneck = Bottleneck(d_model) if is_decoder and architecture.cut_cross_attention else None
 
     @property
     def entrance(self) -> list[nn.Module]:
-        """The modules that `enter` runs."""
+        """CAE-T5's modules, which `enter` runs. A plain T5 has none."""
         return [module for module in (self.attribute_embedding, self.bottleneck) if module is not None]
 
     @property
@@ -105,7 +125,7 @@ class Stack(nn.Module):
         return context.dropout(self.final_layer_norm(x))
 
     def enter(self, x: Tensor, context: Context) -> Tensor:
-        """From token embeddings to the first block's input."""
+        """From token embeddings to the first block's input: any conditioning, and then dropout."""
         if self.attribute_embedding is not None:
             x = self.attribute_embedding(x, context.conditions.attributes)
         if self.bottleneck is not None:
@@ -114,7 +134,10 @@ class Stack(nn.Module):
 
 
 class T5(nn.Module):
-    """Tokens to logits. Tokens are [rows, length] or [tokens], as their layout says."""
+    """The encoder-decoder, from tokens to logits. Tokens are [rows, length] or [tokens], as their layout says.
+
+    Its weights start empty: load them, or make it with `random`.
+    """
 
     def __init__(self, architecture: Architecture):
         super().__init__()
@@ -142,24 +165,24 @@ class T5(nn.Module):
 
     @property
     def tables(self) -> dict[str, Embedding | Head]:
-        """The modules that have a row for each id. A tied head has none of its own."""
+        """The embedding and the head, which have a row for each id. A tied head is left out."""
         head = {} if self.architecture.tie_word_embeddings else {"lm_head": self.lm_head}
         return {"shared": self.shared, **head}
 
     @property
     def new_rows(self) -> dict[str, NewRows]:
-        """Of those `tables` that have any."""
+        """The new rows of those `tables` that have any."""
         return {name: table.new_rows for name, table in self.tables.items() if table.new_rows is not None}
 
     def set_new_rows(self, rows: Mapping[str, NewRows]) -> T5:
-        """Takes the very parameters of `rows`, in place of any others."""
+        """Replaces its new rows with `rows`, whose parameters it shares. Returns itself."""
         head = "shared" if self.architecture.tie_word_embeddings else "lm_head"
-        for table, own in ((self.shared, rows.get("shared")), (self.lm_head, rows.get(head))):
-            table.new_rows = own and NewRows(own.start, own.weight, own.scale)
+        for table, given in ((self.shared, rows.get("shared")), (self.lm_head, rows.get(head))):
+            table.new_rows = None if given is None else NewRows(given.start, given.weight, given.scale)
         return self
 
     def share_weights(self, other: T5) -> T5:
-        """Takes the very parameters of `other`, where their names agree, and its new rows."""
+        """Shares the parameters of `other` wherever their names agree, and its new rows. Returns itself."""
         self.set_new_rows(other.new_rows)
         parameters = dict(other.named_parameters(remove_duplicate=False))
         for name in dict(self.named_parameters(remove_duplicate=False)).keys() & parameters.keys():
@@ -193,32 +216,39 @@ class T5(nn.Module):
         return self.decoder(targets, self.decoder_context(decoder, encoder, memory, decoder_attributes))
 
     def encode(self, embedded: Tensor, layout: Layout, attributes: Tensor | None = None) -> Tensor:
+        """Returns the encoder's output, [..., d_model], for token embeddings of that shape."""
         return self.encoder(embedded, self.encoder_context(layout, attributes))
 
     def encoder_context(self, layout: Layout, attributes: Tensor | None) -> Context:
-        own = PackedAttention.within(layout, self.encoder.position_bias)
-        return Context(own, None, self._dropout(layout), Conditions(attributes))
+        """The `Context` for one pass of the encoder."""
+        self_attention = PackedAttention.for_self_attention(layout, self.encoder.position_bias)
+        return Context(self_attention, None, self._dropout(layout), Conditions(attributes))
 
     def decoder_context(self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None) -> Context:
-        own, dropout = PackedAttention.within(decoder, self.decoder.position_bias), self._dropout(decoder)
+        """The `Context` for one pass of the decoder over whole targets. `memory` is the encoder's output."""
+        self_attention = PackedAttention.for_self_attention(decoder, self.decoder.position_bias)
+        dropout = self._dropout(decoder)
         if self.architecture.cut_cross_attention:
-            return Context(own, None, dropout, Conditions(attributes, summaries(memory, encoder, decoder)))
-        return Context(own, self._cross(decoder, encoder, memory), dropout, Conditions(attributes))
+            conditions = Conditions(attributes, source_summaries(memory, encoder, decoder))
+            return Context(self_attention, None, dropout, conditions)
+        return Context(self_attention, self._cross_attention(decoder, encoder, memory), dropout, Conditions(attributes))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """The decoder's output, [..., d_model] -> [..., vocab_size]"""
         return self.lm_head(self.scaled_for_head(hidden))
 
     def scaled_for_head(self, hidden: Tensor) -> Tensor:
+        """The decoder's output, as the head takes it."""
         return hidden * self.architecture.d_model**-0.5 if self.architecture.scale_decoder_outputs else hidden
 
-    def _cross(self, decoder: Layout, encoder: Layout, memory: Tensor) -> AttentionBackend:
-        is_for_labels = (
-            isinstance(encoder, Flat)
-            and isinstance(decoder, Flat)
-            and not (self.training and self.lora and self.lora.dropout)  # It needs each projection as one matrix.
-            and AbsorbedCrossAttention.pays(self.architecture, zip(encoder.lengths, decoder.lengths))
-        )
-        return (AbsorbedCrossAttention if is_for_labels else PackedAttention.across)(decoder, encoder, memory)
+    def _cross_attention(self, decoder: Layout, encoder: Layout, memory: Tensor) -> AttentionBackend:
+        # The absorbed form needs each projection as one matrix, which an adapter's dropout rules out.
+        has_lora_dropout = self.training and self.lora is not None and self.lora.dropout > 0
+        if isinstance(encoder, Flat) and isinstance(decoder, Flat) and not has_lora_dropout:
+            lengths = zip(encoder.lengths, decoder.lengths)
+            if AbsorbedCrossAttention.is_cheaper(self.architecture.num_heads, self.architecture.d_kv, lengths):
+                return AbsorbedCrossAttention(decoder, encoder, memory)
+        return PackedAttention.for_cross_attention(decoder, encoder, memory)
 
     def _dropout(self, layout: Layout) -> Dropout:
         rate = self.architecture.dropout_rate

@@ -12,42 +12,49 @@ from ipu_t5.nn.layouts import Layout
 
 
 class Conditions(NamedTuple):
-    """Each has the leading axes of a stack's tokens, or broadcasts to them. A plain T5 has neither."""
+    """What a stack's input is conditioned on. A plain T5 has neither.
+
+    Each has the leading axes of the stack's tokens, or broadcasts to them.
+    """
 
     attributes: Tensor | None = None  # [...]: the index of the attribute to write in.
     summary: Tensor | None = None  # [..., d_model]: the encoder's output at the first token of the example.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Conditions:
+        """Applies `function` to those that are present."""
         return Conditions(*(None if tensor is None else function(tensor) for tensor in self))
 
 
 class AttributeEmbedding(nn.Module):
-    """Joins an attribute's row to each token's embedding, and projects the pair back to `d_model`."""
+    """An attribute's embedding, concatenated to each token's and projected back to `d_model`."""
 
     def __init__(self, attributes: int, d_model: int):
         super().__init__()
-        self.table = nn.Parameter(torch.empty(attributes, d_model))
-        self.projection = nn.Parameter(torch.empty(d_model, 2 * d_model))
+        self.table = nn.Parameter(torch.empty(attributes, d_model, dtype=torch.float32))
+        self.projection = nn.Parameter(torch.empty(d_model, 2 * d_model, dtype=torch.float32))
 
     def initialize(self, std: float = 1.0) -> None:
-        """It starts by passing the token through. Adafactor would hardly move a table of zeros, so the zeros are in
-        the projection, where they share a tensor with the identity."""
+        """Starts as the identity on the token's embedding.
+
+        Adafactor would hardly move a table of zeros, so the zeros are in the projection, where they share a tensor with
+        the identity.
+        """
         nn.init.normal_(self.table, std=std)
         nn.init.eye_(self.projection)
 
     def forward(self, x: Tensor, attributes: Tensor) -> Tensor:
-        of_token, of_attribute = self.projection.split(x.shape[-1], 1)
-        shifts = F.linear(self.table, of_attribute).float()  # [attributes, d_model]
-        return F.linear(x.to(of_token.dtype), of_token).float() + F.embedding(attributes, shifts)
+        token_weight, attribute_weight = self.projection.split(x.shape[-1], 1)
+        shifts = F.linear(self.table, attribute_weight).float()  # [attributes, d_model]
+        return F.linear(x.to(token_weight.dtype), token_weight).float() + F.embedding(attributes, shifts)
 
 
 class Bottleneck(nn.Module):
-    """Without cross-attention, all that the decoder learns of the source passes through this layer."""
+    """A dense layer on the source's summary, which without cross-attention is all that the decoder gets of it."""
 
     def __init__(self, d_model: int):
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(d_model, d_model))
-        self.bias = nn.Parameter(torch.empty(d_model))
+        self.weight = nn.Parameter(torch.empty(d_model, d_model, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.empty(d_model, dtype=torch.float32))
 
     def initialize(self, gain: float = 1.0) -> None:
         nn.init.normal_(self.weight, std=gain * len(self.weight) ** -0.5)
@@ -57,7 +64,7 @@ class Bottleneck(nn.Module):
         return F.linear(summary, self.weight, self.bias).float()
 
 
-def summaries(memory: Tensor, encoder: Layout, decoder: Layout) -> Tensor:
+def source_summaries(memory: Tensor, encoder: Layout, decoder: Layout) -> Tensor:
     """For each of the decoder's tokens, `memory` at the first token of its example."""
     blocks = []
     for block, sources, targets in zip(encoder.to_blocks(memory), encoder.segment_ids, decoder.segment_ids):

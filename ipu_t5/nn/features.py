@@ -29,13 +29,14 @@ Features = Dict[str, Any]
 
 
 def flat_features(examples: Sequence[Example], attributes: int = 0) -> Features:
-    each = [_sequences(example, attributes) for example in examples]
-    features = {name: torch.from_numpy(np.concatenate([sequences[name] for sequences in each])) for name in each[0]}
+    """The features in the flat layout: tensors of [tokens], and `lengths`."""
+    arrays = [_example_arrays(example, attributes) for example in examples]
+    features = {name: torch.from_numpy(np.concatenate([each[name] for each in arrays])) for name in arrays[0]}
     return {**features, "lengths": [(len(example.inputs), example.decoder_length) for example in examples]}
 
 
 def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, attributes: int = 0) -> Features:
-    """Every value is a tensor of [rows, length]. An empty row is all padding."""
+    """The features in the fixed-row layout: tensors of [rows, length]. An empty row is all padding."""
     encoder, decoder = (len(rows), lengths.inputs), (len(rows), lengths.targets)
     arrays: dict[str, np.ndarray] = {
         "encoder_input_tokens": np.zeros(encoder, np.int64),
@@ -61,29 +62,28 @@ def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, attr
 
 
 def attribute_indices(indices: Sequence[int], attributes: int) -> torch.Tensor | None:
-    """Checks them against a network's number of `attributes`. A network with none reads none."""
+    """The `indices` as a tensor, checked against a network's number of `attributes`. None if it has none."""
     if not attributes:
         return None
-    return torch.tensor([_checked(index, attributes) for index in indices], dtype=torch.int64)
+    return torch.tensor([_check_attribute(index, attributes) for index in indices], dtype=torch.int64)
 
 
 def send(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """To a GPU, it copies from pinned memory, so that the host needn't wait for the work that is queued there."""
+    """The `values` as a tensor on `device`."""
     tensor = torch.as_tensor(values)
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if tensor.is_cpu and device.type == "cuda"
-        else tensor.to(device)
-    )
+    if tensor.is_cpu and device.type == "cuda":
+        # From pinned memory, so that the host needn't wait for the work that is queued on the GPU.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
-def _checked(index: int, attributes: int) -> int:
+def _check_attribute(index: int, attributes: int) -> int:
     if check_int("An attribute's index", index, minimum=0) >= attributes:
         raise UserError(f"This model has {attributes} attribute embeddings. Use 0 to {attributes - 1}, not {index}.")
     return index
 
 
-def _sequences(example: Example, attributes: int) -> dict[str, np.ndarray]:
+def _example_arrays(example: Example, attributes: int) -> dict[str, np.ndarray]:
     targets = np.concatenate([example.prefix, example.targets]).astype(np.int64)
     weights = np.zeros(len(targets), np.float32)
     weights[len(example.prefix) :] = 1 if example.weights is None else example.weights
@@ -95,5 +95,5 @@ def _sequences(example: Example, attributes: int) -> dict[str, np.ndarray]:
     }
     if attributes:
         for side, size in (("encoder", len(example.inputs)), ("decoder", len(targets))):
-            sequences[f"{side}_attributes"] = np.full(size, _checked(example.attribute, attributes), np.int64)
+            sequences[f"{side}_attributes"] = np.full(size, _check_attribute(example.attribute, attributes), np.int64)
     return sequences

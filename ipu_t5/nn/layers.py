@@ -1,4 +1,7 @@
-"""The layers that treat each position alone. Their weights start empty: load them or call `initialize`."""
+"""The position-wise layers: projections, the embedding, the head, RMSNorm and the feed-forward layer.
+
+Their weights are float32 and start empty: load them or call `initialize`.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ipu_t5.core import versions
-from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.kernels.dense import linear, rms_norm
 from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward
 from ipu_t5.nn.lora import LoRALayer, NewRows
 
 Dropout = Callable[[Tensor], Tensor]
 
-_HALF_LIMIT = 64512.0  # Just below float16's largest number.
+_FLOAT16_LIMIT = 64512.0  # Just below float16's largest number.
 _HEADROOM = 16.0  # A power of two, so that scaling by it rounds nothing.
-_TOKENS_TO_TRANSPOSE = 64  # For fewer, transposing `wo` costs more than skipping zeros saves.
+_MIN_SPARSE_TOKENS = 64  # For fewer, transposing `wo` costs more than skipping zeros saves.
 
 
 class Projection(nn.Module):
-    """A linear map with no bias."""
+    """A linear map with no bias, and perhaps a LoRA adapter. `std` is that of its initial weights."""
 
     def __init__(self, d_in: int, d_out: int, std: float | None = None):
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(d_out, d_in))
+        self.weight = nn.Parameter(torch.empty(d_out, d_in, dtype=torch.float32))
         self.lora: LoRALayer | None = None
         self._std = std
 
@@ -42,8 +44,8 @@ class Projection(nn.Module):
 
     @property
     def has_matrix(self) -> bool:
-        """False while an adapter's dropout makes it treat each token differently."""
-        return self.lora is None or not self.lora.drops
+        """Whether `matrix` gives what `forward` does. An adapter's dropout treats each token differently."""
+        return self.lora is None or not self.lora.dropout_is_active
 
     def matrix(self) -> Tensor:
         """The whole map, [d_out, d_in]. Fast paths read this, since `weight` leaves out an adapter."""
@@ -57,8 +59,8 @@ class OutputProjection(Projection):
         if self.weight.dtype != torch.float16:
             return super().forward(x)
         # The input is shrunk, not the weights, so that neither the optimizer nor a checkpoint sees a change.
-        shrunk = (x * (1 / _HEADROOM)).clamp(-_HALF_LIMIT, _HALF_LIMIT).to(torch.float16)
-        return super().forward(shrunk).clamp(-_HALF_LIMIT, _HALF_LIMIT).float() * _HEADROOM
+        shrunk = (x * (1 / _HEADROOM)).clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).to(torch.float16)
+        return super().forward(shrunk).clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).float() * _HEADROOM
 
 
 class Head(Projection):
@@ -77,9 +79,11 @@ class Head(Projection):
 
 
 class Embedding(nn.Module):
+    """The token embedding table, and any new rows that are trained apart from it."""
+
     def __init__(self, vocab_size: int, d_model: int):
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(vocab_size, d_model))
+        self.weight = nn.Parameter(torch.empty(vocab_size, d_model, dtype=torch.float32))
         self.new_rows: NewRows | None = None
 
     def initialize(self) -> None:
@@ -93,10 +97,12 @@ class Embedding(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, architecture: Architecture):
+    """T5's layer norm, which has no bias and doesn't subtract the mean."""
+
+    def __init__(self, d_model: int, epsilon: float):
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(architecture.d_model))
-        self._epsilon = architecture.layer_norm_epsilon
+        self.weight = nn.Parameter(torch.empty(d_model, dtype=torch.float32))
+        self._epsilon = epsilon
 
     def initialize(self) -> None:
         nn.init.ones_(self.weight)
@@ -109,7 +115,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "silu": F.silu,
@@ -120,27 +126,28 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class FeedForward(nn.Module):
-    def __init__(self, architecture: Architecture):
+    """T5's feed-forward layer. `activation` is one of `ACTIVATIONS`, as Transformers' `feed_forward_proj` is."""
+
+    def __init__(self, d_model: int, d_ff: int, activation: str):
         super().__init__()
-        d_model, d_ff = architecture.d_model, architecture.d_ff
-        self._activation = _ACTIVATIONS[architecture.feed_forward_proj]
-        self._gated = architecture.feed_forward_proj.startswith("gated")
+        self._activation = ACTIVATIONS[activation]
+        self._gated = activation.startswith("gated")
         if self._gated:
             self.wi_0 = Projection(d_model, d_ff)
             self.wi_1 = Projection(d_model, d_ff)
         else:
             self.wi = Projection(d_model, d_ff)
         self.wo = OutputProjection(d_ff, d_model)
-        self.is_sparse = architecture.feed_forward_proj == "relu"
+        self.is_sparse = activation == "relu"  # Whether the kernel that skips zeros may run.
         self.wo_by_neuron: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         hidden = self.wi_0(x) if self._gated else self.wi(x)
-        if self._may_skip_zeros(hidden) and (firing := ActiveNeurons.find(hidden)):
+        if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
             if self.wo_by_neuron is not None:
-                return firing.by_token.times(firing.values, self.wo_by_neuron)
-            keep = firing.pick(dropout(x.new_ones(()).expand(hidden.shape)))
-            return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), firing, keep)
+                return active.by_token.matmul(active.values, self.wo_by_neuron)
+            dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
+            return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
         if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
             hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.
         hidden = self._activation(hidden) * self.wi_1(x) if self._gated else self._activation(hidden)
@@ -152,10 +159,11 @@ class FeedForward(nn.Module):
         return self.wo(hidden)
 
     def _may_skip_zeros(self, hidden: Tensor) -> bool:
-        if not (self.is_sparse and hidden.dim() == 2 and hidden.is_cpu and self.wo.weight.dtype == torch.float32):
+        is_flat_on_cpu = hidden.dim() == 2 and hidden.is_cpu
+        if not (self.is_sparse and is_flat_on_cpu and self.wo.weight.dtype == torch.float32):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
             return False
         if self.wo_by_neuron is not None:
             return True
-        return len(hidden) >= _TOKENS_TO_TRANSPOSE and self.wi.has_matrix and self.wo.has_matrix
+        return len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix

@@ -1,4 +1,4 @@
-"""The two ways to arrange a stack's tokens.
+"""Layouts, the two ways to arrange a stack's tokens: fixed rows, and flat.
 
 Position-wise layers don't care which is in use. Attention asks the layout for padded blocks of
 [rows, length, ...], and the segment ids that say which example each position of a block belongs to.
@@ -22,11 +22,15 @@ _SCORES_PER_CALL = 4096
 
 
 class Layout(Protocol):
+    """An arrangement of tokens, which attention can turn into padded blocks and back."""
+
     segment_ids: Sequence[Tensor]  # [rows, length] for each block. 0 is padding.
 
-    def to_blocks(self, x: Tensor) -> Sequence[Tensor]: ...
+    def to_blocks(self, x: Tensor) -> Sequence[Tensor]:
+        """The tokens' values -> [rows, length, ...] for each block"""
 
-    def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor: ...
+    def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
+        """The reverse of `to_blocks`."""
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         """Drops the same features all along a sequence, as Mesh does."""
@@ -71,7 +75,7 @@ class Flat:
 
     @classmethod
     def unpadded(cls, lengths: Sequence[int], device: torch.device) -> Flat:
-        """With a block for each run of one length."""
+        """A layout with a block for each run of one length, so that nothing is padded."""
         starts = [0, *(np.flatnonzero(np.diff(lengths)) + 1)]
         return cls(lengths, list(map(slice, starts, [*starts[1:], len(lengths)])), device)
 
@@ -84,9 +88,9 @@ class Flat:
         slots = torch.cat([block.flatten(0, 1) for block in blocks])
         return slots.index_select(0, self._slot_of_token) if self._is_padded else slots
 
-    def per_token(self, of_example: Tensor) -> Tensor:
+    def per_token(self, per_example: Tensor) -> Tensor:
         """[examples, ...] -> [tokens, ...]"""
-        return of_example.index_select(0, self._example_of_token)
+        return per_example.index_select(0, self._example_of_token)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         masks = F.dropout(x.new_ones(len(self.lengths), x.shape[1]), rate)
@@ -109,20 +113,24 @@ class _ScaleByExample(torch.autograd.Function):
 
 def flat_layouts(lengths: Sequence[tuple[int, int]], device: torch.device) -> tuple[Flat, Flat]:
     """The encoder's and decoder's layouts for examples of these (input, decoder) lengths, best given sorted."""
-    groups = _similar_runs(lengths)
+    groups = _group_similar_lengths(lengths)
     inputs, targets = zip(*lengths)
     return Flat(inputs, groups, device), Flat(targets, groups, device)
 
 
-def _similar_runs(lengths: Sequence[tuple[int, int]]) -> list[slice]:
+def _group_similar_lengths(lengths: Sequence[tuple[int, int]]) -> list[slice]:
     def scores(inputs: int, targets: int) -> int:
         return inputs * inputs + inputs * targets + targets * targets
 
-    starts, needed, longest = [0], 0, (0, 0)
+    starts = [0]
+    needed = 0  # The scores that the current group's examples need.
+    longest = (0, 0)
     for index, pair in enumerate(lengths):
         needed += scores(*pair)
         longest = (max(longest[0], pair[0]), max(longest[1], pair[1]))
-        if (index + 1 - starts[-1]) * scores(*longest) > _PADDING_ALLOWED * needed + _SCORES_PER_CALL:
+        padded = (index + 1 - starts[-1]) * scores(*longest)
+        if padded > _PADDING_ALLOWED * needed + _SCORES_PER_CALL:
             starts.append(index)
-            needed, longest = scores(*pair), pair
+            needed = scores(*pair)
+            longest = pair
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(lengths)])]

@@ -19,12 +19,12 @@ ALL_LINEAR = "all-linear"
 
 @dataclass(frozen=True)
 class LoRA:
-    """Freezes the model, and trains `alpha / rank * B @ A` as an addition to some of its matrices.
+    """LoRA's settings. It freezes the model, and trains `alpha / rank * B @ A` as an addition to some matrices.
 
     Args:
         rank: The inner size of `B @ A`.
         alpha: Scales the addition.
-        dropout: The share of its inputs that the addition loses in training.
+        dropout: The dropout rate on the addition's inputs.
         targets: As PEFT's `target_modules`: the last dotted parts of names, such as "q", "wo" or
             "EncDecAttention.k"; "all-linear" for every matrix in the layers; or a regular expression for whole names.
     """
@@ -77,31 +77,32 @@ class Base(NamedTuple):
 
 
 class LoRALayer(nn.Module):
-    """What is added to a projection's output. Its weights start empty."""
+    """A LoRA adapter: the low-rank term that is added to a projection's output. Its weights start empty."""
 
     def __init__(self, d_in: int, d_out: int, settings: LoRA):
         super().__init__()
-        self.A = nn.Parameter(torch.empty(settings.rank, d_in))
-        self.B = nn.Parameter(torch.empty(d_out, settings.rank))
-        self.scale, self.dropout = settings.alpha / settings.rank, settings.dropout
+        self.A = nn.Parameter(torch.empty(settings.rank, d_in, dtype=torch.float32))
+        self.B = nn.Parameter(torch.empty(d_out, settings.rank, dtype=torch.float32))
+        self.scale = settings.alpha / settings.rank
+        self.dropout = settings.dropout
 
-    def start(self, generator: torch.Generator) -> None:
-        """As in PEFT. It adds nothing until it has been trained."""
+    def reset_parameters(self, generator: torch.Generator) -> None:
+        """Draws PEFT's initial weights, with which it adds nothing until it has been trained."""
         bound = self.A.shape[1] ** -0.5
         self.A.detach().uniform_(-bound, bound, generator=generator)
         self.B.detach().zero_()
 
     @property
-    def drops(self) -> bool:
+    def dropout_is_active(self) -> bool:
         return self.training and self.dropout > 0
 
     def forward(self, x: Tensor) -> Tensor:
-        thin = F.linear(F.dropout(x, self.dropout) if self.drops else x, self.A)  # [..., rank]
-        return F.linear(thin * self.scale, self.B)
+        low_rank = F.linear(F.dropout(x, self.dropout) if self.dropout_is_active else x, self.A)  # [..., rank]
+        return F.linear(low_rank * self.scale, self.B)
 
 
 class NewRows(nn.Module):
-    """Stands in for a table's rows from `start` on, and makes the table longer if they pass its end.
+    """Trainable embedding rows, which replace a table's from `start` on, and lengthen it if they pass its end.
 
     `weight` is in units of `scale`. A pretrained T5's embeddings are a hundred times the size of its other weights,
     and AdamW's steps would otherwise be too small to move them.
@@ -109,10 +110,12 @@ class NewRows(nn.Module):
 
     def __init__(self, start: int, weight: nn.Parameter, scale: float):
         super().__init__()
-        self.start, self.stop, self.weight, self.scale = start, start + len(weight), weight, scale
+        self.start, self.stop = start, start + len(weight)
+        self.weight = weight
+        self.scale = scale
 
     def values(self) -> Tensor:
-        """[rows, d_model], with no gradient."""
+        """The rows as a table would hold them, [rows, d_model], with no gradient."""
         return value_of(self.weight) * self.scale
 
     def into_table(self, table: Tensor) -> Tensor:
@@ -131,5 +134,8 @@ class NewRows(nn.Module):
         return torch.where(is_new[..., None] > 0, new, old)
 
     def spliced(self, frozen: Tensor, new: Tensor, dim: int) -> Tensor:
-        parts, spare = [frozen.narrow(dim, 0, self.start), new], frozen.shape[dim] - self.stop
-        return torch.cat([*parts, frozen.narrow(dim, self.stop, spare)] if spare > 0 else parts, dim)
+        """`frozen`, with `new` in place of its entries from `start` to `stop` along `dim`."""
+        parts = [frozen.narrow(dim, 0, self.start), new]
+        if frozen.shape[dim] > self.stop:
+            parts.append(frozen.narrow(dim, self.stop, frozen.shape[dim] - self.stop))
+        return torch.cat(parts, dim)

@@ -13,9 +13,9 @@ from tests import tiny
 @pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1])
 def test_a_deferred_network_is_drawn_written_and_read_like_a_whole_one(architecture, tmp_path):
     expected = T5.random(architecture, seed=3)
-    hollow = weights.random_network(architecture, seed=3, defer=True)
-    assert all(parameter.is_meta for parameter in hollow.parameters())
-    weights.write_network(tmp_path, hollow, max_length=8)
+    deferred = weights.random_network(architecture, seed=3, defer=True)
+    assert all(parameter.is_meta for parameter in deferred.parameters())
+    weights.write_network(tmp_path, deferred, max_length=8)
     written = safetensors.torch.load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(written, dict(expected.named_parameters()), rtol=0, atol=0)
 
@@ -31,6 +31,6 @@ def test_a_deferred_network_is_drawn_written_and_read_like_a_whole_one(architect
 
 def test_scalars_and_mixed_types_are_written_one_at_a_time(tmp_path):
     values = {"half": torch.ones(3, dtype=torch.bfloat16), "step": torch.tensor(7.0).double(), "t": torch.rand(2, 3).T}
-    hollow = {name: meta_tensors.deferred_tensor(x.shape, x.dtype, x.clone) for name, x in values.items()}
-    weights.write_tensors(tmp_path / "file", hollow)
+    deferred = {name: meta_tensors.deferred_tensor(x.shape, x.dtype, x.clone) for name, x in values.items()}
+    weights.write_tensors(tmp_path / "file", deferred)
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "file"), values, rtol=0, atol=0)

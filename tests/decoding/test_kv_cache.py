@@ -10,9 +10,10 @@ from ipu_t5 import TorchEstimator
 from ipu_t5.checkpoints.weights import write_network
 from ipu_t5.core.batch import EOS_ID
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache import cpu
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt, decode
 from ipu_t5.models.t5 import T5
 from tests import tiny
 from tests.fast_paths import (
@@ -53,13 +54,13 @@ def test_outputs_that_all_reach_the_cap_stay_near_the_memory_limit(monkeypatch):
     with torch.no_grad():
         network.lm_head.weight[EOS_ID] = 0
     prompts, limit = [Prompt(tiny.example(3, 1, seed).inputs) for seed in range(4)], 60_000
-    expected, sizes, done, grow = predictor(network).generate(prompts, options), [], [], cpu._EarlierOutputs._grow
+    expected, sizes, done, grow = predictor(network).generate(prompts, options), [], [], cpu._SelfAttentionCache._grow
 
     def measured(self):
         grow(self)
         sizes.append(sum(4 * tensor.numel() for pair in self._caches.values() for tensor in pair))
 
-    monkeypatch.setattr(cpu._EarlierOutputs, "_grow", measured)
+    monkeypatch.setattr(cpu._SelfAttentionCache, "_grow", measured)
     frugal = TorchEstimator("cpu", "float32", memory_gb=limit / 2**30).predictor(network, Lengths(64, 64))
     assert tokens_of(frugal.generate(prompts, options, done.append)) == tokens_of(expected)
     assert limit / 2 < max(sizes) <= 1.5 * limit and sum(done) == len(prompts)

@@ -12,8 +12,9 @@ import ipu_t5
 from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors, versions
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt, decode
 from ipu_t5.models import lora_adapters
 from ipu_t5.models.losses import SummedLoss
 from ipu_t5.models.resizing import with_changes, with_rows_for

@@ -28,16 +28,18 @@ def gradients(network, features, seed=0):
 
 
 @pytest.mark.parametrize("frozen", ["nothing", "wi", "wo", "shared", "layer_norm"])
-def test_all_together_give_the_gradients_of_fixed_rows(frozen, always_sparse, monkeypatch):
+def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_sparse, monkeypatch):
     monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(versions, "onednn_outruns_blas", lambda: versions.cpu_packs_weights("float32"))
-    monkeypatch.setattr(losses, "_MAX_LOGITS", {False: 0})
+    monkeypatch.setattr(losses, "_MAX_CPU_LOGITS", 0)
     monkeypatch.setattr(losses, "_MIN_TOKENS", 3)
     network, flat = T5.random(WIDE_HEADS, seed=0).eval(), flat_features(LABELLED)
     for name, parameter in network.named_parameters():
         parameter.requires_grad_(frozen not in name)
     expected = gradients(network, fixed_row_features([[example] for example in LABELLED], Lengths(64, 4)))
-    assert not always_sparse and AbsorbedCrossAttention.pays(WIDE_HEADS, flat["lengths"])
+    assert not always_sparse and AbsorbedCrossAttention.is_cheaper(
+        WIDE_HEADS.num_heads, WIDE_HEADS.d_kv, flat["lengths"]
+    )
     torch.testing.assert_close(gradients(network, flat), expected, atol=2e-4, rtol=1e-4)
     assert always_sparse
 
@@ -57,7 +59,7 @@ def test_a_nan_isnt_skipped_as_a_zero(always_sparse):
     assert SummedLoss(network)(**flat_features(LABELLED)).isnan() and always_sparse
 
 
-def test_unprojected_attention_drops_out_as_much_as_the_usual_kind(monkeypatch):
+def test_absorbed_attention_drops_out_as_much_as_the_usual_kind(monkeypatch):
     network, features = T5.random(WIDE_HEADS.with_dropout(0.5), seed=0).eval(), flat_features(LABELLED[:1] * 400)
     network.get_submodule("decoder.block.1.layer.1.EncDecAttention").train()
 
@@ -67,7 +69,7 @@ def test_unprojected_attention_drops_out_as_much_as_the_usual_kind(monkeypatch):
             return torch.stack(torch.std_mean(TokenLoss(network)(**features).view(400, -1), 0))
 
     found = moments()
-    monkeypatch.setattr(AbsorbedCrossAttention, "pays", lambda *_: False)
+    monkeypatch.setattr(AbsorbedCrossAttention, "is_cheaper", lambda *_: False)
     torch.testing.assert_close(found, moments(), rtol=0.15, atol=0)
 
 

@@ -1,1 +1,1 @@
-"""KV caches: one for each kind of device, since each pays for something else."""
+"""KV caches: one for each kind of device, since each has another bottleneck."""

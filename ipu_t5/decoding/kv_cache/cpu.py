@@ -1,4 +1,4 @@
-"""Decoding one token at a time on a CPU, where the cost of attention is that of reading its keys and values.
+"""The KV cache for a CPU, where the cost of attention is that of reading its keys and values.
 
 So they stay where they were first written. Beams that share a past, or an input, list the same slots.
 """
@@ -20,7 +20,7 @@ from ipu_t5.nn.conditioning import Conditions
 from ipu_t5.nn.kernels.sparse import RaggedAttention
 from ipu_t5.nn.layouts import Flat, flat_layouts
 
-_FIRST_CAPACITY = 16
+_INITIAL_CAPACITY = 16
 _TOKENS_PER_PASS = 1024  # Of the encoder. More would fall out of the processor's cache.
 
 
@@ -29,7 +29,7 @@ class CacheFullError(Exception):
 
 
 class CachedDecoder:
-    """Encodes `inputs`, best given in order of length, and then serves a search as its `decoding.Decoder`.
+    """A search's `Decoder` on a CPU. It begins by encoding `inputs`, best given in order of length.
 
     A step raises `CacheFullError` if the outputs' keys and values would take over `max_bytes`. `attributes`, [inputs],
     are for a network that embeds them.
@@ -43,30 +43,31 @@ class CachedDecoder:
         max_bytes: float = math.inf,
         attributes: Tensor | None = None,
     ):
-        self._network, heads = network, network.architecture.num_heads
+        self._network = network
         lengths = [len(tokens) for tokens in inputs]
-        runs, sizes = runs_within(lengths, _TOKENS_PER_PASS), torch.tensor(lengths)
+        runs = runs_within(lengths, _TOKENS_PER_PASS)
+        sizes = torch.tensor(lengths)
         memory = torch.cat([_encode(network, inputs[r], None if attributes is None else attributes[r]) for r in runs])
-        self._own = _EarlierOutputs(len(inputs), heads, beams, max_bytes)
+        self._self_attention = _SelfAttentionCache(len(inputs), network.architecture.num_heads, beams, max_bytes)
         is_cut = network.architecture.cut_cross_attention
-        self._cross = None if is_cut else _EncoderOutputs(network.architecture, memory, sizes)
+        self._cross_attention = None if is_cut else _CrossAttentionCache(network.architecture, memory, sizes)
         self._conditions = Conditions(attributes, memory[sizes.cumsum(0) - sizes] if is_cut else None)  # [live, ...]
 
     def step(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(self._own.length + 1)
-        self._own.advance(self._network.decoder.position_bias(positions[-1:], positions)[:, 0])
-        if self._cross:
-            self._cross.advance()
-        conditions = self._conditions.map(lambda of_input: of_input.repeat_interleave(tokens.shape[1], 0))
-        context = Context(self._own, self._cross, conditions=conditions)
+        positions = torch.arange(self._self_attention.length + 1)
+        self._self_attention.advance(self._network.decoder.position_bias(positions[-1:], positions)[:, 0])
+        if self._cross_attention:
+            self._cross_attention.advance()
+        conditions = self._conditions.map(lambda per_input: per_input.repeat_interleave(tokens.shape[1], 0))
+        context = Context(self._self_attention, self._cross_attention, conditions=conditions)
         hidden = self._network.decoder(self._network.shared(tokens.flatten()), context)
         return self._network.logits(hidden).float().unflatten(0, tokens.shape)
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
-        self._own.select(inputs, beams)
-        self._conditions = self._conditions.map(lambda of_input: of_input[inputs])
-        if self._cross:
-            self._cross.select(inputs, beams.shape[1])
+        self._self_attention.select(inputs, beams)
+        self._conditions = self._conditions.map(lambda per_input: per_input[inputs])
+        if self._cross_attention:
+            self._cross_attention.select(inputs, beams.shape[1])
 
 
 def _encode(network: T5, inputs: Sequence[np.ndarray], attributes: Tensor | None) -> Tensor:
@@ -76,13 +77,14 @@ def _encode(network: T5, inputs: Sequence[np.ndarray], attributes: Tensor | None
     return network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
 
 
-class _EarlierOutputs:
-    """The decoder's self-attention: each beam sees the tokens that it and its ancestors have written."""
+class _SelfAttentionCache:
+    """The self-attention KV cache. Each beam sees the tokens that it and its ancestors have written."""
 
     def __init__(self, inputs: int, heads: int, beams: int, max_bytes: float):
-        self._shape, self._max_bytes = (inputs, heads, beams, _FIRST_CAPACITY), max_bytes
+        self._shape = (inputs, heads, beams, _INITIAL_CAPACITY)
+        self._max_bytes = max_bytes
         self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [*shape, d_kv] each
-        self._lanes = torch.arange(inputs)  # [live]: each input's place in the caches
+        self._rows = torch.arange(inputs)  # [live]: each input's place in the caches
         self._writers = torch.zeros(inputs, 1, 0, dtype=torch.int64)  # [live, beams, length]: the beam that wrote it
 
     @property
@@ -93,79 +95,85 @@ class _EarlierOutputs:
         """Makes room for one more position, whose `bias` is [heads, length]."""
         if self.length == self._shape[3]:
             self._grow()
-        (live, beams, _), (_, heads, most_beams, capacity) = self._writers.shape, self._shape
+        live, beams, _ = self._writers.shape
+        _, heads, max_beams, capacity = self._shape
         self._writers = torch.cat([self._writers, torch.arange(beams).expand(live, beams)[..., None]], 2)
-        starts = (self._lanes[:, None] * heads + torch.arange(heads)) * (most_beams * capacity)  # [live, heads]
+        starts = (self._rows[:, None] * heads + torch.arange(heads)) * (max_beams * capacity)  # [live, heads]
         within = self._writers * capacity + torch.arange(self.length)
         slots = starts[:, None, :, None] + within[:, :, None, :]  # [live, beams, heads, length]
         self._newest = slots[..., -1].flatten()
         counts = torch.full_like(self._newest, self.length)
-        self._seen = RaggedAttention(slots.flatten(), counts, bias.expand(slots.shape).flatten())
+        self._backend = RaggedAttention(slots.flatten(), counts, bias.expand(slots.shape).flatten())
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         queries, *newest = attention.queries_keys_and_values(x)
         d_kv = queries.shape[-1]
         if attention not in self._caches:
-            self._caches[attention] = [torch.empty(*self._shape, d_kv) for _ in newest]
+            self._caches[attention] = [torch.empty(*self._shape, d_kv, dtype=torch.float32) for _ in newest]
         for cache, rows in zip(self._caches[attention], newest):
             cache.view(-1, d_kv).index_copy_(0, self._newest, rows.float().reshape(-1, d_kv))
-        return self._seen.dot_product_attention(queries, *self._caches[attention])
+        return self._backend.dot_product_attention(queries, *self._caches[attention])
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
-        self._lanes, self._writers = self._lanes[inputs], self._writers[inputs[:, None], beams]
+        self._rows, self._writers = self._rows[inputs], self._writers[inputs[:, None], beams]
 
     def _grow(self) -> None:
-        """Most outputs end far below the cap, so the caches grow with them, and drop the inputs that have ended."""
-        self._shape = (len(self._lanes), *self._shape[1:3], self.length + max(_FIRST_CAPACITY, self.length // 2))
+        """Lengthens the caches, and drops the inputs that have ended. Most outputs end far below the cap."""
+        self._shape = (len(self._rows), *self._shape[1:3], self.length + max(_INITIAL_CAPACITY, self.length // 2))
         slot_bytes = sum(cache.shape[-1] * cache.element_size() for pair in self._caches.values() for cache in pair)
         if math.prod(self._shape) * slot_bytes > self._max_bytes:
             raise CacheFullError
         for pair in self._caches.values():
             for index, old in enumerate(pair):
                 pair[index] = old.new_empty(*self._shape, old.shape[-1])
-                torch.index_select(old, 0, self._lanes, out=pair[index][:, :, :, : self.length])
-        self._lanes = torch.arange(len(self._lanes))
+                torch.index_select(old, 0, self._rows, out=pair[index][:, :, :, : self.length])
+        self._rows = torch.arange(len(self._rows))
 
 
-class _EncoderOutputs:
-    """The decoder's cross-attention. Labels end before projecting the encoder's output would pay, so that waits."""
+class _CrossAttentionCache:
+    """The cross-attention KV cache, which is filled only once the outputs have grown long enough to repay that.
+
+    Until then it attends in the absorbed form. Short outputs, such as labels, end before.
+    """
 
     def __init__(self, architecture: Architecture, memory: Tensor, lengths: Tensor):
         self._architecture, self._memory = architecture, memory
-        self._starts, self._lengths, self._beams = lengths.cumsum(0) - lengths, lengths, 1  # [live] twice
+        self._starts, self._lengths = lengths.cumsum(0) - lengths, lengths  # [live] each
+        self._beams = 1
         self._queries_made = 0  # For each input
         self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [heads, tokens, d_kv] each
-        self._seen: AbsorbedCrossAttention | RaggedAttention | None = None
+        self._backend: AbsorbedCrossAttention | RaggedAttention | None = None
 
     def advance(self) -> None:
         self._queries_made += self._beams
         if self._caches:
-            self._seen = self._seen or self._list_slots()
+            self._backend = self._backend or self._list_slots()
             return
         sizes = self._lengths.tolist()
         # Counted twice, so that a long output loses at most half of what the projection costs.
         so_far = [(size, 2 * self._queries_made) for size in sizes]
-        if not AbsorbedCrossAttention.pays(self._architecture, so_far):
+        if not AbsorbedCrossAttention.is_cheaper(self._architecture.num_heads, self._architecture.d_kv, so_far):
             self._drop_ended()
-            self._seen = self._list_slots()
-        elif self._seen is None:
+            self._backend = self._list_slots()
+        elif self._backend is None:
             self._drop_ended()
             encoder, decoder = flat_layouts([(size, self._beams) for size in sizes], self._memory.device)
-            self._seen = AbsorbedCrossAttention(decoder, encoder, self._memory)
+            self._backend = AbsorbedCrossAttention(decoder, encoder, self._memory)
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
-        assert self._seen is not None
-        if isinstance(self._seen, AbsorbedCrossAttention):
-            return self._seen.attend(attention, x)
+        assert self._backend is not None
+        if isinstance(self._backend, AbsorbedCrossAttention):
+            return self._backend.attend(attention, x)
         if attention not in self._caches:
             pair = attention.keys_and_values(self._memory)
             self._caches[attention] = [tensor.transpose(0, 1).contiguous().float() for tensor in pair]
-        return self._seen.dot_product_attention(attention.queries(x), *self._caches[attention])
+        return self._backend.dot_product_attention(attention.queries(x), *self._caches[attention])
 
     def select(self, inputs: Tensor, beams: int) -> None:
         if (len(inputs), beams) != (len(self._lengths), self._beams):
-            self._starts, self._lengths, self._beams = self._starts[inputs], self._lengths[inputs], beams
-            self._seen = None
+            self._starts, self._lengths = self._starts[inputs], self._lengths[inputs]
+            self._beams = beams
+            self._backend = None
 
     def _drop_ended(self) -> None:
         if self._lengths.sum() < len(self._memory):

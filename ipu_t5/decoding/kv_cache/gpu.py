@@ -1,4 +1,4 @@
-"""Decoding one token at a time on a GPU, where the cost of a step is that of launching its kernels.
+"""The KV cache for a GPU, where the cost of a step is that of launching its kernels.
 
 So a step keeps its shapes and its buffers, and can be recorded once and replayed. An input that has ended idles.
 """
@@ -20,11 +20,14 @@ from ipu_t5.nn.kernels.dense import dot_product_attention
 from ipu_t5.nn.layouts import Flat
 
 StepFn = Callable[[], Tensor]
-_FIRST_CAPACITY = 32
+_INITIAL_CAPACITY = 32
 
 
 class PaddedDecoder:
-    """Encodes `inputs`, and then serves a search as its `decoding.Decoder`. `record` may run a step to learn it."""
+    """A search's `Decoder` on a GPU. It begins by encoding `inputs`.
+
+    `record` turns a step into one that replays it, such as a CUDA graph, and may run the step to learn it.
+    """
 
     def __init__(
         self,
@@ -34,15 +37,17 @@ class PaddedDecoder:
         record: Callable[[StepFn], StepFn],
         attributes: Tensor | None = None,
     ):
-        self._network, self._record, self._device = network, record, network.shared.weight.device
+        self._network = network
+        self._record = record
+        self._device = network.shared.weight.device
         layout = Flat([len(tokens) for tokens in inputs], [slice(None)], self._device)
         embedded = network.shared(send(np.concatenate(inputs).astype(np.int64), self._device))
         attributes = None if attributes is None else send(attributes, self._device)  # [inputs]
         memory = network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
         summary = layout.to_blocks(memory)[0][:, 0] if network.architecture.cut_cross_attention else None
-        self._conditions = Conditions(attributes, summary).map(lambda of_input: of_input[:, None])  # For every beam
-        self._cross = _EncoderOutputs(memory, layout)
-        self._own = _EarlierOutputs(len(inputs), beams, self._device)
+        self._conditions = Conditions(attributes, summary).map(lambda per_input: per_input[:, None])  # For every beam
+        self._cross_attention = _CrossAttentionCache(memory, layout)
+        self._self_attention = _SelfAttentionCache(len(inputs), beams, self._device)
         self._tokens = torch.zeros(len(inputs), beams, dtype=torch.int64, device=self._device)
         self._live = torch.arange(len(inputs), device=self._device)  # The row of each input that the search still has.
         self._replay: StepFn | None = None
@@ -50,30 +55,31 @@ class PaddedDecoder:
     def step(self, tokens: Tensor) -> Tensor:
         beams = tokens.shape[1]
         self._tokens[self._live, :beams] = send(tokens, self._device)
-        has_grown = self._own.advance()
+        has_grown = self._self_attention.advance()
         if has_grown or self._replay is None:
             self._replay = self._record(self._logits)
         return self._replay()[self._live, :beams]
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
         self._live = self._live[send(inputs, self._device)]
-        writers = self._own.writers
+        writers = self._self_attention.writers
         writers[self._live, : beams.shape[1]] = writers[self._live[:, None], send(beams.contiguous(), self._device)]
 
     def _logits(self) -> Tensor:
-        """Running it twice at one position changes nothing."""
+        """The step that gets recorded. Running it twice at one position changes nothing."""
         network = self._network
-        self._own.find_bias(network.decoder.position_bias)
-        context = Context(self._own, self._cross, conditions=self._conditions)
+        self._self_attention.update_bias(network.decoder.position_bias)
+        context = Context(self._self_attention, self._cross_attention, conditions=self._conditions)
         return network.logits(network.decoder(network.shared(self._tokens), context)).float()
 
 
-class _EarlierOutputs:
-    """The decoder's self-attention. Of what all its input's beams wrote, a beam sees its ancestors' share."""
+class _SelfAttentionCache:
+    """The self-attention KV cache. Of what all its input's beams wrote, a beam sees its ancestors' share."""
 
     def __init__(self, rows: int, beams: int, device: torch.device):
-        self.writers = torch.zeros(rows, beams, _FIRST_CAPACITY, dtype=torch.int64, device=device)  # Of each position
-        self._beams, self._length = torch.arange(beams, device=device), 0
+        self.writers = torch.zeros(rows, beams, _INITIAL_CAPACITY, dtype=torch.int64, device=device)  # Of each position
+        self._beams = torch.arange(beams, device=device)
+        self._length = 0
         self._position = torch.zeros(1, dtype=torch.int64, device=device)  # A number would be recorded as a constant.
         self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [rows, heads, capacity, beams, d_kv] each
 
@@ -89,10 +95,10 @@ class _EarlierOutputs:
         self._length += 1
         return is_full
 
-    def find_bias(self, position_bias: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def update_bias(self, position_bias: Callable[[Tensor, Tensor], Tensor]) -> None:
         slots = torch.arange(self.writers.shape[2], device=self._position.device)
-        of_others = (self.writers[:, None, :, :, None] != self._beams) * MASKED  # [rows, 1, beams, capacity, beams]
-        self._bias = (position_bias(self._position, slots)[..., None] + of_others).flatten(-2)
+        by_others = self.writers[:, None, :, :, None] != self._beams  # [rows, 1, beams, capacity, beams]
+        self._bias = (position_bias(self._position, slots)[..., None] + by_others.float() * MASKED).flatten(-2)
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         queries, *newest = (tensor.transpose(1, 2) for tensor in attention.queries_keys_and_values(x))
@@ -107,12 +113,12 @@ class _EarlierOutputs:
         return dot_product_attention(queries, keys, values, self._bias).transpose(1, 2)
 
 
-class _EncoderOutputs:
-    """The decoder's cross-attention. An input's beams share its keys and values, acting as its queries."""
+class _CrossAttentionCache:
+    """The cross-attention KV cache. An input's beams share its keys and values, acting as its queries."""
 
     def __init__(self, memory: Tensor, layout: Flat):
         self._memory, self._layout = memory, layout
-        self._bias = (layout.segment_ids[0] == 0)[:, None, None, :] * MASKED  # [rows, 1, 1, length]
+        self._bias = (layout.segment_ids[0] == 0)[:, None, None, :].float() * MASKED  # [rows, 1, 1, length]
         self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [rows, heads, length, d_kv] each
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:

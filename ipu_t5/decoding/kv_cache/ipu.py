@@ -1,4 +1,4 @@
-"""One step of the decoder with shapes that never change, and its cache in buffers, for devices that compile."""
+"""The KV cache for an IPU, which compiles: one step of the decoder with fixed shapes, and its cache in buffers."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from torch import Tensor, nn
 
 from ipu_t5.models.t5 import T5, Context
 from ipu_t5.nn.attention import MASKED, Attention
-from ipu_t5.nn.conditioning import Conditions, summaries
+from ipu_t5.nn.conditioning import Conditions, source_summaries
 from ipu_t5.nn.kernels.dense import dot_product_attention
 from ipu_t5.nn.layouts import FixedRows
 
 
 class DecoderStep(nn.Module):
-    """Decodes `rows` inputs with `beams` each, for up to `capacity` positions."""
+    """One step of the decoder for `rows` inputs with `beams` each, with a cache of `capacity` positions."""
 
     def __init__(self, network: T5, rows: int, beams: int, capacity: int):
         super().__init__()
         self.network = network
-        a, self._capacity = network.architecture, capacity
+        self._capacity = capacity
+        a = network.architecture
         shape = (rows * beams, a.num_heads, capacity, a.d_kv)
-        self.caches = nn.ModuleList(_Cache(shape, network.shared.weight.dtype) for _ in range(a.decoder_layers))
+        self.caches = nn.ModuleList(_LayerBuffers(shape, network.shared.weight.dtype) for _ in range(a.decoder_layers))
 
     def forward(
         self,
@@ -41,31 +42,36 @@ class DecoderStep(nn.Module):
             memory: [rows, inputs, d_model]: the encoder's output.
             attributes: [rows, 1], for a network that embeds them.
         """
-        beams, last = tokens.shape[1], self._capacity - 1
+        beams = tokens.shape[1]
+        last = self._capacity - 1
         slots = torch.arange(self._capacity, device=tokens.device)
-        ahead = slots - position[:1]  # [capacity]
+        relative = slots - position[:1]  # [capacity]
         # The last position's bias, shifted. Its buckets are constants, so no device's logarithm can round them wrongly.
-        bias = self.network.decoder.position_bias(slots[last:], slots).index_select(2, (ahead + last).clamp(max=last))
+        bias = self.network.decoder.position_bias(slots[last:], slots)
+        bias = bias.index_select(2, (relative + last).clamp(max=last))
         # One-hot, [rows, beams, old beams]. poptorch would merge gathers, and so stack a copy of every layer's cache.
         sources = (parents[..., None] == torch.arange(beams, device=tokens.device)).to(memory.dtype)
-        own = _EarlierOutputs(self.caches, sources, (ahead < 0)[:, None], bias + (ahead > 0).float() * MASKED)
-        cross = summary = None
+        is_past = (relative < 0)[:, None]
+        self_attention = _SelfAttentionCache(self.caches, sources, is_past, bias + (relative > 0).float() * MASKED)
+        cross_attention = summary = None
         if self.network.architecture.cut_cross_attention:
-            summary = summaries(memory, FixedRows(is_input), FixedRows(is_input[:, :1]))  # [rows, 1, d_model]
+            summary = source_summaries(memory, FixedRows(is_input), FixedRows(is_input[:, :1]))  # [rows, 1, d_model]
         else:
-            cross = _EncoderOutputs(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
-        context = Context(own, cross, conditions=Conditions(attributes, summary))
+            cross_attention = _CrossAttention(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
+        context = Context(self_attention, cross_attention, conditions=Conditions(attributes, summary))
         return self.network.logits(self.network.decoder(self.network.shared(tokens), context)).float()
 
 
-class _Cache(nn.Module):
+class _LayerBuffers(nn.Module):
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype):
         super().__init__()
         self.register_buffer("keys", torch.zeros(shape, dtype=dtype))
         self.register_buffer("values", torch.zeros(shape, dtype=dtype))
 
 
-class _EarlierOutputs:
+class _SelfAttentionCache:
+    """The self-attention KV cache for one step, which reorders each layer's buffers and writes to them."""
+
     def __init__(self, caches: nn.ModuleList, sources: Tensor, is_past: Tensor, bias: Tensor):
         self._caches = iter(caches)  # The layers ask in order.
         self._sources, self._is_past, self._bias = sources, is_past, bias
@@ -73,8 +79,8 @@ class _EarlierOutputs:
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         newest = x.reshape(-1, 1, x.shape[-1])  # [rows * beams, 1, d_model]
         keys, values = map(self._extend, next(self._caches).buffers(), attention.keys_and_values(newest))
-        mixed = dot_product_attention(attention.queries(newest).transpose(1, 2), keys, values, self._bias)
-        return mixed.reshape(*x.shape[:2], mixed.shape[1], mixed.shape[3])
+        attended = dot_product_attention(attention.queries(newest).transpose(1, 2), keys, values, self._bias)
+        return attended.reshape(*x.shape[:2], attended.shape[1], attended.shape[3])
 
     def _extend(self, cache: Tensor, newest: Tensor) -> Tensor:
         rows, beams, _ = self._sources.shape
@@ -85,8 +91,8 @@ class _EarlierOutputs:
         return extended
 
 
-class _EncoderOutputs:
-    """Projects the encoder's output anew at each step, which spares a cache as large as that for every layer."""
+class _CrossAttention:
+    """Cross-attention that projects the encoder's output anew at each step, to spare every layer a cache of it."""
 
     def __init__(self, memory: Tensor, bias: Tensor):
         self._memory, self._bias = memory, bias

@@ -1,4 +1,4 @@
-"""What the IPU estimator needs of poptorch. The CPU rehearsal offers the same, so both run the same code."""
+"""The interface between the IPU estimator and poptorch. The CPU emulation has it too, so both run the same code."""
 
 from __future__ import annotations
 
@@ -29,36 +29,47 @@ class Program(Protocol):
 
 
 class InferenceProgram(Program, Protocol):
+    """A `Program` that only runs forward."""
+
     def send_buffers(self) -> None:
         """Sends the buffers that were named as updatable."""
 
 
 class TrainingProgram(Program, Protocol):
+    """A `Program` whose calls make optimizer steps."""
+
     def prepare(self, learning_rate: float, seed: int) -> None:
         """Sets the rate and the random state for the next call."""
 
     def fetch_weights(self) -> None:
         """Brings the graph's own parameters up to date."""
 
-    def optimizer_state(self) -> dict[str, Tensor]: ...
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The optimizer's tensors, by name."""
 
     def restore(self, state: Mapping[str, Tensor]) -> bool:
         """Loads what `optimizer_state` gave. If that doesn't suit this program, changes nothing and returns False."""
 
 
 class Backend(Protocol):
-    place: str  # Completes "AdamW on ...". Optimizer state carries over only within one place.
+    """What annotates a graph and makes programs of it: poptorch, or its emulation on the CPU."""
 
-    def begin_stage(self, module: nn.Module, name: str, ipu: int) -> None: ...
+    device_name: str  # Completes "AdamW on ...". Optimizer state carries over only within one place.
+
+    def begin_stage(self, module: nn.Module, name: str, ipu: int) -> None:
+        """Makes the call of `module` begin a pipeline stage on this IPU."""
 
     def checkpoint(self, x: Any) -> Any:
-        """Keeps `x` for the backward pass, instead of recomputing it."""
+        """Keeps a layer's output for the backward pass, instead of recomputing it."""
 
     def matmul_in_pieces(self, x: Tensor, weight: Tensor, pieces: int) -> Tensor:
         """`x @ weight`, a share of the outputs at a time."""
 
-    def final_loss(self, loss: Tensor) -> Tensor: ...
+    def final_loss(self, loss: Tensor) -> Tensor:
+        """Marks the loss that the backward pass starts from."""
 
-    def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> TrainingProgram: ...
+    def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> TrainingProgram:
+        """A program, not yet compiled, that minimizes the graph's output. `rate` is its first learning rate."""
 
-    def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> InferenceProgram: ...
+    def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> InferenceProgram:
+        """A program, not yet compiled. `updatable` names the buffers that the host may send between calls."""

@@ -10,16 +10,21 @@ from ipu_t5.core.checks import PathLike, check_choice, check_float, check_int, c
 from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu import config_file
 
-_MODES = ("", "inference_")
-_PROPORTION = 0.2
-_SWITCHES = (
-    *("optimizer_state_offchip", "replicated_tensor_sharding", "enable_half_partials", "auto_loss_scaling"),
-    *("recompute_checkpoint_every_layer", "explicit_ir_inference", "execute_encoder_on_cpu_for_generation"),
+_PREFIXES = ("", "inference_")  # Of the fields for training, and of those for inference.
+_DEFAULT_MATMUL_PROPORTION = 0.2
+_BOOL_FIELDS = (
+    "optimizer_state_offchip",
+    "replicated_tensor_sharding",
+    "enable_half_partials",
+    "auto_loss_scaling",
+    "recompute_checkpoint_every_layer",
+    "explicit_ir_inference",
+    "execute_encoder_on_cpu_for_generation",
 )
 
 
 class Mode(NamedTuple):
-    """The fields that training and inference each have their own of."""
+    """An `IPUConfig`'s settings for training, or those for inference."""
 
     prefix: str  # Of their names in the config.
     layers_per_ipu: Sequence[int]
@@ -35,10 +40,48 @@ class Mode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class IPUConfig:
-    """How to spread a model over IPUs. docs/ipu.md describes each field.
+    """How to spread a model over IPUs, with optimum-graphcore's fields and defaults.
 
     The planner chooses the layers' split, the IPUs in a replica, the replicas and the accumulation wherever they are
-    left at their defaults. `layers_per_ipu` counts encoder layers and then decoder layers.
+    left at their defaults.
+
+    Args:
+        replication_factor: The replicas of the model in training, a power of two.
+        inference_replication_factor: The same for inference.
+        gradient_accumulation_steps: The micro-batches of each replica in a step. If you set it, `batch_size` must be a
+            multiple of it times the replicas.
+        layers_per_ipu: How many layers each IPU gets, counting encoder layers and then decoder layers. Entries of -1
+            share the rest equally. A lone `[-1]` is balanced by the planner.
+        inference_layers_per_ipu: The same for inference. None means `layers_per_ipu`.
+        ipus_per_replica: The IPUs in a replica. None means the length of `layers_per_ipu`.
+        inference_ipus_per_replica: The same for inference. None follows from the three fields above.
+        optimizer_state_offchip: Keeps the optimizer's state off chip.
+        replicated_tensor_sharding: Divides the optimizer's state among the replicas.
+        matmul_proportion: The share of memory for a product's scratch space, or a list with one for each IPU.
+        inference_matmul_proportion: The same for inference. None means `matmul_proportion`, if that fits its IPUs.
+        enable_half_partials: In float16, products are summed in float16 too.
+        embedding_serialization_factor: Computes the head in so many pieces, unless the projection's factor is set. It
+            must divide the vocabulary's size.
+        inference_embedding_serialization_factor: The same for inference.
+        serialized_embedding_splits_per_ipu: That factor as a count for each IPU. Only IPU 0 may have any.
+        inference_serialized_embedding_splits_per_ipu: The same for inference.
+        projection_serialization_factor: Computes the head in so many pieces. It must divide the vocabulary's size.
+        inference_projection_serialization_factor: The same for inference.
+        serialized_projection_splits_per_ipu: That factor as a count for each IPU. Only one IPU may have any, and an
+            untied head goes there.
+        inference_serialized_projection_splits_per_ipu: The same for inference.
+        recompute_checkpoint_every_layer: Recomputes a layer at a time, instead of a stage at a time.
+        device_iterations: The steps in one call to the device.
+        inference_device_iterations: The batches in one call for scoring or encoding. The decoder always takes 1.
+        output_mode: Kept, and unused: every step's loss is read.
+        seed: For dropout and rounding. None means the model's.
+        auto_loss_scaling: In float16, has poptorch adjust the loss scale.
+        executable_cache_dir: Keeps executables between runs. "" and "disabled" keep none, unless `POPTORCH_CACHE_DIR`
+            is set.
+        explicit_ir_inference: Passed to PopART, as `enableExplicitIR`.
+        parallelize_kwargs: Kept, and unused.
+        inference_parallelize_kwargs: Kept, and unused: decoding always has a cache.
+        execute_encoder_on_cpu_for_generation: Must be False, since the encoder always runs on the IPU.
     """
 
     replication_factor: int = 1
@@ -50,7 +93,7 @@ class IPUConfig:
     inference_ipus_per_replica: int | None = None
     optimizer_state_offchip: bool = False
     replicated_tensor_sharding: bool = False
-    matmul_proportion: float | Sequence[float] = _PROPORTION
+    matmul_proportion: float | Sequence[float] = _DEFAULT_MATMUL_PROPORTION
     inference_matmul_proportion: float | Sequence[float] | None = None
     enable_half_partials: bool = True
     embedding_serialization_factor: int | None = None
@@ -74,11 +117,12 @@ class IPUConfig:
     execute_encoder_on_cpu_for_generation: bool = False
 
     def __post_init__(self) -> None:
-        self._set("_left_open", [field.name for field in dataclasses.fields(self) if getattr(self, field.name) is None])
-        self._fill_in_twins()
-        for prefix in _MODES:
+        fields = dataclasses.fields(self)
+        self._set("_derived_fields", [field.name for field in fields if getattr(self, field.name) is None])
+        self._fill_in_defaults()
+        for prefix in _PREFIXES:
             self._check_mode(prefix)
-        for name in _SWITCHES:
+        for name in _BOOL_FIELDS:
             check_type(name, getattr(self, name), bool)
         self._set(
             "gradient_accumulation_steps", check_int("gradient_accumulation_steps", self.gradient_accumulation_steps)
@@ -94,47 +138,76 @@ class IPUConfig:
 
     @classmethod
     def from_pretrained(cls, name_or_path: PathLike, **overrides: Any) -> IPUConfig:
-        """Reads an `ipu_config.json`: the file itself, its folder or a hub repository."""
-        return cls.from_dict(config_file.read(name_or_path), **overrides)
+        """Reads an `ipu_config.json`.
+
+        Args:
+            name_or_path: The file itself, its folder or a hub repository.
+            **overrides: Fields that replace the file's, or `pod_type`, as for `from_dict`.
+        """
+        return cls.from_dict(config_file.read_file(name_or_path), **overrides)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], pod_type: str | None = None, **overrides: Any) -> IPUConfig:
-        """`pod_type`, such as "pod16", picks from the settings that older files give for each size of machine."""
+        """Makes a config from the contents of an `ipu_config.json`, of any release of optimum-graphcore.
+
+        Args:
+            values: The fields, by name.
+            pod_type: Such as "pod16". It picks from the settings that older files give for each size of machine.
+            **overrides: Fields that replace those in `values`.
+        """
         fields = [field.name for field in dataclasses.fields(cls)]
-        return cls(**config_file.modernized({**values, **overrides}, fields, pod_type))
+        return cls(**config_file.current_fields({**values, **overrides}, fields, pod_type))
 
     def to_dict(self) -> dict[str, Any]:
+        """Every field, by name."""
         return dataclasses.asdict(self)
 
     def as_given(self) -> dict[str, Any]:
-        """With None for the fields that were derived from others, so that they follow when those others change."""
-        return {**self.to_dict(), **dict.fromkeys(vars(self)["_left_open"])}
+        """As `to_dict`, but with None for each field that was derived from others, so that it follows their changes."""
+        return {**self.to_dict(), **dict.fromkeys(vars(self)["_derived_fields"])}
 
     def save_pretrained(self, save_directory: PathLike) -> None:
-        config_file.write(save_directory, self.to_dict())
+        """Writes `ipu_config.json`.
+
+        Args:
+            save_directory: The folder to write it in, which is made if need be.
+        """
+        config_file.write_file(save_directory, self.to_dict())
 
     def batch_size_factor(self, for_inference: bool = False) -> int:
-        """Micro-batches in one call to the device, by these settings alone. A plan may raise it."""
+        """The micro-batches in one call to the device, by these settings alone. A plan may raise it.
+
+        Args:
+            for_inference: Counts by the settings for inference.
+        """
         mode = self.mode(for_inference)
         accumulation = 1 if for_inference else self.gradient_accumulation_steps
         return mode.replication_factor * mode.device_iterations * accumulation
 
     def mode(self, for_inference: bool) -> Mode:
-        prefix = _MODES[for_inference]
+        """The settings for training, or with `for_inference`, those for inference."""
+        prefix = "inference_" if for_inference else ""
         return Mode(prefix, *(getattr(self, prefix + name) for name in Mode._fields[1:]))
 
     @property
     def cache_dir(self) -> str | None:
+        """`executable_cache_dir`, or None if that turns the cache off."""
         return None if self.executable_cache_dir in ("", "disabled") else os.fspath(self.executable_cache_dir)
 
-    def _fill_in_twins(self) -> None:
-        layers = self._set("layers_per_ipu", _counts("layers_per_ipu", self.layers_per_ipu, -1))
-        twin = self._default("inference_layers_per_ipu", layers)
-        twin = self._set("inference_layers_per_ipu", _counts("inference_layers_per_ipu", twin, -1))
-        ipus = self._default("ipus_per_replica", len(layers))
-        ipus = self._default("inference_ipus_per_replica", ipus if twin == [-1] and ipus != len(layers) else len(twin))
-        misfits = isinstance(self.matmul_proportion, (list, tuple)) and len(self.matmul_proportion) != ipus
-        self._default("inference_matmul_proportion", _PROPORTION if misfits else self.matmul_proportion)
+    def _fill_in_defaults(self) -> None:
+        """Derives the IPU counts from the splits, and inference's settings from training's."""
+        layers = self._set("layers_per_ipu", _check_counts("layers_per_ipu", self.layers_per_ipu, -1))
+        name = "inference_layers_per_ipu"
+        inference_layers = self._set(name, _check_counts(name, self._set_default(name, layers), -1))
+
+        ipus = self._set_default("ipus_per_replica", len(layers))
+        follows_training = inference_layers == [-1] and ipus != len(layers)
+        ipus = self._set_default("inference_ipus_per_replica", ipus if follows_training else len(inference_layers))
+
+        proportion = self.matmul_proportion
+        if isinstance(proportion, (list, tuple)) and len(proportion) != ipus:
+            proportion = _DEFAULT_MATMUL_PROPORTION
+        self._set_default("inference_matmul_proportion", proportion)
 
     def _check_mode(self, prefix: str) -> None:
         for name in ("ipus_per_replica", "replication_factor", "device_iterations"):
@@ -144,25 +217,25 @@ class IPUConfig:
 
         name = prefix + "matmul_proportion"
         if isinstance(proportion := getattr(self, name), (list, tuple)):
-            self._set(name, [_proportion(name, each) for each in proportion])
+            self._set(name, [_check_proportion(name, each) for each in proportion])
             self._check_one_for_each_ipu(prefix, "matmul_proportion")
         else:
-            self._set(name, _proportion(name, proportion))
+            self._set(name, _check_proportion(name, proportion))
 
         for layer in ("embedding", "projection"):
             self._check_serialization(prefix, layer)
         name = prefix + "parallelize_kwargs"
-        if not isinstance(self._default(name, {}), Mapping):
+        if not isinstance(self._set_default(name, {}), Mapping):
             raise UserError(f"{name} must be a dictionary, not {getattr(self, name)!r}.")
 
     def _check_serialization(self, prefix: str, layer: str) -> None:
         factor, splits = f"{prefix}{layer}_serialization_factor", f"{prefix}serialized_{layer}_splits_per_ipu"
         if getattr(self, splits) is None:
-            self._set(factor, check_int(factor, self._default(factor, 1)))
+            self._set(factor, check_int(factor, self._set_default(factor, 1)))
             return
         if getattr(self, factor) is not None:
             raise UserError(f"{factor} and {splits} exclude each other. Give only one.")
-        counts = self._set(splits, _counts(splits, getattr(self, splits), 0))
+        counts = self._set(splits, _check_counts(splits, getattr(self, splits), 0))
         self._check_one_for_each_ipu(prefix, f"serialized_{layer}_splits_per_ipu")
         used = [ipu for ipu, count in enumerate(counts) if count]
         if not used or used[-1] - used[0] >= len(used):
@@ -176,7 +249,7 @@ class IPUConfig:
                 "Give one entry for each IPU."
             )
 
-    def _default(self, name: str, value: Any) -> Any:
+    def _set_default(self, name: str, value: Any) -> Any:
         return self._set(name, value) if getattr(self, name) is None else getattr(self, name)
 
     def _set(self, name: str, value: Any) -> Any:
@@ -184,13 +257,13 @@ class IPUConfig:
         return value
 
 
-def _counts(name: str, values: Any, minimum: int) -> list[int]:
+def _check_counts(name: str, values: Any, minimum: int) -> list[int]:
     if not isinstance(values, (list, tuple)) or not values:
         raise UserError(f"{name} must be a list with a number for each IPU, such as [3, 3, 3, 3], not {values!r}.")
     return [check_int(f"Each entry of {name}", value, minimum) for value in values]
 
 
-def _proportion(name: str, value: Any) -> float:
+def _check_proportion(name: str, value: Any) -> float:
     if check_float(name, value) > 1:
         raise UserError(f"{name} is a share of an IPU's memory, so it must be from 0 to 1, not {value!r}.")
     return float(value)

@@ -13,8 +13,11 @@ from ipu_t5.core.logging import log
 
 FILE_NAME = "ipu_config.json"
 _RETIRED = (
-    *("sharded_execution_for_inference", "enable_half_first_order_momentum"),
-    *("use_popdist", "decompose_grad_sum", "profile_dir"),
+    "sharded_execution_for_inference",
+    "enable_half_first_order_momentum",
+    "use_popdist",
+    "decompose_grad_sum",
+    "profile_dir",
 )
 # An IPUConfig was a Transformers config, so its file may hold any field of one. Transformers 5 has dropped these.
 _TRANSFORMERS_4_FIELDS = """
@@ -28,7 +31,8 @@ _TRANSFORMERS_4_FIELDS = """
 """
 
 
-def read(name_or_path: PathLike) -> dict[str, Any]:
+def read_file(name_or_path: PathLike) -> dict[str, Any]:
+    """The contents of an `ipu_config.json`, given the file itself, its folder or a hub repository."""
     path = _locate(name_or_path)
     try:
         values = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -39,20 +43,21 @@ def read(name_or_path: PathLike) -> dict[str, Any]:
     return values
 
 
-def write(folder: PathLike, values: Mapping[str, Any]) -> None:
+def write_file(folder: PathLike, values: Mapping[str, Any]) -> None:
+    """Writes `values` as the folder's `ipu_config.json`."""
     path = check_writable_folder(folder) / FILE_NAME
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def modernized(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:
-    """Returns only `fields`, in today's forms."""
+def current_fields(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:
+    """Those of a file's `values` that are among `fields`, in today's forms. An unknown one is refused."""
     result = {}
     for key, value in values.items():
         if key in _RETIRED:
             log.warning(f"Ignoring {key}, which optimum-graphcore has retired.")
         elif key not in fields:
-            _refuse_unless_bookkeeping(key, fields)
+            _check_is_bookkeeping(key, fields)
         elif isinstance(value, Mapping) and not key.endswith("parallelize_kwargs"):
             result[key] = _for_pod(key, value, pod_type)
         else:
@@ -66,7 +71,8 @@ def _locate(name_or_path: PathLike) -> Path:
     if file.is_file():
         return file
     name = name_or_path if isinstance(name_or_path, str) else ""
-    if path.exists() or name.count("/") != 1 or name.startswith(("/", ".", "~")) or name.endswith(".json"):
+    is_hub_name = name.count("/") == 1 and not name.startswith(("/", ".", "~")) and not name.endswith(".json")
+    if path.exists() or not is_hub_name:
         raise NotFoundError(f"There is no {file}. Give an {FILE_NAME}, its folder, or a hub name such as owner/name.")
     try:
         return hub.fetch(name, [FILE_NAME])
@@ -81,7 +87,8 @@ def _for_pod(key: str, by_pod: Mapping[str, Any], pod_type: str | None) -> Any:
     raise UserError(f"This config gives {key} for {', '.join(by_pod)} only. Pass one of those as pod_type.")
 
 
-def _refuse_unless_bookkeeping(key: str, fields: Sequence[str]) -> None:
+def _check_is_bookkeeping(key: str, fields: Sequence[str]) -> None:
+    """Refuses a key that isn't a field, unless Transformers or optimum wrote it for themselves."""
     if key.startswith("_") or key in ("optimum_version", "transformers_version", *_TRANSFORMERS_4_FIELDS.split()):
         return
     import transformers  # Slow to load, and rarely needed.

@@ -1,13 +1,16 @@
-"""A rehearsal on the CPU, in float32: a plan's shapes, stage cuts and batch arithmetic, with no IPU and no poptorch."""
+"""Emulating IPUs on the CPU, for `target="rehearsal"`.
+
+It keeps to a plan's shapes, stage cuts and batch arithmetic, in float32, with no IPU and no poptorch.
+"""
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.estimators.planning.plan import Plan
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -15,7 +18,7 @@ from ipu_t5.optim.optimizers import Optimizer
 class CPUEmulation:
     """The `Backend` for `target="rehearsal"`."""
 
-    place = "an IPU rehearsal"
+    device_name = "an IPU rehearsal"
 
     def __init__(self) -> None:
         self._visited: list[int] = []  # The IPUs that the current forward pass has been on.
@@ -32,27 +35,29 @@ class CPUEmulation:
     def final_loss(self, loss: Tensor) -> Tensor:
         return loss
 
-    def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> _Training:
-        return _Training(graph, plan, self._visited, optimizer)
+    def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> _TrainingProgram:
+        return _TrainingProgram(graph, plan, self._visited, optimizer)
 
-    def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> _Inference:
-        return _Inference(graph, plan, self._visited)
+    def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> _InferenceProgram:
+        return _InferenceProgram(graph, plan, self._visited)
 
 
 class _Program:
-    """The graph's own weights and buffers are the device's, so there is nothing to send, fetch or free."""
+    """An emulated `Program`. The graph's own weights are the device's, so there is nothing to send, fetch or free."""
 
     def __init__(self, graph: nn.Module, plan: Plan, visited: list[int]):
-        self._graph, self._plan, self._visited = graph, plan, visited
+        self._graph = graph
+        self._plan = plan
+        self._visited = visited
         self._shapes: list[torch.Size] = []
 
     def compile(self, *inputs: Tensor) -> None:
         self._shapes = [tensor.shape for tensor in inputs]
 
-    def _nothing(self) -> None:
+    def _do_nothing(self) -> None:
         pass
 
-    attach = detach = close = send_buffers = fetch_weights = _nothing
+    attach = detach = close = send_buffers = fetch_weights = _do_nothing
 
     def _micro_batches(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
         shapes = [tensor.shape for tensor in inputs]
@@ -68,12 +73,11 @@ class _Program:
         return output
 
 
-class _Inference(_Program):
+class _InferenceProgram(_Program):
     def __init__(self, graph: nn.Module, plan: Plan, visited: list[int]):
         super().__init__(graph, plan, visited)
         # Replicas share the weights, and each has buffers of its own.
-        weights: dict[int, Any] = {id(parameter): parameter for parameter in graph.parameters()}
-        self._replicas = [graph, *(copy.deepcopy(graph, dict(weights)) for _ in range(plan.replicas - 1))]
+        self._replicas = [graph, *(copy_module(graph) for _ in range(plan.replicas - 1))]
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         with torch.no_grad():
@@ -83,7 +87,7 @@ class _Inference(_Program):
             )
 
 
-class _Training(_Program):
+class _TrainingProgram(_Program):
     def __init__(self, graph: nn.Module, plan: Plan, visited: list[int], optimizer: Optimizer):
         super().__init__(graph, plan, visited)
         self._parameters = {name: parameter for name, parameter in graph.named_parameters() if parameter.requires_grad}
@@ -96,7 +100,8 @@ class _Training(_Program):
             group["lr"] = learning_rate
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        per_step, losses = self._plan.accumulation * self._plan.replicas, []
+        per_step = self._plan.accumulation * self._plan.replicas
+        losses = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed)
             for part in self._micro_batches(inputs):

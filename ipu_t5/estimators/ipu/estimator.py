@@ -1,4 +1,4 @@
-"""Graphcore IPUs, through poptorch."""
+"""`IPUEstimator`, which plans, compiles and runs a model on Graphcore IPUs, through poptorch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import dataclasses
 import functools
 import math
 import os
-from typing import Any
+from typing import Mapping
 
 import torch
+from torch import Tensor, nn
 
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
@@ -17,39 +18,42 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.estimators.distributed_predictor import DistributedPredictor
-from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
+from ipu_t5.estimators.interface import Estimator, Predictor, StepBatch, Trainer, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
+from ipu_t5.estimators.ipu.graphs import ForwardGraph, device_copy
 from ipu_t5.estimators.ipu.planner import Planner
 from ipu_t5.estimators.ipu.poprun import current_pod
 from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
-from ipu_t5.estimators.ipu.predictor import IPUPredictor, Programs
-from ipu_t5.estimators.ipu.trainer import PipelineTrainer, Recipe, free_ipus
+from ipu_t5.estimators.ipu.predictor import Compiled, IPUPredictor, Programs, compile_inference
+from ipu_t5.estimators.ipu.trainer import PipelineTrainer, TrainingSetup, free_ipus
 from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
-
-__all__ = ["IPUConfig", "IPUEstimator"]
 
 TARGETS = ("hardware", "ipu_model", "offline", "rehearsal")
 _FLOAT16_LOSS_SCALING = 16.0  # At 1, Flan-T5 loses small gradients. At 1,024, t5-small can overflow.
 
 
 class _HostPredictor(DistributedPredictor):
-    """poprun fixes every graph's size and ties the instances' calls together, which suits only training."""
+    """Inference on the hosts' CPUs, under poprun.
 
-    _has_spoken = False
+    poprun fixes every graph's size and ties the instances' calls together, which suits only training.
+    """
+
+    _has_warned = False
 
     def _predictor(self) -> Predictor:
-        if not self._has_spoken:
+        if not self._has_warned:
             log.warning("Under poprun, inference runs on the hosts' CPUs. To use IPUs for it, start it without poprun.")
-            self._has_spoken = True
+            self._has_warned = True
         free_ipus()
         return super()._predictor()
 
@@ -59,7 +63,7 @@ class IPUEstimator(Estimator):
     """Runs a model as a pipeline over IPUs.
 
     Args:
-        config: None leaves everything to the planner.
+        config: An `IPUConfig`. None leaves everything to the planner.
         ipus: The most IPUs to use, which the planner may fill with replicas. None means as many as the config asks
             for, or else the fewest that the model is estimated to fit.
         precision: "float32" or "float16", for the weights on the device. "auto" means float32, or a resumed run's own.
@@ -96,6 +100,12 @@ class IPUEstimator(Estimator):
     def data_parallelism(self) -> int:
         return pod.replicas if (pod := current_pod()) else self.config.replication_factor
 
+    @property
+    def is_hardware(self) -> bool:
+        """Whether it runs on real IPUs. poptorch's environment variables can turn "hardware" into the simulator."""
+        backend = self._backend()
+        return isinstance(backend, Poptorch) and backend.target == "hardware"
+
     def process_group(self) -> ProcessGroup:
         return current_pod() or ProcessGroup()
 
@@ -124,14 +134,14 @@ class IPUEstimator(Estimator):
         return self._planner(workload.profile()).training(rows, optimizer, self.micro_batch_size)
 
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
-        self._check_runs()
-        trainer = self._resuming(saved)._trainer(workload, optimizer, seed)
+        self._check_can_run()
+        trainer = self._with_saved_choices(saved)._trainer(workload, optimizer, seed)
         if saved:
             trainer.restore(saved)
         return trainer
 
     def predictor(self, network: T5, lengths: Lengths) -> Predictor:
-        self._check_runs()
+        self._check_can_run()
         if pod := current_pod():
             return _HostPredictor(pod, TorchEstimator("cpu"), network, lengths)
         return IPUPredictor(network, functools.partial(self._programs, network, lengths))
@@ -147,37 +157,62 @@ class IPUEstimator(Estimator):
         self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig
     ) -> None:
         """Compiles the four graphs for this estimator's own target, and runs none of them."""
-        with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
-            trainer.compile(Batch([[]]))
+        self.compile_training(workload, optimizer, Batch([[]]))
         if current_pod():
             return
         with contextlib.closing(self._programs(network, lengths)) as programs:
             programs.scorer()
-            programs.encoder()
-            programs.decoder(options.beams, options.max_length)
+            self.compile_generation(network, lengths, options)
+
+    def compile_training(self, workload: Workload, optimizer: Optimizer, batch: StepBatch) -> None:
+        """Compiles the training graph, with `batch` as an example of the shapes."""
+        with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
+            trainer.compile(batch)
+
+    def compile_generation(self, network: T5, lengths: Lengths, options: SearchConfig) -> None:
+        """Compiles the encoder's and the decoder's graphs, which `predictor` then uses."""
+        programs = self._programs(network, lengths)
+        programs.encoder()
+        programs.decoder(options.beams, options.max_length)
+
+    def compile_module(self, module: nn.Module, features: Mapping[str, Tensor], profile: ModelProfile) -> Compiled:
+        """Compiles the forward pass of a copy of any module, which becomes the result's `graph.module`.
+
+        Args:
+            module: Takes `features` as keywords, and returns a row for each of theirs.
+            features: One row or more, as an example of the shapes. The program takes them by position.
+            profile: The module's, to plan by.
+        """
+        backend = self._backend()
+        plan = self._announced(self._planner(profile).inference(1, self.inference_batch_size))
+        graph = ForwardGraph(device_copy(module, self._dtype), list(features)).requires_grad_(False)
+        inputs = [x[:1].repeat_interleave(plan.rows_per_call, 0) for x in features.values()]
+        return compile_inference("evaluation", graph, graph.module, plan, backend, inputs)
 
     def _trainer(self, workload: Workload, optimizer: Optimizer, seed: int) -> PipelineTrainer:
-        backend, plan = self._backend(), self.plan(workload, optimizer)
-        recipe = Recipe(self.config, self._announced(plan), optimizer, self._dtype, self._loss_scaling)
-        return PipelineTrainer(workload, recipe, backend, seed, self.process_group())
+        backend = self._backend()
+        plan = self.plan(workload, optimizer)
+        setup = TrainingSetup(self.config, self._announced(plan), optimizer, self._dtype, self._loss_scaling)
+        return PipelineTrainer(workload, setup, backend, seed, self.process_group())
 
     def _programs(self, network: T5, lengths: Lengths) -> Programs:
-        """Those of the last model are kept, so that the next call or checkpoint compiles nothing."""
+        """The inference programs. The last model's are kept, so that the next call or checkpoint compiles nothing."""
         key = (network.architecture.with_dropout(0.0), lengths)
-        if key not in self._kept:
-            while self._kept:
-                self._kept.popitem()[1].close()
-            planner, rows = self._planner(profile_of(merged(network), lengths)), self.inference_batch_size
+        if key not in self._cached_programs:
+            while self._cached_programs:
+                self._cached_programs.popitem()[1].close()
+            planner = self._planner(profile_of(merged(network), lengths))
+            rows = self.inference_batch_size
             plan = functools.lru_cache(None)(lambda beams: self._announced(planner.inference(beams, rows)))
-            self._kept[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
-        return self._kept[key]
+            self._cached_programs[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
+        return self._cached_programs[key]
 
     @functools.cached_property
-    def _kept(self) -> dict[Any, Programs]:
+    def _cached_programs(self) -> dict[tuple[Architecture, Lengths], Programs]:
         return {}
 
-    def _resuming(self, saved: TrainerState | None) -> IPUEstimator:
-        """With the automatic choices that the run has made so far."""
+    def _with_saved_choices(self, saved: TrainerState | None) -> IPUEstimator:
+        """A copy with the precision and loss scale of the run so far, where these were left open."""
         if saved is None or saved.settings.get("device") != "ipu":
             return self
         precision = saved.settings["precision"] if self.precision == "auto" else self.precision
@@ -188,11 +223,12 @@ class IPUEstimator(Estimator):
         return dataclasses.replace(self, precision=precision, loss_scaling=scaling)
 
     def _announced(self, plan: Plan) -> Plan:
+        """Logs the plan, warns if it may not fit, and returns it."""
         training = plan.batch_size is not None
         log.info(f"The plan for {'training' if training else 'inference'} in {self._precision}:\n{plan}")
         if not plan.fits:
             switches = ("optimizer_state_offchip", "recompute_checkpoint_every_layer") if training else ()
-            remedies = ["precision='float16'"] * (self._precision == "float32")
+            remedies = ["precision='float16'"] if self._precision == "float32" else []
             remedies += [f"{name}=True" for name in switches if not getattr(self.config, name)]
             log.warning(
                 f"The fullest IPU is estimated to need {max(plan.memory) / 1e6:,.0f} MB, so compiling may fail. If so, "
@@ -200,7 +236,7 @@ class IPUEstimator(Estimator):
             )
         return plan
 
-    def _check_runs(self) -> None:
+    def _check_can_run(self) -> None:
         if self.target == "offline":
             raise UserError("target='offline' only compiles. Use Model.compile with it, or another target to run.")
         if self.target == "rehearsal" and self.process_group().size > 1:
@@ -209,7 +245,8 @@ class IPUEstimator(Estimator):
     def _planner(self, profile: ModelProfile) -> Planner:
         config, ipus = self.config, self.ipus
         if pod := current_pod():
-            config, ipus = pod.local_config(config), pod.local_replicas * pod.ipus_per_replica
+            config = pod.local_config(config)
+            ipus = pod.local_replicas * pod.ipus_per_replica
         return Planner(config, profile, 2 if self._precision == "float16" else 4, ipus)
 
     def _backend(self) -> Backend:

@@ -1,13 +1,13 @@
-"""The modules that get traced, and the stage annotations, which go on a copy and never on the user's network."""
+"""The modules that get traced for an IPU, and their stage annotations, which go on a copy of the user's network."""
 
 from __future__ import annotations
 
-import copy
-from typing import Any, Sequence, TypeVar
+from typing import Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ipu_t5.core.meta_tensors import materialized_copy
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.planning.plan import Plan
@@ -20,15 +20,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def device_copy(module: Module, dtype: torch.dtype) -> Module:
     """A copy with weights of its own. Those that were tied stay one `Parameter`, which is how poptorch knows."""
-    weights = {
-        id(p): nn.Parameter(p.detach().to("cpu", dtype, copy=True), p.requires_grad) for p in module.parameters()
-    }
-    return copy.deepcopy(module, weights)
-
-
-def sharing_weights(module: Module) -> Module:
-    """A copy that can be annotated differently."""
-    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    return materialized_copy(module, "cpu", dtype)
 
 
 def annotate(graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, checkpoint_layers: bool = False) -> None:
@@ -48,9 +40,12 @@ def annotate(graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, ch
 
 
 class _SerializedHead(nn.Module):
-    def __init__(self, head: Any, pieces: int, backend: Backend):
+    """The head, computed a share of the vocabulary at a time, to save memory."""
+
+    def __init__(self, head: nn.Module, pieces: int, backend: Backend):
         super().__init__()
-        self.weight, self.new_rows = head.weight, getattr(head, "new_rows", None)
+        self.weight = head.get_parameter("weight")
+        self.new_rows = getattr(head, "new_rows", None)
         self._multiply = lambda x, matrix: backend.matmul_in_pieces(x, matrix, pieces)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,19 +54,32 @@ class _SerializedHead(nn.Module):
 
 
 class TrainingGraph(nn.Module):
-    """A micro-batch's features, in the order of `names`, and each row's scale -> its scaled, summed loss."""
+    """The graph for training: each row's scale, and features in the order of `names` -> the scaled, summed loss."""
 
     def __init__(self, module: nn.Module, names: Sequence[str], backend: Backend):
         super().__init__()
         self.module = module
-        self._names, self._final_loss = tuple(names), backend.final_loss
+        self._names = tuple(names)
+        self._final_loss = backend.final_loss
 
     def forward(self, scale: Tensor, *features: Tensor) -> Tensor:
         return self._final_loss(self.module(**dict(zip(self._names, features))) * scale[0])
 
 
+class ForwardGraph(nn.Module):
+    """The graph for any module's forward pass: features, in the order of `names` -> its output."""
+
+    def __init__(self, module: nn.Module, names: Sequence[str]):
+        super().__init__()
+        self.module = module
+        self._names = tuple(names)
+
+    def forward(self, *features: Tensor) -> Tensor:
+        return self.module(**dict(zip(self._names, features)))
+
+
 class ScoringGraph(nn.Module):
-    """Features, in the order of `names` -> each row's summed log-probability."""
+    """The graph for scoring: features, in the order of `names` -> each row's summed log-probability."""
 
     def __init__(self, network: T5, names: Sequence[str]):
         super().__init__()
@@ -83,7 +91,7 @@ class ScoringGraph(nn.Module):
 
 
 class EncoderGraph(nn.Module):
-    """Each of [rows, inputs] -> [rows, inputs, d_model]"""
+    """The graph for the encoder: inputs of [rows, inputs] each -> [rows, inputs, d_model]"""
 
     def __init__(self, network: T5):
         super().__init__()
@@ -94,7 +102,7 @@ class EncoderGraph(nn.Module):
 
 
 class DecoderGraph(nn.Module):
-    """A `DecoderStep`. Given a `memory_shape`, it reads the encoder's output from a buffer instead of an input."""
+    """The graph for a `DecoderStep`. Given a `memory_shape`, it reads the encoder's output from a buffer."""
 
     memory: Tensor
 

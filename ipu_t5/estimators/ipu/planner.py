@@ -1,4 +1,4 @@
-"""Fills in what an `IPUConfig` leaves open, and refuses what can't work, before anything is compiled."""
+"""The IPU planner, which fills in what an `IPUConfig` leaves open, and refuses what can't work before compiling."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu.config import IPUConfig, Mode
-from ipu_t5.estimators.planning.layer_splits import balanced_split, place, requested_split
+from ipu_t5.estimators.planning.layer_splits import balanced_split, place
 from ipu_t5.estimators.planning.plan import AIM_BYTES, IPU_BYTES, MAX_IPUS, Costs, Plan, minimum_accumulation, reserved
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.optim.optimizers import SGD, Optimizer
@@ -20,44 +20,52 @@ _ROWS_OF_OVERHEAD = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
+    """Chooses the `Plan` for a model, among those that a config allows."""
+
     config: IPUConfig
     profile: ModelProfile
     weight_bytes: int
     ipus: int | None  # The most to use. None means what the config asks for, or else the fewest that fit.
 
     def training(self, batch_size: int, optimizer: Optimizer, micro_batch_size: int | None = None) -> Plan:
-        mode, plans, refusals = self.config.mode(for_inference=False), [], []
-        for width in self._widths(mode):
+        """The plan with the fastest step, among those that leave room."""
+        mode = self.config.mode(for_inference=False)
+        plans: list[Plan] = []
+        errors = []
+        for width in self._replica_widths(mode):
             for replicas in self._replica_counts(mode, width):
                 costs = self._training_costs(optimizer, replicas)
-                for layout in self._layouts(mode, costs, width, replicas):
+                for placement in self._placements(mode, costs, width, replicas):
                     try:
-                        self._check_resident(layout, costs)
-                        plans += self._batchings(layout, costs, batch_size, micro_batch_size)
-                    except UserError as refusal:
-                        refusals.append(refusal)
+                        self._check_resident(placement, costs)
+                        plans += self._with_batch_sizes(placement, costs, batch_size, micro_batch_size)
+                    except UserError as error:
+                        errors.append(error)
             if self.ipus is None and any(max(plan.memory) <= AIM_BYTES for plan in plans):
                 break
         if not plans:
-            raise refusals[-1]
+            raise errors[-1]
         return min(plans, key=_training_rank)
 
     def inference(self, beams: int = 1, micro_batch_size: int | None = None) -> Plan:
-        mode, costs = self.config.mode(for_inference=True), Costs(self.weight_bytes, training=False, beams=beams)
+        """The plan with the largest micro-batch, among those on the fewest IPUs that leave room."""
+        mode = self.config.mode(for_inference=True)
+        costs = Costs(self.weight_bytes, training=False, beams=beams)
         plans: list[Plan] = []
-        for width in self._widths(mode):
-            for layout in self._layouts(mode, costs, width, mode.replication_factor):
+        for width in self._replica_widths(mode):
+            for placement in self._placements(mode, costs, width, mode.replication_factor):
                 sizes = [micro_batch_size] if micro_batch_size else _INFERENCE_ROWS
-                plans += [_with_rows(layout, costs, rows) for rows in sizes]
+                plans += [_with_rows(placement, costs, rows) for rows in sizes]
             if any(max(plan.memory) <= AIM_BYTES for plan in plans):
                 break
         best = min(plans, key=lambda plan: (max(*plan.memory, AIM_BYTES), -plan.micro_batch_size, max(plan.memory)))
         self._check_resident(best, costs)
         return best
 
-    def _widths(self, mode: Mode) -> list[int]:
+    def _replica_widths(self, mode: Mode) -> list[int]:
         """The numbers of IPUs that a replica might have, fewest first."""
-        width, replicas, limit = mode.ipus_per_replica, mode.replication_factor, min(self.ipus or MAX_IPUS, MAX_IPUS)
+        width, replicas = mode.ipus_per_replica, mode.replication_factor
+        limit = min(self.ipus or MAX_IPUS, MAX_IPUS)
         if replicas != reserved(replicas):
             raise UserError(
                 f"IPUs are reserved in powers of two, which {replicas} replicas can't share equally. "
@@ -71,7 +79,8 @@ class Planner:
                 f"{replicas} replicas of {width} IPUs reserve {reserved(width * replicas)}, but {whose}. Use {remedy}."
             )
         splits = mode.serialized_embedding_splits_per_ipu or mode.serialized_projection_splits_per_ipu
-        if width > 1 or list(mode.layers_per_ipu) != [-1] or splits or isinstance(mode.matmul_proportion, list):
+        has_lists = list(mode.layers_per_ipu) != [-1] or splits or isinstance(mode.matmul_proportion, list)
+        if width > 1 or has_lists:  # The config has settled it.
             return [width]
         most = min(limit // replicas, len(self.profile.layers) + 1)
         return [2**power for power in range(most.bit_length())]
@@ -82,28 +91,32 @@ class Planner:
         return [2**power for power in range((self.ipus // width).bit_length())]
 
     def _training_costs(self, optimizer: Optimizer, replicas: int) -> Costs:
-        # The first moment has the weights' type, and the second is float32.
-        state: float = (4 if optimizer.momentum else 0) if isinstance(optimizer, SGD) else self.weight_bytes + 4
+        if isinstance(optimizer, SGD):
+            state: float = 4 if optimizer.momentum else 0
+        else:
+            state = self.weight_bytes + 4  # The first moment has the weights' type, and the second is float32.
         if self.config.replicated_tensor_sharding:
             state /= replicas
         on_chip = 0 if self.config.optimizer_state_offchip else state
         return Costs(self.weight_bytes, True, on_chip, self.config.recompute_checkpoint_every_layer)
 
-    def _layouts(self, mode: Mode, costs: Costs, width: int, replicas: int) -> Iterator[Plan]:
+    def _placements(self, mode: Mode, costs: Costs, width: int, replicas: int) -> Iterator[Plan]:
         """Plans for one row, with each place where the head might go."""
         head_ipus, pieces = self._head(mode, width)
         given = mode.matmul_proportion
         proportions = list(given) if isinstance(given, Sequence) else [given] * width
         for head_ipu in head_ipus:
-            split = requested_split(mode, len(self.profile.layers)) or balanced_split(
-                self.profile, costs, width, head_ipu
-            )
+            requested = _requested_split(mode, len(self.profile.layers))
+            split = requested or balanced_split(self.profile, costs, width, head_ipu)
             stages = place(self.profile, split, head_ipu)
             memory = costs.memory(stages, width, 1)
             yield Plan(stages, memory, proportions, pieces, 1, replicas, mode.device_iterations).without()
 
     def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
         """The IPUs that the head may go on, and the pieces that its product is made in."""
+        if not self.profile.is_t5:
+            # As in optimum-graphcore, a head with weights of its own follows the last layer. It is never serialized.
+            return [0 if self.profile.tied else width - 1], 1
         # A split that the user gave may have left room on IPU 0, where optimum-graphcore always puts the head.
         ipus = sorted({0, width - 1}) if not self.profile.tied and list(mode.layers_per_ipu) == [-1] else [0]
         table, head = mode.serialized_embedding_splits_per_ipu, mode.serialized_projection_splits_per_ipu
@@ -131,69 +144,107 @@ class Planner:
         return ipus, pieces
 
     def _check_resident(self, plan: Plan, costs: Costs) -> None:
-        """Unlike activations, these bytes are no estimate."""
+        """Refuses a plan whose weights and state alone don't fit. Unlike activations, those bytes are no estimate."""
         for ipu in range(plan.ipus_per_replica):
             needed = costs.resident([part for stage in plan.stages if stage.ipu == ipu for part in stage.parts])
             if needed > IPU_BYTES:
-                remedies = ["precision='float16'"] * (self.weight_bytes > 2)
-                remedies += ["optimizer_state_offchip=True"] * bool(costs.state_bytes)
+                remedies = ["precision='float16'"] if self.weight_bytes > 2 else []
+                if costs.state_bytes:
+                    remedies.append("optimizer_state_offchip=True")
                 held = "weights, gradients and optimizer state" if costs.training else "weights"
                 raise UserError(
                     f"IPU {ipu} would need {needed / 1e6:,.0f} MB for {held} alone, and has {IPU_BYTES // 10**6}. "
                     f"Use {' or '.join([*remedies, 'more IPUs in a replica'])}."
                 )
 
-    def _batchings(self, layout: Plan, costs: Costs, batch_size: int, micro_batch_size: int | None) -> list[Plan]:
+    def _with_batch_sizes(
+        self, placement: Plan, costs: Costs, batch_size: int, micro_batch_size: int | None
+    ) -> list[Plan]:
         """The ways to make a step. An accumulation left open is rounded up, and the spare rows stay empty."""
-        least, replicas = minimum_accumulation(layout.stages), layout.replicas
-        given, times = self.config.gradient_accumulation_steps, self.profile.rows_per_row
+        minimum = minimum_accumulation(placement.stages)
+        replicas = placement.replicas
+        given = self.config.gradient_accumulation_steps
+        times = self.profile.rows_per_row
         if given > 1:  # It describes the user's batch. An objective's added rows make further micro-batches.
-            pairs = [(_rows_for(given, least, replicas, batch_size, micro_batch_size), times * given)]
+            pairs = [(_micro_batch_rows(given, minimum, replicas, batch_size, micro_batch_size), times * given)]
         else:
             share = math.ceil(times * batch_size / replicas)
-            sizes = [micro_batch_size] if micro_batch_size else range(1, min(math.ceil(share / least), 256) + 1)
-            pairs = [(rows, max(least, math.ceil(share / rows))) for rows in sizes]
+            sizes = [micro_batch_size] if micro_batch_size else range(1, min(math.ceil(share / minimum), 256) + 1)
+            pairs = [(rows, max(minimum, math.ceil(share / rows))) for rows in sizes]
         return [
-            dataclasses.replace(_with_rows(layout, costs, rows), accumulation=count, batch_size=times * batch_size)
+            dataclasses.replace(_with_rows(placement, costs, rows), accumulation=count, batch_size=times * batch_size)
             for rows, count in pairs
         ]
 
 
-def _rows_for(accumulation: int, least: int, replicas: int, batch_size: int, micro_batch_size: int | None) -> int:
+def _requested_split(mode: Mode, layers: int) -> list[int] | None:
+    """`layers_per_ipu` with each -1 filled in, or None if the planner is to choose."""
+    counts = list(mode.layers_per_ipu)
+    if counts == [-1]:
+        return None
+    if len(counts) == 1:
+        return [layers]
+    open_ipus = [ipu for ipu, count in enumerate(counts) if count == -1]
+    given = sum(counts) + len(open_ipus)
+    if given > layers or (given < layers and not open_ipus):
+        raise UserError(
+            f"{mode.prefix}layers_per_ipu={counts} places {given} layers, but the model has {layers}, counting the "
+            f"encoder's and the decoder's. The nearest split is {_nearest_split(counts, layers)}. "
+            f"Or give only {mode.prefix}ipus_per_replica, and the planner will choose."
+        )
+    for ipu in open_ipus:
+        counts[ipu] = (layers - given) // len(open_ipus)
+    if open_ipus:
+        counts[open_ipus[-1]] += layers - sum(counts)
+    return counts
+
+
+def _nearest_split(counts: Sequence[int], layers: int) -> list[int]:
+    nearest = [max(count, 0) for count in counts]
+    while sum(nearest) > layers:
+        nearest[nearest.index(max(nearest))] -= 1
+    while sum(nearest) < layers:
+        nearest[min(reversed(range(len(nearest))), key=nearest.__getitem__)] += 1
+    return nearest
+
+
+def _micro_batch_rows(
+    accumulation: int, minimum: int, replicas: int, batch_size: int, micro_batch_size: int | None
+) -> int:
     """The micro-batch size that an accumulation given by the user implies."""
     rows = micro_batch_size or max(1, batch_size // (accumulation * replicas))
-    if accumulation >= least and rows * accumulation * replicas == batch_size:
+    if accumulation >= minimum and rows * accumulation * replicas == batch_size:
         return rows
-    if accumulation < least:
-        cause = f"gradient_accumulation_steps={accumulation} can't fill this pipeline, which needs {least} or more."
+    if accumulation < minimum:
+        cause = f"gradient_accumulation_steps={accumulation} can't fill this pipeline, which needs {minimum} or more."
     else:
         cause = (
             f"batch_size={batch_size} isn't {micro_batch_size or 'a whole number of'} rows in a micro-batch x "
             f"gradient_accumulation_steps={accumulation} x {replicas} replicas."
         )
     share, spare = divmod(batch_size, replicas)
-    counts = [] if spare else [count for count in _divisors(share) if count >= least]
+    counts = [] if spare else [count for count in _divisors(share) if count >= minimum]
     counts = [count for count in counts if micro_batch_size in (None, share // count)]
     remedies = [f"gradient_accumulation_steps={_nearest(accumulation, counts)}"] if counts else []
-    if accumulation >= least:
+    if accumulation >= minimum:
         sizes = [rows] if micro_batch_size else [rows, rows + 1]
         remedies.append(f"batch_size={_nearest(batch_size, [size * accumulation * replicas for size in sizes])}")
     remedy = f"Use {', or '.join(remedies)}, or leave" if remedies else "Leave"
     raise UserError(f"{cause} {remedy} gradient_accumulation_steps to the planner.")
 
 
-def _with_rows(layout: Plan, costs: Costs, rows: int) -> Plan:
-    memory = costs.memory(layout.stages, layout.ipus_per_replica, rows)
-    return dataclasses.replace(layout, micro_batch_size=rows, memory=memory)
+def _with_rows(placement: Plan, costs: Costs, rows: int) -> Plan:
+    memory = costs.memory(placement.stages, placement.ipus_per_replica, rows)
+    return dataclasses.replace(placement, micro_batch_size=rows, memory=memory)
 
 
 def _training_rank(plan: Plan) -> tuple[float, ...]:
-    """Room to spare comes first, and then the time of a step, which the busiest IPU sets."""
+    """The key that plans are sorted by: room to spare, and then the time of a step, which the busiest IPU sets."""
     work = [0] * plan.ipus_per_replica
     for ipu, parts in plan.stages:
         work[ipu] += sum(part.multiplications for part in parts)
-    beats = plan.accumulation + minimum_accumulation(plan.stages) - 1  # Filling and draining included.
-    time = max(work) * (plan.micro_batch_size + _ROWS_OF_OVERHEAD) * beats
+    cycles = plan.accumulation + minimum_accumulation(plan.stages) - 1  # Filling and draining included.
+    time = max(work) * (plan.micro_batch_size + _ROWS_OF_OVERHEAD) * cycles
     return max(*plan.memory, AIM_BYTES), time, plan.ipus_per_replica * plan.replicas, max(plan.memory)
 
 
@@ -204,5 +255,6 @@ def _divisors(number: int) -> list[int]:
 def _nearest(wanted: int, choices: Iterable[int]) -> str:
     """The choices just below and just above, in words."""
     ordered = sorted(choices)
-    near = [choice for choice in ordered if choice < wanted][-1:] + [c for c in ordered if c >= wanted][:1]
-    return " or ".join(map(str, near))
+    below = [choice for choice in ordered if choice < wanted]
+    above = [choice for choice in ordered if choice >= wanted]
+    return " or ".join(map(str, below[-1:] + above[:1]))

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import importlib
 import os
+from types import ModuleType
 from typing import Any, TypeVar
 
 from ipu_t5.core.errors import UserError
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 def current_pod() -> Pod | None:
-    """None outside poprun."""
+    """This process's `Pod`, or None outside poprun."""
     try:
         popdist = importlib.import_module("popdist")
     except ImportError:
@@ -36,12 +37,14 @@ def current_pod() -> Pod | None:
 
 
 @functools.lru_cache(None)
-def _pod(popdist: Any) -> Pod:
+def _pod(popdist: ModuleType) -> Pod:
     return Pod(popdist)
 
 
 class Pod(ProcessGroup):
-    def __init__(self, popdist: Any):
+    """poprun's instances, as a process group."""
+
+    def __init__(self, popdist: ModuleType):
         popdist.init()
         self.rank, self.size = popdist.getInstanceIndex(), popdist.getNumInstances()
         self.replicas, self.local_replicas = popdist.getNumTotalReplicas(), popdist.getNumLocalReplicas()
@@ -58,7 +61,7 @@ class Pod(ProcessGroup):
         return self._world.bcast(value, root=0) if self._world else value
 
     def options(self) -> Any:
-        """poptorch's, with the replicas and the device already set."""
+        """A `poptorch.Options`, with the replicas and the device already set."""
         return importlib.import_module("popdist.poptorch").Options()
 
     def local_config(self, config: IPUConfig) -> IPUConfig:

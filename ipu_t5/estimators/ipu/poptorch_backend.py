@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Iterator, Mapping, Sequence
 
 import torch
@@ -19,12 +20,13 @@ from ipu_t5.core.processes import under_poprun
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.poprun import current_pod
 from ipu_t5.estimators.planning.plan import Plan, reserved
-from ipu_t5.optim.optimizers import SGD, Optimizer
+from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
 
 _JUST_IN_TIME = 1  # PopART's SubgraphCopyingStrategy.
 
 
-def load_poptorch() -> Any:
+def load_poptorch() -> ModuleType:
+    """Imports poptorch, or says how to get it."""
     try:
         poptorch = importlib.import_module("poptorch")
         if not hasattr(poptorch, "Options"):  # A clone of its repository in the working folder imports, but is empty.
@@ -39,6 +41,7 @@ def load_poptorch() -> Any:
 
 
 def ipu_is_present() -> bool:
+    """Whether poptorch loads, and has hardware to run on."""
     try:
         poptorch = load_poptorch()
     except UserError as error:
@@ -51,11 +54,13 @@ def ipu_is_present() -> bool:
 class Poptorch:
     """The `Backend` for hardware, the IPU Model and offline compilation."""
 
-    place = "an IPU"
+    device_name = "an IPU"
 
     def __init__(self, config: IPUConfig, target: str, dtype: torch.dtype, loss_scaling: float):
         self._poptorch = load_poptorch()
-        self._config, self._dtype, self._loss_scaling = config, dtype, loss_scaling
+        self._config = config
+        self._dtype = dtype
+        self._loss_scaling = loss_scaling
         simulates = any(os.environ.get(name, "0") != "0" for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
         self.target = "ipu_model" if target == "hardware" and simulates else target
         self.version = str(self._poptorch.__version__)
@@ -80,7 +85,8 @@ class Poptorch:
         return self._poptorch.identity_loss(loss, reduction="none")
 
     def training_program(self, graph: nn.Module, plan: Plan, optimizer: Optimizer, rate: float) -> TrainingExecutor:
-        poptorch, config, options = self._poptorch, self._config, self._options(plan)
+        poptorch, config = self._poptorch, self._config
+        options = self._options(plan)
         # By default a stage takes its IPU's number, and a head on IPU 0 would fall back into the first stage.
         options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
         options.Training.gradientAccumulation(plan.accumulation)
@@ -96,11 +102,13 @@ class Poptorch:
         options._Popart.set("disableGradAccumulationTensorStreams", True)
         options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
         trained = {name: parameter for name, parameter in graph.named_parameters() if parameter.requires_grad}
+        assert isinstance(optimizer, (AdamW, LAMB, SGD))  # Planning refuses any other.
         built = self._optimizer(optimizer.groups(trained), optimizer, rate)
         return TrainingExecutor(poptorch.trainingModel(graph, options, built), built, poptorch.Error)
 
     def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> InferenceExecutor:
-        poptorch, options = self._poptorch, self._options(plan)
+        poptorch = self._poptorch
+        options = self._options(plan)
         # A pipeline would need a device iteration for each stage, and a cache allows only one.
         options.setExecutionStrategy(poptorch.ShardedExecution(poptorch.AutoStage.AutoIncrement))
         options.broadcastBuffers(False)  # Each replica has a cache of its own.
@@ -144,7 +152,7 @@ class Poptorch:
         folder = local_path(path)
         return folder if folder.is_dir() and self.target != "offline" else check_writable_folder(folder)
 
-    def _optimizer(self, groups: list[dict[str, Any]], settings: Any, rate: float) -> Any:
+    def _optimizer(self, groups: list[dict[str, Any]], settings: AdamW | LAMB | SGD, rate: float) -> Any:
         # Our settings have poptorch's names. All are passed, since its own defaults differ: weight decay is 0.01.
         arguments = {**dataclasses.asdict(settings), "loss_scaling": self._loss_scaling, "accum_type": self._dtype}
         arguments.pop("no_decay", None)  # The groups carry it.
@@ -166,8 +174,11 @@ class Poptorch:
 
 
 class _Executor:
+    """A `Program` around a `poptorch.PoplarExecutor`."""
+
     def __init__(self, executor: Any, error_type: type[Exception]):
-        self._executor, self._error_type = executor, error_type
+        self._executor = executor
+        self._error_type = error_type
 
     def compile(self, *inputs: Tensor) -> None:
         with self._explaining_errors():
@@ -209,11 +220,15 @@ class _Executor:
 
 
 class InferenceExecutor(_Executor):
+    """poptorch's `InferenceProgram`."""
+
     def send_buffers(self) -> None:
         self._executor.copyNamedBuffersToDevice()
 
 
 class TrainingExecutor(_Executor):
+    """poptorch's `TrainingProgram`."""
+
     def __init__(self, executor: Any, optimizer: Any, error_type: type[Exception]):
         super().__init__(executor, error_type)
         self._optimizer = optimizer
@@ -235,7 +250,7 @@ class TrainingExecutor(_Executor):
     def restore(self, state: Mapping[str, Tensor]) -> bool:
         fresh = self._optimizer.state_dict()
         # poptorch copies raw bytes, and checks neither shapes nor types.
-        if _forms(state) != _forms(fresh["ipu_state"] or {}):
+        if _shapes_and_dtypes(state) != _shapes_and_dtypes(fresh["ipu_state"] or {}):
             return False
         # `ipu_param` stays this program's own, so that no old rate comes back with the state.
         self._optimizer.load_state_dict({**fresh, "ipu_state": dict(state)})
@@ -243,5 +258,5 @@ class TrainingExecutor(_Executor):
         return True
 
 
-def _forms(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _shapes_and_dtypes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig, decode
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Hypothesis, Prompt, decode
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.backend import Backend, InferenceProgram
@@ -33,7 +35,9 @@ _BYTES_PER_TURN = 2**30
 
 @dataclasses.dataclass
 class Compiled:
-    graph: Any
+    """A compiled graph for inference, with its plan."""
+
+    graph: Any  # The module that was traced, whose attributes differ from one graph to the next.
     plan: Plan
     program: InferenceProgram
 
@@ -47,8 +51,26 @@ class Compiled:
             self.program.detach()
 
 
+def compile_inference(
+    purpose: str,
+    graph: nn.Module,
+    root: nn.Module,
+    plan: Plan,
+    backend: Backend,
+    inputs: Sequence[Tensor],
+    updatable: Sequence[str] = (),
+) -> Compiled:
+    """Cuts `graph` into the plan's stages, whose names are relative to `root`, and compiles it. It keeps no IPU."""
+    graphs.annotate(graph.eval(), root, plan, backend)
+    program = backend.inference_program(graph, plan, updatable)
+    log.info(f"Compiling for {purpose}.")
+    program.compile(*inputs)
+    program.detach()
+    return Compiled(graph, plan, program)
+
+
 class Programs:
-    """The programs for one architecture and pair of lengths. Each is compiled once, and serves any weights.
+    """The inference programs for one architecture and pair of lengths. Each is compiled once, for any weights.
 
     Adapters are merged on the host, and so cost the device nothing.
     """
@@ -56,45 +78,55 @@ class Programs:
     def __init__(
         self, network: T5, lengths: Lengths, dtype: torch.dtype, backend: Backend, plan: Callable[[int], Plan]
     ):
-        self.lengths, self.attributes = lengths, network.architecture.attribute_embeddings
+        self.lengths = lengths
+        self.attributes = network.architecture.attribute_embeddings
         self._network = graphs.device_copy(merged(network), dtype).eval().requires_grad_(False)
-        self._dtype, self._backend, self._plan_for_beams = dtype, backend, plan
-        self._compiled: dict[Any, Compiled] = {}
+        self._dtype = dtype
+        self._backend = backend
+        self._plan_for_beams = plan
+        self._compiled: dict[str, Compiled] = {}
 
     def load(self, network: T5) -> None:
+        """Takes the weights of `network`, which reach the IPUs when a program is next attached."""
         free_ipus()  # First, since a trainer may hold newer weights than its network does.
         self._network.load_state_dict(merged(network).state_dict())
 
     def scorer(self) -> Compiled:
         if "scoring" not in self._compiled:
-            plan, network = self._plan_for_beams(1), graphs.sharing_weights(self._network)
+            plan = self._plan_for_beams(1)
+            network = copy_module(self._network)
             blank = fixed_row_features([[]] * plan.rows_per_call, self.lengths, self.attributes)
             self._compile("scoring", graphs.ScoringGraph(network, list(blank)), network, plan, list(blank.values()))
         return self._compiled["scoring"]
 
     def encoder(self) -> Compiled:
         if "encoding" not in self._compiled:
-            plan, network = self._plan_for_beams(1).without(["decoder", "head"]), graphs.sharing_weights(self._network)
+            plan = self._plan_for_beams(1).without(["decoder", "head"])
+            network = copy_module(self._network)
             blank = _encoder_inputs([[]] * plan.rows_per_call, self)
             self._compile("encoding", graphs.EncoderGraph(network), network, plan, blank)
         return self._compiled["encoding"]
 
     def decoder(self, beams: int, positions: int) -> Compiled:
         capacity = max(positions, self.lengths.targets)  # So that a lower max_length needs no other program.
-        name = f"decoding up to {capacity} tokens in {beams} beam{'s' * (beams > 1)}"
+        name = f"decoding up to {capacity} tokens in {beams} {'beams' if beams > 1 else 'beam'}"
         if name not in self._compiled:
             # A call's device iterations would all share one cache.
             plan = dataclasses.replace(self._plan_for_beams(beams).without(["encoder"]), device_iterations=1)
-            network, rows = graphs.sharing_weights(self._network), plan.rows_per_call
+            network = copy_module(self._network)
+            rows = plan.rows_per_call
             memory = torch.zeros(rows, self.lengths.inputs, network.architecture.d_model, dtype=self._dtype)
             # A buffer spares sending the encoder's output at each step, but the host can't give each replica its own.
             buffered = plan.replicas == 1
             step = DecoderStep(network, plan.micro_batch_size, beams, capacity)
-            graph = graphs.DecoderGraph(step, memory.shape if buffered else None)
+            graph = DecoderGraph(step, memory.shape if buffered else None)
             shapes = [(rows, beams), (rows, beams), (rows,), (rows, self.lengths.inputs)]
-            blank = [torch.zeros(shape, dtype=torch.int64) for shape in shapes] + [memory] * (not buffered)
-            blank += [torch.zeros(rows, 1, dtype=torch.int64)] * bool(self.attributes)
-            self._compile(name, graph, network, plan, blank, ["memory"] * buffered)
+            blank = [torch.zeros(shape, dtype=torch.int64) for shape in shapes]
+            if not buffered:
+                blank.append(memory)
+            if self.attributes:
+                blank.append(torch.zeros(rows, 1, dtype=torch.int64))
+            self._compile(name, graph, network, plan, blank, ["memory"] if buffered else [])
         return self._compiled[name]
 
     def close(self) -> None:
@@ -104,28 +136,27 @@ class Programs:
     def _compile(
         self, name: str, graph: nn.Module, network: T5, plan: Plan, inputs: list[Tensor], updatable: Sequence[str] = ()
     ) -> None:
-        graphs.annotate(graph.eval(), network, plan, self._backend)
-        program = self._backend.inference_program(graph, plan, updatable)
-        log.info(f"Compiling for {name}.")
-        program.compile(*inputs)
-        program.detach()
-        self._compiled[name] = Compiled(graph, plan, program)
+        self._compiled[name] = compile_inference(name, graph, network, plan, self._backend, inputs, updatable)
 
 
 class IPUPredictor:
+    """The `Predictor` for IPUs. Each call sends the network's current weights."""
+
     def __init__(self, network: T5, programs: Callable[[], Programs]):
-        self._network, self._programs = network, programs
+        self._network = network
+        self._programs = programs
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         if not examples:
             return []
         programs = self._loaded_programs()
-        scorer, scores = programs.scorer(), []
+        scorer = programs.scorer()
+        scores = []
         rows = scorer.plan.rows_per_call
         with scorer.attached() as program:
             for chosen in _chunks(examples, rows):
                 features = fixed_row_features([[example] for example in chosen], programs.lengths, programs.attributes)
-                scores += program(*(graphs.pad_rows(x, rows) for x in features.values()))[: len(chosen)].tolist()
+                scores += program(*(pad_rows(x, rows) for x in features.values()))[: len(chosen)].tolist()
                 if on_progress:
                     on_progress(len(chosen))
         return scores
@@ -143,9 +174,10 @@ class IPUPredictor:
         for turn in _chunks(batches, max(1, _BYTES_PER_TURN // batch_bytes)):
             encoded = _encode(programs, [prompts[index] for indices in turn for index in indices])
             with decoder.attached() as program:
-                for indices, *of_batch in zip(turn, *(x.split(list(map(len, turn))) for x in encoded)):
-                    stepper = StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *of_batch)
-                    results.update(zip(indices, decode(stepper, [prompts[index] for index in indices], options)))
+                sizes = [len(indices) for indices in turn]
+                for indices, *tensors in zip(turn, *(x.split(sizes) for x in encoded)):
+                    for_batch = StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *tensors)
+                    results.update(zip(indices, decode(for_batch, [prompts[index] for index in indices], options)))
                     if on_progress:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
@@ -168,9 +200,9 @@ def _encode(programs: Programs, prompts: Sequence[Prompt]) -> list[Tensor]:
     rows = encoder.plan.rows_per_call
     with encoder.attached() as program:
         calls = zip(*(x.split(rows) for x in inputs))
-        outputs = [program(*(graphs.pad_rows(x, rows) for x in call)) for call in calls]
+        outputs = [program(*(pad_rows(x, rows) for x in call)) for call in calls]
     _, is_input, *attributes = inputs
-    return [is_input, torch.cat(outputs)[: len(prompts)], *(of_token[:, :1] for of_token in attributes)]
+    return [is_input, torch.cat(outputs)[: len(prompts)], *(per_token[:, :1] for per_token in attributes)]
 
 
 def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: Programs) -> list[Tensor]:
@@ -180,7 +212,10 @@ def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: Programs) -> li
 
 
 def _batches(prompts: Sequence[Prompt], rows: int) -> list[Sequence[int]]:
-    """Indices. A batch has one length of prefix, and inputs of similar length, whose outputs tend to end together."""
+    """The indices of each batch's prompts.
+
+    A batch has one length of prefix, and inputs of similar length, whose outputs tend to end together.
+    """
     order = sorted(range(len(prompts)), key=lambda index: (len(prompts[index].prefix), len(prompts[index].inputs)))
     groups = itertools.groupby(order, key=lambda index: len(prompts[index].prefix))
     return [batch for _, group in groups for batch in _chunks(list(group), rows)]
@@ -191,7 +226,7 @@ def _chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 class StaticShapeDecoder:
-    """A `decoding.Decoder` for one batch. An input keeps its row on the device, which idles once it has ended."""
+    """A search's `Decoder` on IPUs, for one batch. An input keeps its row, which idles once it has ended."""
 
     def __init__(
         self,
@@ -203,11 +238,12 @@ class StaticShapeDecoder:
         memory: Tensor,
         attributes: Tensor | None = None,
     ):
-        self._program, self._rows = program, plan.rows_per_call
+        self._program = program
+        self._rows = plan.rows_per_call
         self._live = torch.arange(len(memory))  # The row of each input that the search still has.
         self._position = 0
-        self._unmoved = torch.arange(beams).repeat(self._rows, 1)  # [rows, beams]
-        self._parents = self._unmoved.clone()  # The reordering that the next step applies to the cache.
+        self._identity = torch.arange(beams).repeat(self._rows, 1)  # [rows, beams]
+        self._parents = self._identity.clone()  # The reordering that the next step applies to the cache.
         self._constants = [pad_rows(is_input, self._rows)]
         if hasattr(graph, "memory"):
             graph.memory.copy_(pad_rows(memory, self._rows))
@@ -218,11 +254,13 @@ class StaticShapeDecoder:
             self._constants.append(pad_rows(attributes, self._rows))
 
     def step(self, tokens: Tensor) -> Tensor:
-        beams, padded = tokens.shape[1], torch.zeros_like(self._parents)
+        beams = tokens.shape[1]
+        padded = torch.zeros_like(self._parents)
         padded[self._live, :beams] = tokens
         position = torch.full((self._rows,), self._position, dtype=torch.int64)
         logits = self._program(padded, self._parents, position, *self._constants)
-        self._position, self._parents = self._position + 1, self._unmoved.clone()
+        self._position += 1
+        self._parents = self._identity.clone()
         return logits[self._live, :beams]
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Optimizer steps on IPUs, several to a call."""
+"""The trainer for IPUs, which makes several optimizer steps in each call to the device."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend, TrainingProgram
 from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.ipu.graphs import TrainingGraph, annotate, device_copy, pad_rows, sharing_weights
+from ipu_t5.estimators.ipu.graphs import TrainingGraph, annotate, device_copy, pad_rows
 from ipu_t5.estimators.planning.plan import Plan
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -24,15 +25,15 @@ from ipu_t5.optim.optimizers import Optimizer
 _TRAINERS: weakref.WeakSet[PipelineTrainer] = weakref.WeakSet()
 
 
-def free_ipus(keeping: PipelineTrainer | None = None) -> None:
-    """Has trainers hand over their IPUs, and bring their networks' weights up to date."""
+def free_ipus(keep: PipelineTrainer | None = None) -> None:
+    """Detaches every trainer but `keep` from its IPUs, and brings its network's weights up to date."""
     for trainer in list(_TRAINERS):
-        if trainer is not keeping:
+        if trainer is not keep:
             trainer.pause()
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class TrainingSetup:
     """All that decides the compiled training graph, besides the model."""
 
     config: IPUConfig
@@ -43,46 +44,58 @@ class Recipe:
 
 
 class PipelineTrainer:
+    """The `Trainer` for IPUs.
+
+    Under poprun, the plan is one instance's, and each process takes its share of every step's rows.
+    """
+
     def __init__(
-        self, workload: Workload, recipe: Recipe, backend: Backend, seed: int, process_group: ProcessGroup | None = None
+        self,
+        workload: Workload,
+        setup: TrainingSetup,
+        backend: Backend,
+        seed: int,
+        process_group: ProcessGroup | None = None,
     ):
-        """Under poprun, the plan is one instance's, and each process takes its share of every step's rows."""
         self._process_group = process_group or ProcessGroup()
-        self.steps_per_call = recipe.plan.device_iterations
-        self._workload, self._recipe, self._backend = workload, recipe, backend
-        self._seed = seed if recipe.config.seed is None else recipe.config.seed
+        self.steps_per_call = setup.plan.device_iterations
+        self._workload = workload
+        self._setup = setup
+        self._backend = backend
+        self._seed = seed if setup.config.seed is None else setup.config.seed
         if self._process_group.rank:
             self._seed = derive_seed(self._seed, "instance", self._process_group.rank)
-        self._copy = device_copy(workload.module, recipe.dtype).train()
+        self._device_module = device_copy(workload.module, setup.dtype).train()
         self._program: TrainingProgram | None = None
         self._compiled_steps = 0
-        self._carried: Mapping[str, Tensor] = {}  # Optimizer state that waits for a program.
-        self._host_is_behind = False
+        self._pending_state: Mapping[str, Tensor] = {}  # Optimizer state that waits for a program.
+        self._host_is_stale = False
         _TRAINERS.add(self)
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
-        rate, plan = learning_rates[0], self._recipe.plan  # The device can't change it within a call.
+        plan = self._setup.plan
+        rate = learning_rates[0]  # The device can't change it within a call.
         names, inputs = self._inputs(batches)
-        free_ipus(keeping=self)
+        free_ipus(keep=self)
         program = self._program_for(len(batches), names, inputs, rate)
         program.prepare(rate, derive_seed(self._seed, "dropout", steps_made))
         losses = program(*inputs).double().reshape(len(batches), plan.accumulation * plan.replicas).mean(1)
-        self._host_is_behind = True
+        self._host_is_stale = True
         return [StepResult(sum(each) / len(each), rate) for each in zip(*self._process_group.gather(losses.tolist()))]
 
     def compile(self, batch: StepBatch) -> None:
         """Compiles for full calls, with any batch as an example of the shapes."""
         names, inputs = self._inputs([batch] * self.steps_per_call)
-        self._program_for(self.steps_per_call, names, inputs, self._recipe.optimizer.default_learning_rate)
+        self._program_for(self.steps_per_call, names, inputs, self._setup.optimizer.default_learning_rate)
 
     def state(self) -> TrainerState:
         self._update_host()
-        return TrainerState(self._settings(), self._program.optimizer_state() if self._program else self._carried)
+        return TrainerState(self._settings(), self._program.optimizer_state() if self._program else self._pending_state)
 
     def restore(self, saved: TrainerState) -> None:
         ours = self._settings()
         if all(saved.settings.get(key) == value for key, value in ours.items()):
-            self._carried = saved.tensors
+            self._pending_state = saved.tensors
         elif saved.tensors:
             log.warning(
                 f"The checkpoint's optimizer state is from {_describe(saved.settings)}, and can't carry over to "
@@ -90,6 +103,7 @@ class PipelineTrainer:
             )
 
     def pause(self) -> None:
+        """Fetches the weights and frees the IPUs, which the next call takes again."""
         if self._program:
             self._update_host()
             self._program.detach()
@@ -102,7 +116,8 @@ class PipelineTrainer:
 
     def _inputs(self, batches: Sequence[StepBatch]) -> tuple[list[str], list[Tensor]]:
         """The features' names, and the call's inputs: a scale and then those features, [rows in a call, ...] each."""
-        plan, share = self._recipe.plan, slice(self._process_group.rank, None, self._process_group.size)
+        plan = self._setup.plan
+        share = slice(self._process_group.rank, None, self._process_group.size)
         steps = [{name: x[share] for name, x in self._workload.fixed_rows(batch).items()} for batch in batches]
         if (rows := max(len(x) for step in steps for x in step.values())) > plan.rows_per_step:
             raise UserError(
@@ -112,7 +127,7 @@ class PipelineTrainer:
         features = [torch.cat([pad_rows(step[name], plan.rows_per_step) for step in steps]) for name in steps[0]]
         # The device averages micro-batches equally. Scaled like this, their sums average to the mean over tokens.
         micro_batches = plan.accumulation * plan.replicas * self._process_group.size
-        scales = torch.tensor([micro_batches / max(batch.loss_tokens, 1) for batch in batches])
+        scales = torch.tensor([micro_batches / max(batch.loss_tokens, 1) for batch in batches], dtype=torch.float32)
         return list(steps[0]), [scales.repeat_interleave(plan.rows_per_step), *features]
 
     def _program_for(self, steps: int, names: Sequence[str], inputs: Sequence[Tensor], rate: float) -> TrainingProgram:
@@ -124,43 +139,44 @@ class PipelineTrainer:
                 f"The last call makes {steps} of {self.steps_per_call} steps, and needs a program of its own. "
                 "To spare that, train for a multiple of device_iterations."
             )
-            self._carried = self.state().tensors
+            self._pending_state = self.state().tensors
             self._program.close()
             self._program = None
 
-        recipe, backend = self._recipe, self._backend
-        plan = dataclasses.replace(recipe.plan, device_iterations=steps)
-        graph = TrainingGraph(sharing_weights(self._copy), names, backend)
-        annotate(graph, graph.module, plan, backend, recipe.config.recompute_checkpoint_every_layer)
-        program = backend.training_program(graph, plan, recipe.optimizer, rate)
+        setup, backend = self._setup, self._backend
+        plan = dataclasses.replace(setup.plan, device_iterations=steps)
+        graph = TrainingGraph(copy_module(self._device_module), names, backend)
+        annotate(graph, graph.module, plan, backend, setup.config.recompute_checkpoint_every_layer)
+        program = backend.training_program(graph, plan, setup.optimizer, rate)
         log.info("Compiling for training.")
         program.compile(*inputs)
-        self._program, self._compiled_steps = program, steps
-        if self._carried and not program.restore(self._carried):
+        self._program = program
+        self._compiled_steps = steps
+        if self._pending_state and not program.restore(self._pending_state):
             log.warning(
                 "The checkpoint's optimizer state doesn't match this program's, as happens when the trained parameters "
                 "or their sharding change. Training goes on from its weights with fresh state."
             )
-        self._carried = {}
+        self._pending_state = {}
         return program
 
     def _update_host(self) -> None:
-        """Only trained weights come back, so that float16 never rounds the others."""
-        if self._program and self._host_is_behind:
+        """Copies the trained weights back to the workload. The others stay, so that float16 never rounds them."""
+        if self._program and self._host_is_stale:
             self._program.fetch_weights()
             with torch.no_grad():
-                for own, on_device in zip(self._workload.module.parameters(), self._copy.parameters()):
-                    if own.requires_grad:
-                        own.copy_(on_device)
-            self._host_is_behind = False
+                for on_host, on_device in zip(self._workload.module.parameters(), self._device_module.parameters()):
+                    if on_host.requires_grad:
+                        on_host.copy_(on_device)
+            self._host_is_stale = False
 
     def _settings(self) -> dict[str, Any]:
-        recipe = self._recipe
+        setup = self._setup
         return {
-            "optimizer": f"{type(recipe.optimizer).__name__} on {self._backend.place}",
+            "optimizer": f"{type(setup.optimizer).__name__} on {self._backend.device_name}",
             "device": "ipu",
-            "precision": str(recipe.dtype).rpartition(".")[2],
-            "loss_scaling": recipe.loss_scaling,  # SGD's velocity is kept scaled by it.
+            "precision": str(setup.dtype).rpartition(".")[2],
+            "loss_scaling": setup.loss_scaling,  # SGD's velocity is kept scaled by it.
         }
 
 

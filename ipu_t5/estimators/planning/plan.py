@@ -1,10 +1,12 @@
-"""A plan: which IPU runs each part of a model, and how a call's rows are divided."""
+"""A pipeline's plan: which IPU runs each part of a model, how a call's rows are divided, and the memory it takes.
+
+A pipeline of processes is planned in the same terms, with a process in place of each IPU.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from dataclasses import dataclass
 from typing import Collection, NamedTuple, Sequence
 
 from ipu_t5.models.costs import LayerCost
@@ -17,6 +19,8 @@ OVERHEAD_BYTES = 100 * 10**6  # An allowance on each IPU for code, exchange buff
 
 
 class Stage(NamedTuple):
+    """A pipeline stage: parts of a model that run one after another on one IPU."""
+
     ipu: int
     parts: Sequence[LayerCost]
 
@@ -26,26 +30,28 @@ class Stage(NamedTuple):
 
 
 def stages_of(placed: Sequence[tuple[int, LayerCost]]) -> list[Stage]:
-    """A new stage begins wherever the forward pass changes IPU."""
+    """Groups (IPU, part) pairs into stages. A new one begins wherever the forward pass changes IPU."""
     return [Stage(ipu, [part for _, part in run]) for ipu, run in itertools.groupby(placed, key=lambda pair: pair[0])]
 
 
 def minimum_accumulation(stages: Sequence[Stage]) -> int:
-    """Each stage but the last runs again for the backward pass, and a step must fill them all."""
+    """The fewest micro-batches that fill the pipeline. Each stage but the last runs again for the backward pass."""
     return 2 * len(stages) - 1
 
 
 def reserved(ipus: int) -> int:
-    """IPUs come in powers of two."""
+    """How many IPUs get reserved in order to use so many, since they come in powers of two."""
     return 1 << (ipus - 1).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The stages and batch sizes that a graph is compiled for. Its `str` is a table for people to read."""
+
     stages: Sequence[Stage]
     memory: Sequence[int]  # Estimated bytes on each IPU of a replica.
     matmul_proportions: Sequence[float]  # For each IPU of a replica.
-    head_pieces: int
+    head_pieces: int  # The head's serialization factor.
     micro_batch_size: int
     replicas: int
     device_iterations: int
@@ -63,7 +69,7 @@ class Plan:
 
     @property
     def rows_per_step(self) -> int:
-        """Rows beyond `batch_size` are empty, and add nothing to the loss."""
+        """The rows of all micro-batches in a step. Those beyond `batch_size` are empty, and add nothing to the loss."""
         return self.micro_batch_size * self.accumulation * self.replicas
 
     @property
@@ -72,7 +78,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """By estimate. Only Poplar's compiler can tell for sure."""
+        """Whether it is estimated to fit. Only Poplar's compiler can tell for sure."""
         return max(self.memory) <= IPU_BYTES
 
     @property
@@ -97,7 +103,8 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        rows, seen = [("stage", "IPU", "layers", "parameters", "estimated memory")], set()
+        rows = [("stage", "IPU", "layers", "parameters", "estimated memory")]
+        seen = set()
         for index, stage in enumerate(self.stages):
             parameters = sum(part.parameters for part in stage.parts)
             memory = "counted above" if stage.ipu in seen else f"{self.memory[stage.ipu] / 1e6:,.0f} MB"
@@ -131,8 +138,10 @@ def _describe(group: str, indices: Sequence[str]) -> str:
     return f"{group} {indices[0]}" + (f"-{indices[-1]}" if len(indices) > 1 else "")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Costs:
+    """The estimate of the bytes that stages need, for one precision, optimizer and way of running."""
+
     weight_bytes: int
     training: bool
     state_bytes: float = 0  # The optimizer's, on chip, for each trained parameter.
@@ -140,7 +149,7 @@ class Costs:
     beams: int = 1
 
     def resident(self, parts: Sequence[LayerCost]) -> int:
-        """Weights, gradient accumulators and optimizer state: what is there for certain, whatever the batch."""
+        """The bytes of weights, gradient accumulators and optimizer state, which don't depend on the batch."""
         per_trained = self.weight_bytes + self.state_bytes if self.training else 0
         return int(sum(part.parameters * self.weight_bytes + part.trained * per_trained for part in parts))
 
@@ -159,10 +168,10 @@ class Costs:
         return self.resident(parts) + rows * in_flight * received, rows * sum(activations)
 
     def memory(self, stages: Sequence[Stage], ipus: int, rows: int) -> list[int]:
-        """For each IPU. Stages that share one take turns, so only the larger working space counts."""
+        """The bytes on each IPU. Stages that share one take turns, so only the larger working space counts."""
         held, working = [OVERHEAD_BYTES] * ipus, [0] * ipus
         for index, (ipu, parts) in enumerate(stages):
-            always, briefly = self.stage(parts, len(stages) - 1 - index, rows)
-            held[ipu] += always
-            working[ipu] = max(working[ipu], briefly)
+            stage_held, stage_working = self.stage(parts, len(stages) - 1 - index, rows)
+            held[ipu] += stage_held
+            working[ipu] = max(working[ipu], stage_working)
         return [sum(pair) for pair in zip(held, working)]

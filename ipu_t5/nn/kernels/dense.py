@@ -1,4 +1,4 @@
-"""Faster forms of the costly operations, for CPUs and GPUs. Each falls back on the plain form, and gives its results.
+"""Dense kernels for CPUs and GPUs: linear, RMSNorm and attention. Each falls back on its plain form.
 
 Only the flat layout's tokens form a matrix. Fixed rows have one axis more, and keep to operations that an IPU traces.
 """
@@ -15,15 +15,15 @@ from ipu_t5.core import versions
 
 # oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
 _MIN_MULTIPLICATIONS = 2**24
-_MILD_MASK = -32752.0  # Half of float16's range.
+_SAFE_MASK = -32752.0  # Half of float16's range.
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """[..., d_in] and [d_out, d_in] -> [..., d_out]"""
-    return _OneDNNLinear.apply(x, weight) if _suits_onednn(x, weight) else F.linear(x, weight)
+    """`F.linear` with no bias, by oneDNN where that is faster. [..., d_in] and [d_out, d_in] -> [..., d_out]"""
+    return _OneDNNLinear.apply(x, weight) if _can_use_onednn(x, weight) else F.linear(x, weight)
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def _can_use_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.dim() == 2
         and x.is_cpu
@@ -35,7 +35,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Has no gradient. `weight` may be transposed, or packed."""
+    """oneDNN's `x @ weight.T`, with no gradient. `weight` may be transposed, or prepacked."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
@@ -47,8 +47,10 @@ class _OneDNNLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return onednn_linear(gradient, weight.t()) if for_x else None, gradient.t() @ x if for_weight else None
+        x, weight = ctx.saved_tensors
+        grad_x = onednn_linear(gradient, weight.t()) if ctx.needs_input_grad[0] else None
+        grad_weight = gradient.t() @ x if ctx.needs_input_grad[1] else None
+        return grad_x, grad_weight
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """[..., d_model] -> the same, in the type of `weight`."""
+    """RMSNorm over the last axis. The result has the dtype of `weight`."""
     if x.dim() == 2 and x.dtype == weight.dtype == torch.float32:
         if torch.is_grad_enabled():
             return _RMSNorm.apply(x, weight, epsilon)
@@ -74,7 +76,7 @@ def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """Keeps only its input, and makes a quarter of the passes over memory that autograd would."""
+    """RMSNorm that keeps only its input, and makes a quarter of the passes over memory that autograd would."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -84,7 +86,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        (x, weight, scale), wanted = ctx.saved_tensors, [True, ctx.needs_input_grad[1], False]
+        x, weight, scale = ctx.saved_tensors
+        wanted = [True, ctx.needs_input_grad[1], False]  # The gradients of the input, the weight and the bias.
         # LayerNorm's fused kernel, given a mean of 0, differs in one way: it centres the gradient. That is added back.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
@@ -93,14 +96,17 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """Attention proper. All are [rows, heads, length, d_kv], and `bias` broadcasts to [rows, heads, queries, keys]."""
-    if versions.TORCH_FUSES_ATTENTION and _suits_fusing(queries, keys, values, bias):
+    """`softmax(queries @ keys.T + bias) @ values`, unscaled, as T5 has it.
+
+    All three are [rows, heads, length, d_kv], and `bias` broadcasts to [rows, heads, queries, keys].
+    """
+    if versions.TORCH_FUSES_ATTENTION and _can_fuse(queries, keys, values, bias):
         return fused_attention(queries, keys, values, bias)
     scores = (queries @ keys.transpose(-1, -2)).float() + bias
     return scores.softmax(-1).to(values.dtype) @ values
 
 
-def _suits_fusing(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> bool:
+def _can_fuse(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> bool:
     if not queries.is_cuda:
         return queries.is_cpu and torch.is_inference_mode_enabled()  # There it has no gradient for the bias.
     # CUDA's kernel prepares for a backward pass only if one of these three needs it.
@@ -108,10 +114,13 @@ def _suits_fusing(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """Never holds the scores. torch itself falls back on plain products where no kernel fits."""
+    """`dot_product_attention` by torch's fused kernels, which never hold the scores.
+
+    torch itself falls back on plain products where no kernel fits.
+    """
     # The backward pass takes exp(score - logsumexp). For a query that sees nothing, a mask of 1e9 would put a rounding
     # error of a hundred or so in that exponent.
-    is_delicate = queries.dtype == torch.float16 or torch.is_grad_enabled()
-    finite = (bias.clamp(min=_MILD_MASK) if is_delicate else bias).to(queries.dtype).contiguous()
-    with versions.attention_for_changing_shapes(queries.device):
+    needs_safe_mask = queries.dtype == torch.float16 or torch.is_grad_enabled()
+    finite = (bias.clamp(min=_SAFE_MASK) if needs_safe_mask else bias).to(queries.dtype).contiguous()
+    with versions.without_cudnn_attention(queries.device):
         return F.scaled_dot_product_attention(queries, keys, values, finite, scale=1.0)

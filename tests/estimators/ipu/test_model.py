@@ -11,7 +11,8 @@ import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.cli import ipu_check as commands
 from ipu_t5.cli import main
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.selection import best_estimator
 from tests import tiny
 from tests.estimators.ipu import runs

@@ -9,7 +9,8 @@ import torch
 
 import ipu_t5
 from ipu_t5.core.batch import Batch, Example
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from tests import tiny
 from tests.estimators.ipu import runs
 from tests.estimators.ipu.runs import cpu, ipu, losses, network, train, weights

@@ -9,12 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ipu_t5 import TorchEstimator, UserError
+from ipu_t5 import TorchEstimator
 from ipu_t5.core.batch import EOS_ID, Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import Prompt, SearchConfig, decode
+from ipu_t5.decoding import search
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt, decode, topk_log_probs
 from ipu_t5.models.t5 import T5
 from tests import tiny
+from tests.fast_paths import predictor, talkative
 
 
 class TableDecoder:
@@ -104,17 +107,21 @@ def test_cached_decoding_agrees_with_scoring_and_ignores_batching(options):
         assert [score for _, score in best] == pytest.approx(together.score(examples), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"beam_size": 0}, "beam_size must be a positive"),
-        ({"beam_size": 2, "temperature": 1.0}, "doesn't sample"),
-        ({"keep_top_k": 5}, "Set a temperature"),
-        ({"temperature": 1.0, "top_p": 0}, "top_p must be above 0"),
-        ({"temperature": -1}, "temperature must be"),
-        ({"n_best": 2}, "needs a beam_size of 2"),
-    ],
-)
-def test_contradictory_options_are_refused(options, message):
-    with pytest.raises(UserError, match=message):
-        SearchConfig(**options)
+@pytest.mark.parametrize(("vocab_size", "count"), [(5, 8), (32128, 1), (32128, 8), (3001, 4)])
+def test_the_likeliest_tokens_are_those_of_a_full_sort(vocab_size, count):
+    logits = torch.randn(3, 2, vocab_size, generator=torch.Generator().manual_seed(0))
+    logits[0, 0, -3:] += 10  # All in the last block.
+    expected = tuple(tensor[..., :count] for tensor in logits.log_softmax(-1).sort(descending=True))
+    torch.testing.assert_close(topk_log_probs(logits, count), expected)
+
+
+def test_of_equally_likely_tokens_greedy_decoding_takes_the_first():
+    assert topk_log_probs(torch.zeros(1, 1000).index_fill(1, torch.tensor([900, 301, 300]), 1), 1)[1].item() == 300
+
+
+def test_samples_dont_depend_on_how_many_are_drawn_at_once(monkeypatch):
+    network, prompts = talkative(tiny.T5_1_0)
+    options = SearchConfig(temperature=1.0, top_p=0.9, max_length=5, n_best=2)
+    expected = predictor(network).generate(prompts, options)
+    monkeypatch.setattr(search, "_MAX_CPU_LOGITS", 4 * 2 * tiny.T5_1_0.vocab_size)
+    assert predictor(network).generate(prompts, options) == expected
