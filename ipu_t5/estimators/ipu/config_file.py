@@ -70,10 +70,9 @@ def _locate(name_or_path: PathLike) -> Path:
     file = path / FILE_NAME if path.is_dir() else path
     if file.is_file():
         return file
-    name = name_or_path if isinstance(name_or_path, str) else ""
-    is_hub_name = name.count("/") == 1 and not name.startswith(("/", ".", "~")) and not name.endswith(".json")
-    if path.exists() or not is_hub_name:
+    if path.exists() or not hub.is_hub_name(name_or_path):
         raise NotFoundError(f"There is no {file}. Give an {FILE_NAME}, its folder, or a hub name such as owner/name.")
+    name = str(name_or_path)
     try:
         return hub.fetch(name, [FILE_NAME])
     except NotFoundError as error:
