@@ -19,11 +19,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING, Iterable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TASK = "glue_mrpc"
 
 
 def speed(arguments: argparse.Namespace) -> dict[str, float]:
+    """Trains for a few steps, and returns the real tokens in a second."""
     import ipu_t5
 
     estimator = ipu_t5.DistributedEstimator(shards=1, device="cpu", precision="float32")
@@ -47,13 +52,15 @@ def memory(arguments: argparse.Namespace) -> dict[str, float]:
 
     def measure(optimizer: torch.optim.Optimizer, *_: object) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        found["weights"], found["gradients"] = megabytes(weights), megabytes(weight.grad for weight in weights)
+        found["weights"] = megabytes(weights)
+        found["gradients"] = megabytes(weight.grad for weight in weights)
         found["optimizer"] = megabytes(slot for slots in optimizer.state.values() for slot in slots.values())
 
     found: dict[str, float] = {}
     register_optimizer_step_post_hook(measure)
     estimator = ipu_t5.DistributedEstimator(replicas=1, device="cpu", precision="float32")
-    process_group, source = estimator.process_group(), locate_checkpoint(arguments.model).folder
+    process_group = estimator.process_group()
+    source = locate_checkpoint(arguments.model).folder
     before = process_megabytes("VmRSS")
     network = read_network(source, defer=estimator.defers_weights)
     workload = T5Workload(network, ipu_t5.Objective(), BatchShape(4, {"inputs": 8, "targets": 8}, False))
@@ -63,12 +70,12 @@ def memory(arguments: argparse.Namespace) -> dict[str, float]:
         for step in range(2):
             trainer.run(step, [Batch([[Example(np.arange(5, 13), np.arange(5, 13))]] * 4)], [1e-4])
         found["training"] = process_megabytes("VmHWM") - before
-    everyones = process_group.gather(found)
-    return {name: max(each[name] for each in everyones) for name in found}
+    by_rank = process_group.gather(found)
+    return {name: max(each[name] for each in by_rank) for name in found}
 
 
-def megabytes(tensors) -> float:
-    """Of whole storages, so that a view of something larger can't pass for a shard."""
+def megabytes(tensors: Iterable[Tensor]) -> float:
+    """The size of their whole storages, so that a view of something larger can't pass for a shard."""
     storages = (tensor.untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 1e6
 
@@ -78,7 +85,7 @@ def process_megabytes(field: str) -> float:
 
 
 def examples_a_second(arguments: argparse.Namespace) -> float:
-    """By processor time, over TensorFlow's threads too. It includes packing each batch for sending."""
+    """The examples read in a second of processor time, with TensorFlow's threads and the pickling of each batch."""
     import ipu_t5.tasks
     from ipu_t5.checkpoints.locate import locate_vocabulary
     from ipu_t5.core.lengths import BatchShape
@@ -98,6 +105,7 @@ def examples_a_second(arguments: argparse.Namespace) -> float:
 
 
 def under_torchrun(processes: int, **variables: str) -> dict[str, float]:
+    """Runs this script again in so many processes, with these environment variables, and returns its figures."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

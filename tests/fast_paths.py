@@ -15,7 +15,7 @@ from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import T5Workload
 from tests import tiny
 
-WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # For which short targets go unprojected.
+WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # Short targets use absorbed cross-attention.
 LABELLED = [tiny.example(inputs, targets) for inputs, targets in [(30, 2), (31, 3), (60, 1), (64, 4)]]
 SEARCHES = [{}, {"beam_size": 3, "n_best": 3}, {"temperature": 1.0, "n_best": 2}]
 needs_int8 = pytest.mark.skipif(not versions.cpu_packs_weights("int8"), reason="needs x86 and a recent torch")
@@ -29,7 +29,7 @@ def predictor(network, device="cpu", precision="float32"):
 
 
 def talkative(architecture):
-    """Its outputs end at different steps, some after the caches have grown."""
+    """A network and prompts whose outputs end at different steps, some after the caches have grown."""
     network = T5.random(dataclasses.replace(architecture, tie_word_embeddings=False, scale_decoder_outputs=False), 0)
     with torch.no_grad():
         network.lm_head.weight[EOS_ID] *= 2

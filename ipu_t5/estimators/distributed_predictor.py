@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,17 @@ from ipu_t5.estimators.interface import OnProgress, Predictor
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.t5 import T5
 
-_ROUND = 256  # Items for each process between exchanges, so that none waits long for another, however large the job.
+Item = TypeVar("Item", Prompt, Example)
+Result = TypeVar("Result")
+
+# Items for each process between exchanges, so that none waits long for another, however large the job.
+_ITEMS_PER_ROUND = 256
 
 
 @dataclass
 class DistributedPredictor:
+    """A `Predictor` that deals the items out to the processes. Each runs the whole network, with `local`."""
+
     process_group: ProcessGroup
     local: TorchEstimator
     network: T5
@@ -30,37 +36,48 @@ class DistributedPredictor:
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
-        self._agree("inputs", [prompt.inputs for prompt in prompts])
-        return self._spread(prompts, lambda predictor, own: predictor.generate(own, options), on_progress)
+        self._check_same("inputs", [prompt.inputs for prompt in prompts])
+        return self._distribute(prompts, lambda predictor, own: predictor.generate(own, options), on_progress)
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
-        self._agree("inputs", [example.inputs for example in examples])
-        self._agree("targets", [example.targets for example in examples])
-        return self._spread(examples, lambda predictor, own: predictor.score(own), on_progress)
+        self._check_same("inputs", [example.inputs for example in examples])
+        self._check_same("targets", [example.targets for example in examples])
+        return self._distribute(examples, lambda predictor, own: predictor.score(own), on_progress)
 
-    def _agree(self, name: str, sequences: Sequence[np.ndarray]) -> None:
+    def _check_same(self, name: str, sequences: Sequence[np.ndarray]) -> None:
         self.process_group.check_same(
             f"the {name} (their number, and a checksum)",
             (len(sequences), hash(tuple(hash(tuple(tokens.tolist())) for tokens in sequences))),
             f"Give every process the same {name}, in the same order.",
         )
 
-    def _spread(self, items: Sequence[Any], job: Callable[..., list[Any]], on_progress: OnProgress | None) -> list[Any]:
-        size, predictor = self.process_group.size, self._predictor()
+    def _distribute(
+        self,
+        items: Sequence[Item],
+        job: Callable[[Predictor, list[Item]], list[Result]],
+        on_progress: OnProgress | None,
+    ) -> list[Result]:
+        """Deals by length, so that the processes have about the same work."""
+        size = self.process_group.size
+        predictor = self._predictor()
+
+        def run_share(own: list[Item]) -> list[Result]:
+            return job(predictor, own) if own else []
+
         order = sorted(range(len(items)), key=lambda index: -len(items[index].inputs))
-        results: dict[int, Any] = {}
-        for start in range(0, len(order), _ROUND * size):
-            hands = [order[start + rank : start + _ROUND * size : size] for rank in range(size)]
-            own = [items[index] for index in hands[self.process_group.rank]]
-            for hand, found in zip(
-                hands, self.process_group.on_every_rank(functools.partial(job, predictor, own) if own else list)
-            ):
-                results.update(zip(hand, found))
+        results: dict[int, Result] = {}
+        for start in range(0, len(order), _ITEMS_PER_ROUND * size):
+            this_round = order[start : start + _ITEMS_PER_ROUND * size]
+            shares = [this_round[rank::size] for rank in range(size)]
+            own = [items[index] for index in shares[self.process_group.rank]]
+            found_by_rank = self.process_group.on_every_rank(functools.partial(run_share, own))
+            for share, found in zip(shares, found_by_rank):
+                results.update(zip(share, found))
             if on_progress:
-                on_progress(sum(map(len, hands)))
+                on_progress(len(this_round))
         return [results[index] for index in range(len(items))]
 
     def _predictor(self) -> Predictor:
-        """Made for each call, since a trainer may have changed the weights."""
+        """A new predictor for each call, since a trainer may have changed the weights."""
         network = materialized_copy(self.network, self.local.device) if is_meta(self.network) else self.network
         return self.local.predictor(network, self.lengths)

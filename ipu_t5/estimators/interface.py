@@ -1,4 +1,4 @@
-"""What the jobs ask of an estimator, and what it is given."""
+"""`Estimator`, the trainer and predictor that it makes, and the `Workload` that it is given to train."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
 from ipu_t5.optim.optimizers import Adafactor, Optimizer
 
-OnProgress = Callable[[int], Any]  # Called with the number of items just finished.
+OnProgress = Callable[[int], object]  # Called with the number of items just finished.
 
 
 class StepBatch(Protocol):
@@ -45,7 +45,7 @@ class Workload(Protocol):
     batch_size: int  # Rows in a step.
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
-        """Under the names that checkpoints use."""
+        """The parameters to train, under the names that checkpoints use."""
 
     def fixed_rows(self, batch: Any) -> Features:
         """The whole batch as tensors of [rows, ...], with the same shapes for every batch."""
@@ -57,17 +57,21 @@ class Workload(Protocol):
         """What each stretch between the cut points costs, for planning a pipeline."""
 
     def flat_parts(self, batch: Any, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
-        """The batch without padding, in parts of `max_rows`, or if that is None, of about `max_bytes` at most."""
+        """Micro-batches without padding, of `max_rows` each, or if that is None, of about `max_bytes` at most."""
 
 
 class StepResult(NamedTuple):
+    """What one optimizer step reports."""
+
     loss: float  # The mean over the step's loss tokens.
     learning_rate: float  # The rate that was really used.
 
 
 class TrainerState(NamedTuple):
+    """What a checkpoint keeps of a trainer, besides the weights."""
+
     settings: Mapping[str, Any]  # For JSON: the optimizer's kind, and automatic choices that affect rounding.
-    tensors: Mapping[str, Tensor]  # The optimizer's, on the CPU.
+    tensors: Mapping[str, Tensor]  # The optimizer's, as "parameter/slot". They are on the CPU, or deferred.
 
     def slots_for(self, optimizer: str, parameters: Container[str]) -> Iterator[tuple[str, str, Tensor]]:
         """(parameter, slot, tensor) for those of `parameters`, unless the state is another kind of optimizer's."""
@@ -95,7 +99,7 @@ class Trainer(Protocol):
         """
 
     def state(self) -> TrainerState:
-        """Also brings the module's weights up to date, ready for saving."""
+        """The state to save. It also brings the module's weights up to date."""
 
     def close(self) -> None:
         """Frees the device and the optimizer."""
@@ -106,14 +110,18 @@ class Predictor(Protocol):
 
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
-    ) -> list[list[Hypothesis]]: ...
+    ) -> list[list[Hypothesis]]:
+        """Each prompt's best outputs, best first."""
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         """Each target's summed log-probability."""
 
 
 class Estimator(abc.ABC):
-    """Settings for a kind of device. It holds no weights, so models can share one."""
+    """Settings for a kind of device, which make its trainer and its predictor.
+
+    It holds no weights, so models can share one.
+    """
 
     @property
     def data_parallelism(self) -> int:
@@ -122,7 +130,7 @@ class Estimator(abc.ABC):
 
     @property
     def defers_weights(self) -> bool:
-        """Whether to give it networks with `deferred` parameters, since it may need only a part of each."""
+        """Whether to give it networks on torch's meta device, since it may need only a part of each parameter."""
         return False
 
     def process_group(self) -> ProcessGroup:
@@ -138,25 +146,54 @@ class Estimator(abc.ABC):
         return self
 
     def default_optimizer(self) -> Optimizer:
+        """The optimizer of a model that was given none."""
         return Adafactor()
 
     @abc.abstractmethod
     def describe(self) -> str:
-        """Completes "Running on ..."."""
+        """The device and the precision, in words that complete "Running on ..."."""
 
     @abc.abstractmethod
-    def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer: ...
+    def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
+        """Makes the trainer for one call to `train`, which closes it.
+
+        Args:
+            workload: The model to train, and how a batch becomes its features.
+            optimizer: The optimizer's settings.
+            seed: The run's, from which each step's dropout is seeded.
+            saved: The state to resume from. None starts afresh.
+        """
 
     @abc.abstractmethod
     def predictor(self, network: T5, lengths: Lengths) -> Predictor:
-        """Must be cheap until first used: every call to `train` asks for one, in case its objective decodes."""
+        """Makes a predictor, which generates and scores.
+
+        It must be cheap until first used: every call to `train` asks for one, in case its objective decodes.
+
+        Args:
+            network: The network to run, with whatever weights it has at each call.
+            lengths: The longest inputs and targets, for a device that needs fixed shapes.
+        """
 
     def plan(self, workload: Workload, optimizer: Optimizer) -> object:
-        """How training would be spread over devices, as something to print."""
+        """Says how training would be spread over devices, as something to print.
+
+        Args:
+            workload: The model to train.
+            optimizer: The optimizer's settings, since its state takes memory too.
+        """
         raise UserError(f"{type(self).__name__} has no pipeline to plan. Use an IPUEstimator, as in ipu/small_4.gin.")
 
     def compile(
         self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig
     ) -> None:
-        """Compiles ahead of time for training, scoring and decoding, without taking a device."""
+        """Compiles ahead of time for training, scoring and decoding, without taking a device.
+
+        Args:
+            workload: The model to train.
+            optimizer: The optimizer's settings.
+            network: The network to score and decode with.
+            lengths: The longest inputs and targets.
+            options: The search to compile the decoder for.
+        """
         raise UserError(f"{type(self).__name__} has nothing to compile. Use an IPUEstimator, as in ipu/small_4.gin.")

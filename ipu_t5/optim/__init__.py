@@ -1,1 +1,1 @@
-"""Optimizers."""
+"""Optimizers: their settings, and updates that work on many tensors at a time."""

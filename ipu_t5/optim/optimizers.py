@@ -1,36 +1,70 @@
-"""Optimizers, as settings from which each estimator builds its own."""
+"""Adafactor, AdamW, LAMB and SGD, as settings from which each estimator builds its own optimizer."""
 
 from __future__ import annotations
 
 import abc
+import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import Any, Callable, ClassVar, Iterable, Mapping
+from typing import Any, ClassVar, Iterable, Mapping
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ipu_t5.core.checks import check_choice, check_float, check_int
 from ipu_t5.core.errors import UserError
+from ipu_t5.optim.adafactor import adafactor_update
+from ipu_t5.optim.multi_tensor import Chunk, MultiTensorOptimizer, ParameterGroup, Shards, stack
+
+# In 2.0, fused AdamW's `step` slot has another shape than the plain one's.
+_TORCH_FUSES_ADAMW = Version(torch.__version__).release[:2] >= (2, 1)
 
 
 class Optimizer(abc.ABC):
+    """An optimizer's settings. They hold no state, so models can share them."""
+
     default_learning_rate: ClassVar[float]
 
     @abc.abstractmethod
     def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        """Takes tensors or `groups`. The estimator sets `lr` before each step. All state must be tensors."""
+        """Makes the torch optimizer, whose state must all be tensors. The estimator sets `lr` before each step.
 
-    def groups(self, parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        """The named parameters, as torch's parameter groups."""
+        Args:
+            parameters: Tensors, or the result of `groups`.
+        """
+
+    def build_for_shards(self, groups: list[ParameterGroup], shards: Shards) -> torch.optim.Optimizer:
+        """Makes the torch optimizer of a process that holds only some rows of each parameter. It doesn't clip.
+
+        Args:
+            groups: The result of `groups`, for this process's rows.
+            shards: The parameters' full shapes, and the way to sum over the processes.
+        """
+        raise NotImplementedError
+
+    def groups(self, parameters: Mapping[str, Tensor]) -> list[ParameterGroup]:
+        """Arranges parameters as torch's parameter groups.
+
+        Args:
+            parameters: Those to train, by name.
+        """
         return [{"params": list(parameters.values())}]
+
+    def split_clipping(self) -> tuple[Optimizer, float | None]:
+        """These settings without gradient clipping, and its limit, for a caller that knows the norm and clips."""
+        return self, None
 
 
 class _Regularized(Optimizer):
-    """Weight decay and clipping. Each dataclass declares these fields itself, so that its own come first."""
+    """An optimizer with weight decay and gradient clipping.
+
+    Each dataclass declares these fields itself, so that its own come first.
+    """
 
     weight_decay: float
-    max_grad_norm: float | None  # A longer gradient, taken over all parameters, is shortened to this.
-    no_decay: tuple[str, ...]  # The parameters that weight decay spares: names, or their last dotted parts.
+    max_grad_norm: float | None
+    no_decay: tuple[str, ...]
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -41,28 +75,55 @@ class _Regularized(Optimizer):
         if self.max_grad_norm is not None:
             check_float(f"{name}'s max_grad_norm", self.max_grad_norm, minimum=1e-12)
 
-    def groups(self, parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        endings = tuple(f".{name}" for name in self.no_decay)
-        decayed: dict[str, Any] = {"params": []}
-        spared: dict[str, Any] = {"params": [], "weight_decay": 0.0}
-        for name, parameter in parameters.items():
-            (spared if f".{name}".endswith(endings) else decayed)["params"].append(parameter)
-        return [group for group in (decayed, spared) if group["params"]]
-
-    def _clipping(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        optimizer = self._build(list(parameters), shards=None)
         if (limit := self.max_grad_norm) is not None:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-            def clip(*_: Any) -> None:
-                torch.nn.utils.clip_grad_norm_(parameters, limit)
+            def clip(*_: object) -> None:
+                torch.nn.utils.clip_grad_norm_(tensors, limit)
 
             optimizer.register_step_pre_hook(clip)
         return optimizer
 
+    def build_for_shards(self, groups: list[ParameterGroup], shards: Shards) -> torch.optim.Optimizer:
+        return self._build(groups, shards)
+
+    def groups(self, parameters: Mapping[str, Tensor]) -> list[ParameterGroup]:
+        endings = tuple(f".{name}" for name in self.no_decay)
+        decayed: ParameterGroup = {"params": []}
+        spared: ParameterGroup = {"params": [], "weight_decay": 0.0}
+        for name, parameter in parameters.items():
+            group = spared if f".{name}".endswith(endings) else decayed
+            group["params"].append(parameter)
+        return [group for group in (decayed, spared) if group["params"]]
+
+    def split_clipping(self) -> tuple[Optimizer, float | None]:
+        if self.max_grad_norm is None:
+            return self, None
+        return dataclasses.replace(self, max_grad_norm=None), self.max_grad_norm  # type: ignore[type-var]
+
+    @abc.abstractmethod
+    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer: ...
+
 
 @dataclass(frozen=True)
 class Adafactor(_Regularized):
-    """Mesh TensorFlow's Adafactor, with its defaults: the optimizer that T5 was trained with."""
+    """Mesh TensorFlow's Adafactor, with its defaults: the optimizer that T5 was trained with.
+
+    Args:
+        multiply_by_parameter_scale: Whether each tensor's learning rate is multiplied by its root mean square.
+        beta1: The momentum. Above 0, it needs as much memory again as the weights.
+        clipping_threshold: The most that the root mean square of a tensor's update may be. None means no limit.
+        factored: Whether a matrix keeps second moments only for its rows and columns, and not for each element.
+        epsilon1: Added to the squared gradients.
+        epsilon2: The least root mean square that `multiply_by_parameter_scale` uses.
+        min_dim_size_to_factor: A matrix with fewer rows or columns than this isn't factored.
+        decay_exponent: At a tensor's update number t, its second moments decay by `1 - t ** -decay_exponent`.
+        weight_decay: Decoupled weight decay, which is multiplied by the tensor's learning rate.
+        max_grad_norm: A longer gradient, taken over all parameters, is shortened to this. None means no clipping.
+        no_decay: The parameters that weight decay spares: names, or their last dotted parts.
+    """
 
     multiply_by_parameter_scale: bool = True
     beta1: float = 0.0
@@ -87,13 +148,24 @@ class Adafactor(_Regularized):
         if self.clipping_threshold is not None:
             check_float("Adafactor's clipping_threshold", self.clipping_threshold, minimum=1e-6)
 
-    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        return self._clipping(_TorchAdafactor(parameters, self))
+    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+        update = functools.partial(
+            adafactor_update,
+            multiply_by_parameter_scale=self.multiply_by_parameter_scale,
+            beta1=self.beta1,
+            clipping_threshold=self.clipping_threshold,
+            factored=self.factored,
+            epsilon1=self.epsilon1,
+            epsilon2=self.epsilon2,
+            min_dim_size_to_factor=self.min_dim_size_to_factor,
+            decay_exponent=self.decay_exponent,
+        )
+        return MultiTensorOptimizer(parameters, update, self.default_learning_rate, self.weight_decay, shards)
 
 
 @dataclass(frozen=True)
 class _TwoMoments(_Regularized):
-    """What AdamW and LAMB share."""
+    """The settings that AdamW and LAMB share."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -103,25 +175,55 @@ class _TwoMoments(_Regularized):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        name, betas = type(self).__name__, self.betas
-        if not isinstance(betas, (tuple, list)) or len(betas) != 2:
-            raise UserError(f"{name}'s betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
-        object.__setattr__(self, "betas", tuple(check_float(f"{name}'s betas", beta, below=1) for beta in betas))
+        name = type(self).__name__
+        if not isinstance(self.betas, (tuple, list)) or len(self.betas) != 2:
+            raise UserError(f"{name}'s betas must be two numbers, such as (0.9, 0.999), not {self.betas!r}.")
+        object.__setattr__(self, "betas", tuple(check_float(f"{name}'s betas", beta, below=1) for beta in self.betas))
         check_float(f"{name}'s eps", self.eps)
 
 
 @dataclass(frozen=True)
 class AdamW(_TwoMoments):
+    """Adam with decoupled weight decay: torch's own, which is fused on a GPU.
+
+    Args:
+        betas: The decay of the gradient's moving average, and of its square's.
+        eps: Added to the root of the second moment.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+        max_grad_norm: A longer gradient, taken over all parameters, is shortened to this. None means no clipping.
+        no_decay: The parameters that weight decay spares: names, or their last dotted parts.
+    """
+
     default_learning_rate: ClassVar[float] = 3e-4
 
-    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        rate = self.default_learning_rate
-        return self._clipping(torch.optim.AdamW(parameters, rate, self.betas, self.eps, self.weight_decay))
+    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+        """It treats each element alone, so shards need nothing of each other."""
+        groups = [each if isinstance(each, dict) else {"params": [each]} for each in parameters]
+        is_fused = all(_suits_fused_adamw(parameter) for group in groups for parameter in group["params"])
+        # False would also turn off torch's multi-tensor form.
+        fused = True if is_fused else None
+        return torch.optim.AdamW(
+            parameters, self.default_learning_rate, self.betas, self.eps, self.weight_decay, fused=fused
+        )
+
+
+def _suits_fused_adamw(parameter: Tensor) -> bool:
+    # The kernel needs each slot laid out like its parameter, and a restored slot is contiguous.
+    return _TORCH_FUSES_ADAMW and parameter.is_cuda and parameter.is_floating_point() and parameter.is_contiguous()
 
 
 @dataclass(frozen=True)
 class LAMB(_TwoMoments):
-    """AdamW's update, rescaled for each tensor to the norm of its weights, or to `max_weight_norm` if that is less."""
+    """AdamW's update, rescaled for each tensor to the norm of its weights.
+
+    Args:
+        betas: The decay of the gradient's moving average, and of its square's.
+        eps: Added to the root of the second moment.
+        weight_decay: So much of the weights is added to the update, before it is rescaled.
+        max_grad_norm: A longer gradient, taken over all parameters, is shortened to this. None means no clipping.
+        no_decay: The parameters that weight decay spares: names, or their last dotted parts.
+        max_weight_norm: A tensor with a greater norm counts as having this one.
+    """
 
     max_weight_norm: float = 65500.0
 
@@ -131,22 +233,37 @@ class LAMB(_TwoMoments):
         super().__post_init__()
         check_float("LAMB's max_weight_norm", self.max_weight_norm, minimum=1e-6)
 
-    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        return self._clipping(_Descent(parameters, self.default_learning_rate, self.weight_decay, self._direction))
+    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+        return MultiTensorOptimizer(parameters, self._update, self.default_learning_rate, self.weight_decay, shards)
 
-    def _direction(self, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], decay: float) -> Tensor:
-        state["step"] = state.get("step", torch.zeros((), dtype=torch.float64)) + 1
-        (beta1, beta2), step = self.betas, float(state["step"])
-        mean = _average(state, "m", gradient, 1 - beta1) / (1 - beta1**step)
-        square = _average(state, "v", gradient * gradient, 1 - beta2) / (1 - beta2**step)
-        update = mean / (square.sqrt() + self.eps) + decay * parameter
-        weight_norm, update_norm = (_rms(x) * x.numel() ** 0.5 for x in (parameter, update))
-        trust = weight_norm.clamp(max=self.max_weight_norm) / update_norm
-        return update * torch.where((weight_norm > 0) & (update_norm > 0), trust, torch.ones_like(trust))
+    def _update(self, chunk: Chunk) -> None:
+        beta1, beta2 = self.betas
+        gradients = stack(chunk.gradients)  # [n, *shape]
+        updates = chunk.moving_average("m", gradients, 1 - beta1) / (1 - beta1**chunk.step)
+        squares = chunk.moving_average("v", gradients.square_(), 1 - beta2)
+        updates.div_(torch.div(squares, 1 - beta2**chunk.step, out=gradients).sqrt_().add_(self.eps))
+        del gradients, squares  # They may be copies.
+
+        weights = stack(chunk.parameters)
+        if chunk.weight_decay:
+            updates.add_(weights, alpha=chunk.weight_decay)
+        weight_norms, update_norms = chunk.norms(weights, updates)  # [n, 1, ...]
+        trust_ratios = weight_norms.clamp(max=self.max_weight_norm) / update_norms
+        trust_ratios.masked_fill_((weight_norms == 0) | (update_norms == 0), 1.0)
+        chunk.subtract(updates, trust_ratios.mul_(chunk.learning_rate))
 
 
 @dataclass(frozen=True)
 class SGD(_Regularized):
+    """Stochastic gradient descent, with momentum if asked.
+
+    Args:
+        momentum: The share of the last update that is added to the next.
+        weight_decay: So much of the weights is added to the gradient.
+        max_grad_norm: A longer gradient, taken over all parameters, is shortened to this. None means no clipping.
+        no_decay: The parameters that weight decay spares: names, or their last dotted parts.
+    """
+
     momentum: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float | None = None
@@ -158,21 +275,28 @@ class SGD(_Regularized):
         super().__post_init__()
         check_float("SGD's momentum", self.momentum, below=1)
 
-    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        # Not torch's own, which in 2.0 has None as state.
-        return self._clipping(_Descent(parameters, self.default_learning_rate, self.weight_decay, self._direction))
+    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+        """Not torch's own, which in 2.0 has None as state. Like AdamW, it needs nothing of other shards."""
+        rate = self.default_learning_rate
+        return MultiTensorOptimizer(parameters, self._update, rate, self.weight_decay, counts_steps=False)
 
-    def _direction(self, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], decay: float) -> Tensor:
-        update = gradient + decay * parameter
+    def _update(self, chunk: Chunk) -> None:
+        updates = chunk.gradients
+        if chunk.weight_decay:
+            torch._foreach_add_(updates, chunk.parameters, alpha=chunk.weight_decay)
         if self.momentum:
-            update = state["velocity"] = update + self.momentum * state.get("velocity", 0)
-        return update
+            velocities = chunk.slots("velocity", like=updates[0])
+            torch._foreach_mul_(velocities, self.momentum)
+            torch._foreach_add_(velocities, updates)
+            updates = velocities
+        torch._foreach_add_(chunk.parameters, updates, alpha=-chunk.learning_rate)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adafactor": Adafactor, "adamw": AdamW, "lamb": LAMB, "sgd": SGD}
 
 
 def as_optimizer(optimizer: Optimizer | type[Optimizer] | str) -> Optimizer:
+    """The settings that a user's `optimizer` argument stands for. A name or a class means its defaults."""
     if isinstance(optimizer, str):
         optimizer = OPTIMIZERS[check_choice("optimizer", optimizer.lower(), list(OPTIMIZERS))]
     if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
@@ -182,83 +306,6 @@ def as_optimizer(optimizer: Optimizer | type[Optimizer] | str) -> Optimizer:
     return optimizer
 
 
-class _Descent(torch.optim.Optimizer):
-    """Moves each parameter against `direction(parameter, gradient, state, weight_decay)`."""
-
-    def __init__(self, parameters: Iterable[Any], rate: float, weight_decay: float, direction: Callable[..., Tensor]):
-        super().__init__(parameters, {"lr": rate, "weight_decay": weight_decay})
-        self._direction = direction
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    update = self._direction(parameter, parameter.grad, self.state[parameter], group["weight_decay"])
-                    parameter.sub_(update, alpha=group["lr"])
-
-
-class _TorchAdafactor(torch.optim.Optimizer):
-    """Memory traffic is this optimizer's whole cost, so it works in the gradient's storage, and destroys it."""
-
-    def __init__(self, parameters: Iterable[Any], settings: Adafactor):
-        super().__init__(parameters, {"lr": settings.default_learning_rate, "weight_decay": settings.weight_decay})
-        self._settings = settings
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group["lr"], group["weight_decay"])
-
-    def _update(self, parameter: Tensor, gradient: Tensor, learning_rate: float, decay: float) -> None:
-        settings, state = self._settings, self.state[parameter]
-        # Counted with the averages, not with the run: empty averages at a late step would take ages to fill.
-        state["step"] = state.get("step", torch.zeros((), dtype=torch.float64)) + 1
-        one_minus_beta = float(state["step"]) ** -settings.decay_exponent
-
-        factor = settings.factored and parameter.dim() == 2 and min(parameter.shape) >= settings.min_dim_size_to_factor
-        update, scale, update_rms = (self._factored if factor else self._unfactored)(gradient, state, one_minus_beta)
-        scale = scale * learning_rate
-        if settings.clipping_threshold is not None:
-            scale = scale / (update_rms / settings.clipping_threshold).clamp(min=1)
-        size = _rms(parameter).clamp(min=settings.epsilon2) if settings.multiply_by_parameter_scale else 1.0
-        scale = scale * size
-
-        if decay:
-            parameter.mul_(1 - decay * learning_rate * size)
-        if settings.beta1:
-            parameter.sub_(_average(state, "m", update.mul_(scale), 1 - settings.beta1))
-        else:
-            parameter.addcmul_(update, scale, value=-1)
-
-    def _factored(
-        self, gradient: Tensor, state: dict[str, Tensor], one_minus_beta: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the update as a product, [rows, columns] times [rows, 1], and that product's RMS."""
-        squares = gradient * gradient
-        rows = _average(state, "vr", squares.mean(1) + self._settings.epsilon1, one_minus_beta)
-        columns = _average(state, "vc", squares.mean(0) + self._settings.epsilon1, one_minus_beta)
-        row_scale, column_scale = (rows / rows.mean()).rsqrt(), columns.rsqrt()
-        row_norms = (squares @ columns.reciprocal()).sqrt() * row_scale
-        return gradient.mul_(column_scale), row_scale[:, None], _rms(row_norms) / len(columns) ** 0.5
-
-    def _unfactored(
-        self, gradient: Tensor, state: dict[str, Tensor], one_minus_beta: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        update = gradient.mul_(
-            _average(state, "v", gradient * gradient + self._settings.epsilon1, one_minus_beta).rsqrt()
-        )
-        return update, update.new_ones(()), _rms(update)
-
-
-def _average(state: dict[str, Tensor], name: str, value: Tensor, one_minus_beta: float) -> Tensor:
-    if name not in state:
-        state[name] = torch.zeros_like(value)
-    return state[name].mul_(1 - one_minus_beta).add_(value, alpha=one_minus_beta)
-
-
-def _rms(x: Tensor) -> Tensor:
-    # Row by row first: one float32 sum over a whole embedding table loses digits.
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(x, dim=-1)) / x.numel() ** 0.5
+def is_sharded_slot(slot: str, tensor: Tensor) -> bool:
+    """Whether a slot is divided by rows, like its parameter. Every shard has all of `step`, and of Adafactor's `vc`."""
+    return tensor.dim() > 0 and slot != "vc"

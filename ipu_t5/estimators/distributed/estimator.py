@@ -1,4 +1,4 @@
-"""Several processes on CPUs or GPUs, through torch.distributed. No other package imports that."""
+"""`DistributedEstimator`: several processes on CPUs or GPUs. No other package imports torch.distributed."""
 
 from __future__ import annotations
 
@@ -13,21 +13,19 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.estimators.distributed.data_parallel import ReplicatedDataParallel, ShardedDataParallel
+from ipu_t5.estimators.distributed.data_parallel import ParallelStrategy, ReplicatedDataParallel, ShardedDataParallel
 from ipu_t5.estimators.distributed.parallel_dims import ParallelConfig, ParallelDims, device_bytes
 from ipu_t5.estimators.distributed.pipeline_parallel import PipelineParallel
-from ipu_t5.estimators.distributed.process_group import ProcessMesh, join, world_size
+from ipu_t5.estimators.distributed.process_group import ProcessGrid, join, world_size
 from ipu_t5.estimators.distributed.trainer import DistributedTrainer
 from ipu_t5.estimators.distributed_predictor import DistributedPredictor
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
-from ipu_t5.estimators.pytorch.placement import Placement
+from ipu_t5.estimators.pytorch.placement import Placement, check_trainable
 from ipu_t5.models.t5 import T5
 from ipu_t5.optim.optimizers import Optimizer
 
-__all__ = ["DistributedEstimator"]
-
-_AS_FOR_ONE_PROCESS = ("precision", "micro_batch_size", "memory_gb", "recompute")
+_SHARED_FIELDS = ("precision", "micro_batch_size", "memory_gb", "recompute", "tune_allocator")
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class DistributedEstimator(Estimator):
         memory_gb: About how much each process may spend on activations.
         recompute: Whether layers run again in the backward pass instead of keeping their activations.
         timeout: Seconds to wait for a process that has gone silent.
+        tune_allocator: As for `TorchEstimator`.
     """
 
     replicas: int | None = None
@@ -58,6 +57,7 @@ class DistributedEstimator(Estimator):
     memory_gb: float | None = None
     recompute: bool = False
     timeout: float = 600.0
+    tune_allocator: bool = True
 
     def __post_init__(self) -> None:
         for name in ("replicas", "shards", "stages"):
@@ -66,18 +66,24 @@ class DistributedEstimator(Estimator):
         if self.device is not None:
             check_choice("A DistributedEstimator's device", self.device, ("cpu", "cuda"))
         check_float("timeout", self.timeout, minimum=1)
-        self._wishes.check(world_size())
-        self._alone()  # Refuses the settings that the two have in common.
+        self._parallel_config.check(world_size())
+        self._single_process()  # Checks the settings that the two have in common.
 
     @classmethod
     def like(cls, alone: TorchEstimator, **settings: Any) -> DistributedEstimator:
-        """With one process's settings, where `settings` say nothing else."""
-        shared = {name: getattr(alone, name) for name in _AS_FOR_ONE_PROCESS}
-        return cls(**{"device": alone.device and alone.device.partition(":")[0], **shared, **settings})
+        """Makes one that has a single process's settings.
+
+        Args:
+            alone: The estimator whose settings to take, with any GPU's number left out.
+            **settings: Fields of `DistributedEstimator`, which override those.
+        """
+        shared = {name: getattr(alone, name) for name in _SHARED_FIELDS}
+        shared["device"] = None if alone.device is None else torch.device(alone.device).type
+        return cls(**{**shared, **settings})
 
     @property
     def data_parallelism(self) -> int:
-        return world_size() // self._wishes.stages
+        return world_size() // self._parallel_config.stages
 
     @property
     def defers_weights(self) -> bool:
@@ -87,74 +93,80 @@ class DistributedEstimator(Estimator):
         return join(self.timeout) if world_size() > 1 else ProcessGroup()
 
     def for_the_record(self) -> Estimator:
-        """Without the layout, so that the run can go on with any number of processes."""
-        return self._alone()
+        """One process's settings, so that the run can go on with any number of processes."""
+        return self._single_process()
 
     def for_inference(self) -> Estimator:
-        return replace(self, precision=self._alone().for_inference().precision)
+        return replace(self, precision=self._single_process().for_inference().precision)
 
     def describe(self) -> str:
         if world_size() == 1:
-            return self._alone().describe()
+            return self._single_process().describe()
         return f"{world_size()} processes, the first on {self._local().describe()}"
 
     def plan(self, workload: Workload, optimizer: Optimizer) -> ParallelDims:
-        return self._grid(workload, optimizer, self._placement(None))
+        return self._dims(workload, optimizer, self._placement(None))
 
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
         if world_size() == 1:
-            return self._alone().trainer(workload, optimizer, seed, saved)
-        if self.precision == "int8":
-            raise UserError("precision='int8' is for inference only. Train with precision='auto'.")
+            return self._single_process().trainer(workload, optimizer, seed, saved)
+        check_trainable(self.precision)
         placement = self._placement(saved)
-        grid = self._grid(workload, optimizer, placement)
-        log.info(f"Training as {grid}")
-        mesh = ProcessMesh(join(self.timeout), grid, placement.device)
-        kind = (
-            PipelineParallel if grid.stages > 1 else ShardedDataParallel if grid.shards > 1 else ReplicatedDataParallel
-        )
-        with mesh.process_group.watching():
-            passes = kind(workload, placement, mesh, self.micro_batch_size, self.recompute)
-            trainer = DistributedTrainer(passes, optimizer, seed)
+        dims = self._dims(workload, optimizer, placement)
+        log.info(f"Training as {dims}")
+        grid = ProcessGrid(join(self.timeout), dims, placement.device)
+        with grid.process_group.reporting_lost_peers():
+            strategy = _strategy_for(dims)(workload, placement, grid, self.micro_batch_size, self.recompute)
+            trainer = DistributedTrainer(strategy, optimizer, seed)
         if saved:
             trainer.restore(saved)
         return trainer
 
     def predictor(self, network: T5, lengths: Lengths) -> Predictor:
         if world_size() == 1:
-            return self._alone().predictor(network, lengths)
+            return self._single_process().predictor(network, lengths)
         return DistributedPredictor(self.process_group(), self._local(), network, lengths)
 
     @property
-    def _wishes(self) -> ParallelConfig:
+    def _parallel_config(self) -> ParallelConfig:
         return ParallelConfig.of(self.replicas, self.shards, self.stages, self.layers_per_stage)
 
-    def _alone(self, device: str | None = None) -> TorchEstimator:
-        shared = {name: getattr(self, name) for name in _AS_FOR_ONE_PROCESS}
+    def _single_process(self, device: str | None = None) -> TorchEstimator:
+        shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
         return TorchEstimator(device or self.device, layout="flat", **shared)
 
     def _local(self) -> TorchEstimator:
-        return self._alone(self.process_group().on_every_rank(self._own_device)[self.process_group().rank])
+        """This process's estimator, on its own device. If any process has none, all raise."""
+        process_group = self.process_group()
+        return self._single_process(process_group.on_every_rank(self._own_device)[process_group.rank])
 
     def _own_device(self) -> str:
         if self.device == "cpu" or not torch.cuda.is_available():
             return "cpu"
-        index, gpus = int(os.environ.get("LOCAL_RANK", self.process_group().rank)), torch.cuda.device_count()
+        index = int(os.environ.get("LOCAL_RANK", self.process_group().rank))
+        gpus = torch.cuda.device_count()
         if index >= gpus:
             raise UserError(f"A machine has more processes than its {gpus} GPUs. Use --nproc_per_node {gpus}.")
         torch.cuda.set_device(index)
         return f"cuda:{index}"
 
     def _placement(self, saved: TrainerState | None) -> Placement:
-        """Where machines differ, all take what suits the weakest."""
-        device, process_group = self._local().device, self.process_group()
-        own = Placement.choose(device, self.precision, self.memory_gb, saved.settings if saved else {})
+        """This process's placement. Where machines differ, all take the precision and memory of the weakest."""
+        process_group = self.process_group()
+        own = Placement.choose(self._local().device, self.precision, self.memory_gb, saved.settings if saved else {})
         process_group.check_same("the kind of device", own.device.type, "Give every machine GPUs, or use device='cpu'.")
         precisions, budgets = zip(*process_group.gather((own.precision, own.max_bytes)))
-        return Placement(own.device, own.precision if len(set(precisions)) == 1 else "float32", min(budgets))
+        precision = own.precision if len(set(precisions)) == 1 else "float32"
+        return Placement(own.device, precision, min(budgets), self.tune_allocator)
 
-    def _grid(self, workload: Workload, optimizer: Optimizer, placement: Placement) -> ParallelDims:
+    def _dims(self, workload: Workload, optimizer: Optimizer, placement: Placement) -> ParallelDims:
         process_group = self.process_group()
-        process_group.check_same("the layout", self._wishes, "Start every process with the same settings.")
-        room = min(process_group.gather(device_bytes(placement.device))) - placement.max_bytes
-        return self._wishes.grid(process_group.size, workload, optimizer, room)
+        process_group.check_same("the layout", self._parallel_config, "Start every process with the same settings.")
+        free_bytes = min(process_group.gather(device_bytes(placement.device))) - placement.max_bytes
+        return self._parallel_config.resolve(process_group.size, workload, optimizer, free_bytes)
+
+
+def _strategy_for(dims: ParallelDims) -> type[ParallelStrategy]:
+    if dims.stages > 1:
+        return PipelineParallel
+    return ShardedDataParallel if dims.shards > 1 else ReplicatedDataParallel

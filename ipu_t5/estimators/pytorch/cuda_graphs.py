@@ -14,10 +14,11 @@ from ipu_t5.decoding.kv_cache.gpu import StepFn
 
 
 class GraphRecorder:
-    """After one failure, it leaves steps as they are."""
+    """Turns a decoder's step into a function that replays it. After one failure, it leaves steps as they are."""
 
     def __init__(self, device: torch.device):
-        self._device, self._has_failed = device, False
+        self._device = device
+        self._has_failed = False
 
     def __call__(self, step: StepFn) -> StepFn:
         if self._has_failed:
@@ -47,5 +48,5 @@ class GraphRecorder:
 
 @functools.lru_cache(maxsize=None)
 def _recording_stream(index: int) -> torch.cuda.Stream:
-    """One for each GPU, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """The stream to record on. There is one for each GPU, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(index)

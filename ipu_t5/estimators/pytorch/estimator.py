@@ -1,4 +1,4 @@
-"""Plain PyTorch, on one CPU or GPU."""
+"""`TorchEstimator`: the settings for plain PyTorch, on one CPU or GPU."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class TorchEstimator(Estimator):
         micro_batch_size: Rows in one forward and backward pass. None fits passes to `memory_gb`.
         memory_gb: About how much one pass may spend on activations. None means 1 on a CPU, and a third of a GPU.
         recompute: Whether layers run again in the backward pass instead of keeping their activations.
+        tune_allocator: Whether a job on a CPU keeps freed memory in the process, which is faster. That changes glibc's
+            allocator settings, and two environment variables for oneDNN, for the whole process. False touches neither.
     """
 
     device: str | None = None
@@ -34,12 +36,14 @@ class TorchEstimator(Estimator):
     micro_batch_size: int | None = None
     memory_gb: float | None = None
     recompute: bool = False
+    tune_allocator: bool = True
 
     def __post_init__(self) -> None:
         if self.device is not None:
             object.__setattr__(self, "device", str(find_device(self.device)))
         check_choice("precision", self.precision, ("auto", *PRECISIONS, "int8"))
         check_type("recompute", self.recompute, bool)
+        check_type("tune_allocator", self.tune_allocator, bool)
         check_choice("layout", self.layout, ("flat", "rows"))
         if self.micro_batch_size is not None:
             check_int("micro_batch_size", self.micro_batch_size)
@@ -47,16 +51,20 @@ class TorchEstimator(Estimator):
             check_float("memory_gb", self.memory_gb)
 
     def for_inference(self) -> TorchEstimator:
-        """In bfloat16, an output would depend on the processor, and on the other texts in its batch."""
-        is_open = self.precision == "auto" and find_device(self.device).type == "cpu"
-        return replace(self, precision="float32") if is_open else self
+        """The settings that it predicts and scores with. On a CPU, "auto" becomes float32.
+
+        In bfloat16, an output would depend on the processor, and on the other texts in its batch.
+        """
+        if self.precision == "auto" and find_device(self.device).type == "cpu":
+            return replace(self, precision="float32")
+        return self
 
     def describe(self) -> str:
         return str(self._placement())
 
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
-        passes = MicroBatching(self.layout, self.micro_batch_size, self.recompute)
-        trainer = TorchTrainer(workload, optimizer, seed, self._placement(saved), passes)
+        micro_batching = MicroBatching(self.layout, self.micro_batch_size, self.recompute)
+        trainer = TorchTrainer(workload, optimizer, seed, self._placement(saved), micro_batching)
         if saved:
             trainer.restore(saved)
         return trainer
@@ -65,4 +73,5 @@ class TorchEstimator(Estimator):
         return TorchPredictor(network, self.for_inference()._placement())
 
     def _placement(self, saved: TrainerState | None = None) -> Placement:
-        return Placement.choose(self.device, self.precision, self.memory_gb, saved.settings if saved else {})
+        settings = saved.settings if saved else {}
+        return Placement.choose(self.device, self.precision, self.memory_gb, settings, self.tune_allocator)

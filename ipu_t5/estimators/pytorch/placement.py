@@ -11,6 +11,7 @@ import torch
 from ipu_t5.core import versions
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
 from ipu_t5.nn.features import Features, send
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -18,6 +19,7 @@ _GB = 2**30
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
+    """The device of that name, which must be present. None means CUDA if there is a GPU."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -34,14 +36,30 @@ def find_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
+def check_trainable(precision: str) -> None:
+    """Refuses a precision that has no backward pass."""
+    if precision == "int8":
+        raise UserError("precision='int8' is for inference only. Train with precision='auto'.")
+
+
 @dataclass(frozen=True)
 class Placement:
+    """Where and how a job runs, with nothing left open."""
+
     device: torch.device
     precision: str
     max_bytes: int  # For the activations of one pass.
+    tune_allocator: bool = True
 
     @classmethod
-    def choose(cls, name: str | None, precision: str, memory_gb: float | None, saved: Mapping[str, Any]) -> Placement:
+    def choose(
+        cls,
+        name: str | None,
+        precision: str,
+        memory_gb: float | None,
+        saved: Mapping[str, Any],
+        tune_allocator: bool = True,
+    ) -> Placement:
         """Fills in what the user left open, with the `saved` choices of a resumed run where they still suit."""
         device = find_device(name)
         if saved.get("device") != device.type:
@@ -56,23 +74,33 @@ class Placement:
                 f"This is torch {torch.__version__} on {device}. Use precision='auto'."
             )
         if memory_gb is not None:
-            return cls(device, precision, int(memory_gb * _GB))
+            return cls(device, precision, int(memory_gb * _GB), tune_allocator)
         affordable = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _GB
-        return cls(device, precision, min(affordable, saved.get("max_bytes", affordable)))
+        return cls(device, precision, min(affordable, saved.get("max_bytes", affordable)), tune_allocator)
 
     def settings(self) -> dict[str, Any]:
+        """Its part of `TrainerState.settings`, which `choose` reads when the run resumes."""
         return {"device": self.device.type, "precision": self.precision, "max_bytes": self.max_bytes}
 
     def __str__(self) -> str:
         if self.device.type == "cuda":
             return f"{self.device} ({torch.cuda.get_device_name(self.device)}) in {self.precision}"
         threads = torch.get_num_threads()
-        return f"the CPU ({threads} thread{'s' * (threads > 1)}) in {self.precision}"
+        noun = "threads" if threads > 1 else "thread"
+        return f"the CPU ({threads} {noun}) in {self.precision}"
 
     def send(self, features: Features) -> Features:
+        """Moves the features' tensors to the device, without waiting for it."""
         return {name: send(value, self.device) if torch.is_tensor(value) else value for name, value in features.items()}
 
-    def autocast(self) -> ContextManager[Any]:
+    def tuned_allocator(self) -> ContextManager[None]:
+        """The context for a whole job. On a CPU it keeps freed memory in the process, unless that is turned off."""
+        if self.device.type == "cpu" and self.tune_allocator:
+            return keeping_freed_memory(2 * self.max_bytes)
+        return contextlib.nullcontext()
+
+    def autocast(self) -> ContextManager[object]:
+        """The context for a forward pass in this precision."""
         if self.precision in ("float32", "int8"):
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, PRECISIONS[self.precision])
@@ -91,9 +119,10 @@ class Placement:
 
 def _automatic_precision(device: torch.device, saved: str | None) -> str:
     # Emulated bfloat16 can be hundreds of times slower than float32.
-    native = (
-        torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else versions.cpu_has_bfloat16()
-    )
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = versions.cpu_has_bfloat16()
     best = "bfloat16" if native else "float32"
     if saved == "bfloat16" and not native:
         log.warning("This run was trained in bfloat16, which this device lacks. Continuing in float32.")

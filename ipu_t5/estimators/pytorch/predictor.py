@@ -15,7 +15,6 @@ from ipu_t5.decoding import Decoder, Hypothesis, Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.cpu import CachedDecoder, CacheFullError
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.estimators.interface import OnProgress
-from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.estimators.pytorch.prepacking import prepacked
@@ -30,9 +29,13 @@ _GPU_LOCK = threading.RLock()
 
 
 class TorchPredictor:
+    """The `Predictor` of a `TorchEstimator`."""
+
     def __init__(self, network: T5, placement: Placement):
-        self._network, self._placement = network.to(placement.device), placement
-        self._is_on_cpu, self._recorder = placement.device.type == "cpu", GraphRecorder(placement.device)
+        self._network = network.to(placement.device)
+        self._placement = placement
+        self._is_on_cpu = placement.device.type == "cpu"
+        self._recorder = GraphRecorder(placement.device)
         self._attributes = network.architecture.attribute_embeddings
 
     def generate(
@@ -40,11 +43,11 @@ class TorchPredictor:
     ) -> list[list[Hypothesis]]:
         results: dict[int, list[Hypothesis]] = {}
         with self._inference() as network:
-            for outputs, room in self._plans(options.max_length):
-                left = {index: prompt for index, prompt in enumerate(prompts) if index not in results}
+            for output_length, max_cache_bytes in self._attempts(options.max_length):
+                remaining = {index: prompt for index, prompt in enumerate(prompts) if index not in results}
                 with contextlib.suppress(CacheFullError):
-                    for indices in self._prompt_batches(left, outputs, options.beams):
-                        found = self._decode(network, [prompts[index] for index in indices], options, room)
+                    for indices in self._prompt_batches(remaining, output_length, options.beams):
+                        found = self._decode(network, [prompts[index] for index in indices], options, max_cache_bytes)
                         results.update(zip(indices, found))
                         if on_progress:
                             on_progress(len(indices))
@@ -56,53 +59,57 @@ class TorchPredictor:
         costs = [training_bytes(self._network.architecture, *lengths[index], flat=True) for index in order]
         results: dict[int, float] = {}
         with self._inference() as network:
-            for run in runs_within(costs, self._placement.max_bytes):
-                indices = order[run]
+            for batch in runs_within(costs, self._placement.max_bytes):
+                indices = order[batch]
                 features = self._placement.send(flat_features([examples[index] for index in indices], self._attributes))
                 losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
-                results.update(zip(indices, (-float(of_example.sum()) for of_example in losses)))
+                results.update(zip(indices, (-float(token_losses.sum()) for token_losses in losses)))
                 if on_progress:
                     on_progress(len(indices))
         return [results[index] for index in range(len(examples))]
 
-    def _plans(self, cap: int) -> Iterator[tuple[int, float]]:
-        """The length of output to size batches for, and the bytes that their caches may reach before the next plan."""
-        if self._is_on_cpu and cap > 64:
-            # Few outputs come near a high cap. The caches grow as they are needed, by half each time.
-            yield max(64, cap // 4), 1.5 * self._placement.max_bytes
-        yield cap, math.inf
+    def _attempts(self, max_length: int) -> Iterator[tuple[int, float]]:
+        """For each attempt, the output length to size batches for, and the bytes that their KV caches may reach.
+
+        When a cache outgrows that, the next attempt takes the prompts that are left.
+        """
+        if self._is_on_cpu and max_length > 64:
+            # Few outputs come near a high limit. The caches grow as they are needed, by half each time.
+            yield max(64, max_length // 4), 1.5 * self._placement.max_bytes
+        yield max_length, math.inf
 
     def _decode(
-        self, network: T5, prompts: Sequence[Prompt], options: SearchConfig, room: float
+        self, network: T5, prompts: Sequence[Prompt], options: SearchConfig, max_cache_bytes: float
     ) -> list[list[Hypothesis]]:
         inputs = [prompt.inputs for prompt in prompts]
         attributes = attribute_indices([prompt.attribute for prompt in prompts], self._attributes)
         decoder: Decoder = (
-            CachedDecoder(network, inputs, options.beams, room, attributes)
+            CachedDecoder(network, inputs, options.beams, max_cache_bytes, attributes)
             if self._is_on_cpu
             else PaddedDecoder(network, inputs, options.beams, self._recorder, attributes)
         )
         return decode(decoder, prompts, options)
 
-    def _prompt_batches(self, prompts: Mapping[int, Prompt], outputs: int, beams: int) -> Iterator[list[int]]:
-        """Indices, longest input first. A batch has one length of prefix."""
+    def _prompt_batches(self, prompts: Mapping[int, Prompt], output_length: int, beams: int) -> Iterator[list[int]]:
+        """Batches of indices, longest input first. A batch has one length of prefix."""
         order = sorted(prompts, key=lambda index: (len(prompts[index].prefix), -len(prompts[index].inputs)))
-        split = self._ragged_runs if self._is_on_cpu else self._padded_runs
+        split = self._ragged_batches if self._is_on_cpu else self._padded_batches
         for prefix, group in itertools.groupby(order, key=lambda index: len(prompts[index].prefix)):
             indices = list(group)
             lengths = [len(prompts[index].inputs) for index in indices]
-            yield from (indices[run] for run in split(lengths, prefix + outputs, beams))
+            yield from (indices[batch] for batch in split(lengths, prefix + output_length, beams))
 
-    def _ragged_runs(self, lengths: Sequence[int], outputs: int, beams: int) -> Iterator[slice]:
-        costs = [decoding_bytes(self._network.architecture, length, outputs, beams) for length in lengths]
+    def _ragged_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
+        costs = [decoding_bytes(self._network.architecture, length, output_length, beams) for length in lengths]
         return runs_within(costs, self._placement.max_bytes)
 
-    def _padded_runs(self, lengths: Sequence[int], outputs: int, beams: int) -> Iterator[slice]:
-        """A run is padded to its first input, so it takes none under half that length."""
-        architecture, start = self._network.architecture, 0
+    def _padded_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
+        """Slices that fit in memory. Each is padded to its first input, so it takes none under half that length."""
+        architecture = self._network.architecture
+        start = 0
         while start < len(lengths):
             longest = lengths[start]
-            cost = decoding_bytes(architecture, longest, outputs, beams)
+            cost = decoding_bytes(architecture, longest, output_length, beams)
             count = max(1, self._placement.max_bytes // (cost + encoding_bytes(architecture, longest)))
             count = sum(2 * length + 32 >= longest for length in lengths[start : start + count])
             yield slice(start, start + count)
@@ -110,13 +117,12 @@ class TorchPredictor:
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[T5]:
-        """Yields the network to run."""
+        """The context for inference, which yields the network to run: the model's own, or its prepacked copy."""
         if self._network.training:
             self._network.eval()
         with contextlib.ExitStack() as stack:
-            if self._is_on_cpu:
-                stack.enter_context(keeping_freed_memory(2 * self._placement.max_bytes))
-            else:
+            stack.enter_context(self._placement.tuned_allocator())
+            if not self._is_on_cpu:
                 stack.enter_context(_GPU_LOCK)
             if self._is_on_cpu and (copy := prepacked(self._network, self._placement.precision)):
                 stack.enter_context(torch.inference_mode())

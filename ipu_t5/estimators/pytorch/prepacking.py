@@ -1,4 +1,7 @@
-"""A copy of a network for inference on a CPU, with each matrix laid out beforehand as its kernel wants it."""
+"""Prepacked and int8 weights: a copy of a network for inference on a CPU.
+
+Each matrix of the copy is laid out beforehand as oneDNN's kernel wants it.
+"""
 
 from __future__ import annotations
 
@@ -18,75 +21,75 @@ from ipu_t5.nn.kernels.dense import onednn_linear
 from ipu_t5.nn.layers import FeedForward, Projection
 
 _MAX_PARAMETERS = 10**9  # Above this, a second copy in floating point costs too much memory.
-_USUAL_ROWS = 128
+_TYPICAL_TOKENS = 128  # The batch that oneDNN chooses a layout for.
+
+Product = Callable[[Tensor], Tensor]  # Multiplies [tokens, d_in] by a matrix that it holds.
 
 
-class _Copy(NamedTuple):
+class _CachedCopy(NamedTuple):
     network: T5
-    stamp: list[object]
+    fingerprint: list[object]
 
 
-_COPIES: weakref.WeakKeyDictionary[nn.Module, _Copy] = weakref.WeakKeyDictionary()
+_COPIES: weakref.WeakKeyDictionary[nn.Module, _CachedCopy] = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
 
 
 def prepacked(network: T5, precision: str) -> T5 | None:
-    """The copy, which is kept until the weights change. None if the network itself should run."""
+    """The network's prepacked copy, which is kept until the weights change. None if the network itself should run."""
     parameters = list(network.parameters())
-    if precision != "int8" and not (
-        versions.cpu_packs_weights(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
-    ):
+    is_worthwhile = versions.cpu_packs_weights(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
+    if precision != "int8" and not is_worthwhile:
         return None
-    stamp = [precision, *map(_stamp, parameters)]
+    fingerprint = [precision, *map(_fingerprint, parameters)]
     with _LOCK:
-        if network not in _COPIES or _COPIES[network].stamp != stamp:
+        if network not in _COPIES or _COPIES[network].fingerprint != fingerprint:
             forget_copies(network)
-            _COPIES[network] = _Copy(_pack(merged(network), precision), stamp)
+            _COPIES[network] = _CachedCopy(_prepack(merged(network), precision), fingerprint)
         return _COPIES[network].network
 
 
 def forget_copies(module: nn.Module) -> None:
+    """Frees the prepacked copies of any networks in `module`."""
     for inner in module.modules():
         _COPIES.pop(inner, None)
 
 
-def _stamp(parameter: Tensor) -> object:
+def _fingerprint(parameter: Tensor) -> object:
     # A write through `.data` leaves the version as it was, so some values are compared too.
     sample = parameter.detach().flatten()[:: parameter.numel() // 8 + 1]
     return parameter.data_ptr(), parameter._version, sample.tolist()
 
 
-Product = Callable[[Tensor], Tensor]
-
-
-def _pack(network: T5, precision: str) -> T5:
-    product_with = _PRODUCTS[precision]
-    twin = copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}).eval()
-    for parent_name, parent in list(twin.named_modules()):
+def _prepack(network: T5, precision: str) -> T5:
+    make_product = _PRODUCTS[precision]
+    prepacked_network = copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}).eval()
+    for parent_name, parent in list(prepacked_network.named_modules()):
         if isinstance(parent, Attention) and parent_name.endswith("SelfAttention"):
-            parent.together = _Packed([parent.q, parent.k, parent.v], product_with)
+            parent.together = _PrepackedProjection([parent.q, parent.k, parent.v], make_product)
         if isinstance(parent, FeedForward):
             parent.is_sparse &= precision == "float32" or not versions.cpu_has_amx()
             parent.wo_by_neuron = parent.wo.weight.detach().t().contiguous() if parent.is_sparse else None
         for name, child in parent.named_children():
             if isinstance(child, Projection):
-                is_int8_head = (name, precision) == ("lm_head", "int8")
-                setattr(parent, name, _Packed([child], _int8_head if is_int8_head else product_with))
-    return twin
+                is_int8_head = name == "lm_head" and precision == "int8"
+                setattr(parent, name, _PrepackedProjection([child], _int8_head if is_int8_head else make_product))
+    return prepacked_network
 
 
-class _Packed(nn.Module):
-    """Several projections of one input as one product. It packs when first used, since some never are."""
+class _PrepackedProjection(nn.Module):
+    """Several projections of one input as one product. It is prepacked when first used, since some never are."""
 
-    def __init__(self, projections: list[Projection], product_with: Callable[[Tensor], Product]):
+    def __init__(self, projections: list[Projection], make_product: Callable[[Tensor], Product]):
         super().__init__()
-        self._weights, self._product_with = [projection.weight.detach() for projection in projections], product_with
+        self._weights = [projection.weight.detach() for projection in projections]
+        self._make_product = make_product
         self.weight = self._weights[0]
         self._product: Product | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self._product is None:
-            self._product = self._product_with(torch.cat(self._weights) if self._weights[1:] else self.weight)
+            self._product = self._make_product(torch.cat(self._weights) if len(self._weights) > 1 else self.weight)
         return self._product(x)
 
     def matrix(self) -> Tensor:
@@ -94,8 +97,8 @@ class _Packed(nn.Module):
 
 
 def _float32_product(weight: Tensor) -> Product:
-    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-    return lambda x: onednn_linear(x, laid_out)
+    prepacked_weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+    return lambda x: onednn_linear(x, prepacked_weight)
 
 
 def _bfloat16_product(weight: Tensor) -> Product:
@@ -104,25 +107,25 @@ def _bfloat16_product(weight: Tensor) -> Product:
 
 
 def _int8_product(weight: Tensor) -> Product:
-    """Each output feature's weights have a scale of their own, and so does each token, found anew at each call."""
+    """A product in int8, with a scale for each output feature's weights, and one found anew for each token."""
     # Without VNNI, pairs of products are summed in 16 bits, which full-range weights would overflow.
-    scales = _largest(weight)[:, 0] / (127 if versions.cpu_sums_int8_widely() else 63)  # [d_out]
-    laid_out = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
+    scales = _max_abs(weight)[:, 0] / (127 if versions.cpu_sums_int8_widely() else 63)  # [d_out]
+    prepacked_weight = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
     zero_points = torch.zeros(len(scales), dtype=torch.int64)
 
     def product(x: Tensor) -> Tensor:
-        steps = _largest(x).div_(127)  # [tokens, 1]
+        token_scales = _max_abs(x).div_(127)  # [tokens, 1]
         # The cast rounds down. By way of int16 it is vectorized.
-        unsigned = (x / steps).add_(128.5).to(torch.int16).to(torch.uint8)
+        unsigned = (x / token_scales).add_(128.5).to(torch.int16).to(torch.uint8)
         return torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 128, laid_out, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
-        ).mul_(steps)
+            unsigned, 1.0, 128, prepacked_weight, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        ).mul_(token_scales)
 
     return product
 
 
 def _int8_head(weight: Tensor) -> Product:
-    """Gives the logits less their mean, which no softmax sees.
+    """The head's product in int8. It gives the logits less their mean, which no softmax sees.
 
     A few of the decoder's features are a hundred times the rest, which would round to nothing beside them. The head's
     weights for those few hardly vary between tokens. So each feature is scaled by how much its weights do.
@@ -133,7 +136,7 @@ def _int8_head(weight: Tensor) -> Product:
     return lambda x: product(x * spreads)
 
 
-def _largest(x: Tensor) -> Tensor:
+def _max_abs(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_()).clamp_(min=1e-30)
 
 

@@ -1,4 +1,4 @@
-"""Short runs on made-up batches, which give the same result on any estimator."""
+"""Tiny models, and short runs on made-up batches, which give the same result on any estimator."""
 
 import contextlib
 import dataclasses
@@ -28,6 +28,19 @@ def batch(step):
     if step == 1:
         return Batch([[tiny.example(12, 8)], [tiny.example(2, 1)]])
     return runs.batch(step, rows=11 if step == 2 else 6)
+
+
+def model(folder, name, estimator, **settings):
+    from tests import attribute_tasks
+
+    attribute_tasks.register("moods", {"calm": 90, "loud": 120})
+    ipu_t5.add_task("words", {"train": tiny.pairs(200), "validation": tiny.pairs(7, seed=1)})
+    settings = {"optimizer": ADAFACTOR, "learning_rate_schedule": 0.02, "pack": True, "batch_size": 3, **settings}
+    return tiny.model(folder / name, folder / "pieces", UNTIED, estimator=estimator, **settings)
+
+
+def spread_over(**layout):
+    return ipu_t5.DistributedEstimator(device="cpu", precision="float32", **layout)
 
 
 @dataclasses.dataclass

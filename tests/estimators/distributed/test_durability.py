@@ -11,8 +11,8 @@ import torch
 import ipu_t5
 from ipu_t5.estimators.distributed.sharding import ShardedParameters
 from ipu_t5.models.losses import SummedLoss
+from tests.estimators.distributed.cases import model, spread_over
 from tests.estimators.distributed.launch import launch, needs_new_torch, results
-from tests.estimators.distributed.test_model import model, spread_over
 from tests.runs import steps_in, weights_at
 
 pytestmark = [pytest.mark.slow, needs_new_torch]

@@ -16,7 +16,7 @@ from ipu_t5.cli import main
 from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators import distributed_predictor
 from tests import tiny
-from tests.estimators.distributed.cases import ADAFACTOR, UNTIED
+from tests.estimators.distributed.cases import model, spread_over
 from tests.estimators.distributed.launch import launch, needs_new_torch, results
 from tests.estimators.ipu.stand_in import popdist
 
@@ -33,19 +33,6 @@ class LearnsItsOwnOutput(ipu_t5.Objective):
         weights = np.full(len(best.tokens), -best.score, np.float32)  # So that a stale network shows in the loss.
         row = [dataclasses.replace(example, targets=np.array(best.tokens), weights=weights)]
         return dataclasses.replace(batch, rows=[*batch.rows, row])
-
-
-def model(folder, name, estimator, **settings):
-    from tests import attribute_tasks
-
-    attribute_tasks.register("moods", {"calm": 90, "loud": 120})
-    ipu_t5.add_task("words", {"train": tiny.pairs(200), "validation": tiny.pairs(7, seed=1)})
-    settings = {"optimizer": ADAFACTOR, "learning_rate_schedule": 0.02, "pack": True, "batch_size": 3, **settings}
-    return tiny.model(folder / name, folder / "pieces", UNTIED, estimator=estimator, **settings)
-
-
-def spread_over(**layout):
-    return ipu_t5.DistributedEstimator(device="cpu", precision="float32", **layout)
 
 
 def train(model, task, steps):
@@ -89,14 +76,14 @@ def on_four(folder):
             writes.append(arguments[0])
 
     sys.addaudithook(watch)
-    distributed_predictor._ROUND = 2
+    distributed_predictor._ITEMS_PER_ROUND = 2
     run = model(folder, "spread", spread_over(shards=2, stages=2), group_by_attribute=True)
     found = {"history": train(run, "moods", 3), **use(run, folder / "out")}
     found["transfer"] = transfer(folder, "transfer", lambda: spread_over(shards=2, stages=2))
     return {**found, "cycle": cycle(folder, "cycle", spread_over(shards=4)), "writes": len(writes)}
 
 
-def refuse_differences(folder):
+def check_differences_are_refused(folder):
     rank = int(os.environ["RANK"])
     for subject, name, settings in [
         ("the seed", "unmade", {"seed": rank}),
@@ -109,7 +96,7 @@ def refuse_differences(folder):
 
 def on_two(folder):
     """The command line, with nothing but the run's own record."""
-    refuse_differences(folder)
+    check_differences_are_refused(folder)
     model(folder, "spread", None)
     assert main(["train", "--model_dir", str(folder / "spread"), "--steps", "5"]) == 0
     assert main(["predict", "--model_dir", str(folder / "spread"), "--input_file", str(folder / "texts")]) == 0

@@ -1,3 +1,5 @@
+"""A run over two hosts resumes after one dies, and ends with the same bytes."""
+
 import os
 import shutil
 import subprocess

@@ -79,7 +79,7 @@ def forked_torchrun(folder, host, neighbour):
         assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    os.environ.update(GLOO_SOCKET_IFNAME=f"wire{host}", DOOMED="1" * host)
+    os.environ.update(GLOO_SOCKET_IFNAME=f"wire{host}", DOOMED="1" if host else "")
     run.main([*flags(host), "--start-method=fork", "--run-path", __file__, str(folder)])
 
 

@@ -1,6 +1,8 @@
 """The optimizer step on one device."""
 
+import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ import torch
 import ipu_t5
 from ipu_t5 import SGD, TorchEstimator
 from ipu_t5.core.batch import Batch
-from ipu_t5.core.lengths import BatchShape
+from ipu_t5.core.lengths import BatchShape, Lengths
+from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.pytorch import allocator
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
@@ -49,9 +52,53 @@ def test_the_allocator_is_put_back_when_the_last_job_ends(monkeypatch):
     assert libc[allocator._MMAP_MAX] == 65536
 
 
+@pytest.mark.parametrize("kind", [TorchEstimator, ipu_t5.DistributedEstimator])
+@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize("job", ["train", "score", "generate"])
+def test_the_allocator_is_tuned_only_if_allowed(kind, tune, job, monkeypatch):
+    libc = mock.Mock()
+    monkeypatch.setattr(allocator, "_glibc", lambda: libc)
+    monkeypatch.setattr(allocator, "_jobs", 0)
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k not in allocator._KERNEL_CACHES})
+    before = dict(os.environ)
+    estimator = kind(device="cpu", precision="float32", tune_allocator=tune)
+    predictor = estimator.predictor(T5.random(tiny.T5_1_0, seed=0), Lengths(64, 64))
+    if job == "train":
+        one_step(estimator)
+    elif job == "score":
+        predictor.score(LABELLED)
+    else:
+        predictor.generate([Prompt(LABELLED[0].inputs)], SearchConfig(max_length=2))
+    assert [libc.mallopt.called, libc.malloc_trim.called, os.environ != before] == [tune] * 3
+
+
+@pytest.mark.parametrize("optimizer", [ipu_t5.Adafactor(max_grad_norm=0.1), ipu_t5.LAMB(), SGD()])
+def test_a_step_reads_its_loss_and_its_gradients_norm_together(optimizer, monkeypatch):
+    """Each read would be a wait on a GPU. The step counts are on the CPU, and are the only float64 tensors."""
+    reads = []
+
+    def counting(read):
+        def counted(tensor):
+            if tensor.dtype == torch.float32:
+                reads.append(tensor.shape)
+            return read(tensor)
+
+        return counted
+
+    workload = T5Workload(
+        T5.random(tiny.T5_1_0, seed=0), Objective(), BatchShape(4, {"inputs": 64, "targets": 4}, False)
+    )
+    trainer = TorchEstimator("cpu", "float32", "rows", tune_allocator=False).trainer(workload, optimizer, 0, None)
+    for name in ("item", "tolist", "__float__", "__bool__"):
+        monkeypatch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
+    trainer.run(0, [Batch([[example] for example in LABELLED])], [0.1])
+    assert reads == [(2,)]
+
+
 @needs_gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("auto", 2e-2)])
-def test_a_gpu_makes_a_cpus_step_and_waits_only_for_its_loss(precision, tolerance):
+@pytest.mark.parametrize("optimizer", [SGD(), ipu_t5.Adafactor(), ipu_t5.AdamW(max_grad_norm=0.1), ipu_t5.LAMB()])
+def test_a_gpu_makes_a_cpus_step_and_waits_only_for_its_loss(precision, tolerance, optimizer):
     steady = tiny.T5_1_0.with_dropout(0)
     expected, _ = one_step(TorchEstimator("cpu", "float32"), steady)
     found, _ = one_step(TorchEstimator("cuda", precision), steady)
@@ -60,7 +107,7 @@ def test_a_gpu_makes_a_cpus_step_and_waits_only_for_its_loss(precision, toleranc
     workload = T5Workload(
         T5.random(tiny.T5_1_0, seed=0), Objective(), BatchShape(4, {"inputs": 64, "targets": 4}, False)
     )
-    trainer = TorchEstimator("cuda", precision).trainer(workload, SGD(), 0, None)
+    trainer = TorchEstimator("cuda", precision).trainer(workload, optimizer, 0, None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

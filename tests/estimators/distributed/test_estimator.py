@@ -98,24 +98,24 @@ def test_rows_are_dealt_out_by_their_tokens():
     assert sorted(id(row) for share in batch.shares(3) for row in share.rows) == sorted(map(id, batch.rows))
 
 
-def grid(processes, room=10**9, replicas=None, shards=None, stages=None, layers=None):
-    wishes = ParallelConfig.of(replicas, shards, stages, layers)
-    wishes.check(processes)
-    return wishes.grid(processes, runs.workload(runs.network()), runs.ADAMW, room)
+def dims(processes, free_bytes=10**9, replicas=None, shards=None, stages=None, layers=None):
+    config = ParallelConfig.of(replicas, shards, stages, layers)
+    config.check(processes)
+    return config.resolve(processes, runs.workload(runs.network()), runs.ADAMW, free_bytes)
 
 
 @needs_new_torch
 def test_a_model_is_sharded_only_if_it_does_not_fit():
     needed = 20 * len(runs.weights(runs.network()))  # Weights, two sets of gradients and two moments.
-    assert (grid(4, needed)[:2], grid(4, needed - 1)[:2]) == ((4, 1), (1, 4))
-    assert (grid(8, shards=2)[:2], grid(8, replicas=2)[:2], grid(8, stages=2)[:2]) == ((4, 2), (2, 4), (4, 1))
+    assert (dims(4, needed)[:2], dims(4, needed - 1)[:2]) == ((4, 1), (1, 4))
+    assert (dims(8, shards=2)[:2], dims(8, replicas=2)[:2], dims(8, stages=2)[:2]) == ((4, 2), (2, 4), (4, 1))
 
 
 @needs_new_torch
 def test_a_pipeline_has_the_cuts_of_an_ipu_plan():
     workload = runs.workload(runs.network(tiny.T5_1_1))
     on_ipus = runs.ipu(ipus_per_replica=4, serialized_projection_splits_per_ipu=[0, 0, 0, 1]).plan(workload, runs.ADAMW)
-    assert ParallelConfig.of(None, None, 4, None).grid(4, workload, runs.ADAMW, 10**9).cuts == on_ipus.stages
+    assert ParallelConfig.of(None, None, 4, None).resolve(4, workload, runs.ADAMW, 10**9).pipeline == on_ipus.stages
 
 
 @needs_new_torch
@@ -132,14 +132,14 @@ def test_a_pipeline_has_the_cuts_of_an_ipu_plan():
 )
 def test_an_impossible_layout_is_refused(layout, message):
     with pytest.raises(ipu_t5.UserError, match=message):
-        grid(6, **layout)
+        dims(6, **layout)
 
 
-@pytest.mark.parametrize("layout", [{"shards": 2}, {"stages": 2}, {"room": 1}])
+@pytest.mark.parametrize("layout", [{"shards": 2}, {"stages": 2}, {"free_bytes": 1}])
 def test_an_old_torch_says_what_it_lacks(monkeypatch, layout):
     monkeypatch.setattr(versions, "_TORCH", (2, 0))
     with pytest.raises(ipu_t5.UserError, match=r"torch 2\.\d+ or later.*use replicas"):
-        grid(2, **layout)
+        dims(2, **layout)
 
 
 def test_without_torchrun_it_is_one_process():
