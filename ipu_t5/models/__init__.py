@@ -1,1 +1,1 @@
-"""T5 1.0 and 1.1, and their loss. Tensors only: no files, gin or choice of device."""
+"""The T5 network, its loss and its costs, and changes to a trained one. No files, gin or choice of device."""

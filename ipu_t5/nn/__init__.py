@@ -1,1 +1,1 @@
-"""The layers that a network is built from. Tensors only: no files, gin or choice of device."""
+"""The layers that a network is built from, and the tensors that they take. No files, gin or choice of device."""

@@ -93,18 +93,18 @@ def test_cached_decoding_agrees_with_scoring_and_ignores_batching(options):
     network = T5.random(tiny.T5_1_1, seed=0)
     with torch.no_grad():
         network.lm_head.weight[EOS_ID] *= 2.5  # So that outputs end at different steps.
-    together, alone = (
+    batched, alone = (
         TorchEstimator("cpu", "float32", memory_gb=memory).predictor(network, Lengths(64, 64)) for memory in (1, 0)
     )
     prompts = [Prompt(tiny.example(n, 1).inputs, [7, 8][: n % 3], seed=n) for n in (3, 20, 9, 1, 60, 12, 6, 15)]
     decoding = SearchConfig(max_length=40, **options)
-    results = together.generate(prompts, decoding)
+    results = batched.generate(prompts, decoding)
 
     assert len({len(hypothesis.tokens) for best in results for hypothesis in best}) > 1
     for prompt, best, best_alone in zip(prompts, results, alone.generate(prompts, decoding)):
         assert [hypothesis.tokens for hypothesis in best] == [hypothesis.tokens for hypothesis in best_alone]
         examples = [Example(prompt.inputs, np.array(tokens), prefix=np.array(prompt.prefix)) for tokens, _ in best]
-        assert [score for _, score in best] == pytest.approx(together.score(examples), abs=1e-3)
+        assert [score for _, score in best] == pytest.approx(batched.score(examples), abs=1e-3)
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(5, 8), (32128, 1), (32128, 8), (3001, 4)])

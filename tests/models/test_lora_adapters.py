@@ -1,4 +1,4 @@
-"""LoRA's sums, against PEFT's and on each estimator. Runs and their files are in test_lora_runs.py."""
+"""LoRA's sums, against PEFT's and on each estimator. Runs and their files are in tests/checkpoints/."""
 
 import copy
 import dataclasses
@@ -106,7 +106,8 @@ def test_loss_and_gradients_match_peft_on_every_path(architecture, lora, fast_pa
         torch.testing.assert_close(loss, expected)
         gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
         torch.testing.assert_close(gradients, {name: p.grad for name, p in added.items()}, atol=2e-4, rtol=1e-4)
-    assert fast_paths == {"AbsorbedCrossAttention", *["SparseFeedForward"] * (architecture is tiny.T5_1_0)}
+    only_for_relu = {"SparseFeedForward"} if architecture is tiny.T5_1_0 else set()
+    assert fast_paths == {"AbsorbedCrossAttention", *only_for_relu}
 
 
 def test_dropout_falls_where_pefts_does(fast_paths, monkeypatch, tmp_path):
@@ -235,9 +236,9 @@ def test_new_adapters_change_nothing_and_share_the_base():
 
 
 def test_deferred_weights_are_adapted_and_merged_like_whole_ones():
-    hollow = trained()
-    meta_tensors.defer(hollow)
-    ours, theirs = (lora_adapters.with_lora(network, LoRA(), seed=2) for network in (hollow, trained()))
+    deferred = trained()
+    meta_tensors.defer(deferred)
+    ours, theirs = (lora_adapters.with_lora(network, LoRA(), seed=2) for network in (deferred, trained()))
     assert all(parameter.is_meta for parameter in ours.parameters())
     meta_tensors.materialize(ours)
     assert torch.equal(runs.weights(ours), runs.weights(theirs))

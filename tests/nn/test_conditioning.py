@@ -163,11 +163,11 @@ def test_deferred_weights_are_drawn_and_changed_like_whole_ones():
         lambda defer: weights.random_network(architecture, 0, defer),
         lambda defer: with_changes(weights.random_network(tiny.T5_1_0, 0, defer), **CHANGES["both"], seed=1),
     ):
-        hollow = make(True)
-        assert all(parameter.is_meta for parameter in hollow.parameters())
-        meta_tensors.materialize(hollow)
-        assert hollow.lm_head.weight is hollow.shared.weight
-        torch.testing.assert_close(hollow.state_dict(), make(False).state_dict(), rtol=0, atol=0)
+        deferred = make(True)
+        assert all(parameter.is_meta for parameter in deferred.parameters())
+        meta_tensors.materialize(deferred)
+        assert deferred.lm_head.weight is deferred.shared.weight
+        torch.testing.assert_close(deferred.state_dict(), make(False).state_dict(), rtol=0, atol=0)
 
 
 def test_refusals():

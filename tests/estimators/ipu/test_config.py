@@ -1,3 +1,5 @@
+"""`IPUConfig`, and its files."""
+
 import json
 
 import pytest
@@ -23,7 +25,7 @@ def test_defaults_are_optimums():
         ({"layers_per_ipu": [3, 9], "matmul_proportion": [0.1, 0.3], "inference_layers_per_ipu": [-1]}, [-1], 1, 0.2),
     ],
 )
-def test_inference_twins(given, layers, ipus, proportion):
+def test_inference_fields_follow_those_for_training(given, layers, ipus, proportion):
     mode = IPUConfig(**given).mode(for_inference=True)
     assert (mode.layers_per_ipu, mode.ipus_per_replica, mode.matmul_proportion) == (layers, ipus, proportion)
 

@@ -1,3 +1,5 @@
+"""The IPU planner, and the splits and memory estimates that it takes from `estimators.planning`."""
+
 import dataclasses
 
 import gin
