@@ -66,18 +66,16 @@ class Planner:
         """The numbers of IPUs that a replica might have, fewest first."""
         width, replicas = mode.ipus_per_replica, mode.replication_factor
         limit = min(self.ipus or MAX_IPUS, MAX_IPUS)
-        if replicas != reserved(replicas):
+        if replicas != (rounded_up := reserved(replicas)):
             raise UserError(
                 f"IPUs are reserved in powers of two, which {replicas} replicas can't share equally. "
-                f"Use {mode.prefix}replication_factor={reserved(replicas) // 2} or {reserved(replicas)}."
+                f"Use {mode.prefix}replication_factor={rounded_up // 2} or {rounded_up}."
             )
-        if reserved(width * replicas) > limit:
+        if (needed := reserved(width * replicas)) > limit:
             whose = f"ipus is {limit}" if self.ipus else f"one process gets at most {limit}"
             most = limit // reserved(width)
             remedy = f"{mode.prefix}replication_factor={most}" if most else f"at most {limit} IPUs in a replica"
-            raise UserError(
-                f"{replicas} replicas of {width} IPUs reserve {reserved(width * replicas)}, but {whose}. Use {remedy}."
-            )
+            raise UserError(f"{replicas} replicas of {width} IPUs reserve {needed}, but {whose}. Use {remedy}.")
         splits = mode.serialized_embedding_splits_per_ipu or mode.serialized_projection_splits_per_ipu
         has_lists = list(mode.layers_per_ipu) != [-1] or splits or isinstance(mode.matmul_proportion, list)
         if width > 1 or has_lists:  # The config has settled it.
