@@ -1,1 +1,1 @@
-"""Disk formats: Transformers' model folders, and run folders of checkpoints."""
+"""Disk formats: a run's checkpoints and history, Transformers' and PEFT's folders, and Mesh's checkpoints."""

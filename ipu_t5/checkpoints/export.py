@@ -1,4 +1,4 @@
-"""A model as a folder for Transformers, without the state that only training needs."""
+"""Exporting a model as a folder for Transformers or PEFT, without the state that only training needs."""
 
 from __future__ import annotations
 
@@ -22,16 +22,15 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 CARD_FILE = "README.md"
 SPARE_CARD_FILE = "README.generated.md"
-_GENERATION_FILE = "generation_config.json"
 # An earlier export may have had another kind of vocabulary or network, whose files would still be loaded.
-_OF_EARLIER_EXPORTS = (
+_MODEL_FILES = (
     *ATTACHMENT_FILES,
     *tokenizer_files.PIECE_FILES,
     *weights.WEIGHT_FILES,
     weights.CONFIG_FILE,
     *peft_format.FILES,
 )
-_SEAL = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
+_SIGNATURE = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
 
 
 def export_model(
@@ -43,20 +42,20 @@ def export_model(
     attachments: Attachments,
     base: str | None,
 ) -> None:
-    """Replaces an earlier export's files, and leaves any others in the folder alone.
+    """Writes an export into `folder`. It replaces an earlier export's files, and leaves any others alone.
 
     Given the `base` for PEFT to load, it writes only the network's adapters. Otherwise they are merged.
     """
     check_writable_folder(folder)
-    lora_adapters.protect_base(folder, network)
+    lora_adapters.check_not_base_folder(folder, network)
     if (folder / STATE_FILE).exists() or MeshAwareManager(folder).latest():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
-    with staged_files(folder, obsolete=_OF_EARLIER_EXPORTS) as staging:
+    with staged_files(folder, obsolete=_MODEL_FILES) as staging:
         if base:
             peft_format.write_peft_adapter(staging, network, base, decoding.max_length)
         else:
             weights.write_network(staging, network, decoding.max_length)
-        add_decoding(staging, decoding)
+        _write_decoding_defaults(staging, decoding)
         tokenizer_files.write_vocabulary(staging, vocabulary)
         tokenizer_files.remove_training_details(staging)
         tokenizer_files.add_fast_tokenizer(staging)
@@ -68,29 +67,30 @@ def export_model(
             write_json(staging / weights.CONFIG_FILE, {**read_json(staging / weights.CONFIG_FILE), **own})
 
 
-def add_decoding(folder: Path, decoding: SearchConfig) -> None:
+def _write_decoding_defaults(folder: Path, decoding: SearchConfig) -> None:
     """Sets the defaults of Transformers' `generate`, which refuses or warns of options that its mode doesn't use."""
-    config = read_json(folder / _GENERATION_FILE)
+    config = read_json(folder / weights.GENERATION_CONFIG_FILE)
     if decoding.beam_size > 1:
         config.update(num_beams=int(decoding.beam_size), length_penalty=float(decoding.alpha))
     if decoding.temperature:
         top_k = max(int(decoding.keep_top_k), 0)  # Left out, it would be 50.
         config.update(do_sample=True, temperature=float(decoding.temperature), top_k=top_k, top_p=float(decoding.top_p))
-    write_json(folder / _GENERATION_FILE, config)
+    write_json(folder / weights.GENERATION_CONFIG_FILE, config)
 
 
 def write_card(folder: Path, card: str) -> None:
-    """People add to a model card, and their words mustn't be lost to the next export."""
+    """Writes the model card. If the last one has been edited, it is kept, and the new one goes beside it."""
     path = folder / CARD_FILE
-    if path.exists() and not (path.is_file() and _is_sealed(path.read_bytes())):
+    if path.exists() and not (path.is_file() and _is_unedited(path.read_bytes())):
         log.warning(f"Keeping {path}, which has been edited. The new model card is {SPARE_CARD_FILE}, beside it.")
         path = folder / SPARE_CARD_FILE
-    path.write_bytes(_sealed(card.encode(errors="replace")))
+    path.write_bytes(_signed(card.encode(errors="replace")))
 
 
-def _sealed(card: bytes) -> bytes:
-    return card + _SEAL + hashlib.sha256(card).hexdigest()[:12].encode() + b" -->\n"
+def _signed(card: bytes) -> bytes:
+    """The card with a closing comment that holds its hash, by which an edit shows."""
+    return card + _SIGNATURE + hashlib.sha256(card).hexdigest()[:12].encode() + b" -->\n"
 
 
-def _is_sealed(content: bytes) -> bool:
-    return content == _sealed(content.rpartition(_SEAL)[0])
+def _is_unedited(content: bytes) -> bool:
+    return content == _signed(content.rpartition(_SIGNATURE)[0])

@@ -1,4 +1,7 @@
-"""A Mesh gin file as data. Its imports are of packages that no longer load, so gin itself can't be given it."""
+"""Parsing gin files into data, without applying them.
+
+Mesh's files import packages that no longer load, so gin itself can't be given them.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,8 @@ class Unbound:
 
 @dataclass(frozen=True, repr=False)
 class Macro:
+    """A use of a macro: `%name`."""
+
     name: str
 
     def __repr__(self) -> str:
@@ -29,6 +34,8 @@ class Macro:
 
 @dataclass(frozen=True, repr=False)
 class Reference:
+    """A reference to a configurable: `@scope/module.name`, with `()` if it is called."""
+
     selector: str
     is_called: bool = False
 
@@ -41,7 +48,7 @@ class Reference:
 
 
 class Binding(NamedTuple):
-    """`scope/selector.argument = value`. A macro has no argument."""
+    """One statement, `scope/selector.argument = value`, and the `source` that has it. A macro's has no argument."""
 
     scope: str
     selector: str
@@ -51,7 +58,7 @@ class Binding(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Without its module, of which a file may write any tail: `run`, `utils.run` and so on."""
+        """The configurable's name without its module, of which a file may write any tail: `run`, `utils.run`."""
         return self.selector.rpartition(".")[2] if self.argument else self.selector
 
     @property
@@ -59,12 +66,13 @@ class Binding(NamedTuple):
         return f"{self.name}.{self.argument}" if self.argument else self.name
 
     def __str__(self) -> str:
-        scope, argument = self.scope and f"{self.scope}/", self.argument and f".{self.argument}"
+        scope = f"{self.scope}/" if self.scope else ""
+        argument = f".{self.argument}" if self.argument else ""
         return f"{scope}{self.selector}{argument} = {self.value!r}"
 
 
 class Bindings:
-    """Later ones replace earlier ones. A key is "configurable.argument", or a macro's name."""
+    """Bindings by scope and key, where later ones replace earlier. A key is "configurable.argument", or a macro."""
 
     def __init__(self) -> None:
         self._bindings: dict[tuple[str, str], Binding] = {}
@@ -76,6 +84,7 @@ class Bindings:
         self._bindings[binding.scope, binding.key] = binding
 
     def find(self, key: str, scope: str = "") -> Binding | None:
+        """The binding of `key` in `scope`, or else the one without a scope."""
         return self._bindings.get((scope, key)) or self._bindings.get(("", key))
 
     def get(self, key: str, default: Any = Unbound, scope: str = "") -> Any:
@@ -85,6 +94,8 @@ class Bindings:
         return default if value is Unbound or isinstance(value, Macro) else value
 
     def resolved(self, value: Any, within: tuple[str, ...] = ()) -> Any:
+        """`value` with its macros filled in. `within` names those being filled in, to catch a cycle."""
+
         def fill(item: Any) -> Any:
             if not isinstance(item, Macro) or not (binding := self.find(item.name)):
                 return item
@@ -96,6 +107,7 @@ class Bindings:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to each item within nested dicts, lists and tuples."""
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -103,8 +115,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def statements(text: str, source: str) -> list[Any]:
-    """Each is a `Binding`, or one of gin's import or include statements."""
+def statements(
+    text: str, source: str
+) -> list[Binding | config_parser.ImportStatement | config_parser.IncludeStatement]:
+    """Parses gin text into bindings, imports and includes. `source` names it in errors."""
     try:
         parsed = list(config_parser.ConfigParser(text, _AsData()))
     except (SyntaxError, ValueError, TypeError, tokenize.TokenError) as error:
@@ -121,6 +135,7 @@ def statements(text: str, source: str) -> list[Any]:
 
 
 def read_text(path: Path) -> str:
+    """Decodes a gin file: UTF-8, with or without a byte order mark. Every gin file is read through this."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -128,9 +143,11 @@ def read_text(path: Path) -> str:
 
 
 def read_bindings(path: Path) -> Bindings:
-    """An operative config's, or none if there is no such file."""
+    """The bindings of an operative config, or none if there is no such file."""
     bindings = Bindings()
-    for statement in statements(read_text(path), str(path)) if path.is_file() else ():
+    if not path.is_file():
+        return bindings
+    for statement in statements(read_text(path), str(path)):
         if isinstance(statement, Binding):
             bindings.add(statement)
     return bindings

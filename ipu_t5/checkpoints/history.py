@@ -21,21 +21,24 @@ Entry = Dict[str, Any]
 METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.jsonl"
 REVIEWS_FILE = "reviews.jsonl"
-_DESCRIPTION = ("settings", "origin", "data", "hyperparameters", "versions")
-_IDENTITY = ("kind", "step", "task", "split", "folder")
+_SETTINGS_KEYS = ("settings", "origin", "data", "hyperparameters", "versions")
+_IDENTITY_KEYS = ("kind", "step", "task", "split", "folder")
 _LOCK_FILE = ".history.lock"
 _LOCK_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class StepLines:
+class _JsonLines:
+    """A JSON Lines file whose entries each have a step."""
+
     path: Path
 
-    def read(self, is_sound: Callable[[Entry], bool] = bool) -> list[Entry]:
-        """Leaves out a last line that is still being written, and warns of any other that makes no sense."""
-        entries, damaged = [], []
+    def read(self, is_valid: Callable[[Entry], bool] = bool) -> list[Entry]:
+        """The valid entries. It skips a last line that is still being written, and warns of any other bad line."""
+        entries = []
+        damaged = []
         for number, (line, entry) in enumerate(self._lines(), start=1):
-            if entry is not None and is_sound(entry):
+            if entry is not None and is_valid(entry):
                 entries.append(entry)
             elif line.strip():
                 damaged.append(number)
@@ -44,16 +47,16 @@ class StepLines:
         return entries
 
     def append(self, entries: Sequence[Entry]) -> None:
-        if self._is_torn():
+        if self._has_partial_line():
             self.drop(lambda entry: False)
         atomic_append(self.path, "".join(f"{json.dumps(entry, allow_nan=False)}\n" for entry in entries).encode())
 
     def drop(self, is_stale: Callable[[Entry], bool]) -> None:
-        """Also removes a torn last line. Lines that someone else has put there are kept."""
-        if self._is_torn() or any(entry and is_stale(entry) for _, entry in self._lines()):
+        """Removes the stale entries, and a partial last line. Lines that someone else has put there are kept."""
+        if self._has_partial_line() or any(entry and is_stale(entry) for _, entry in self._lines()):
             atomic_write(self.path, (line for line, entry in self._lines() if not (entry and is_stale(entry))))
 
-    def _is_torn(self) -> bool:
+    def _has_partial_line(self) -> bool:
         if not self.path.exists() or not self.path.stat().st_size:
             return False
         with self.path.open("rb") as file:
@@ -81,21 +84,24 @@ def _parsed(line: bytes) -> Entry | None:
 
 
 class History:
+    """The metrics, settings and evaluation reviews in a run's folder, and TensorBoard's copy of the metrics."""
+
     def __init__(self, folder: Path):
         self.folder = folder
-        self._metrics, self._settings, self._reviews = (
-            StepLines(folder / name) for name in (METRICS_FILE, SETTINGS_FILE, REVIEWS_FILE)
-        )
+        self._metrics = _JsonLines(folder / METRICS_FILE)
+        self._settings = _JsonLines(folder / SETTINGS_FILE)
+        self._reviews = _JsonLines(folder / REVIEWS_FILE)
 
     def metrics(self) -> list[Entry]:
         """Entries of the kinds "train", "validation" and "eval", in order of step."""
-        return sorted(self._metrics.read(_is_sound), key=lambda entry: entry["step"])
+        return sorted(self._metrics.read(_is_valid), key=lambda entry: entry["step"])
 
     def settings(self) -> list[Entry]:
         """An entry for each call to `train`. It describes the steps after its own, up to the next entry's."""
-        return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _DESCRIPTION))
+        return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _SETTINGS_KEYS))
 
     def reviews(self) -> list[Entry]:
+        """An entry for each evaluation, with its worst examples."""
         return self._reviews.read(lambda entry: {"task", "split", "folder", "examples", "worst"} <= entry.keys())
 
     def rewind(self, step: int, is_new_run: bool) -> None:
@@ -106,26 +112,27 @@ class History:
 
         with self._locked():
             reviews = self.reviews()
-            for name in {review["folder"] for review in reviews if is_stale(review["step"], True)}:
+            for name in {review["folder"] for review in reviews if is_stale(review["step"], is_eval=True)}:
                 if not Path(name).is_absolute() and ".." not in Path(name).parts:  # Outside, it may serve other runs.
-                    EventFile(self.folder / name).amend(lambda at, _: is_stale(at, True))
+                    EventFile(self.folder / name).amend(lambda at, _: is_stale(at, is_eval=True))
             EventFile(self.folder).amend(lambda at, tag: is_stale(at, tag.startswith("eval/")))
-            self._metrics.drop(lambda entry: _is_sound(entry) and is_stale(entry["step"], entry["kind"] == "eval"))
+            self._metrics.drop(lambda entry: _is_valid(entry) and is_stale(entry["step"], entry["kind"] == "eval"))
             self._settings.drop(lambda entry: is_new_run or entry["step"] >= step)
-            self._reviews.drop(lambda entry: is_stale(entry["step"], True))
+            self._reviews.drop(lambda entry: is_stale(entry["step"], is_eval=True))
 
     def set_settings(self, step: int, description: Mapping[str, Any]) -> None:
+        """Records the settings with which training goes on from `step`."""
         with self._locked():
             self._settings.drop(lambda entry: entry["step"] == step)
             self._settings.append([{"step": step, "time": _now(), **description}])
 
     def add(self, entries: Sequence[Entry], may_repeat: bool = False) -> None:
-        """Takes training and validation entries. Those that `may_repeat` earlier ones replace them."""
+        """Records training and validation entries. Those that `may_repeat` earlier ones replace them."""
         with self._locked():
             self._add(entries, may_repeat, self.folder)
 
     def add_eval(self, entry: Entry, review: Mapping[str, Any], summary_dir: Path) -> None:
-        """Replaces the earlier results of the same evaluation, except those on more examples, which it goes beside."""
+        """Records an evaluation. It replaces earlier results of the same one, except those on more examples."""
         inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
         name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
         entry = {**entry, "folder": name}
@@ -140,7 +147,7 @@ class History:
                 return
             # The review comes first, since `rewind` finds the folders by them.
             self._reviews.drop(is_same)
-            self._reviews.append([{**{key: entry[key] for key in _IDENTITY}, **review}])
+            self._reviews.append([{**{key: entry[key] for key in _IDENTITY_KEYS}, **review}])
             self._add([entry], True, summary_dir)
 
     def _add(self, entries: Sequence[Entry], may_repeat: bool, events_folder: Path) -> None:
@@ -155,12 +162,13 @@ class History:
 
 
 def training_entry(record: Mapping[str, Any]) -> Entry:
+    """The entry for one step's record."""
     plain = {name: value if isinstance(value, str) else _number(value) for name, value in record.items()}
     return {"kind": "train", **plain, "time": _now()}
 
 
 def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
-    """From what `eval` returns. Metrics that aren't numbers are left out, and undefined ones become None."""
+    """The entry for a result of `eval`. Metrics that aren't numbers are left out, and undefined ones become None."""
     values = {name: value for name, value in result.items() if name != "step"}
     metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
     if names := {name: str(value) for name, value in values.items() if str(name).endswith("_tokenizer")}:
@@ -169,16 +177,18 @@ def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
 
 
 def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) -> None:
-    events, rows = EventFile(folder), list(map(_scalars, entries))
+    """Writes entries for TensorBoard. Those that `may_repeat` earlier ones replace them."""
+    events = EventFile(folder)
+    rows = list(map(_scalars, entries))
     if may_repeat:
-        groups = {(entry["step"], _tag_group(entry)) for entry in entries}
-        events.amend(lambda step, tag: (step, "/".join(tag.split("/")[:2]) if _is_result(tag) else "") in groups, rows)
+        groups = {(entry["step"], _group_of_entry(entry)) for entry in entries}
+        events.amend(lambda step, tag: (step, _group_of_tag(tag)) in groups, rows)
     else:
         events.append(rows)
 
 
 def _identity(entry: Entry) -> str:
-    return repr([entry.get(key) for key in _IDENTITY])
+    return repr([entry.get(key) for key in _IDENTITY_KEYS])
 
 
 def coverage(entry: Entry) -> float:
@@ -186,38 +196,41 @@ def coverage(entry: Entry) -> float:
     return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 
-def _tag_group(entry: Entry) -> str:
+def _group_of_entry(entry: Entry) -> str:
+    """The prefix of an entry's TensorBoard tags. The tags of one group and step are replaced together."""
     return "" if entry["kind"] == "train" else f"{entry['kind']}/{entry['task']}"
 
 
-def _is_result(tag: str) -> bool:
-    return tag.startswith(("validation/", "eval/"))
+def _group_of_tag(tag: str) -> str:
+    return "/".join(tag.split("/")[:2]) if tag.startswith(("validation/", "eval/")) else ""
 
 
 def _scalars(entry: Entry) -> Scalars:
-    """Where the T5 library has a tag, it is used."""
+    """An entry's values by TensorBoard tag. Where the T5 library has a tag, it is used."""
     if entry["kind"] == "train":
         values = {name: entry[name] for name in ("loss", "learning_rate")}
         values["tokens_per_second"] = entry["tokens"] / entry["seconds"] if entry["seconds"] else None
         if "attribute" in entry:
             values[f"loss/{entry['attribute']}"] = entry["loss"]
     else:
-        values = {f"{_tag_group(entry)}/{name}": value for name, value in entry["metrics"].items()}
+        values = {f"{_group_of_entry(entry)}/{name}": value for name, value in entry["metrics"].items()}
     return entry["step"], {tag: value for tag, value in values.items() if value is not None}
 
 
-def _is_sound(entry: Entry) -> bool:
+def _is_valid(entry: Entry) -> bool:
     if entry.get("kind") == "train":
         values = [entry.get(name, "") for name in ("loss", "learning_rate", "examples", "tokens", "seconds")]
     elif entry.get("kind") in ("validation", "eval") and isinstance(entry.get("metrics"), dict):
-        values = [*entry["metrics"].values(), None if isinstance(entry.get("task"), str) else ""]
+        if not isinstance(entry.get("task"), str):
+            return False
+        values = list(entry["metrics"].values())
     else:
         return False
     return all(value is None or isinstance(value, (int, float)) for value in values)
 
 
-def _number(value: Any) -> int | float | None:
-    """As strict JSON can hold it."""
+def _number(value: object) -> int | float | None:
+    """A number as strict JSON can hold it, or None."""
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""What a model needs in order to be used as it was trained. Every checkpoint and export holds it."""
+"""`inference_config.json`: what a model needs to be used as it was trained. Every checkpoint and export has one."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class InferenceConfig:
 
     @classmethod
     def of(cls, source: object) -> InferenceConfig:
-        """That of a checkpoint, an export or any other source of weights."""
+        """Reads the config of a checkpoint or an export. Any other source of weights has the defaults."""
         if not isinstance(source, Checkpoint):
             return cls()
         path = source.folder / INFERENCE_FILE
@@ -49,7 +49,7 @@ class InferenceConfig:
             raise UserError(f"{path} doesn't describe a model. Restore it, or use another checkpoint.") from None
 
     def with_sequence_length(self, given: Mapping[str, int] | None) -> InferenceConfig:
-        """Without the lengths that cut, the numbers are at least the usual ones."""
+        """A copy that cuts at the `given` lengths. With None it cuts nothing, and `lengths` are at least the usual."""
         lengths = Lengths.of(given) if given else Lengths(*map(max, self.lengths, Lengths()))
         return dataclasses.replace(self, sequence_length=given, lengths=lengths)
 

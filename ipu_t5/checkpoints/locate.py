@@ -1,4 +1,4 @@
-"""From the name that a user gives a model or vocabulary to a folder on this machine."""
+"""Finding a model or vocabulary by the name that a user gives: a path, or a hub name to download."""
 
 from __future__ import annotations
 
@@ -61,11 +61,13 @@ def locate_vocabulary(source: PathLike) -> Vocabulary:
     repository = hub_name(source)
     if repository:
         _download_config(repository)
-    folder = _download_vocabulary(repository) if repository else _existing(source)
-    if folder and folder.is_file():
-        return tokenizer_files.read_sentencepiece(folder)
-    latest = folder and CheckpointManager(folder).latest()
-    vocabulary = folder and tokenizer_files.read_vocabulary(latest.folder if latest else folder)
+    path = _download_vocabulary(repository) if repository else _existing(source)
+    if path and path.is_file():
+        return tokenizer_files.read_sentencepiece(path)
+    vocabulary = None
+    if path:
+        latest = CheckpointManager(path).latest()
+        vocabulary = tokenizer_files.read_vocabulary(latest.folder if latest else path)
     if not vocabulary:
         raise NotFoundError(
             f"Found no {' or '.join(tokenizer_files.PIECE_FILES)} in {source}. Give a SentencePiece file."
@@ -121,7 +123,7 @@ def _download_model(repository: str) -> Path:
 
 
 def _download_vocabulary(repository: str) -> Path | None:
-    """Some models have no piece file (ByT5), and some no tokenizer config."""
+    """Downloads the tokenizer files that there are: some models have no piece file (ByT5), and some no config."""
     folder = None
     with contextlib.suppress(NotFoundError):
         folder = hub.fetch(repository, [tokenizer_files.TOKENIZER_CONFIG_FILE]).parent

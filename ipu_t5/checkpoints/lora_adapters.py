@@ -29,9 +29,9 @@ NEW_ROWS = ".new_rows.weight"  # Follows a table's name. Files have the rows' ow
 
 
 def identify_base(network: T5, name: object) -> Base:
-    """`name` is what the run began from, which serves only if it holds these very weights."""
+    """Identifies a network's frozen weights. `name`, which the run began from, is kept only if it holds them."""
     own = fingerprint(network, dict(network.named_parameters()))
-    if isinstance(name, str) and _is_lasting(name):
+    if isinstance(name, str) and _is_permanent(name):
         _, tensors = weights.read_weights(locate.locate_checkpoint(name).folder)
         if fingerprint(network, tensors) == own:
             return Base(name, own)
@@ -39,15 +39,15 @@ def identify_base(network: T5, name: object) -> Base:
 
 
 def fingerprint(network: T5, tensors: Mapping[str, Tensor]) -> str:
-    """Of the `tensors` that `network` would keep frozen. It depends on their values, and not on the files' form."""
+    """A hash of the `tensors` that `network` keeps frozen. It depends on their values, and not on the files' form."""
     frozen = dict(network.named_parameters()).keys() & tensors.keys() - tunable(network).keys()
     return weights.digest_of({name: tensors[name] for name in frozen})
 
 
 def write_adapter(folder: Path, network: T5, max_length: int) -> None:
-    """A base that has no name is copied beside `folder`, once for all of a run's checkpoints."""
+    """Writes an adapter's checkpoint. A base that has no name is copied beside `folder`, once for the whole run."""
     assert network.lora and network.base
-    copy = kept_copy(folder, network.base)
+    copy = base_copy_folder(folder, network.base)
     if network.base.name is None and not copy.is_dir():
         log.info(f"Keeping the frozen weights in {copy}, since no hub model or exported folder is known to have them.")
         with atomic_directory(copy) as staging:
@@ -55,29 +55,30 @@ def write_adapter(folder: Path, network: T5, max_length: int) -> None:
     tensors: dict[str, Tensor] = dict(tunable(network))
     own: dict[str, Any] = {"lora": dataclasses.asdict(network.lora), "base": network.base._asdict()}
     for table, rows in network.new_rows.items():
-        tensors[f"{table}{NEW_ROWS}"], own[_FIRST_NEW_ROW] = rows.values(), rows.start
+        tensors[f"{table}{NEW_ROWS}"] = rows.values()
+        own[_FIRST_NEW_ROW] = rows.start
     weights.write_tensors(folder / weights.FILE_OF_KIND[LORA], tensors)
     write_json(folder / weights.CONFIG_FILE, {**network.architecture.to_config(LORA), **own})
 
 
-def kept_copy(checkpoint: Path, base: Base) -> Path:
-    """Found from the checkpoint's place, so that the run can be moved."""
+def base_copy_folder(checkpoint: Path, base: Base) -> Path:
+    """The folder of a run's own copy of its base. It is found from the checkpoint's, so that the run can be moved."""
     return checkpoint.resolve().parent / f"base-{base.fingerprint.partition(':')[2][:12]}"
 
 
-def protect_base(folder: Path, network: T5) -> None:
+def check_not_base_folder(folder: Path, network: T5) -> None:
     """Refuses to write into the folder of the network's base, without which no checkpoint of its run would load."""
     if base := network.base:
-        place = Path(base.name) if base.name else kept_copy(folder, base)
+        place = Path(base.name) if base.name else base_copy_folder(folder, base)
         if place.is_dir() and place.resolve() == folder.resolve():
             raise UserError(f"{folder} holds this adapter's base, which an export would replace. Use another folder.")
 
 
 def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewhere: PathLike | None) -> T5:
-    """`elsewhere` is where the base may be, if it is no longer where the checkpoint says."""
+    """Loads an adapter onto its base. `elsewhere` is where the base may be, if it has moved."""
     lora, base = read_settings(folder)
     architecture = weights.read_architecture(folder).with_dropout(dropout_rate)
-    places = [base.name or str(kept_copy(folder, base))]
+    places = [base.name or str(base_copy_folder(folder, base))]
     if elsewhere is not None:
         places.append(locate.hub_name(elsewhere) or str(local_path(elsewhere).absolute()))
     network, tensors, place = _find_base(folder, architecture, lora, base, places)
@@ -87,17 +88,17 @@ def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewher
     if lacking := set(missing) - set(tunable(network)):
         raise UserError(f"{folder}'s config calls for {min(lacking)}, which its base lacks. Restore the config.")
     first_new_row = read_json(folder / weights.CONFIG_FILE).get(_FIRST_NEW_ROW)
-    return with_tuned(network, weights.read_tensors(weights.weight_file(folder)), first_new_row, folder)
+    return load_adapter_tensors(network, weights.read_tensors(weights.weight_file(folder)), first_new_row, folder)
 
 
-def with_tuned(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | None, folder: Path) -> T5:
+def load_adapter_tensors(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | None, folder: Path) -> T5:
     """Loads the adapters' `tensors` into `network`, and returns it with any new rows that are among them."""
     rows = {} if first_new_row is None else {table: f"{table}{NEW_ROWS}" for table in network.tables}
     expected = {*tunable(network), *rows.values()}
-    if odd := sorted(tensors.keys() ^ expected):
+    if mismatched := sorted(tensors.keys() ^ expected):
+        problem = "lacks" if mismatched[0] in expected else "has no use for"
         raise UserError(
-            f"{folder} {'lacks' if odd[0] in expected else 'has no use for'} {odd[0]}, by its own LoRA settings. "
-            "Restore it, or use another checkpoint."
+            f"{folder} {problem} {mismatched[0]}, by its own LoRA settings. Restore it, or use another checkpoint."
         )
     weights.copy_weights(network, tensors, folder)
     if first_new_row is None:
@@ -105,13 +106,14 @@ def with_tuned(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | 
     return with_new_rows(network, first_new_row, {table: tensors[name] for table, name in rows.items()})
 
 
-def _is_lasting(name: str) -> bool:
-    """Whether it has whole weights that Transformers reads, and that no run will prune."""
+def _is_permanent(name: str) -> bool:
+    """Whether `name` has whole weights that Transformers reads, and that no run will prune."""
     source = locate.locate_checkpoint(name)
     return not (isinstance(source, MeshCheckpoint) or source.state() or weights.is_adapter(source.folder))
 
 
 def read_settings(folder: Path) -> tuple[LoRA, Base]:
+    """An adapter checkpoint's LoRA settings, and its base."""
     config = read_json(folder / weights.CONFIG_FILE)
     try:
         base = Base(**config["base"])
@@ -139,8 +141,9 @@ def _find_base(
         if isinstance(source, MeshCheckpoint) or weights.is_adapter(source.folder):
             problems.append(f"{place} isn't a whole model in Transformers' format")
             continue
-        of_base, tensors = weights.read_weights(source.folder)
-        tied, size = of_base.tie_word_embeddings, of_base.vocab_size  # New rows may have made the adapter's larger.
+        base_architecture, tensors = weights.read_weights(source.folder)
+        tied = base_architecture.tie_word_embeddings
+        size = base_architecture.vocab_size  # New rows may have made the adapter's larger.
         network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
         attach(network, lora)
         if fingerprint(network, tensors) == base.fingerprint:

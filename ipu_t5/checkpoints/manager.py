@@ -1,4 +1,4 @@
-"""A run's folder: one `model.ckpt-<step>` folder for each checkpoint."""
+"""A run's checkpoints, each a `model.ckpt-<step>` folder: choosing, verifying, saving and pruning them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ FORMAT_VERSION = 2
 KIND = "t5"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
-_SET_ASIDE = "damaged-"
+_DAMAGED_PREFIX = "damaged-"
 _POLL_SECONDS = 1.0
 
 
@@ -46,10 +46,11 @@ class Checkpoint:
 
     @classmethod
     def at(cls, folder: Path) -> Checkpoint:
+        """The checkpoint in `folder`, verified, at the step that its training state gives."""
         return cls(folder, cls(folder).verified().state().get("step", 0))
 
     def state(self) -> dict[str, Any]:
-        """What training needs to go on from here. It is empty for a folder of weights alone."""
+        """The training state, migrated to today's format. It is empty for a folder of weights alone."""
         try:
             state = read_json(self.folder / STATE_FILE)
         except (NotFoundError, NotADirectoryError):
@@ -68,23 +69,25 @@ class Checkpoint:
         return state
 
     def damage(self, to_resume: bool = False) -> str | None:
-        """What is wrong with the files that inference needs, or `to_resume`, with any. A later format raises."""
+        """Describes any damage to the files that inference needs, or `to_resume`, to any. A later format raises."""
         try:
             state = json.loads((self.folder / STATE_FILE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return f"{STATE_FILE} is missing" if to_resume and (self.folder / OPTIMIZER_FILE).exists() else None
         except OSError as error:
-            return checksums.unreadable(STATE_FILE, error)
+            return checksums.describe_read_error(STATE_FILE, error)
         except ValueError:
             state = None
         if not isinstance(state, dict):
             return f"{STATE_FILE} is unreadable"
         if isinstance(version := state.get("format_version"), int) and version > FORMAT_VERSION:
             self.state()  # Its checksums may be of a kind that we don't know, so it mustn't be taken for damaged.
-        return checksums.find_damage(state, self.folder, lambda name: to_resume or _is_of_model(name), afresh=to_resume)
+        return checksums.find_damage(
+            state, self.folder, lambda name: to_resume or _is_needed_for_inference(name), reread=to_resume
+        )
 
     def verified(self, to_resume: bool = False) -> Checkpoint:
-        """A folder that is pruned meanwhile isn't damaged. Whoever reads it next finds it gone."""
+        """Returns itself, or raises if it is damaged. One that is pruned meanwhile isn't: its reader finds it gone."""
         if (damage := self.damage(to_resume)) and not self.is_gone():
             raise UserError(
                 f"{self.folder} is damaged: {damage}. Restore it, or use another checkpoint. If you changed it on "
@@ -95,18 +98,20 @@ class Checkpoint:
     def replace_state(self, state: dict[str, Any]) -> None:
         """Rewrites the training state atomically, for what is learnt about a step after it has been saved."""
         with write_errors(f"the state of step {self.step}", self.folder), atomic_file(self.folder / STATE_FILE) as path:
-            write_json(path, checksums.renewed(state))
+            write_json(path, checksums.with_state_checksum(state))
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
 
-    def fingerprint(self) -> tuple[Any, ...]:
-        """Changes when the weights do, even if a run is deleted and trained to the same step again."""
+    def fingerprint(self) -> tuple[Path, int, int]:
+        """A cache key, which changes with the weights, even if a run is deleted and trained to the same step again."""
         stat = weight_file(self.folder).stat()
         return self.folder.resolve(), stat.st_ino, stat.st_mtime_ns
 
 
 class CheckpointManager:
+    """The checkpoints in a run's folder. Other processes may read it while one trains."""
+
     def __init__(self, path: Path):
         self.path = path
         self._folders = CheckpointFolders(path, "model.ckpt-")
@@ -116,11 +121,11 @@ class CheckpointManager:
         return [self.at(step) for step in self._folders.steps()]
 
     def latest(self) -> Checkpoint | None:
-        """The newest that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
-        return self._newest_sound(to_resume=False)[0]
+        """The newest checkpoint that isn't damaged. Only a trainer sets the others aside: a reader changes nothing."""
+        return self._newest_intact(to_resume=False)[0]
 
     def saved_settings(self) -> dict[str, Any]:
-        """Those of the newest checkpoint whose state is readable. It reads no weights."""
+        """The run's settings, from the newest checkpoint whose state is readable. It reads no weights."""
         for checkpoint in reversed(self.checkpoints()):
             with contextlib.suppress(UserError):
                 if state := checkpoint.state():
@@ -128,16 +133,13 @@ class CheckpointManager:
         return {}
 
     def set_aside_damaged(self) -> None:
-        """Renames those that are newer than the newest sound one, so that training can save their steps again."""
-        sound, damaged = self._newest_sound(to_resume=True)
+        """Renames the damaged checkpoints after the newest intact one, so that training can save their steps again."""
+        intact, damaged = self._newest_intact(to_resume=True)
         for checkpoint, damage in damaged.items():
-            names = (f"{_SET_ASIDE}{checkpoint.folder.name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
-            aside = checkpoint.folder.rename(
-                next(self.path / name for name in names if not (self.path / name).exists())
-            )
+            aside = checkpoint.folder.rename(_unused_path(self.path / f"{_DAMAGED_PREFIX}{checkpoint.folder.name}"))
             log.warning(
                 f"{checkpoint.folder} is damaged: {damage}. It is set aside as {aside.name}, for you to inspect or "
-                f"delete. Training goes on from step {sound and sound.step}."
+                f"delete. Training goes on from step {intact and intact.step}."
             )
 
     def clear_unfinished(self) -> None:
@@ -145,8 +147,8 @@ class CheckpointManager:
         self._folders.clear_unfinished()
 
     def best(self) -> Checkpoint:
-        """By the validation that the run last had."""
-        self._last()
+        """The best checkpoint, by the validation that the run last had."""
+        self._latest_or_raise()
         best_metric, found = self._best()
         if not best_metric or best_metric.best_step is None:
             raise NotFoundError(
@@ -170,7 +172,7 @@ class CheckpointManager:
         """
         if checked_step(step) == BEST:
             return self.best()
-        if step in (-1, UNSET) and (latest := self._last()):
+        if step in (-1, UNSET) and (latest := self._latest_or_raise()):
             best_metric = BestMetric.of(latest.state()) if step is UNSET else None
             has_chosen = best_metric and best_metric.best_step is not None and best_metric.step == latest.step
             return self.best() if has_chosen else latest
@@ -182,7 +184,7 @@ class CheckpointManager:
         raise NotFoundError(f"{self.path} has no checkpoint at step {step}. Use one of {steps}, or -1 for the latest.")
 
     def select(self, steps: Step | Sequence[Step]) -> list[Checkpoint]:
-        """That of a step or of each of a list, or "all". In order, without repeats."""
+        """The checkpoint of a step, of each step in a list, or "all". They are in order, without repeats."""
         if isinstance(steps, str) and steps != BEST:
             if steps != "all":
                 raise UserError(
@@ -200,8 +202,10 @@ class CheckpointManager:
         while True:
             checkpoint = next((c for c in self.checkpoints() if c.step >= next_step), None)
             if checkpoint:
-                yield from filter(_is_usable, [checkpoint])
-                next_step, waiting_since = checkpoint.step + 1, time.monotonic()
+                if _is_usable(checkpoint):
+                    yield checkpoint
+                next_step = checkpoint.step + 1
+                waiting_since = time.monotonic()
             elif timeout is not None and time.monotonic() - waiting_since >= timeout:
                 return
             else:
@@ -226,20 +230,22 @@ class CheckpointManager:
         self._folders.prune(keep, is_protected)
 
     def at(self, step: int) -> Checkpoint:
+        """The checkpoint of `step`, whether or not it has been saved."""
         return Checkpoint(self._folders.path(step), step)
 
-    def _last(self) -> Checkpoint | None:
-        """The newest, for a reader who asked for that one and no other."""
-        sound, damaged = self._newest_sound(to_resume=False)
-        for checkpoint, damage in damaged.items():
+    def _latest_or_raise(self) -> Checkpoint | None:
+        """The newest checkpoint, for a reader who asked for that one and no other. If it is damaged, it raises."""
+        intact, damaged = self._newest_intact(to_resume=False)
+        if damaged:
+            checkpoint, damage = next(iter(damaged.items()))
             raise UserError(
                 f"{checkpoint.folder} is damaged: {damage}. Restore it, train again to replace it, or ask for step "
-                f"{sound and sound.step}, the newest sound one."
+                f"{intact and intact.step}, the newest sound one."
             )
-        return sound
+        return intact
 
-    def _newest_sound(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
-        """Also returns what is wrong with each newer one. If none is sound, it raises."""
+    def _newest_intact(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
+        """The newest intact checkpoint, and the damage to each newer one. If all are damaged, it raises."""
         damaged: dict[Checkpoint, str] = {}
         checkpoints = self.checkpoints()
         with_state = [each.step for each in checkpoints if to_resume and (each.folder / STATE_FILE).exists()]
@@ -248,7 +254,7 @@ class CheckpointManager:
             is_partial = with_state and with_state[-1] < checkpoint.step
             damage = f"{STATE_FILE} is missing" if is_partial else checkpoint.damage(to_resume)
             if checkpoint.is_gone():  # Pruned meanwhile, so there is a newer one.
-                return self._newest_sound(to_resume)
+                return self._newest_intact(to_resume)
             if not damage:
                 return checkpoint, damaged
             damaged[checkpoint] = damage
@@ -257,15 +263,19 @@ class CheckpointManager:
         return None, {}
 
     def _best(self) -> tuple[BestMetric | None, Checkpoint | None]:
-        """The latest standing, and its best checkpoint or, if that has gone, the best of those that are left."""
-        while (latest := self.latest()) and not (state := latest.state()) and latest.is_gone():
-            pass  # Pruned meanwhile.
-        best_metric = BestMetric.of(state) if latest else None
+        """The latest `BestMetric`, and its best checkpoint or, if that has gone, the best of those that are left."""
+        state: dict[str, Any] = {}
+        while latest := self.latest():
+            state = latest.state()
+            if state or not latest.is_gone():  # Otherwise it was pruned meanwhile, and there is a newer one.
+                break
+        best_metric = BestMetric.of(state)
         if not best_metric:
             return None, None
-        checkpoints, scores = self.checkpoints(), {}
+        checkpoints = self.checkpoints()
         if named := next((each for each in checkpoints if each.step == best_metric.best_step), None):
             return best_metric, named
+        scores = {}
         for checkpoint in (each for each in checkpoints if not each.damage()):
             own = BestMetric.of(checkpoint.state())
             if own and (own.goal, own.step) == (best_metric.goal, checkpoint.step) and own.score is not None:
@@ -273,13 +283,20 @@ class CheckpointManager:
         return best_metric, max(scores, key=scores.__getitem__, default=None)
 
 
-def checked_step(step: Any) -> Step:
+def checked_step(step: object) -> Step:
+    """Returns `step` if it is a `Step`, and otherwise raises."""
     if isinstance(step, str) and step != BEST:
         raise UserError(f"A checkpoint step must be a whole number, -1 (the latest) or 'best', not {step!r}.")
     return step if isinstance(step, str) or step is UNSET else check_int("A checkpoint step", step, minimum=-1)
 
 
-def _is_of_model(name: str) -> bool:
+def _unused_path(path: Path) -> Path:
+    """`path`, or if that exists, the first of `path.2`, `path.3` and so on that doesn't."""
+    numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not each.exists())
+
+
+def _is_needed_for_inference(name: str) -> bool:
     return name != OPTIMIZER_FILE and not name.startswith("data_")
 
 

@@ -19,6 +19,7 @@ Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step, weights a
 
 
 def new_origin(spec: PathLike | Architecture | None, initial: PathLike | None, first_step: int) -> dict[str, Any]:
+    """Describes a new run's starting weights, from its `model_spec` and `init_checkpoint`."""
     origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": first_step}
     if isinstance(name := name_of(origin), str):
         origin["weights"] = digest(locate.locate_checkpoint(name))
@@ -61,12 +62,13 @@ def may_hold(name: str, weights: str) -> bool:
 
 
 def digest(checkpoint: Checkpoint) -> str:
-    """Of its weights' values, whatever the form of its files."""
+    """A hash of a checkpoint's weights, whatever the form of its files."""
     return _digest(checkpoint, checkpoint.fingerprint())
 
 
 @functools.lru_cache(maxsize=16)
-def _digest(checkpoint: Checkpoint, version: Any) -> str:
+def _digest(checkpoint: Checkpoint, version: object) -> str:
+    """The cached hash. `version` only keys the cache."""
     return digest_of(sources.tensors_of(checkpoint))
 
 
@@ -98,5 +100,5 @@ def _progress(run: str, step: int | None = None) -> dict[str, Any]:
 def _pinned(source: PathLike | Architecture | None) -> Any:
     """A JSON value that will always mean these weights: for a run folder, today's checkpoint in it."""
     if source is None or isinstance(source, Architecture):
-        return source and source.settings()
+        return None if source is None else source.settings()
     return locate.hub_name(source) or str(locate.locate_checkpoint(source).folder.absolute())

@@ -18,6 +18,7 @@ LOCK_FILE = ".training.lock"  # Its presence means nothing.
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Holds a run folder's lock file, or raises if another trainer does."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
@@ -33,39 +34,42 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class RunLock:
-    """The first process holds the lock for all. A call that is refused mustn't leave a new folder behind, so where
-    there is no run yet, the lock is taken only just before the first write.
+    """A training call's lock on its run, which the first process holds for all.
+
+    A call that is refused mustn't leave a new folder behind. So where there is no run yet, the lock is taken only just
+    before the first write.
     """
 
     def __init__(self) -> None:
-        self._until_released: contextlib.ExitStack | None = None
+        self._exit_stack: contextlib.ExitStack | None = None
         self._is_locked = False
 
     @contextlib.contextmanager
     def held(self, run: CheckpointManager, process_group: ProcessGroup) -> Iterator[None]:
-        """Enter this before looking for the checkpoint to resume from."""
+        """Locks an existing run, and sets its damaged checkpoints aside. Enter it before choosing one to resume."""
         try:
-            with contextlib.ExitStack() as self._until_released:
-                process_group.on_rank_zero(
-                    lambda: self._take_over(run), no_timeout=True
-                )  # Checksums of a large model take a while.
+            with contextlib.ExitStack() as self._exit_stack:
+                # Checksums of a large model take a while.
+                process_group.on_rank_zero(lambda: self._lock_existing_run(run), no_timeout=True)
                 yield
         finally:
-            self._until_released, self._is_locked = None, False
+            self._exit_stack = None
+            self._is_locked = False
 
     def before_writing(self, run: CheckpointManager) -> None:
+        """Locks a new run, unless `held` has locked it already."""
         if not self._is_locked:
             self._lock(run)
             if run.checkpoints():
                 raise UserError(f"Another trainer has just begun a run in {run.path}. Use another model_dir.")
 
-    def _take_over(self, run: CheckpointManager) -> None:
+    def _lock_existing_run(self, run: CheckpointManager) -> None:
         if (run.checkpoints() or (run.path / LOCK_FILE).exists()) and os.access(run.path, os.W_OK):
             self._lock(run)
             run.clear_unfinished()
             run.set_aside_damaged()
 
     def _lock(self, run: CheckpointManager) -> None:
-        assert self._until_released is not None
-        self._until_released.enter_context(locked(run.path))
+        assert self._exit_stack is not None
+        self._exit_stack.enter_context(locked(run.path))
         self._is_locked = True

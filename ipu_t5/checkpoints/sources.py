@@ -1,10 +1,10 @@
-"""What a model's weights can come from: a Transformers folder, an adapter, a Mesh checkpoint, or chance."""
+"""Loading a network from any source: a Transformers folder, an adapter, a Mesh checkpoint, or random weights."""
 
 from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Mapping, Union
+from typing import Hashable, Mapping, Union
 
 from torch import Tensor
 
@@ -28,31 +28,34 @@ def step_of(source: Weights) -> int:
     return source.step if isinstance(source, Checkpoint) else 0
 
 
-def identity_of(source: Weights) -> Any:
+def identity_of(source: Weights) -> Hashable:
+    """A cache key, which changes when the source's weights do."""
     return source.fingerprint() if isinstance(source, Checkpoint) else source
 
 
 def architecture_of(source: Weights) -> Architecture:
+    """The source's architecture. For an adapter that is its base's, with any new embedding rows."""
     if isinstance(source, Architecture):
         return source
     if isinstance(source, MeshCheckpoint):
         return source.architecture()
     architecture = weights.read_architecture(_base_if_peft(source).folder)
-    least = peft_format.least_vocab_size(source.folder) if weights.is_peft(source.folder) else 0
-    return dataclasses.replace(architecture, vocab_size=max(architecture.vocab_size, least))
+    min_size = peft_format.min_vocab_size(source.folder) if weights.is_peft(source.folder) else 0
+    return dataclasses.replace(architecture, vocab_size=max(architecture.vocab_size, min_size))
 
 
 def vocabulary_folder(source: Checkpoint) -> Path:
-    """PEFT doesn't save a tokenizer with an adapter."""
+    """The folder with a checkpoint's tokenizer files. PEFT saves none with an adapter, so then it is the base's."""
     return source.folder if tokenizer_files.has_vocabulary(source.folder) else _base_if_peft(source).folder
 
 
 def network_of(
     source: Weights, dropout_rate: float | None, seed: int, defer: bool = False, base: PathLike | None = None
 ) -> T5:
-    """With `defer`, weights may be fetched later, for an estimator that can't hold them all. Mesh's never are.
+    """Loads or initializes the network.
 
-    `base` is a second place to look for the weights that an adapter belongs to.
+    With `defer`, weights may be fetched later, for an estimator that can't hold them all. Mesh's never are. `base` is
+    a second place to look for the weights that an adapter belongs to.
     """
     if isinstance(source, Architecture):
         return weights.random_network(source.with_dropout(dropout_rate), derive_seed(seed, "weights"), defer)
@@ -67,7 +70,7 @@ def network_of(
 
 
 def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:
-    """All that training changes: with LoRA, just the adapters."""
+    """Writes all that training changes: the whole network, or with LoRA just the adapters."""
     write = lora_adapters.write_adapter if network.lora else weights.write_network
     write(checkpoint, network, max_length)
 
@@ -85,6 +88,7 @@ def overlay(network: T5, checkpoint: Checkpoint) -> None:
 
 
 def check_same_size(checkpoint: Checkpoint, wanted: Architecture) -> None:
+    """Checks that a checkpoint has the `wanted` architecture, apart from rows for pieces that it added."""
     found = architecture_of(checkpoint)
     if found.vocab_size > wanted.vocab_size and tokenizer_files.has_added_pieces(checkpoint.folder):
         wanted = dataclasses.replace(wanted, vocab_size=found.vocab_size)
@@ -100,7 +104,7 @@ def _base_if_peft(source: Checkpoint) -> Checkpoint:
 
 
 def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-    """Its whole weights under our names, with any adapter merged in."""
+    """A checkpoint's whole weights under our names, with any adapter merged in."""
     if isinstance(checkpoint, MeshCheckpoint):
         return checkpoint.tensors()
     if weights.is_adapter(checkpoint.folder):

@@ -1,7 +1,8 @@
-"""TensorBoard's event files.
+"""TensorBoard's event files, which can be appended to and amended.
 
-TensorBoard's own writers can only begin a new file, which leaves a resumed run with two values for a step. So we take
-its messages, and frame them ourselves: a length, its checksum, the message, and its checksum.
+TensorBoard's and tensorboardX's writers can only begin a new file, and their `purge_step` hides every tag from that
+step on. Evaluating an old checkpoint would then hide the results of all later ones. So we take TensorBoard's messages,
+and frame them ourselves: a length, its checksum, the message, and its checksum.
 """
 
 from __future__ import annotations
@@ -10,9 +11,12 @@ import struct
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from ipu_t5.core.atomic_files import atomic_append, atomic_write
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
 
 Scalars = Tuple[int, Mapping[str, float]]  # A step, and its values by tag.
 
@@ -23,23 +27,24 @@ _CHECKSUM = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class EventFile:
-    """Our one file in a folder. Those of other programs, such as Mesh, are left alone."""
+    """Our one event file in a folder. Those of other programs, such as Mesh, are left alone."""
 
     folder: Path
 
     def append(self, rows: Iterable[Scalars]) -> None:
-        if framed := list(_framed(rows)):
+        if records := list(_records(rows)):
             self.folder.mkdir(parents=True, exist_ok=True)
             path = self._existing() or self._next_path()
             is_new = not path.exists() or not path.stat().st_size
-            atomic_append(path, b"".join(_with_opening(framed) if is_new else (record for _, record in framed)))
+            atomic_append(path, b"".join(_with_preamble(records) if is_new else (record for _, record in records)))
 
     def amend(self, is_stale: Callable[[int, str], bool], rows: Sequence[Scalars] = ()) -> None:
-        """Removes a torn end and the events that `is_stale` picks by step and first tag, and puts `rows` in order."""
+        """Removes a partial end and the events that `is_stale` picks by step and first tag, and merges in `rows`."""
         path = self._existing()
         if path is None:
             return self.append(rows)
-        kept, unchanged_bytes = [], 0
+        kept = []
+        unchanged_bytes = 0
         for record, event in _read(path):
             if event.summary.value:
                 if is_stale(event.step, event.summary.value[0].tag):
@@ -50,7 +55,7 @@ class EventFile:
         in_order = not kept or all(step >= kept[-1][0] for step, _ in rows)
         if in_order and unchanged_bytes == path.stat().st_size:
             return self.append(rows)
-        atomic_write(path, _with_opening(sorted([*kept, *_framed(rows)], key=lambda pair: pair[0])))
+        atomic_write(path, _with_preamble(sorted([*kept, *_records(rows)], key=lambda pair: pair[0])))
         path.rename(self._next_path())  # A TensorBoard that is running reads a file once, and moves on to later names.
 
     def _existing(self) -> Path | None:
@@ -62,15 +67,15 @@ class EventFile:
         return self.folder / _NAME.format(f"{max(int(time.time()), earliest):010}")
 
 
-def _with_opening(framed: Sequence[tuple[int, bytes]]) -> Iterator[bytes]:
-    if framed:
+def _with_preamble(records: Sequence[tuple[int, bytes]]) -> Iterator[bytes]:
+    if records:
         yield _record(file_version="brain.Event:2")
         # Has a running TensorBoard forget what it has read, from this step on, in the file that this one replaces.
-        yield _record(step=framed[0][0], session_log={"status": "START"})
-        yield from (record for _, record in framed)
+        yield _record(step=records[0][0], session_log={"status": "START"})
+        yield from (record for _, record in records)
 
 
-def _framed(rows: Iterable[Scalars]) -> Iterator[tuple[int, bytes]]:
+def _records(rows: Iterable[Scalars]) -> Iterator[tuple[int, bytes]]:
     for step, values in rows:
         if scalars := [{"tag": tag, "simple_value": value} for tag, value in values.items()]:
             yield step, _record(step=step, summary={"value": scalars})
@@ -87,7 +92,7 @@ def _header(length: int) -> bytes:
     return _HEADER.pack(length, _checksum(struct.pack("<Q", length)))
 
 
-def _read(path: Path) -> Iterator[tuple[bytes, Any]]:
+def _read(path: Path) -> Iterator[tuple[bytes, Event]]:
     """Each record with its event, up to the first that isn't whole. TensorBoard reads no further either."""
     from tensorboard.compat.proto.event_pb2 import Event
 

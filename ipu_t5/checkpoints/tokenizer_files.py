@@ -1,4 +1,4 @@
-"""A vocabulary, in the tokenizer files of Transformers."""
+"""Reading and writing a vocabulary as Transformers' tokenizer files."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _CUSTOM_KEY = "ipu_t5_custom_vocabulary"
 
 
 def read_vocabulary(folder: Path) -> Vocabulary | None:
-    """Returns None if the folder holds no vocabulary."""
+    """The vocabulary in a folder's tokenizer files, or None if it has none."""
     if is_byte_tokenizer(folder):
         return ByteVocabulary()
     config = _read_config(folder)
@@ -46,6 +46,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def has_added_pieces(folder: Path) -> bool:
+    """Whether a run has added pieces to the folder's vocabulary."""
     vocabulary = read_vocabulary(folder)
     return isinstance(vocabulary, SentencePieceVocabulary) and bool(vocabulary.added_pieces)
 
@@ -60,6 +61,7 @@ def custom_vocabulary_name(folder: Path) -> str | None:
 
 
 def read_sentencepiece(path: Path, extra_ids: int = T5_SENTINELS) -> Vocabulary:
+    """The vocabulary in a SentencePiece file, with `extra_ids` sentinels after its pieces."""
     try:
         return SentencePieceVocabulary(path.read_bytes(), extra_ids)
     except (DecodeError, RuntimeError) as error:
@@ -69,6 +71,7 @@ def read_sentencepiece(path: Path, extra_ids: int = T5_SENTINELS) -> Vocabulary:
 
 
 def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
+    """Writes tokenizer files from which Transformers gives the same ids. Of a custom class, only the name is kept."""
     config: dict[str, Any]
     if isinstance(vocabulary, SentencePieceVocabulary) and vocabulary.added_pieces:
         # Transformers' T5Tokenizer would put a space after each added piece, and turn a newline into another.
@@ -91,7 +94,7 @@ def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
 
 
 def remove_training_details(folder: Path) -> None:
-    """A SentencePiece model keeps the paths that it was trained from, and may keep sentences to test itself on."""
+    """Removes from a SentencePiece file the paths that it was trained from, and any self-test sentences."""
     if (path := folder / PIECE_FILES[0]).is_file():
         # By a list of what stays, since the library's own description of the file may not name the sentences' field.
         kept = ("pieces", "trainer_spec", "normalizer_spec", "denormalizer_spec")
@@ -115,7 +118,7 @@ def add_fast_tokenizer(folder: Path) -> None:
 
 
 def set_max_length(folder: Path, length: int) -> None:
-    """Where Transformers' `truncation=True` cuts."""
+    """Sets the length at which Transformers' `truncation=True` cuts."""
     write_json(folder / TOKENIZER_CONFIG_FILE, {**_read_config(folder), "model_max_length": length})
 
 

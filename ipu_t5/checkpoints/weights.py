@@ -1,4 +1,4 @@
-"""A network's weights and configuration, in the folder format of Transformers."""
+"""Reading and writing a network's weights and config, in the folder format of Transformers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 
 CONFIG_FILE = "config.json"
-PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+GENERATION_CONFIG_FILE = "generation_config.json"
+PEFT_CONFIG_FILE = "adapter_config.json"
+PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
 # Transformers' T5 classes load any model.safetensors, whatever the config says, and make up the weights that it lacks.
 FILE_OF_KIND = {kind: f"{kind}.safetensors" for kind in KINDS if kind != PLAIN}
 WEIGHT_FILES = (
@@ -36,7 +38,8 @@ WEIGHT_FILES = (
     *FILE_OF_KIND.values(),
 )
 
-_EMBEDDING, _HEAD = "shared.weight", "lm_head.weight"
+_EMBEDDING = "shared.weight"
+_HEAD = "lm_head.weight"
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _NEVER_USED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"  # In the first T5 uploads.
 _TYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -53,6 +56,7 @@ def kind_of(folder: Path) -> str:
 
 
 def is_peft(folder: Path) -> bool:
+    """Whether the folder holds an adapter in PEFT's format."""
     return (folder / PEFT_CONFIG_FILE).is_file() and not (folder / CONFIG_FILE).is_file()
 
 
@@ -62,6 +66,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def weight_file(folder: Path) -> Path:
+    """The folder's file of weights, or the index of its shards."""
     own = PEFT_WEIGHTS_FILE if is_peft(folder) else FILE_OF_KIND.get(kind_of(folder))
     names = [own] if own else WEIGHT_FILES
     for name in names:
@@ -89,14 +94,17 @@ def read_weights(folder: Path) -> tuple[Architecture, dict[str, Tensor]]:
 
     # Only a config from Transformers 4 is believed when it says "untied". Otherwise the tensors decide.
     declared_untied = not config.get("tie_word_embeddings", True) and "scale_decoder_outputs" not in config
-    head = tensors.get(_HEAD)
-    tied = not declared_untied and (head is None or torch.equal(head, tensors.setdefault(_EMBEDDING, head)))
+    tied = not declared_untied
+    if tied and _HEAD in tensors:
+        tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # A tied table may have been saved under either name.
+        tied = torch.equal(tensors[_HEAD], tensors[_EMBEDDING])
     if tied:
         tensors.pop(_HEAD, None)
     return dataclasses.replace(architecture, tie_word_embeddings=tied), tensors
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Reads a safetensors file, or a pickle where torch can open one safely."""
     if path.suffix == ".bin" and not versions.TORCH_LOADS_PICKLES_SAFELY:
         raise UserError(
             f"{path} is a pickle, which torch {torch.__version__} can't open safely. "
@@ -120,6 +128,7 @@ def digest_of(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Writes a safetensors file. Deferred (meta) tensors are fetched one at a time."""
     if any(tensor.is_meta for tensor in tensors.values()):
         _write_one_at_a_time(path, tensors)
         return
@@ -129,7 +138,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _write_one_at_a_time(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """safetensors' own writer needs all the values at once. Its format is a length, a JSON header and raw bytes."""
+    """Writes safetensors' format (a length, a JSON header, raw bytes), whose own writer needs all values at once."""
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Keeps each one aligned.
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -164,7 +173,7 @@ def copy_weights(network: T5, tensors: Mapping[str, Tensor], source: Path) -> tu
 
 
 def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = False) -> T5:
-    """With `defer`, the weights stay in their memory-mapped files, and only the parts that are used get read."""
+    """Loads a whole network. With `defer`, the weights stay in memory-mapped files, and only what is used is read."""
     architecture, tensors = read_weights(folder)
     network = T5(architecture.with_dropout(dropout_rate))
     network = meta_copy(network) if defer else network
@@ -179,13 +188,14 @@ def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = 
 
 
 def random_network(architecture: Architecture, seed: int, defer: bool = False) -> T5:
-    """With `defer`, each weight keeps only the generator's state, and is drawn again when it is asked for."""
+    """A network with random weights. With `defer`, each keeps only its generator's state, and is drawn when needed."""
     if not defer:
         return T5.random(architecture, seed)
     network = meta_copy(T5(architecture))
     state = torch.Generator().manual_seed(seed).get_state()
     for owner, names in itertools.groupby(dict(network.named_parameters()), key=lambda name: name.rpartition(".")[0]):
-        layer, leaves = meta_copy(network.get_submodule(owner)), [name.rpartition(".")[2] for name in names]
+        layer = meta_copy(network.get_submodule(owner))
+        leaves = [name.rpartition(".")[2] for name in names]
         for leaf in leaves:
             set_fetch(network.get_parameter(f"{owner}.{leaf}"), functools.partial(_draw, layer, leaf, state.clone()))
         _draw(layer, leaves[0], state, advance=True)
@@ -196,7 +206,7 @@ def _draw(layer: Any, name: str, state: Tensor, advance: bool = False) -> Tensor
     """One of a layer's initial weights, from a generator's `state`."""
     layer = meta_copy(layer)
     for leaf, parameter in list(layer.named_parameters(recurse=False)):
-        setattr(layer, leaf, nn.Parameter(torch.empty(parameter.shape)))
+        setattr(layer, leaf, nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype)))
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         layer.initialize()
@@ -218,6 +228,7 @@ def write_network(folder: Path, network: T5, max_length: int) -> None:
 
 
 def write_generation_config(folder: Path, max_length: int) -> None:
+    """Writes the special ids and the length that Transformers' `generate` needs."""
     special_ids = {"decoder_start_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     # Transformers counts the start token, and would otherwise stop at 20.
-    write_json(folder / "generation_config.json", {**special_ids, "max_length": max_length + 1})
+    write_json(folder / GENERATION_CONFIG_FILE, {**special_ids, "max_length": max_length + 1})

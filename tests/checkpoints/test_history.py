@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import ipu_t5
-from ipu_t5.checkpoints import history as lines_module
 from ipu_t5.checkpoints.history import History, result_entry
 from tests import attribute_tasks
 from tests.reports.reading import labelled_task, lines, scalars, tensorboard
@@ -83,7 +82,7 @@ def test_a_log_that_cannot_be_written_costs_no_steps(make_model, task, monkeypat
     def full(path, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(lines_module, "atomic_append", full)
+    monkeypatch.setattr("ipu_t5.checkpoints.history.atomic_append", full)
     assert len(make_model().train(task, 3)) == 3
     assert capsys.readouterr().err.count("No space left on device") == 1
 

@@ -220,7 +220,8 @@ def test_exports_that_are_refused(run, base, adapt, task, tmp_path):
 
 @pytest.mark.slow
 def test_pefts_own_adapters_load_and_train_on(base, adapt, task, tmp_path):
-    peft, folder = pytest.importorskip("peft"), tmp_path / "theirs"
+    peft = pytest.importorskip("peft")
+    folder = tmp_path / "theirs"
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
 
     def save(**settings):
@@ -256,7 +257,8 @@ def test_pefts_own_adapters_load_and_train_on(base, adapt, task, tmp_path):
     ids=["tied", "tied and grown", "untied", "untied and grown"],
 )
 def test_new_rows_are_trained_saved_and_exported(adapt, base, pieces, tmp_path, monkeypatch, architecture, spare, new):
-    peft, size = pytest.importorskip("peft"), tokenizer_files.read_sentencepiece(pieces).size
+    peft = pytest.importorskip("peft")
+    size = tokenizer_files.read_sentencepiece(pieces).size
     frozen = T5.random(dataclasses.replace(architecture, vocab_size=size + spare), seed=5)
     frozen.shared.weight.detach().mul_(4)  # As in a pretrained T5, the embeddings are large.
     weights.write_network(base, frozen, max_length=19)

@@ -59,7 +59,7 @@ SETTINGS: Mapping[str, Sequence[str]] = {
     "layer_norm_epsilon": ["sublayer_rms_norm.epsilon", "LayerStack.norm_epsilon"],
 }
 DROPOUT_RATES = [f"{name}.dropout_rate" for name in ("DenseReluDense", "SelfAttention", "LayerStack", _DROPOUT)]
-_OF_ONE_STACK = {"num_layers": "encoder", "num_decoder_layers": "decoder", "tie_word_embeddings": "decoder"}
+_STACK_OF_FIELD = {"num_layers": "encoder", "num_decoder_layers": "decoder", "tie_word_embeddings": "decoder"}
 # An ungated GELU is missing because Mesh's is the tanh approximation, and Transformers' is exact.
 _ACTIVATIONS = {
     "relu": "relu",
@@ -71,9 +71,10 @@ _ACTIVATIONS = {
 
 
 def check_supported_values(bindings: Bindings, allowed: Mapping[str, Sequence[Any]], remedy: str) -> None:
+    """Checks that each of the `allowed` keys is unbound or has one of its values, in both stacks."""
     for key, values in allowed.items():
         for stack in STACKS:
-            _refuse_unless(bindings, key, stack, values, remedy)
+            _check_binding(bindings, key, stack, values, remedy)
 
 
 def settings_from_gin(bindings: Bindings) -> dict[str, Any]:
@@ -81,10 +82,10 @@ def settings_from_gin(bindings: Bindings) -> dict[str, Any]:
     remedy = "It runs encoder-decoders of T5 1.0's and 1.1's design, and Mesh's other models need Mesh."
     check_supported_values(bindings, T5_ONLY, remedy)
     for stack, layers in _LAYERS.items():
-        _refuse_unless(bindings, "make_layer_stack.layers", stack, [layers], remedy)
+        _check_binding(bindings, "make_layer_stack.layers", stack, [layers], remedy)
     activations = [*(name.split() for name in _ACTIVATIONS), "relu", "swish"]
     check_supported_values(bindings, {"DenseReluDense.activation": activations}, remedy)
-    found = {field: one_value(bindings, keys, _OF_ONE_STACK.get(field)) for field, keys in SETTINGS.items()}
+    found = {field: one_value(bindings, keys, _STACK_OF_FIELD.get(field)) for field, keys in SETTINGS.items()}
     if activation := found["feed_forward_proj"]:
         found["feed_forward_proj"] = _ACTIVATIONS[activation if isinstance(activation, str) else " ".join(activation)]
     return {field: value for field, value in found.items() if value is not None}
@@ -128,7 +129,7 @@ def disagreements(bound: Mapping[str, Any], actual: Mapping[str, Any]) -> str:
     return ", ".join(f"{field} is {bound[field]!r} in gin and {actual[field]!r} in the weights" for field in differing)
 
 
-def _refuse_unless(bindings: Bindings, key: str, stack: str, allowed: Sequence[Any], remedy: str) -> None:
+def _check_binding(bindings: Bindings, key: str, stack: str, allowed: Sequence[Any], remedy: str) -> None:
     binding, value = bindings.find(key, stack), bindings.get(key, scope=stack)
     named = map_leaves(lambda item: item.name if isinstance(item, Reference) else item, value)
     if binding and value is not Unbound and (list(named) if isinstance(named, tuple) else named) not in allowed:
@@ -136,7 +137,7 @@ def _refuse_unless(bindings: Bindings, key: str, stack: str, allowed: Sequence[A
 
 
 def bound_values(bindings: Bindings, keys: Sequence[str], stack: str | None = None) -> list[Binding]:
-    """With macros filled in, for one stack or both."""
+    """The bindings of `keys` that have values, with macros filled in, for one stack or both."""
     return [
         binding._replace(value=value)
         for key in keys

@@ -1,4 +1,4 @@
-"""One Mesh checkpoint, and the folders that hold them."""
+"""A Mesh TensorFlow checkpoint, and run folders that hold them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _SLOT = re.compile(r".+(_slot_(v|vr|vc|m)|/adam_[mv])")
 
 @dataclasses.dataclass(frozen=True)
 class MeshCheckpoint(Checkpoint):
-    """Its `folder` is the prefix that its files share, such as `run/model.ckpt-1000`."""
+    """A Mesh TensorFlow checkpoint. Its `folder` is the prefix that its files share, such as `run/model.ckpt-1000`."""
 
     def state(self) -> dict[str, Any]:
         return {}
@@ -44,12 +44,12 @@ class MeshCheckpoint(Checkpoint):
     def is_gone(self) -> bool:
         return not os.path.lexists(index_file(self.folder))
 
-    def fingerprint(self) -> tuple[Any, ...]:
+    def fingerprint(self) -> tuple[Path, int, int]:
         stat = index_file(self.folder).stat()
         return self.folder.resolve(), stat.st_ino, stat.st_mtime_ns
 
     def architecture(self) -> Architecture:
-        """From the tensors' shapes, and for what those don't show, from the gin file beside them."""
+        """The architecture, from the tensors' shapes, and for what those don't show, from the gin file beside them."""
         config = self.folder.with_name(CONFIG_FILE)
         bindings = read_bindings(config)
         bound = settings_from_gin(bindings)
@@ -68,22 +68,24 @@ class MeshCheckpoint(Checkpoint):
         """The weights in float32, under our names. One that a T5 doesn't have keeps Mesh's."""
         settings_from_gin(read_bindings(self.folder.with_name(CONFIG_FILE)))  # Refuses another kind of model.
         variables = Variables(self.folder)
-        return {parameter_name(name): _oriented(variables.tensor(name), name) for name in _weights(variables)}
+        return {parameter_name(name): _oriented(variables.tensor(name), name) for name in _weight_names(variables)}
 
     def network(self, dropout_rate: float | None) -> T5:
-        network, variables = T5(self.architecture().with_dropout(dropout_rate)), Variables(self.folder)
+        network = T5(self.architecture().with_dropout(dropout_rate))
+        variables = Variables(self.folder)
         parameters = dict(network.named_parameters())
         self._check_fit({name: list(parameter.shape) for name, parameter in parameters.items()})
         with torch.no_grad():
-            for name in _weights(variables):
+            for name in _weight_names(variables):
                 parameters[parameter_name(name)].copy_(_oriented(variables.tensor(name), name))
         return network
 
     def adafactor_slots(self) -> dict[str, Tensor]:
-        """As "<parameter>/<slot>". A parameter whose averages are absent or still empty is left out."""
-        variables, slots = Variables(self.folder), {}
+        """Adafactor's state, by "<parameter>/<slot>". A parameter whose averages are absent or empty is left out."""
+        variables = Variables(self.folder)
+        slots = {}
         step = int(variables.read(_GLOBAL_STEP)) if _GLOBAL_STEP in variables.shapes else self.step
-        for name in _weights(variables):
+        for name in _weight_names(variables):
             own = {slot: f"{name}_slot_{slot}" for slot in ("v", "vr", "vc", "m")}
             found = {slot: variables.tensor(each) for slot, each in own.items() if each in variables.shapes}
             if "vr" in found and "vc" in found:
@@ -93,7 +95,7 @@ class MeshCheckpoint(Checkpoint):
                     found["vr"], found["vc"] = found["vc"], found["vr"]
             elif "v" not in found:
                 continue
-            if found.get("v", found.get("vr", torch.zeros(()))).any():
+            if found["v" if "v" in found else "vr"].any():
                 found = {slot: _oriented(tensor, name).contiguous() for slot, tensor in found.items()}
                 found["step"] = torch.tensor(step, dtype=torch.float64)
                 slots.update({f"{parameter_name(name)}/{slot}": tensor for slot, tensor in found.items()})
@@ -103,7 +105,7 @@ class MeshCheckpoint(Checkpoint):
         variables = Variables(self.folder)
         return {
             parameter_name(name): variables.shapes[name][:: -1 if is_transposed(name) else 1]
-            for name in _weights(variables)
+            for name in _weight_names(variables)
         }
 
     def _check_fit(self, wanted: dict[str, list[int]]) -> None:
@@ -121,18 +123,21 @@ class MeshCheckpoint(Checkpoint):
 
 
 class MeshAwareManager(CheckpointManager):
-    """For reading. Training writes and prunes through a plain `CheckpointManager`, which doesn't see Mesh's files."""
+    """A `CheckpointManager` that lists Mesh's checkpoints too, for reading.
+
+    Training writes and prunes through a plain one, which doesn't see Mesh's files.
+    """
 
     def checkpoints(self) -> list[Checkpoint]:
-        meshs = mesh_checkpoints(self.path)
+        from_mesh = mesh_checkpoints(self.path)
         if prefix := starting_prefix(self.path):
-            meshs.append(_at_prefix(prefix))
-        by_step = {each.step: each for each in [*meshs, *super().checkpoints()]}
+            from_mesh.append(_at_prefix(prefix))
+        by_step = {each.step: each for each in [*from_mesh, *super().checkpoints()]}
         return [by_step[step] for step in sorted(by_step)]
 
 
 def run_folder(model_dir: PathLike) -> Path:
-    """A Mesh prefix names a run that begins with that one checkpoint, in a folder beside it.
+    """The folder of a `model_dir`. A Mesh prefix names a run that begins with that checkpoint, in a folder beside it.
 
     The prefix's own name won't do: a run in the parent folder keeps a checkpoint there, and may prune it.
     """
@@ -142,18 +147,19 @@ def run_folder(model_dir: PathLike) -> Path:
 
 
 def starting_prefix(run: Path) -> Path | None:
-    """The inverse of `run_folder`."""
+    """The Mesh prefix that a run's folder was named after, if any: the inverse of `run_folder`."""
     prefix = run.parent / run.name[len(_RUN_FROM) :]
     return prefix if run.name.startswith(_RUN_FROM) and index_file(prefix).is_file() else None
 
 
 def mesh_checkpoints(folder: Path) -> list[Checkpoint]:
+    """The Mesh checkpoints in a folder, in no order."""
     prefixes = (index.with_suffix("") for index in folder.glob("model.ckpt-*.index"))
     return [MeshCheckpoint(prefix, int(match[1])) for prefix in prefixes if (match := _STEP.fullmatch(prefix.name))]
 
 
 def mesh_checkpoint_at(path: Path) -> MeshCheckpoint | None:
-    """Takes a prefix, or any one of a checkpoint's files."""
+    """The Mesh checkpoint of which `path` is the prefix or any one file, or None."""
     prefix = Path(_FILE_SUFFIX.sub("", str(path)))
     has_our_copy = (path / weights.CONFIG_FILE).is_file()  # That one holds a vocabulary too.
     return _at_prefix(prefix) if index_file(prefix).is_file() and not has_our_copy else None
@@ -167,13 +173,13 @@ def _at_prefix(prefix: Path) -> MeshCheckpoint:
 
 
 def check_shards_have_index(folder: Path, name: str = "model.ckpt-*") -> None:
-    """Call this where no checkpoint was found, before training starts afresh or a vaguer error is raised."""
+    """Raises if there are data shards. Call it where no checkpoint was found, since their index is then missing."""
     for shard in folder.glob(f"{name}.data-*-of-*"):
         index = index_file(Path(_FILE_SUFFIX.sub("", str(shard))))
         raise NotFoundError(f"{index} is missing, and {shard.name} can't be read without it. Copy all of the files.")
 
 
-def _weights(variables: Variables) -> Iterator[str]:
+def _weight_names(variables: Variables) -> Iterator[str]:
     return (name for name in sorted(variables.shapes) if name != _GLOBAL_STEP and not _SLOT.fullmatch(name))
 
 

@@ -25,13 +25,13 @@ _IN_A_BLOCK = {
     **{f"{kind}.{part}": (f"{kind}/{part}",) for kind in ("SelfAttention", "EncDecAttention") for part in "qkvo"},
     **{f"DenseReluDense.{part}": (f"DenseReluDense/{part}/kernel",) for part in ("wi", "wi_0", "wi_1", "wo")},
 }
-_OUTSIDE = {
+_OUTSIDE_BLOCKS = {
     "shared.weight": ("shared/embedding",),
     "lm_head.weight": ("decoder/logits/kernel",),
     "encoder.final_layer_norm.weight": ("encoder/final_layer_norm/scale", "encoder/rms_norm/scale"),
     "decoder.final_layer_norm.weight": ("decoder/final_layer_norm/scale", "decoder/rms_norm/scale"),
 }
-_OURS = {theirs: ours for ours, spellings in {**_IN_A_BLOCK, **_OUTSIDE}.items() for theirs in spellings}
+_OUR_NAMES = {theirs: ours for ours, spellings in {**_IN_A_BLOCK, **_OUTSIDE_BLOCKS}.items() for theirs in spellings}
 
 
 def index_file(prefix: Path) -> Path:
@@ -39,10 +39,13 @@ def index_file(prefix: Path) -> Path:
 
 
 class Variables:
+    """A reader of one checkpoint's variables, whose errors name the file at fault."""
+
     def __init__(self, prefix: Path):
         from ipu_t5.core.tensorflow import tf  # Takes seconds to load.
 
-        self._prefix, self._tf = prefix, tf
+        self._prefix = prefix
+        self._tf = tf
         self._failures = (tf.errors.OpError, RuntimeError, IndexError, ValueError)
         try:
             self._reader = tf.compat.v1.train.NewCheckpointReader(str(prefix))
@@ -65,7 +68,7 @@ class Variables:
         return torch.from_numpy(np.array(self.read(name), np.float32))  # torch rejects numpy's bfloat16.
 
     def _shard_of(self, name: str) -> Path:
-        """TensorFlow names a shard only when it is absent, so this asks a copy of the index that has none."""
+        """The shard that holds a variable. TensorFlow names only an absent one, so this asks a copy of the index."""
         with tempfile.TemporaryDirectory() as folder:
             shutil.copyfile(index_file(self._prefix), Path(folder, "alone.index"))
             try:
@@ -77,20 +80,21 @@ class Variables:
 
 
 def parameter_name(variable: str) -> str:
-    """A variable that a T5 doesn't have keeps its own name."""
+    """Our name for one of Mesh's variables. One that a T5 doesn't have keeps its own."""
     match = _BLOCK.fullmatch(variable)
-    if match and match[4] in _OURS:
-        return f"{match[1]}.block.{int(match[2])}.layer.{int(match[3])}.{_OURS[match[4]]}.weight"
-    return _OURS.get(variable, variable)
+    if match and match[4] in _OUR_NAMES:
+        return f"{match[1]}.block.{int(match[2])}.layer.{int(match[3])}.{_OUR_NAMES[match[4]]}.weight"
+    return _OUR_NAMES.get(variable, variable)
 
 
 def variable_names(parameter: str) -> list[str]:
+    """Each of Mesh's spellings of one of our parameters."""
     match = _OUR_BLOCK.fullmatch(parameter)
     if not match or match[4] not in _IN_A_BLOCK:
-        return list(_OUTSIDE.get(parameter, [parameter]))
+        return list(_OUTSIDE_BLOCKS.get(parameter, [parameter]))
     return [f"{match[1]}/block_{int(match[2]):03}/layer_{int(match[3]):03}/{tail}" for tail in _IN_A_BLOCK[match[4]]]
 
 
 def is_transposed(variable: str) -> bool:
-    """Mesh's matrices are [inputs, outputs], and ours the reverse. Embeddings are [vocabulary, d_model] in both."""
+    """Whether Mesh's matrix is [inputs, outputs], the reverse of ours. Embeddings are [vocabulary, d_model] in both."""
     return variable != "shared/embedding"
