@@ -10,6 +10,8 @@ from tests import tiny
 
 
 class Listener(ipu_t5.Callback):
+    """Records each event that it is called for."""
+
     def __init__(self):
         self.heard, self.records, self.results = [], [], []
 

@@ -1,14 +1,15 @@
-"""The training text of a Task or Mixture, by attribute."""
+"""The corpus: the training text of a Task or Mixture by attribute, with its samples and its balance."""
 
 from __future__ import annotations
 
 import difflib
+import itertools
 from dataclasses import dataclass
 from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
-from ipu_t5.attributes.shared_phrases import distinct_texts
+from ipu_t5.attributes.lexicon import distinct_texts
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.data.grouping import Attribute
@@ -18,41 +19,45 @@ T = TypeVar("T")
 
 _MAX_TEXTS = 100_000  # Of one attribute. More would slow the classifier's fit without changing which words count.
 
-_LOPSIDED = 10
+_MAX_IMBALANCE = 10  # The commonest attribute is drawn at most so many times as often as another.
 _FEW_TEXTS = 5
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The texts of each attribute."""
+
     attributes: Sequence[Attribute]
     texts: Sequence[Sequence[str]]  # For each attribute, all of its texts or an even sample.
-    fingerprint: Any
+    fingerprint: Any  # A JSON value that changes with the texts.
 
     @classmethod
     def of(cls, parts: Iterable[Mapping[Attribute, Sequence[str]]], fingerprint: Any) -> Corpus:
+        """Joins the texts of several Tasks, by the attributes' names."""
         merged: dict[str, tuple[Attribute, list[str]]] = {}
-        for name, texts in (item for part in parts for item in part.items()):
-            merged.setdefault(str(name), (name, []))[1].extend(texts)
+        for part in parts:
+            for name, texts in part.items():
+                merged.setdefault(str(name), (name, []))[1].extend(texts)
         if len(merged) < 2:
             raise UserError(f"There is nothing to transfer between: the only attribute is {[*merged]}. Add another.")
-        samples = [evenly(texts, _MAX_TEXTS) for _, texts in merged.values()]
+        samples = [even_sample(texts, _MAX_TEXTS) for _, texts in merged.values()]
         return cls([name for name, _ in merged.values()], samples, fingerprint)
 
-    def longest(self, vocabulary: Vocabulary) -> int:
+    def usual_max_length(self, vocabulary: Vocabulary) -> int:
         """The length in tokens that all but a hundredth of the texts keep within."""
-        lengths = vocabulary.lengths([text for texts in self.texts for text in evenly(texts, 2000)])
+        lengths = vocabulary.lengths([text for texts in self.texts for text in even_sample(texts, 2000)])
         return int(np.ceil(np.percentile(lengths, 99)))
 
     def attributes_by_tokens(self, vocabulary: Vocabulary, length: int) -> dict[tuple[int, ...], int]:
-        """An attribute Task's inputs are the attribute's name."""
-        return distinct([str(name) for name in self.attributes], vocabulary, length - 1)
+        """Each attribute's place, by the tokens of its name, which are an attribute Task's inputs."""
+        return index_by_tokens([str(name) for name in self.attributes], vocabulary, length - 1)
 
 
-def distinct(names: Sequence[str], vocabulary: Vocabulary, most_tokens: int) -> dict[tuple[int, ...], int]:
-    """Each name's place, by its tokens."""
+def index_by_tokens(names: Sequence[str], vocabulary: Vocabulary, max_tokens: int) -> dict[tuple[int, ...], int]:
+    """Each name's place, by its tokens. It refuses names that have the same tokens."""
     places: dict[tuple[int, ...], int] = {}
     for index, name in enumerate(names):
-        tokens = tuple(vocabulary.encode(name)[:most_tokens])
+        tokens = tuple(vocabulary.encode(name)[:max_tokens])
         if tokens in places:
             raise UserError(
                 f"The model can't tell {names[places[tokens]]!r} from {name!r}, since they have the same tokens. "
@@ -62,13 +67,16 @@ def distinct(names: Sequence[str], vocabulary: Vocabulary, most_tokens: int) -> 
     return places
 
 
-def evenly(items: Sequence[T], count: int) -> list[T]:
-    """At most `count`, spread over all, since files are often sorted."""
+def even_sample(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, spread evenly over all, since files are often sorted."""
     return [items[index * len(items) // count] for index in range(count)] if len(items) > count else list(items)
 
 
 def seeded_sample(items: Sequence[T], count: int | None) -> list[T]:
-    """At most `count`, in order, and the same every time. An even spread could keep step with a pattern in the rows."""
+    """At most `count` random items, in order, and the same every time.
+
+    An even spread could keep step with a pattern in the rows.
+    """
     return [items[index] for index in sorted(np.random.RandomState(0).permutation(len(items))[:count])]
 
 
@@ -77,29 +85,30 @@ def check_rare_attributes(corpus: Corpus) -> None:
     sizes = {name: len(texts) for name, texts in zip(corpus.attributes, corpus.texts)}
     common = [name for name, size in sizes.items() if size > 2 * _FEW_TEXTS]
     rare = [name for name, size in sizes.items() if size < _FEW_TEXTS and common]
-    for name, other in ((name, other) for name in rare for other in common if _are_alike(str(name), str(other))):
-        raise UserError(
-            f"The attribute {name!r} has only {sizes[name]} of the texts, and looks like a misspelling of {other!r}. "
-            f"Correct it, or give it at least {_FEW_TEXTS} texts."
-        )
+    for name, other in itertools.product(rare, common):
+        if _are_alike(str(name), str(other)):
+            raise UserError(
+                f"The attribute {name!r} has only {sizes[name]} of the texts, and looks like a misspelling of "
+                f"{other!r}. Correct it, or give it at least {_FEW_TEXTS} texts."
+            )
     if rare:
         log.warning(f"The attributes {rare!r:.200} have under {_FEW_TEXTS} texts each, too few to learn them well.")
 
 
-def extra_draws(corpus: Corpus, parts: Sequence[tuple[Mapping[Attribute, Sequence[str]], float]]) -> list[float]:
+def oversampling_rates(corpus: Corpus, parts: Sequence[tuple[Mapping[Attribute, Sequence[str]], float]]) -> list[float]:
     """For each attribute, the chance that one of its texts takes an example's place in a step that isn't grouped.
 
     It brings each up to a tenth of the commonest's share. `parts` has each Task's texts and its share of the examples.
     """
     shares = dict.fromkeys(map(str, corpus.attributes), 0.0)
     for texts, rate in parts:
-        for name, own in texts.items():
-            shares[str(name)] += rate * len(own) / sum(map(len, texts.values()))
-    lacking = (max(shares.values()) / _LOPSIDED - np.array(list(shares.values()))).clip(min=0)
-    for index in lacking.nonzero()[0]:
+        for name, group in texts.items():
+            shares[str(name)] += rate * len(group) / sum(map(len, texts.values()))
+    shortfall = (max(shares.values()) / _MAX_IMBALANCE - np.array(list(shares.values()))).clip(min=0)
+    for index in shortfall.nonzero()[0]:
         if len(distinct_texts(corpus.texts[index])) < _FEW_TEXTS:  # The network would learn so few by heart.
-            lacking[index] = 0
-    return (lacking / (sum(shares.values()) + lacking.sum())).tolist()
+            shortfall[index] = 0
+    return (shortfall / (sum(shares.values()) + shortfall.sum())).tolist()
 
 
 def _are_alike(first: str, second: str) -> bool:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
-from ipu_t5.attributes.corpus import Corpus, distinct
-from ipu_t5.attributes.recipe import Recipe, RecipeContext, Text
+from ipu_t5.attributes.corpus import Corpus, index_by_tokens
+from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
 from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
 from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float, check_type
 from ipu_t5.core.errors import UserError
+from ipu_t5.data.grouping import Attribute
 from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.models.resizing import with_changes
@@ -27,6 +28,8 @@ class Cycle(Recipe):
     """CAE-T5's recipe. The decoder is given an attribute's code, and then writes the text.
 
     Args:
+        z_loss: As in `Objective`.
+        label_smoothing: As in `Objective`.
         denoising_weight: Of the loss for restoring a text from its noised form.
         cycle_weight: Of the loss for restoring it from the model's own rewrite toward another attribute.
         noise_density: The chance that a token is noised.
@@ -42,13 +45,15 @@ class Cycle(Recipe):
     noise_density: float = 0.15
     random_tokens: float = 0.1
     temperature: float = 0.0
-    control_codes: Mapping[Any, str] | None = None
+    control_codes: Mapping[Attribute, str] | None = None
     cut_cross_attention: bool = False
     attribute_embedding: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not sum(check_float(name, getattr(self, name)) for name in ("denoising_weight", "cycle_weight")):
+        check_float("denoising_weight", self.denoising_weight)
+        check_float("cycle_weight", self.cycle_weight)
+        if not self.denoising_weight and not self.cycle_weight:
             raise UserError("denoising_weight and cycle_weight are both 0, which leaves no loss. Make one positive.")
         check_float("temperature", self.temperature)
         for name in ("noise_density", "random_tokens"):
@@ -62,7 +67,8 @@ class Cycle(Recipe):
 
     @property
     def rows_per_row(self) -> int:
-        return bool(self.denoising_weight) + bool(self.cycle_weight)
+        """One row for each of the two losses that has a weight."""
+        return 2 if self.denoising_weight and self.cycle_weight else 1
 
     def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
         names = [str(name) for name in corpus.attributes]
@@ -70,50 +76,47 @@ class Cycle(Recipe):
         if given and set(given) != set(names):
             raise UserError(f"control_codes has {list(given)}. Give it one code for each of {corpus.attributes}.")
         codes = [given.get(name) or f"{name[0].upper()}{name[1:]}:" for name in names]
-        distinct(codes, vocabulary, max(vocabulary.lengths(codes)))
-        return RewriterConfig(CYCLE, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint)
+        index_by_tokens(
+            codes, vocabulary, max(vocabulary.lengths(codes))
+        )  # Refuses codes that the model can't tell apart.
+        return RewriterConfig(CYCLE, corpus.attributes, codes, corpus.usual_max_length(vocabulary), corpus.fingerprint)
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
         return with_changes(network, self.cut_cross_attention, attributes if self.attribute_embedding else 0, seed)
 
     def examples(
-        self, texts: Sequence[Text], room: RecipeContext, predictor: Predictor, random: np.random.Generator
+        self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        codes = [np.array(room.vocabulary.encode(code)) for code in room.rewriter_config.codes]
-        length = room.lengths.targets - max(map(len, codes))
+        codes = [np.array(context.vocabulary.encode(code)) for code in context.rewriter_config.codes]
+        length = context.lengths.targets - max(map(len, codes))
         if length < 2:
             raise UserError("The control codes leave no room for text. Raise the targets' sequence_length.")
         noised = [
-            truncate_and_append_eos(self._noised(text.tokens, room.vocabulary, random), room.lengths.inputs)
+            truncate_and_append_eos(self._noised(text.tokens, context.vocabulary, random), context.lengths.inputs)
             for text in texts
         ]
 
-        def restoring(sources: Sequence[np.ndarray], weight: float) -> list[Example]:
+        def reconstruction_examples(sources: Sequence[np.ndarray], weight: float) -> list[Example]:
             # The step's loss is a mean over the tokens of all its terms, and each term is to be a mean over its own.
-            targets, share = (
-                [truncate_and_append_eos(text.tokens, length) for text in texts],
-                weight * self.rows_per_row,
-            )
+            share = weight * self.rows_per_row
+            targets = [truncate_and_append_eos(text.tokens, length) for text in texts]
             return [
-                Example(inputs, own, np.full(len(own), share, np.float32), codes[text.attribute], text.attribute)
-                for inputs, own, text in zip(sources, targets, texts)
+                Example(inputs, target, np.full(len(target), share, np.float32), codes[text.attribute], text.attribute)
+                for inputs, target, text in zip(sources, targets, texts)
             ]
 
-        terms = [restoring(noised, self.denoising_weight)] if self.denoising_weight else []
+        terms = [reconstruction_examples(noised, self.denoising_weight)] if self.denoising_weight else []
         if self.cycle_weight:
             others = [(text.attribute + int(random.integers(1, len(codes)))) % len(codes) for text in texts]
             prompts = [
                 Prompt(inputs, codes[other].tolist(), int(random.integers(2**30)), other)
                 for inputs, other in zip(noised, others)
             ]
-            cap = min(length, 2 * room.rewriter_config.longest)  # Early on, a rewrite may never end.
-            found = predictor.generate(prompts, SearchConfig(temperature=self.temperature, max_length=cap))
-            rewrites = [[token for token in best.tokens if token != EOS_ID] for best, *_ in found]
-            terms.append(
-                restoring(
-                    [truncate_and_append_eos(tokens, room.lengths.inputs) for tokens in rewrites], self.cycle_weight
-                )
-            )
+            cap = min(length, 2 * context.rewriter_config.longest)  # Early on, a rewrite may never end.
+            hypotheses = predictor.generate(prompts, SearchConfig(temperature=self.temperature, max_length=cap))
+            rewrites = [[token for token in best.tokens if token != EOS_ID] for best, *_ in hypotheses]
+            sources = [truncate_and_append_eos(tokens, context.lengths.inputs) for tokens in rewrites]
+            terms.append(reconstruction_examples(sources, self.cycle_weight))
         return terms
 
     def _noised(self, tokens: np.ndarray, vocabulary: Vocabulary, random: np.random.Generator) -> np.ndarray:

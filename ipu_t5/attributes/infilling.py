@@ -7,10 +7,11 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_t5.attributes import words
 from ipu_t5.attributes.corpus import Corpus
-from ipu_t5.attributes.recipe import Recipe, RecipeContext, Text
-from ipu_t5.attributes.rewriter_config import INFILLING, Lexicon, RewriterConfig
+from ipu_t5.attributes.lexicon import Lexicon
+from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
+from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
+from ipu_t5.attributes.words import gaps_over, infilling_input, infilling_target, split_words
 from ipu_t5.core.batch import Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
@@ -18,10 +19,10 @@ from ipu_t5.core.logging import log
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
-QUESTION = "attribute: "  # Before a text, asks the model for its attribute.
+CLASSIFICATION_PREFIX = "attribute: "  # Before a text, asks the model for its attribute.
 MAX_GAPS = 20
 
-_LEAST_MASKED = 0.05
+_MIN_MASKED = 0.05
 _JITTER = 0.3  # In log-odds. Without it the model would never learn to fill in a plain word.
 _WIDENING = 0.15  # The chance that a gap takes in a neighbour, so that the model learns to mend a phrase.
 _ANSWER_WEIGHT = 2  # An answer has fewer tokens than a fill.
@@ -29,9 +30,11 @@ _ANSWER_WEIGHT = 2  # An answer has fewer tokens than a fill.
 
 @dataclass(frozen=True)
 class Infilling(Recipe):
-    """The default recipe for attribute Tasks.
+    """The default recipe for attribute Tasks: it masks the words that give a text's attribute away, and fills them in.
 
     Args:
+        z_loss: As in `Objective`.
+        label_smoothing: As in `Objective`.
         most_masked: The largest share of a text's words that is masked.
         classifying: The share of examples that ask for a text's attribute instead. Rewrites are ranked by the answer.
     """
@@ -56,45 +59,48 @@ class Infilling(Recipe):
         log.info("Finding the words that mark each attribute.")
         codes = [f"{name}: " for name in corpus.attributes]
         lexicon = Lexicon.fit(corpus.texts)
-        return RewriterConfig(
-            INFILLING, corpus.attributes, codes, corpus.longest(vocabulary), corpus.fingerprint, lexicon
-        )
+        longest = corpus.usual_max_length(vocabulary)
+        return RewriterConfig(INFILLING, corpus.attributes, codes, longest, corpus.fingerprint, lexicon)
 
     def examples(
-        self, texts: Sequence[Text], room: RecipeContext, predictor: Predictor, random: np.random.Generator
+        self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        questions = int(self.classifying * len(texts) + random.random())
+        num_classified = int(self.classifying * len(texts) + random.random())
         # The attributes take turns, and draw on the whole corpus, since a step may hold just one of them.
-        first, count = int(random.integers(len(room.corpus.texts))), len(room.corpus.texts)
-        asked = [_question((first + index) % count, room, random) for index in range(questions)]
-        return [asked + [self._gapped(text, room, random) for text in texts[questions:]]]
+        count = len(context.corpus.texts)
+        first = int(random.integers(count))
+        classifications = [
+            _classification_example((first + index) % count, context, random) for index in range(num_classified)
+        ]
+        return [classifications + [self._infilling_example(text, context, random) for text in texts[num_classified:]]]
 
-    def _gapped(self, text: Text, room: RecipeContext, random: np.random.Generator) -> Example:
-        assert room.rewriter_config.lexicon
-        own = words.split_words(room.vocabulary.decode(text.tokens)) or ["."]
-        telling = room.rewriter_config.lexicon.classifier.support(own, text.attribute) + _JITTER * random.gumbel(
-            size=len(own)
-        )
-        count = max(1, round(len(own) * random.uniform(min(_LEAST_MASKED, self.most_masked), self.most_masked)))
-        places = np.argsort(-telling)[:count]
-        beside = np.concatenate([places - 1, places + 1]).clip(0, len(own) - 1)
-        gaps = words.gaps_over([*places, *beside[random.random(len(beside)) < _WIDENING]])[:MAX_GAPS]
+    def _infilling_example(self, text: LabelledText, context: RecipeContext, random: np.random.Generator) -> Example:
+        assert context.rewriter_config.lexicon
+        words = split_words(context.vocabulary.decode(text.tokens)) or ["."]
+        importance = context.rewriter_config.lexicon.classifier.word_importance(words, text.attribute)
+        importance = importance + _JITTER * random.gumbel(size=len(words))
+        count = max(1, round(len(words) * random.uniform(min(_MIN_MASKED, self.most_masked), self.most_masked)))
+        places = np.argsort(-importance)[:count]
+        neighbours = np.concatenate([places - 1, places + 1]).clip(0, len(words) - 1)
+        gaps = gaps_over([*places, *neighbours[random.random(len(neighbours)) < _WIDENING]])[:MAX_GAPS]
         while True:  # A gap that is cut off the input mustn't be asked for.
-            inputs = room.vocabulary.encode(
-                room.rewriter_config.codes[text.attribute] + words.with_sentinels(own, gaps)
+            inputs = context.vocabulary.encode(
+                context.rewriter_config.codes[text.attribute] + infilling_input(words, gaps)
             )
-            targets = room.vocabulary.encode(words.contents(own, gaps))
-            if len(own) == 1 or (len(inputs) < room.lengths.inputs and len(targets) < room.lengths.targets):
+            targets = context.vocabulary.encode(infilling_target(words, gaps))
+            if len(words) == 1 or (len(inputs) < context.lengths.inputs and len(targets) < context.lengths.targets):
                 return Example(
-                    truncate_and_append_eos(inputs, room.lengths.inputs),
-                    truncate_and_append_eos(targets, room.lengths.targets),
+                    truncate_and_append_eos(inputs, context.lengths.inputs),
+                    truncate_and_append_eos(targets, context.lengths.targets),
                 )
-            own = own[: len(own) * 9 // 10]
-            gaps = tuple((start, min(end, len(own))) for start, end in gaps if start < len(own)) or ((0, 1),)
+            words = words[: len(words) * 9 // 10]
+            gaps = tuple((start, min(end, len(words))) for start, end in gaps if start < len(words)) or ((0, 1),)
 
 
-def _question(attribute: int, room: RecipeContext, random: np.random.Generator) -> Example:
-    texts, encode = room.corpus.texts[attribute], room.vocabulary.encode
-    inputs = truncate_and_append_eos(encode(QUESTION + texts[int(random.integers(len(texts)))]), room.lengths.inputs)
-    answer = truncate_and_append_eos(encode(str(room.corpus.attributes[attribute])), room.lengths.targets)
+def _classification_example(attribute: int, context: RecipeContext, random: np.random.Generator) -> Example:
+    texts = context.corpus.texts[attribute]
+    text = texts[int(random.integers(len(texts)))]
+    encode = context.vocabulary.encode
+    inputs = truncate_and_append_eos(encode(CLASSIFICATION_PREFIX + text), context.lengths.inputs)
+    answer = truncate_and_append_eos(encode(str(context.corpus.attributes[attribute])), context.lengths.targets)
     return Example(inputs, answer, np.full(len(answer), _ANSWER_WEIGHT, np.float32))

@@ -1,4 +1,4 @@
-"""What the recipes share. A recipe turns a batch of plain texts into examples to learn from."""
+"""`Recipe`, the base class of the ways to learn attribute transfer. One turns plain texts into examples."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 from ipu_t5.training.objective import Objective
 
 
-class Text(NamedTuple):
+class LabelledText(NamedTuple):
+    """A training text, with its attribute's place."""
+
     tokens: np.ndarray  # Without EOS.
     attribute: int
 
 
 class RecipeContext(NamedTuple):
-    """What stays the same from step to step."""
+    """What a recipe is given that stays the same from step to step."""
 
     rewriter_config: RewriterConfig
     corpus: Corpus
@@ -41,65 +43,77 @@ class Recipe(Objective, abc.ABC):
 
     @abc.abstractmethod
     def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
-        """`saved` is that of the checkpoint that the run resumes from."""
+        """What the model will need to rewrite. `saved` is that of the checkpoint that the run resumes from."""
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
+        """The network to train for so many attributes: the same one, unless the recipe changes its architecture."""
         return network
 
     @abc.abstractmethod
     def examples(
-        self, texts: Sequence[Text], room: RecipeContext, predictor: Predictor, random: np.random.Generator
+        self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        """`rows_per_row` lists, each with an example for every text."""
+        """A step's examples: `rows_per_row` lists, each with an example for every text."""
 
 
 @dataclass(frozen=True)
 class RecipeObjective(Objective):
-    """A recipe, as the objective of one call to `train`."""
+    """A recipe bound to one run's corpus, as the objective that its training job uses."""
 
-    teach: Callable[[Batch, Predictor], Batch] = lambda batch, _: batch
+    make_examples: Callable[[Batch, Predictor], Batch] = lambda batch, _: batch
     rows: int = 1
 
     @classmethod
-    def of(cls, recipe: Recipe, room: RecipeContext, seed: int, extra_draws: Sequence[float] = ()) -> RecipeObjective:
-        """`extra_draws` has, for each attribute, the chance that one of its texts takes the place of a batch's."""
-        names = room.corpus.attributes_by_tokens(room.vocabulary, room.lengths.inputs)
+    def of(
+        cls, recipe: Recipe, context: RecipeContext, seed: int, oversampling_rates: Sequence[float] = ()
+    ) -> RecipeObjective:
+        """Binds a recipe. `oversampling_rates` has each attribute's chance that one of its texts replaces a batch's."""
+        attributes_by_tokens = context.corpus.attributes_by_tokens(context.vocabulary, context.lengths.inputs)
 
-        def teach(batch: Batch, predictor: Predictor) -> Batch:
-            texts = [Text(example.targets[:-1], names[tuple(example.inputs[:-1])]) for example in batch.examples]
+        def make_examples(batch: Batch, predictor: Predictor) -> Batch:
+            texts = [
+                LabelledText(example.targets[:-1], attributes_by_tokens[tuple(example.inputs[:-1])])
+                for example in batch.examples
+            ]
             # Seeded by the batch itself, so that a resumed run and every process draw the same noise.
             content = zlib.crc32(np.concatenate([example.targets for example in batch.examples]).astype("<i8").data)
             random = np.random.default_rng([seed, content])
-            if any(extra_draws):
-                texts = [_drawn(extra_draws, room, random) or text for text in texts]
-            lists = recipe.examples(texts, room, predictor, random)
-            return Batch(_in_rows(lists, [len(row) for row in batch.rows], room.lengths), batch.attribute)
+            if any(oversampling_rates):
+                texts = [_oversampled(oversampling_rates, context, random) or text for text in texts]
+            terms = recipe.examples(texts, context, predictor, random)
+            return Batch(_in_rows(terms, [len(row) for row in batch.rows], context.lengths), batch.attribute)
 
-        return cls(recipe.z_loss, recipe.label_smoothing, teach, recipe.rows_per_row)
+        return cls(recipe.z_loss, recipe.label_smoothing, make_examples, recipe.rows_per_row)
 
     @property
     def rows_per_row(self) -> int:
         return self.rows
 
     def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
-        return self.teach(batch, predictor)
+        return self.make_examples(batch, predictor)
 
 
-def _drawn(chances: Sequence[float], room: RecipeContext, random: np.random.Generator) -> Text | None:
+def _oversampled(chances: Sequence[float], context: RecipeContext, random: np.random.Generator) -> LabelledText | None:
+    """A random text of an attribute that is drawn by these chances, or None if none is drawn."""
     attribute = int(np.searchsorted(np.cumsum(chances), random.random(), side="right"))
     if attribute == len(chances):
         return None
-    texts = room.corpus.texts[attribute]
-    tokens = room.vocabulary.encode(texts[int(random.integers(len(texts)))])
-    return Text(np.array(tokens[: room.lengths.targets - 1], np.int64), attribute)
+    texts = context.corpus.texts[attribute]
+    tokens = context.vocabulary.encode(texts[int(random.integers(len(texts)))])
+    return LabelledText(np.array(tokens[: context.lengths.targets - 1], np.int64), attribute)
 
 
-def _in_rows(lists: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:
-    """A packed row whose examples have grown leaves its last texts for another epoch."""
+def _in_rows(terms: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:
+    """Puts the examples in rows of the batch's `sizes`.
+
+    A packed row whose examples have grown leaves its last texts for another epoch.
+    """
     rows = []
     for end, size in zip(np.cumsum(sizes), sizes):
-        owns = [examples[end - size : end] for examples in lists]
-        used = np.cumsum([[(len(each.inputs), each.decoder_length) for each in own] for own in owns], axis=1)
-        kept = int((used <= lengths).all(axis=(0, 2)).sum())  # `used` is [lists, size, 2].
-        rows += [list(own[:kept]) for own in owns]
+        new_rows = [examples[end - size : end] for examples in terms]
+        used = np.cumsum(
+            [[(len(each.inputs), each.decoder_length) for each in row_examples] for row_examples in new_rows], axis=1
+        )
+        kept = int((used <= lengths).all(axis=(0, 2)).sum())  # `used` is [terms, size, 2].
+        rows += [list(row_examples[:kept]) for row_examples in new_rows]
     return rows

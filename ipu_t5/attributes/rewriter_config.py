@@ -1,62 +1,27 @@
-"""What a model that rewrites needs besides its weights. It travels in each checkpoint and export."""
+"""`RewriterConfig`: what a model that rewrites needs besides its weights. Each checkpoint and export holds one."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
-import numpy as np
-from safetensors import numpy as safetensors
-
-from ipu_t5.attributes.phrases import Phrases
-from ipu_t5.attributes.shared_phrases import MIN_TEXTS
-from ipu_t5.attributes.word_classifier import WordClassifier
+from ipu_t5.attributes.lexicon import Lexicon
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, Attachments
 from ipu_t5.core.errors import UserError, did_you_mean, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.data.grouping import Attribute
 
 FORMAT_VERSION = 1
-INFILLING, CYCLE = "infilling", "cycle"
-
-
-class Lexicon(NamedTuple):
-    """What the default recipe knows of each attribute's words."""
-
-    classifier: WordClassifier
-    phrases: Phrases
-    min_texts: int = MIN_TEXTS  # So many distinct training texts have each word and phrase that it knows.
-
-    @classmethod
-    def fit(cls, texts: Sequence[Sequence[str]]) -> Lexicon:
-        """`texts` has a list for each attribute."""
-        return cls(WordClassifier.fit(texts), Phrases.count(texts))
-
-    @classmethod
-    def empty(cls, attributes: int) -> Lexicon:
-        return cls(WordClassifier.empty(attributes), Phrases.count([[]] * attributes))
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> Lexicon:
-        saved = safetensors.load(content)
-        classifier = WordClassifier(saved["weights"], saved["biases"])
-        phrases = Phrases(saved["keys"], saved["counts"], saved["totals"])
-        return cls(classifier, phrases, int(saved["min_texts"].item()) if "min_texts" in saved else 1)
-
-    def to_bytes(self) -> bytes:
-        return safetensors.save(
-            {**vars(self.classifier), **vars(self.phrases), "min_texts": np.array([self.min_texts])}
-        )
-
-    @property
-    def is_shareable(self) -> bool:
-        return self.min_texts >= MIN_TEXTS
+INFILLING = "infilling"
+CYCLE = "cycle"
 
 
 @dataclass(frozen=True)
 class RewriterConfig:
+    """A rewriting model's recipe, attributes and lexicon. The fields' names are the keys of its JSON file."""
+
     recipe: str  # INFILLING or CYCLE.
     attributes: Sequence[Attribute]
     codes: Sequence[str]  # The text that asks the model for each attribute.
@@ -66,15 +31,15 @@ class RewriterConfig:
 
     @classmethod
     def read(cls, attachments: Attachments) -> RewriterConfig | None:
-        """None for a model that wasn't trained to rewrite."""
+        """Reads it from a checkpoint's files. It is None for a model that wasn't trained to rewrite."""
         if ATTRIBUTES_FILE not in attachments:
             return None
         try:
             fields = json.loads(attachments[ATTRIBUTES_FILE])
             version = fields.pop("format_version")
             if version <= FORMAT_VERSION:
-                has_one = fields["recipe"] == INFILLING
-                return cls(**fields, lexicon=Lexicon.from_bytes(attachments[LEXICON_FILE]) if has_one else None)
+                lexicon = Lexicon.from_bytes(attachments[LEXICON_FILE]) if fields["recipe"] == INFILLING else None
+                return cls(**fields, lexicon=lexicon)
         except Exception as error:  # safetensors has an error type of its own.
             raise UserError(
                 f"The model's {ATTRIBUTES_FILE} or {LEXICON_FILE} is missing or damaged ({first_line(error)}). "
@@ -83,13 +48,17 @@ class RewriterConfig:
         raise UserError(f"The model's {ATTRIBUTES_FILE} has format {version}, from a later release. Upgrade ipu_t5.")
 
     def attachments(self) -> Attachments:
+        """Its files, for a checkpoint to hold."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         lexicon = fields.pop("lexicon")
         text = json.dumps({"format_version": FORMAT_VERSION, **fields}, ensure_ascii=False, indent=2)
-        return {ATTRIBUTES_FILE: text.encode(), **({LEXICON_FILE: lexicon.to_bytes()} if lexicon else {})}
+        files = {ATTRIBUTES_FILE: text.encode()}
+        if lexicon:
+            files[LEXICON_FILE] = lexicon.to_bytes()
+        return files
 
     def index(self, attribute: object) -> int:
-        """A command line or a table gives 1 as "1", so names are compared as text."""
+        """The attribute's place. Names are compared as text, since a command line or a table gives 1 as "1"."""
         names = [str(name) for name in self.attributes]
         if str(attribute) not in names:
             raise UserError(
@@ -105,11 +74,11 @@ def shareable(attachments: Attachments) -> Attachments:
     Such a lexicon is emptied, not pruned. It has only hashes, and a count can't tell many texts from many spellings
     of one, so nothing in it can be shown to be shared.
     """
-    rewriter_config = RewriterConfig.read(attachments)
-    if rewriter_config is None or rewriter_config.lexicon is None or rewriter_config.lexicon.is_shareable:
+    config = RewriterConfig.read(attachments)
+    if config is None or config.lexicon is None or config.lexicon.is_shareable:
         return attachments
     log.warning(
         "This model's word counts could give its training text away, so the export leaves them out and rewrites with "
         "the network alone. To export safe counts, train the run for one more step first."
     )
-    return {**attachments, LEXICON_FILE: Lexicon.empty(len(rewriter_config.attributes)).to_bytes()}
+    return {**attachments, LEXICON_FILE: Lexicon.empty(len(config.attributes)).to_bytes()}

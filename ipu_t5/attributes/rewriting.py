@@ -1,27 +1,57 @@
-"""`predict` for a model that rewrites: which attribute each text asks for, and the pieces that it is rewritten in."""
+"""`predict` for a model that rewrites: the attribute that each text asks for, its pieces, and their rewrites."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
+import math
 import re
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
-from ipu_t5.attributes.editing import Editor
+import numpy as np
+
+from ipu_t5.attributes.infilling import CLASSIFICATION_PREFIX, MAX_GAPS
+from ipu_t5.attributes.lexicon import Lexicon
 from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
-from ipu_t5.attributes.words import ends_sentence, leading_space, split_words
+from ipu_t5.attributes.words import (
+    Gaps,
+    ends_sentence,
+    fill_gaps,
+    gaps_over,
+    infilling_input,
+    leading_space,
+    match_case,
+    parse_fills,
+    split_words,
+)
 from ipu_t5.checkpoints.attachments import Attachments
-from ipu_t5.core.batch import truncate_and_append_eos
+from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.data.grouping import Attribute
 from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.inference.text_model import Prediction, TextModel
 
 _MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
-_A_SENTENCE = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.
-_ROOM_FOR_GAPS = 0.8  # A sentinel may stand for less than a token's worth of text.
+_SENTENCE_LENGTH = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.
+_INFILLING_LENGTH_SHARE = 0.8  # A sentinel may stand for less than a token's worth of text.
+
+_NUM_FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
+_NUM_FINALISTS = 10  # The candidates for a text that the network is asked to classify.
+
+# The weights in a rewrite's cost, chosen on Yelp's development sentences. `strength` multiplies the first two.
+_CLASSIFIER_WEIGHT = 12.0  # -log p(attribute), by the network and the word classifier together.
+_LEFTOVER_WEIGHT = 0.4  # The log-odds of the words still against the attribute, so that none is left.
+_LIKELIHOOD_WEIGHT = 0.5  # -log p(fills)
+_NGRAM_WEIGHT = 0.4  # `NgramCounts.penalty`
+_CHANGE_WEIGHT = 0.3  # Each word, pair or triple that comes or goes, averaged over those three sizes.
+_DELETION_WEIGHT = 0.7  # Each word that goes.
+
+_NETWORK_SHARE = 0.75  # Of the log-odds. The word classifier chose the gaps, and so is easily satisfied.
+_LEFTOVER_MARGIN = 0.5  # A word may go against the attribute by these log-odds without counting as left over.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +75,7 @@ class AttributeRewriter:
         attribute: Attribute | Sequence[Attribute] | None,
         strength: float | None,
     ) -> list[list[Prediction]]:
-        plain, targets = _requests(self.config, texts, attribute)
+        plain, targets = _parse_requests(self.config, texts, attribute)
         return RewriteJob(model, self.config, options, seed, strength).rewrite(plain, targets)
 
 
@@ -68,81 +98,90 @@ class RewriteJob:
     def rewrite(self, texts: Sequence[str], targets: Sequence[int]) -> list[list[Prediction]]:
         """The `n_best` for each text. A blank text has no pieces, and so keeps its place."""
         pieces = [list(self._pieces(text)) for text in texts]
-        asked = [(piece, target) for own, target in zip(pieces, targets) for piece in own]
-        bare = [piece.strip() for piece, _ in asked]
-        roomy = dataclasses.replace(self, model=self.model.holding("the texts to rewrite", bare))  # For a huge word.
-        roomy.model.audit("the texts to rewrite", bare)
-        found = iter(roomy._edit(asked) if self.config.recipe == INFILLING else roomy._decode(asked))
+        requests = [(piece, target) for text_pieces, target in zip(pieces, targets) for piece in text_pieces]
+        stripped = [piece.strip() for piece, _ in requests]
+        # A single huge word can't be split, and may need longer rows.
+        job = dataclasses.replace(self, model=self.model.tokenize("the texts to rewrite", stripped).model)
+        rewritten = iter(job._edit(requests) if self.config.recipe == INFILLING else job._decode(requests))
         results = []
-        for text, own in zip(texts, pieces):
-            tail = text[len(text.rstrip()) :] if own else ""
-            bests = [next(found) for _ in own]
+        for text, text_pieces in zip(texts, pieces):
+            tail = text[len(text.rstrip()) :] if text_pieces else ""
+            bests = [next(rewritten) for _ in text_pieces]
             ranks = [[best[min(rank, len(best) - 1)] for best in bests] for rank in range(self.options.n_best)]
             results.append(
                 [Prediction("".join(p.text for p in rank) + tail, sum((p.score for p in rank), 0.0)) for rank in ranks]
             )
         return results
 
-    def _edit(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+    def _edit(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
         strength = 1.0 if self.strength is None else self.strength
-        return Editor(self.model, self.config, self.options, self.seed, strength).edit(asked)
+        return InfillingEditor(self.model, self.config, self.options, self.seed, strength).edit(requests)
 
-    def _decode(self, asked: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
-        vocabulary, length = self.model.vocabulary, self.model.lengths.inputs
+    def _decode(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+        """CAE-T5's way: the decoder is given the attribute's code, and writes the whole text."""
+        vocabulary = self.model.vocabulary
         codes = [vocabulary.encode(code) for code in self.config.codes]
         prompts = [
             Prompt(
-                truncate_and_append_eos(vocabulary.encode(text.strip()), length),
-                codes[to],
-                derive_seed(self.seed, "sample", i),
-                to,
+                truncate_and_append_eos(vocabulary.encode(text.strip()), self.model.lengths.inputs),
+                codes[target],
+                derive_seed(self.seed, "sample", index),
+                target,
             )
-            for i, (text, to) in enumerate(asked)
+            for index, (text, target) in enumerate(requests)
         ]
-        room = max(1, self.model.lengths.targets - max(map(len, codes)))
+        max_length = max(1, self.model.lengths.targets - max(map(len, codes)))
         options = self.options
         if options.max_length == self.model.lengths.targets:  # The code takes some of it, as it did in training.
-            options = dataclasses.replace(options, max_length=room)
+            options = dataclasses.replace(options, max_length=max_length)
         return [
             [Prediction(leading_space(text) + vocabulary.decode(tokens), score) for tokens, score in best]
-            for (text, _), best in zip(asked, self.model.answer(prompts, options))
+            for (text, _), best in zip(requests, self.model.search(prompts, options))
         ]
 
     def _pieces(self, text: str) -> Iterator[str]:
-        """Like the texts of training. It cuts at the ends of sentences, or failing that, of words."""
-        vocabulary, words = self.model.vocabulary, split_words(text)
-        room = min(self.model.lengths) - max(vocabulary.lengths(self.config.codes))
-        usable = _ROOM_FOR_GAPS * room if self.config.recipe == INFILLING else room
-        most = max(1, int(min(2 * self.config.longest, usable)))
+        """Splits a text into pieces as long as the training texts, at the ends of sentences, or else of words."""
+        vocabulary = self.model.vocabulary
+        words = split_words(text)
+        max_length = min(self.model.lengths) - max(vocabulary.lengths(self.config.codes))
+        usable = _INFILLING_LENGTH_SHARE * max_length if self.config.recipe == INFILLING else max_length
+        max_size = max(1, int(min(2 * self.config.longest, usable)))
         sizes = [length - 1 for length in vocabulary.lengths(words)]
-        is_long = len(vocabulary.encode(text)) > min(1.5 * self.config.longest, most)
-        knows_sentences = self.config.longest <= _A_SENTENCE
-        start, size = 0, 0
+        is_long = len(vocabulary.encode(text)) > min(1.5 * self.config.longest, max_size)
+        trained_on_sentences = self.config.longest <= _SENTENCE_LENGTH
+        start = size = 0
         for place, word in enumerate(words):
-            is_between = word[0].isspace() and ends_sentence(words[max(start, place - 3) : place])
-            is_plain_end = is_between and knows_sentences and word.lstrip()[0].isupper()
-            is_full = size + sizes[place] > most or (is_between and 4 * size > self.config.longest)
-            if place > start and (is_plain_end or (is_long and is_full)):
+            is_sentence_end = word[0].isspace() and ends_sentence(words[max(start, place - 3) : place])
+            is_clear_end = is_sentence_end and trained_on_sentences and word.lstrip()[0].isupper()
+            is_full = size + sizes[place] > max_size or (is_sentence_end and 4 * size > self.config.longest)
+            if place > start and (is_clear_end or (is_long and is_full)):
                 yield "".join(words[start:place])
-                start, size = place, 0
+                start = place
+                size = 0
             size += sizes[place]
         if words:
             yield "".join(words[start:])
 
 
-def _requests(config: RewriterConfig, texts: Sequence[str], attribute: Any) -> tuple[list[str], list[int]]:
+def _parse_requests(
+    config: RewriterConfig, texts: Sequence[str], attribute: Attribute | Sequence[Attribute] | None
+) -> tuple[list[str], list[int]]:
     """Each text without CAE-T5's marker, and the place of the attribute that it asks for."""
-    is_one = isinstance(attribute, str) or not isinstance(attribute, Iterable)
-    given = [attribute] * len(texts) if is_one else list(attribute)
+    given: list[Attribute | None]
+    if isinstance(attribute, Iterable) and not isinstance(attribute, str):
+        given = list(attribute)
+    else:
+        given = [attribute] * len(texts)
+        if not texts and attribute is not None:
+            config.index(attribute)  # Refuses an unknown one, even with nothing to rewrite.
     if len(given) != len(texts):
         raise UserError(f"There are {len(texts)} texts and {len(given)} attributes. Give one, or one for each text.")
-    if not texts and attribute is not None and is_one:
-        config.index(attribute)
     plain, targets = [], []
     for number, (text, name) in enumerate(zip(texts, given), start=1):
         target = None if name is None else config.index(name)
         if marker := _MARKER.search(text):
-            text, target = text[: marker.start()].rstrip(), _marked(config, marker[1])
+            text = text[: marker.start()].rstrip()
+            target = _marked_attribute(config, marker[1])
         if target is None and text.strip():
             raise UserError(
                 f"This model rewrites toward an attribute, and text {number} asks for none. Pass attribute, one of "
@@ -153,7 +192,167 @@ def _requests(config: RewriterConfig, texts: Sequence[str], attribute: Any) -> t
     return plain, targets
 
 
-def _marked(config: RewriterConfig, value: str) -> int:
-    """An attribute's name, or else its place from 0."""
+def _marked_attribute(config: RewriterConfig, value: str) -> int:
+    """The place of the attribute that a marker gives, by its name or else by its place from 0."""
     is_place = value.isdecimal() and value not in map(str, config.attributes) and int(value) < len(config.attributes)
     return int(value) if is_place else config.index(value)
+
+
+class _Candidate(NamedTuple):
+    text: str
+    cost: float  # Every term but the classifiers'.
+    lexicon_log_odds: float  # The word classifier's log-odds that it has the attribute.
+
+
+@dataclasses.dataclass(frozen=True)
+class InfillingEditor:
+    """Rewrites by infilling: masks the words that go against the attribute, fills the gaps, and ranks the results."""
+
+    model: TextModel
+    rewriter_config: RewriterConfig
+    options: SearchConfig
+    seed: int
+    strength: float
+
+    def edit(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
+        """For each text and attribute, some rewrites, best first. The text itself is among those considered."""
+        candidates = [self._finalists(group) for group in self._candidates(requests)]
+        to_classify = [
+            ([candidate.text for candidate in group], target) for group, (_, target) in zip(candidates, requests)
+        ]
+        results = []
+        for group, log_odds in zip(candidates, self._classify(to_classify)):
+            predictions = [
+                Prediction(candidate.text, self._score(candidate, odds)) for candidate, odds in zip(group, log_odds)
+            ]
+            results.append(sorted(predictions, key=lambda prediction: -prediction.score))
+        return results
+
+    def _candidates(self, requests: Sequence[tuple[str, int]]) -> list[list[_Candidate]]:
+        vocabulary = self.model.vocabulary
+        split = [split_words(text) for text, _ in requests]
+        plans = [
+            (index, gaps)
+            for index, word_importance in enumerate(self._word_importances(split, [target for _, target in requests]))
+            for gaps in _gap_choices(-word_importance)
+        ]
+        prompts = [
+            Prompt(
+                self._encode(self.rewriter_config.codes[requests[index][1]] + infilling_input(split[index], gaps)),
+                seed=derive_seed(self.seed, "sample", number),
+            )
+            for number, (index, gaps) in enumerate(plans)
+        ]
+        likelihoods = [{text: 0.0} for text, _ in requests]
+        has_filled = False
+        for (index, gaps), found in zip(plans, self.model.search(prompts, self._search_config(), warn_if_cut=False)):
+            for tokens, score in found:
+                fills = parse_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == EOS_ID else None
+                if fills is not None:
+                    has_filled = True
+                    text = fill_gaps(split[index], gaps, match_case(split[index], gaps, fills))
+                    likelihoods[index][text] = max(score, likelihoods[index].get(text, -math.inf))
+        if plans and not has_filled:
+            log.warning(
+                "No gap was filled within max_length, so the texts come back unchanged. Raise it, or train more."
+            )
+        return [
+            [self._candidate(words, text, target, likelihood) for text, likelihood in found.items() if text.strip()]
+            for words, (_, target), found in zip(split, requests, likelihoods)
+        ]
+
+    def _word_importances(self, texts: Sequence[list[str]], targets: Sequence[int]) -> list[np.ndarray]:
+        """For each text, [words]: how far its target's log-odds would fall without each word."""
+        if self._has_lexicon:
+            return [self._lexicon.classifier.word_importance(words, target) for words, target in zip(texts, targets)]
+        without = [["".join(words[:place] + words[place + 1 :]) for place in range(len(words))] for words in texts]
+        requests = [(["".join(words), *others], target) for words, others, target in zip(texts, without, targets)]
+        return [whole - np.array(others) for whole, *others in self._classify(requests)]
+
+    def _classify(self, requests: Sequence[tuple[Sequence[str], int]]) -> list[list[float]]:
+        """For each list of texts and its attribute, the network's log-odds that each text has it."""
+        scores = iter(
+            self.model.score(
+                [self._classification_example(text, target) for texts, target in requests for text in texts]
+            )
+        )
+        return [[_log_odds(next(scores)) for _ in texts] for texts, _ in requests]
+
+    def _candidate(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Candidate:
+        classifier = self._lexicon.classifier
+        words = split_words(text)
+        ngrams = [(_ngram_counts(source, size), _ngram_counts(words, size)) for size in (1, 2, 3)]
+        cost = (
+            self.strength
+            * _LEFTOVER_WEIGHT
+            * float((-classifier.word_importance(words, target) - _LEFTOVER_MARGIN).clip(min=0).sum())
+            - _LIKELIHOOD_WEIGHT * likelihood
+            + _NGRAM_WEIGHT * self._lexicon.ngrams.penalty(source, words, target)
+            + _CHANGE_WEIGHT * sum(_missing(old, new) + _missing(new, old) for old, new in ngrams) / len(ngrams)
+            + _DELETION_WEIGHT * _missing(*ngrams[0])
+        )
+        return _Candidate(text, cost, classifier.log_odds(words, target))
+
+    def _finalists(self, candidates: Sequence[_Candidate]) -> list[_Candidate]:
+        count = max(_NUM_FINALISTS, self.options.n_best) if self._has_lexicon else len(candidates)
+        return sorted(candidates, key=lambda candidate: -self._score(candidate, candidate.lexicon_log_odds))[:count]
+
+    def _score(self, candidate: _Candidate, network_log_odds: float) -> float:
+        share = _NETWORK_SHARE if self._has_lexicon else 1.0
+        classifier_loss = float(np.logaddexp(0, -(share * network_log_odds + (1 - share) * candidate.lexicon_log_odds)))
+        return -self.strength * _CLASSIFIER_WEIGHT * classifier_loss - candidate.cost
+
+    def _search_config(self) -> SearchConfig:
+        options = self.options
+        cap = min(options.max_length, 2 * self.rewriter_config.longest)
+        count = options.beam_size if options.beam_size > 1 else max(_NUM_FILLS, options.n_best)
+        beams = 1 if options.temperature else count
+        return dataclasses.replace(options, beam_size=beams, n_best=count, alpha=0.0, max_length=cap)
+
+    def _classification_example(self, text: str, target: int) -> Example:
+        return Example(
+            self._encode(CLASSIFICATION_PREFIX + text), self._encode(str(self.rewriter_config.attributes[target]))
+        )
+
+    @property
+    def _lexicon(self) -> Lexicon:
+        assert self.rewriter_config.lexicon
+        return self.rewriter_config.lexicon
+
+    @functools.cached_property
+    def _has_lexicon(self) -> bool:
+        """Whether the lexicon has any word. If not, the network does the word classifier's work too."""
+        return bool(self._lexicon.classifier.weights.any())
+
+    def _encode(self, text: str) -> np.ndarray:
+        return truncate_and_append_eos(self.model.vocabulary.encode(text), self.model.lengths.inputs)
+
+
+def _gap_choices(against: np.ndarray) -> list[Gaps]:
+    """The sets of gaps to try. `against` is [words]: how far each goes against the attribute."""
+    order = np.argsort(-against, kind="stable").tolist()
+    counts = {1, 2, 3, 4, *(round(share * len(order)) for share in (0.3, 0.45))}
+    choices = [
+        *(order[:count] for count in sorted(counts)),
+        *(order[1:2], order[0:3:2]),  # The most telling word may be fine once another has changed.
+        *([order[0], order[0] + side] for side in (-1, 1)),  # Neighbours give room to mend the grammar.
+        *([place + side for place in order[:count] for side in (-1, 0, 1)] for count in (1, 2)),
+        [place + side for place in order[:2] for side in (-1, 0)],
+    ]
+    gaps = (gaps_over(place for place in places if 0 <= place < len(order))[:MAX_GAPS] for places in choices)
+    return list(dict.fromkeys(filter(None, gaps)))
+
+
+def _ngram_counts(words: Sequence[str], size: int) -> collections.Counter[tuple[str, ...]]:
+    """Counts the n-grams of one size. The text's edges count in pairs and triples."""
+    edge = [""] if size > 1 else []
+    padded = [*edge, *(word.strip() for word in words), *edge]
+    return collections.Counter(zip(*(padded[start:] for start in range(size))))
+
+
+def _missing(old: collections.Counter[tuple[str, ...]], new: collections.Counter[tuple[str, ...]]) -> int:
+    return sum((old - new).values())
+
+
+def _log_odds(log_probability: float) -> float:
+    return log_probability - math.log(max(-math.expm1(log_probability), 1e-4))

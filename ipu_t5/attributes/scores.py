@@ -1,4 +1,4 @@
-"""How good a set of rewrites is, overall and in each direction."""
+"""The metrics of a set of rewrites, overall and in each direction."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _CLITIC = re.compile(r" (n't|'s|'re|'ve|'ll|'d|'m)\b", re.IGNORECASE)
 
 
 class Rewrite(NamedTuple):
+    """One text and its rewrite from the attribute `origin` toward `target`, with what the judges make of them."""
+
     origin: str
     target: str
     source: str
@@ -29,7 +31,7 @@ class Rewrite(NamedTuple):
 
 
 class RewriteScorer:
-    """The judges, loaded. `training_texts` are for the quick classifier."""
+    """Loads the judges, and computes the metrics of rewrites. `training_texts` are for the quick classifier."""
 
     def __init__(
         self, judges: Judges, attributes: Sequence[Attribute], training_texts: Mapping[Attribute, Sequence[str]] | None
@@ -45,29 +47,31 @@ class RewriteScorer:
         self._encoder = None if judges.similarity is None else SentenceEncoder(judges.similarity)
 
     def judge(self, rows: Sequence[Rewrite]) -> list[Rewrite]:
-        sources, rewrites = [joined(row.source) for row in rows], [joined(row.rewrite) for row in rows]
+        """The rows, with the judges' fields filled in."""
+        sources = [_join_clitics(row.source) for row in rows]
+        rewrites = [_join_clitics(row.rewrite) for row in rows]
         classify = self._classifier.attributes
-        verdicts: dict[str, Any] = {"judged": classify(rewrites), "source_judged": classify(sources)}
+        columns: dict[str, Any] = {"judged": classify(rewrites), "source_judged": classify(sources)}
         if self._language_model:
-            verdicts["perplexity"] = self._language_model.perplexities(rewrites).tolist()
-            verdicts["source_perplexity"] = self._language_model.perplexities(sources).tolist()
+            columns["perplexity"] = self._language_model.perplexities(rewrites).tolist()
+            columns["source_perplexity"] = self._language_model.perplexities(sources).tolist()
         if self._encoder:
-            verdicts["similarity"] = self._encoder.similarities(sources, rewrites).tolist()
-        return [row._replace(**{name: own[i] for name, own in verdicts.items()}) for i, row in enumerate(rows)]
+            columns["similarity"] = self._encoder.similarities(sources, rewrites).tolist()
+        return [row._replace(**{name: column[i] for name, column in columns.items()}) for i, row in enumerate(rows)]
 
     def scores(self, rows: Sequence[Rewrite]) -> dict[str, Any]:
-        """Takes judged rows. A direction's scores have names such as "negative_to_positive/accuracy"."""
+        """The metrics of judged rows. A direction's have names such as "negative_to_positive/accuracy"."""
         tokenizers = _tokenizers(rows)
-        found: dict[str, Any] = _scores(rows, tokenizers)
+        metrics: dict[str, Any] = _scores(rows, tokenizers)
         if self._classifier.held_out_accuracy is not None:
-            found["judge_held_out_accuracy"] = self._classifier.held_out_accuracy
+            metrics["judge_held_out_accuracy"] = self._classifier.held_out_accuracy
         for direction in dict.fromkeys((row.origin, row.target) for row in rows):
-            own = _scores([row for row in rows if (row.origin, row.target) == direction], tokenizers)
-            found.update({f"{'_to_'.join(direction)}/{name}": value for name, value in own.items()})
-        return {**found, "bleu_tokenizer": "+".join(sorted(set(tokenizers.values())))}
+            in_direction = _scores([row for row in rows if (row.origin, row.target) == direction], tokenizers)
+            metrics.update({f"{'_to_'.join(direction)}/{name}": value for name, value in in_direction.items()})
+        return {**metrics, "bleu_tokenizer": "+".join(sorted(set(tokenizers.values())))}
 
 
-def joined(text: str) -> str:
+def _join_clitics(text: str) -> str:
     """Undoes a tokenizer's "do n't", which judges have never seen and people's references don't have."""
     return _CLITIC.sub(r"\1", text)
 
@@ -80,25 +84,25 @@ def _tokenizers(rows: Sequence[Rewrite]) -> dict[str, str]:
 
 
 def _scores(rows: Sequence[Any], tokenizers: Mapping[str, str]) -> dict[str, float]:
-    found = {
+    metrics = {
         "accuracy": 100 * statistics.fmean(row.judged == row.target for row in rows),
         "copy_accuracy": 100 * statistics.fmean(row.source_judged == row.target for row in rows),
         "self_bleu": _bleu([(row.source, row.rewrite) for row in rows], tokenizers),
     }
     if referenced := [(row.reference, row.rewrite) for row in rows if row.reference is not None]:
-        found["reference_bleu"] = _bleu(referenced, tokenizers)
+        metrics["reference_bleu"] = _bleu(referenced, tokenizers)
     for name in ("perplexity", "source_perplexity"):
         if getattr(rows[0], name) is not None:
-            found[name] = statistics.median(getattr(row, name) for row in rows)
+            metrics[name] = statistics.median(getattr(row, name) for row in rows)
     if rows[0].similarity is not None:
-        found["similarity"] = 100 * statistics.fmean(row.similarity for row in rows)
-    found["geometric_mean"] = (found["accuracy"] * found["self_bleu"]) ** 0.5
-    if "perplexity" in found and "similarity" in found:
-        fluency = 100 * min(1.0, found["source_perplexity"] / found["perplexity"])
-        found["judges_geometric_mean"] = (found["accuracy"] * max(0.0, found["similarity"]) * fluency) ** (1 / 3)
-    return found
+        metrics["similarity"] = 100 * statistics.fmean(row.similarity for row in rows)
+    metrics["geometric_mean"] = (metrics["accuracy"] * metrics["self_bleu"]) ** 0.5
+    if "perplexity" in metrics and "similarity" in metrics:
+        fluency = 100 * min(1.0, metrics["source_perplexity"] / metrics["perplexity"])
+        metrics["judges_geometric_mean"] = (metrics["accuracy"] * max(0.0, metrics["similarity"]) * fluency) ** (1 / 3)
+    return metrics
 
 
 def _bleu(pairs: Sequence[tuple[str, str]], tokenizers: Mapping[str, str]) -> float:
-    references, rewrites = ([joined(text).lower() for text in texts] for texts in zip(*pairs))
+    references, rewrites = ([_join_clitics(text).lower() for text in texts] for texts in zip(*pairs))
     return corpus_bleu([references], rewrites, [tokenizers[reference] for reference, _ in pairs])

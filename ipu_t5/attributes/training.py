@@ -1,50 +1,61 @@
-"""Readies a call to `train` for an attribute Task."""
+"""Training on an attribute Task: setting up its recipe as the job's objective, and its validation scorers."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Mapping
+import hashlib
+import math
+from typing import TYPE_CHECKING, Any, Mapping
 
-from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, extra_draws
+import numpy as np
+
+from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, oversampling_rates, seeded_sample
+from ipu_t5.attributes.evaluation import TransferEvaluator
 from ipu_t5.attributes.infilling import Infilling
-from ipu_t5.attributes.recipe import Recipe, RecipeContext, RecipeObjective
+from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext, RecipeObjective
 from ipu_t5.attributes.rewriter_config import RewriterConfig
-from ipu_t5.attributes.validation import transfer_scorers
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.evaluation.evaluator import EvalSettings
+from ipu_t5.inference.text_model import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.validation import Scorer, Validation, numeric_metrics, task_scorers
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
 
 
-def with_recipe(job: TrainingJob, tasks: TaskSet, start: InitialState) -> tuple[TrainingJob, InitialState]:
-    """An ordinary Task, or an objective of the user's own, needs nothing, and leaves a model that doesn't rewrite."""
-    recipe = _recipe(job.objective, tasks)
+def with_recipe(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> tuple[TrainingJob, InitialState]:
+    """Gives the job an attribute Task's objective and scorers, and the initial state its `RewriterConfig`.
+
+    An ordinary Task, or an objective of the user's own, needs none, and leaves a model that doesn't rewrite.
+    """
+    recipe = _recipe_for(job.objective, tasks)
     if recipe is None:
-        return job, start._replace(attachments={})
-    corpus, rewriter_config, extra = job.estimator.process_group().on_rank_zero(lambda: _fit(recipe, job, tasks, start))
-    room = RecipeContext(rewriter_config, corpus, start.vocabulary, job.rows.lengths)
-    scorers = functools.partial(transfer_scorers, recipe, room, job.estimator.process_group())
+        return job, initial._replace(attachments={})
+    corpus, rewriter_config, rates = job.process_group.on_rank_zero(lambda: _fit(recipe, job, tasks, initial))
+    context = RecipeContext(rewriter_config, corpus, initial.vocabulary, job.rows.lengths)
+    scorers = functools.partial(transfer_scorers, recipe, context, job.process_group)
     job = dataclasses.replace(
         job,
-        objective=RecipeObjective.of(recipe, room, job.settings.seed, extra),
-        open_scorers=scorers,
-        validation_method={"classifier": "quick"},
+        objective=RecipeObjective.of(recipe, context, job.settings.seed, rates),
+        make_scorers=scorers,
+        scorer_details={"classifier": "quick"},
     )
-    network = recipe.network(start.network, len(rewriter_config.attributes), derive_seed(job.settings.seed, "recipe"))
-    if network is not start.network:
-        if start.resumed:
+    network = recipe.network(initial.network, len(rewriter_config.attributes), derive_seed(job.settings.seed, "recipe"))
+    if network is not initial.network:
+        if initial.resumed:
             raise UserError(
-                f"{job.run.path} began without these changes to the network, so it can't resume with them. "
+                f"{job.checkpoints.path} began without these changes to the network, so it can't resume with them. "
                 "Use a new model_dir, with this one as init_checkpoint."
             )
-        start = start._replace(network=network, inherited=None)
-    return job, start._replace(attachments=rewriter_config.attachments())
+        initial = initial._replace(network=network, mesh_optimizer_state=None)
+    return job, initial._replace(attachments=rewriter_config.attachments())
 
 
 def as_planned(objective: Objective, network: T5) -> T5:
@@ -54,7 +65,8 @@ def as_planned(objective: Objective, network: T5) -> T5:
     return objective.network(network, network.architecture.attribute_embeddings or 2, seed=0)
 
 
-def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
+def _recipe_for(objective: Objective, tasks: TaskSet) -> Recipe | None:
+    """The recipe to train with, if any. For an attribute Task, a plain `Objective` means `Infilling`."""
     from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
 
     if attribute_sources(tasks):
@@ -73,13 +85,14 @@ def _recipe(objective: Objective, tasks: TaskSet) -> Recipe | None:
 
 
 def _fit(
-    recipe: Recipe, job: TrainingJob, tasks: TaskSet, start: InitialState
+    recipe: Recipe, job: TrainingJob, tasks: TaskSet, initial: InitialState
 ) -> tuple[Corpus, RewriterConfig, list[float]]:
+    """Reads the texts, and returns their corpus, the model's config, and the rare attributes' oversampling rates."""
     tasks.check_files()
     parts = [(task.source.texts(tasks.split), rate) for task, rate in zip(tasks.members, tasks.rates) if rate]
     corpus = Corpus.of((texts for texts, _ in parts), tasks.fingerprints())
-    corpus.attributes_by_tokens(start.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
-    if not start.resumed:
+    corpus.attributes_by_tokens(initial.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
+    if not initial.resumed:
         check_rare_attributes(corpus)
     grouping = job.settings.group_by_attribute
     if isinstance(grouping, Mapping) and (unused := [name for name, weight in grouping.items() if not weight]):
@@ -87,12 +100,67 @@ def _fit(
             f"group_by_attribute gives {unused[0]!r} no turns, so the model couldn't learn to rewrite toward it. "
             "Give it a weight, or leave it out of the Task."
         )
-    saved = RewriterConfig.read(start.attachments)
-    rewriter_config = recipe.rewriter_config(corpus, start.vocabulary, saved)
+    saved = RewriterConfig.read(initial.attachments)
+    rewriter_config = recipe.rewriter_config(corpus, initial.vocabulary, saved)
     if saved and (saved.recipe, list(saved.attributes)) != (rewriter_config.recipe, list(rewriter_config.attributes)):
         raise UserError(
-            f"{job.run.path} is learning the {saved.recipe} recipe for {list(saved.attributes)}, and this call asks "
-            f"for the {rewriter_config.recipe} recipe for {list(rewriter_config.attributes)}. "
+            f"{job.checkpoints.path} is learning the {saved.recipe} recipe for {list(saved.attributes)}, and this "
+            f"call asks for the {rewriter_config.recipe} recipe for {list(rewriter_config.attributes)}. "
             "Give the same objective and attributes as before, or use a new model_dir."
         )
-    return corpus, rewriter_config, [] if grouping else extra_draws(corpus, parts)
+    return corpus, rewriter_config, [] if grouping else oversampling_rates(corpus, parts)
+
+
+def transfer_scorers(
+    recipe: Recipe,
+    context: RecipeContext,
+    process_group: ProcessGroup,
+    tasks: TaskSet,
+    settings: Validation,
+    model: TextModel,
+    initial: InitialState,
+    lengths: Mapping[str, int] | None,
+) -> Mapping[str, Scorer]:
+    """Validation's scorers: the recipe's loss, with the same noise every time, and `eval`'s metrics.
+
+    The quick classifier is their judge.
+    """
+    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
+
+    scorers = {}
+    for task, source in attribute_sources(tasks).items():
+        texts = source.texts(tasks.split)
+        limit = math.ceil(settings.max_examples / max(1, len(texts))) if settings.max_examples else None
+        held_out = {context.rewriter_config.index(name): seeded_sample(group, limit) for name, group in texts.items()}
+        eval_settings = EvalSettings(settings.decoding, False, limit, process_group)
+        evaluator = TransferEvaluator({task: source}, tasks.split, eval_settings, None)
+        evaluator.prepare(context.rewriter_config, with_judges=not settings.loss_only)
+        measure = functools.partial(_measure, recipe, context, held_out, None if settings.loss_only else evaluator)
+        scorers[task] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
+    return scorers or task_scorers(tasks, settings, model, initial, lengths)
+
+
+def _measure(
+    recipe: Recipe,
+    context: RecipeContext,
+    held_out: Mapping[int, list[str]],
+    evaluator: TransferEvaluator | None,
+    model: TextModel,
+) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    texts = [
+        LabelledText(np.array(context.vocabulary.encode(text)[: context.lengths.targets - 1], np.int64), index)
+        for index, group in held_out.items()
+        for text in group
+    ]
+    pools = [held_out.get(index, trained_on) for index, trained_on in enumerate(context.corpus.texts)]
+    context = context._replace(corpus=Corpus(context.corpus.attributes, pools, None))
+    terms = recipe.examples(
+        [texts[index] for index in random.permutation(len(texts))], context, model.predictor, random
+    )
+    examples = [example for term in terms for example in term]
+    loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
+    if evaluator is None:
+        return {"loss": loss}
+    (result,) = evaluator.evaluate(model, context.rewriter_config, 0)
+    return {"loss": loss, **numeric_metrics(result)}

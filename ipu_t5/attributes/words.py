@@ -1,12 +1,9 @@
-"""Texts as words, and gaps in them. Whatever lies outside a gap comes back exactly as it was written."""
+"""Splitting a text into words, and masking and filling gaps in it. What lies outside a gap comes back as written."""
 
 from __future__ import annotations
 
 import re
-import zlib
 from typing import Iterable, Sequence, Tuple
-
-import numpy as np
 
 Gaps = Tuple[Tuple[int, int], ...]  # The start and the end of each, as places among the words, in order.
 
@@ -25,17 +22,8 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(text.rstrip())
 
 
-def plain(words: Sequence[str]) -> list[str]:
-    return [word.strip().casefold() for word in words]
-
-
-def hashed(phrases: Iterable[str]) -> np.ndarray:
-    """32 bits each, to save room. This is no disguise: anyone with a word list can find them again."""
-    return np.array([zlib.crc32(phrase.encode(errors="replace")) for phrase in phrases], np.uint32)
-
-
 def gaps_over(places: Iterable[int]) -> Gaps:
-    """Neighbours share a gap."""
+    """The gaps that cover the words at these places. Neighbours share a gap."""
     gaps: list[tuple[int, int]] = []
     for place in sorted(set(places)):
         start = gaps.pop()[0] if gaps and gaps[-1][1] == place else place
@@ -43,8 +31,10 @@ def gaps_over(places: Iterable[int]) -> Gaps:
     return tuple(gaps)
 
 
-def filled(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> str:
-    parts, done = [], 0
+def fill_gaps(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> str:
+    """The text, with each gap's words replaced by its fill."""
+    parts = []
+    done = 0
     for (start, end), fill in zip(gaps, fills):
         space = leading_space(words[start])  # Whether a plain space comes first is the fill's own business.
         parts += [*words[done:start], fill if start and space in ("", " ") else space + fill.lstrip()]
@@ -52,11 +42,12 @@ def filled(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> str:
     return "".join([*parts, *words[done:]])
 
 
-def in_their_case(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> list[str]:
-    """Fills that shout where the gap did, and begin with a capital where it began a sentence with one."""
+def match_case(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> list[str]:
+    """The fills, in upper case where the gap was, and with a capital where it began a sentence with one."""
     cased = []
     for (start, end), fill in zip(gaps, fills):
-        old, space = "".join(words[start:end]).strip(), leading_space(fill)
+        old = "".join(words[start:end]).strip()
+        space = leading_space(fill)
         if old.isupper() and len(old) > 2:
             fill = fill.upper()
         elif old[0].isupper() and (not start or ends_sentence(words[:start])):
@@ -66,22 +57,23 @@ def in_their_case(words: Sequence[str], gaps: Gaps, fills: Sequence[str]) -> lis
 
 
 def ends_sentence(words: Sequence[str]) -> bool:
+    """Whether the last of these words ends a sentence."""
     return bool(_SENTENCE_END.search("".join(words[-3:])))
 
 
-def with_sentinels(words: Sequence[str], gaps: Gaps) -> str:
+def infilling_input(words: Sequence[str], gaps: Gaps) -> str:
     """T5's input for infilling, such as "the food was <extra_id_0> ."."""
-    return filled(words, gaps, [f" <extra_id_{index}>" for index in range(len(gaps))])
+    return fill_gaps(words, gaps, [f" <extra_id_{index}>" for index in range(len(gaps))])
 
 
-def contents(words: Sequence[str], gaps: Gaps) -> str:
+def infilling_target(words: Sequence[str], gaps: Gaps) -> str:
     """T5's target for infilling, such as "<extra_id_0> very good"."""
     spaced = [" " + words[0].lstrip(), *words[1:]]  # As a word is tokenized anywhere else.
     return " ".join(f"<extra_id_{index}>{''.join(spaced[start:end])}" for index, (start, end) in enumerate(gaps))
 
 
-def read_fills(written: str, count: int) -> list[str] | None:
-    """Undoes `contents`. None if the model didn't fill exactly these gaps, in order."""
+def parse_fills(written: str, count: int) -> list[str] | None:
+    """Undoes `infilling_target`. None if the model didn't fill exactly these gaps, in order."""
     before, *parts = _SENTINEL.split(written)
     if before.strip() or parts[::2] != [str(index) for index in range(count)]:
         return None

@@ -1,4 +1,4 @@
-"""Checks on the arguments that users give."""
+"""Checks on the arguments that users give. Each returns the value, or raises a `UserError` that names it."""
 
 from __future__ import annotations
 
@@ -25,14 +25,16 @@ class _Unset(enum.Enum):
 UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. None is a value like any other.
 
 
-def check_int(name: str, value: Any, minimum: int = 1) -> int:
+def check_int(name: str, value: object, minimum: int = 1) -> int:
+    """Checks for a whole number of at least `minimum`. A bool isn't one, and a NumPy integer is."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         kind = "a positive whole number" if minimum == 1 else f"a whole number, {minimum} or more"
         raise UserError(f"{name} must be {kind}, not {value!r}.")
     return int(value)
 
 
-def check_float(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> float:
+def check_float(name: str, value: object, minimum: float = 0.0, below: float = math.inf) -> float:
+    """Checks for a number from `minimum` up to, but not including, `below`. NaN fails."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < below:
         limit = "" if below == math.inf else f" and below {below:g}"
         raise UserError(f"{name} must be a number, at least {minimum:g}{limit}, not {value!r}.")
@@ -40,6 +42,7 @@ def check_float(name: str, value: Any, minimum: float = 0.0, below: float = math
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Checks for one of `choices`, and suggests the nearest."""
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise UserError(f"{name} must be one of {listed}, not {value!r}.{did_you_mean(str(value), choices)}")
@@ -47,13 +50,15 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def check_type(name: str, value: T, kind: type) -> T:
+    """Checks for a bool, or for an object of one of the classes that ipu_t5 exports."""
     if not isinstance(value, kind):
         expected = "True or False" if kind is bool else f"an ipu_t5.{kind.__name__} object"
         raise UserError(f"{name} must be {expected}, not {value!r}.")
     return value
 
 
-def local_path(path: Any) -> Path:
+def local_path(path: object) -> Path:
+    """Returns the argument as a `Path`, with `~` expanded. It refuses a URL."""
     if not isinstance(path, (str, os.PathLike)) or path == "":
         raise UserError(f"Expected a path, not {path!r}.")
     if "://" in os.fspath(path):
@@ -61,7 +66,7 @@ def local_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def check_writable_folder(path: Any) -> Path:
+def check_writable_folder(path: object) -> Path:
     """Checks that files could be written into `path`, without making it."""
     folder = local_path(path)
     nearest = next(parent for parent in [folder.absolute(), *folder.absolute().parents] if parent.exists())
@@ -71,6 +76,7 @@ def check_writable_folder(path: Any) -> Path:
     return folder
 
 
-def check_writable_file(path: Any) -> Path:
+def check_writable_file(path: object) -> Path:
+    """Checks that a file could be written at `path`, without making it or its folder."""
     check_writable_folder(local_path(path).parent)
     return local_path(path)

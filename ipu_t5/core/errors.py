@@ -29,6 +29,7 @@ class NotFiniteError(UserError):
 
     @classmethod
     def unsaved(cls, finding: str) -> NotFiniteError:
+        """The error for a run that stops without saving. `finding` is such as "The loss at step 3 is nan"."""
         error = cls(
             f"{finding}, so training stopped without saving. "
             "Resume from the last checkpoint with a lower learning rate, or with precision='float32'."

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Tuple, Union
 
-from ipu_t5.core.checks import (
-    check_choice,
-    check_int,
-)
+from ipu_t5.core.checks import check_choice, check_int
 from ipu_t5.core.errors import UserError
 
 SequenceLength = Union[int, Mapping[str, int], None]
@@ -29,7 +26,10 @@ class Lengths(NamedTuple):
         return cls(feature_lengths["inputs"], feature_lengths["targets"])
 
     def holding(self, longest: Lengths, subject: str) -> Lengths:
-        """Each is doubled until it holds the `longest` text of its side, so that fixed shapes seldom change."""
+        """Returns lengths that fit the `longest` text of each side. `subject` names the texts, for the error.
+
+        Each is doubled until it does, so that fixed shapes seldom change.
+        """
         grown = []
         for side, length, needed in zip(self._fields, self, longest):
             if needed > max(length, MAX_LENGTH):
@@ -44,7 +44,7 @@ class Lengths(NamedTuple):
 
 
 class BatchShape(NamedTuple):
-    """The shape of a step's batch."""
+    """The shape of a step's batch: its number of rows, their lengths, and whether they are packed."""
 
     size: int
     feature_lengths: Mapping[str, int]

@@ -1,4 +1,4 @@
-"""The processes that run one script together, and how they agree and take turns."""
+"""The process group: the processes that run one script together, and the collective calls that they make."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ T = TypeVar("T")
 
 
 def under_torchrun() -> bool:
+    """Whether torchrun launched this process."""
     return all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def torchrun_processes() -> int:
+    """How many processes torchrun launched, or 1 without it."""
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else 1
 
 
 def under_poprun() -> bool:
+    """Whether PopRun, Graphcore's launcher, launched this process."""
     return any(name.startswith("POPDIST_") for name in os.environ)
 
 
 def is_first_process() -> bool:
-    """Whether this is the one that prints, as far as the launcher says. It is known before the processes meet."""
+    """Whether this is rank 0, which prints, as far as the launcher says. It needs no process group."""
     if under_torchrun():
         return os.environ["RANK"] == "0"
     return not under_poprun() or os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0"
@@ -36,15 +39,15 @@ class _Outcome(NamedTuple):
 
 
 class ProcessGroup:
-    """A process on its own. A subclass for several supplies `gather` and `broadcast`.
+    """A group of one process, and the base class of larger ones, which supply `gather` and `broadcast`.
 
     Every process must make the same calls in the same order.
     """
 
     rank = 0
     size = 1
-    _joint: Sequence[Callable[[], Any]] = ()
-    _is_alone = False  # Whether this process is in a job of `on_rank_zero`.
+    _collectives: Sequence[Callable[[], Any]] = ()  # Those that rank 0 may call from a job of `on_rank_zero`.
+    _in_rank_zero_job = False
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order of rank."""
@@ -56,43 +59,46 @@ class ProcessGroup:
 
     def on_rank_zero(self, job: Callable[[], T], no_timeout: bool = False) -> T:
         """Runs `job` on the first process. All get its result, or its error."""
-        if self.size == 1 or self._is_alone:
+        if self.size == 1 or self._in_rank_zero_job:
             return job()
         if self.rank == 0:
-            self._is_alone = True
+            self._in_rank_zero_job = True
             try:
                 result = job()
             except Exception as error:
-                self.broadcast(_Outcome(None, _sendable(error, self.rank)), no_timeout)
+                self.broadcast(_Outcome(None, _picklable(error, self.rank)), no_timeout)
                 raise
             finally:
-                self._is_alone = False
+                self._in_rank_zero_job = False
             self.broadcast(_Outcome(result, None), no_timeout)
             return result
         message: Any
+        # An int asks this rank to join in one of `_collectives`. The job's outcome comes last.
         while isinstance(message := self.broadcast(None, no_timeout), int):
-            self._joint[message]()
+            self._collectives[message]()
         if message.error:
             raise message.error
         return message.result
 
-    def callable_from_rank_zero(self, joint: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
+    def callable_from_rank_zero(self, collectives: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         """Wraps collective functions so that a job in `on_rank_zero` may call them too. They replace earlier ones."""
-        self._joint = joint
+        self._collectives = collectives
 
-        def summon(index: int) -> Callable[[], T]:
-            return lambda: self._joint[self.broadcast(index) if self._is_alone else index]()
+        def wrapped(index: int) -> Callable[[], T]:
+            return lambda: self._collectives[self.broadcast(index) if self._in_rank_zero_job else index]()
 
-        return list(map(summon, range(len(joint))))
+        return list(map(wrapped, range(len(collectives))))
 
     def on_every_rank(self, job: Callable[[], T]) -> list[T]:
         """Runs `job` on every process, and returns all the results. If it raises on any, it raises on all."""
-        if self._is_alone:  # The others are waiting for the end of a job in `on_rank_zero`, and would never answer.
+        if (
+            self._in_rank_zero_job
+        ):  # The others are waiting for the end of a job in `on_rank_zero`, and would never answer.
             return [job()]
         try:
             result = job()
         except Exception as error:
-            self.gather(_Outcome(None, _sendable(error, self.rank)))
+            self.gather(_Outcome(None, _picklable(error, self.rank)))
             raise
         outcomes = self.gather(_Outcome(result, None))
         for outcome in outcomes:
@@ -100,13 +106,14 @@ class ProcessGroup:
                 raise outcome.error
         return [outcome.result for outcome in outcomes]
 
-    def following(self, items: Iterable[T]) -> Iterator[T]:
-        """The first process's items, however long each takes to come."""
+    def iterate_on_rank_zero(self, items: Iterable[T]) -> Iterator[T]:
+        """Yields the first process's items on every process, however long each takes to come."""
         iterator = iter(items)
         while (item := self.on_rank_zero(lambda: next(iterator, None), no_timeout=True)) is not None:
             yield item
 
     def check_same(self, subject: str, value: Any, remedy: str) -> None:
+        """Checks that every process has the same `value`. `subject` and `remedy` are for the error."""
         first, *others = self.gather(value)
         for rank, other in enumerate(others, start=1):
             if other != first:
@@ -116,8 +123,8 @@ class ProcessGroup:
                 )
 
 
-def _sendable(error: Exception, rank: int) -> Exception:
-    """Errors that a script may be ready to catch keep their kind. Others may not survive the journey."""
+def _picklable(error: Exception, rank: int) -> Exception:
+    """An error that pickles. One that a script may be ready to catch keeps its type, if it can."""
     if isinstance(error, (UserError, OSError)):
         try:
             return pickle.loads(pickle.dumps(error))

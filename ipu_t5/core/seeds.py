@@ -9,6 +9,9 @@ import hashlib
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """Returns 30 bits, which leaves seqio room to add to them within an int32."""
+    """Returns the seed for one `purpose`, such as ("sample", 3).
+
+    It has 30 bits, which leaves seqio room to add to it within an int32.
+    """
     digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
     return int.from_bytes(digest[:4], "big") >> 2

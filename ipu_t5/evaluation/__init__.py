@@ -1,1 +1,1 @@
-"""Evaluating a model on Tasks."""
+"""Evaluating a model on Tasks: their metrics, their output files, and an analysis of its errors."""

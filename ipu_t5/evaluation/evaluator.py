@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Protocol, Sequence
@@ -11,10 +10,11 @@ from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.data.checks.audit import Audit
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding import Hypothesis, SearchConfig
 from ipu_t5.decoding.options import Decoding
-from ipu_t5.evaluation.error_analysis import Case, review
+from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
 from ipu_t5.inference.text_model import Scores, TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -42,18 +42,19 @@ def read_eval_sets(
     return [EvalSet(task, tasks.split, vocabulary, sequence_length, limit) for task in chosen]
 
 
-def audit(model: TextModel, data: EvalSet, cap: int | None = None) -> None:
-    """Reports the examples' text that is cut or lost. `cap` stands in for the targets' length."""
+def audit_eval_set(model: TextModel, data: EvalSet, max_length: int | None = None) -> None:
+    """Warns of the examples' text that is cut or lost, or refuses it. `max_length` replaces the targets' length."""
     if data.has_original_text:
-        texts = data.texts("inputs"), data.texts("targets")
-        model.with_lengths(data.lengths).audit(f"the examples of {data.name!r}", *texts, cap, data.is_benchmark)
+        lengths = data.lengths._replace(targets=max_length or data.lengths.targets)
+        audit = Audit(model.vocabulary, lengths).add(data.texts("inputs"), data.texts("targets"))
+        model.auditor.report(f"the examples of {data.name!r}", audit, published=data.is_benchmark)
 
 
 def score_tasks(model: TextModel, tasks: TaskSet) -> Scores:
     """Scores the targets of each Task in turn."""
     eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
     for data in eval_sets:
-        audit(model, data)
+        audit_eval_set(model, data)
     return Scores(
         [score for data in eval_sets for score in model.with_lengths(data.lengths).score(data.examples)],
         [text for data in eval_sets for text in data.texts("targets")],
@@ -61,7 +62,8 @@ def score_tasks(model: TextModel, tasks: TaskSet) -> Scores:
     )
 
 
-def check_rank_labels(given: Any) -> None:
+def check_rank_labels(given: object) -> None:
+    """Checks the `rank_labels` argument of `eval` and `Validation`."""
     is_words = isinstance(given, (list, tuple)) and all(isinstance(word, str) for word in given)
     if not isinstance(given, bool) and not is_words:
         raise UserError(f"rank_labels must be True, False or a list of label words, not {given!r}.")
@@ -83,13 +85,15 @@ def model_outputs(
     model: TextModel, data: EvalSet, options: SearchConfig | None, seed: int, labels: Sequence[str], with_scores: bool
 ) -> ModelOutputs:
     """Decodes, unless `options` is None, and scores if asked. With `labels`, an output is the likeliest of those."""
-    model, inputs = model.with_lengths(data.lengths), [example.inputs for example in data.examples]
+    model = model.with_lengths(data.lengths)
+    inputs = [example.inputs for example in data.examples]
     scores = model.score(data.examples) if with_scores else []
     if options is None or not data.needs_predictions:
         return ModelOutputs([], [], [], scores)
     if labels:
-        ranked = model.rank(inputs, labels)
-        texts, hypotheses = [text for text, _ in ranked], [hypothesis for _, hypothesis in ranked]
+        ranked = model.rank_labels(inputs, labels)
+        texts = [text for text, _ in ranked]
+        hypotheses = [hypothesis for _, hypothesis in ranked]
     else:
         hypotheses = [best for best, *_ in model.generate(inputs, options, seed)]
         texts = [model.vocabulary.decode(hypothesis.tokens) for hypothesis in hypotheses]
@@ -98,7 +102,7 @@ def model_outputs(
 
 def write_eval_files(summary_dir: Path, data: EvalSet, step: int, **columns: Sequence[Any]) -> Path:
     """Writes the inputs, the targets and `<task>_<step>_<column>` as the T5 library does, and returns their folder."""
-    folder = folder_for(summary_dir, data.name, len(data.examples) if data.is_sample else None)
+    folder = output_folder(summary_dir, data.name, len(data.examples) if data.is_sample else None)
     files: dict[str, Sequence[Any]] = {"inputs": data.texts("inputs"), "targets": data.targets}
     files.update({f"{step}_{name}": values for name, values in columns.items()})
     for suffix, values in files.items():
@@ -106,7 +110,7 @@ def write_eval_files(summary_dir: Path, data: EvalSet, step: int, **columns: Seq
     return folder
 
 
-def folder_for(summary_dir: Path, task: str, sample_size: int | None) -> Path:
+def output_folder(summary_dir: Path, task: str, sample_size: int | None) -> Path:
     """Where an evaluation's files go. A sample's get a folder of their own, if they would replace a fuller set."""
     earlier = summary_dir / f"{task}_targets"
     is_smaller = sample_size and earlier.is_file() and len(earlier.read_bytes().splitlines()) > sample_size
@@ -120,8 +124,8 @@ class EvalRecord(NamedTuple):
     folder: Path  # Where its files are.
     examples: int
     options: SearchConfig
-    method: Mapping[str, Any]  # What else decided the result.
-    mistakes: Mapping[str, Any]  # As `review` returns them.
+    details: Mapping[str, Any]  # What else decided the result.
+    error_analysis: Mapping[str, Any]  # As `analyze_errors` returns them.
 
 
 @dataclass(frozen=True)
@@ -151,22 +155,26 @@ class TaskEvaluator:
     """The `Evaluator` that computes each Task's own metrics."""
 
     def __init__(self, tasks: TaskSet, settings: EvalSettings, summary_dir: Path):
-        self._tasks, self._settings, self._summary_dir = tasks, settings, summary_dir
+        self._tasks = tasks
+        self._settings = settings
+        self._summary_dir = summary_dir
         self._eval_sets: list[EvalSet] = []
         self._tokenization: tuple[int, Mapping[str, int] | None] | None = None
 
     def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
-        options, ranked = SearchConfig.of(self._settings.decoding, model.lengths.targets), self._settings.rank_labels
+        options = SearchConfig.of(self._settings.decoding, model.lengths.targets)
+        rank_labels = self._settings.rank_labels
         eval_sets = self._read(model)
         # Whatever can refuse does so before the first Task is decoded.
         for data in eval_sets:
-            audit(model, data, options.max_length)
-        labels = [data.label_words(ranked, model.config.labels) if ranked else () for data in eval_sets]
-        return [self._evaluate(model, data, options, seed, own) for data, own in zip(eval_sets, labels)]
+            audit_eval_set(model, data, options.max_length)
+        labels = [data.label_words(rank_labels, model.config.labels) if rank_labels else () for data in eval_sets]
+        return [self._evaluate(model, data, options, seed, words) for data, words in zip(eval_sets, labels)]
 
     def _read(self, model: TextModel) -> list[EvalSet]:
         """The examples. They are read again only if the vocabulary or the lengths have changed within the run."""
-        lengths, limit = model.config.sequence_length, self._settings.max_examples
+        lengths = model.config.sequence_length
+        limit = self._settings.max_examples
         if self._tokenization != (model.vocabulary.size, lengths):
             self._eval_sets = read_eval_sets(self._tasks, model.vocabulary, lengths, limit, scored=True)
             self._tokenization = (model.vocabulary.size, lengths)
@@ -188,12 +196,15 @@ class TaskEvaluator:
             log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {folder}.")
         result = {"step": model.step, "task": data.name, **metrics}
         if on_record := self._settings.on_record:
-            record = functools.partial(EvalRecord, result, folder, len(data.examples), options, {})
-            on_rank_zero(lambda: on_record(record(_mistakes(data, outputs))), no_timeout=True)
+
+            def record() -> None:
+                on_record(EvalRecord(result, folder, len(data.examples), options, {}, _error_analysis(data, outputs)))
+
+            on_rank_zero(record, no_timeout=True)
         return result
 
 
-def _mistakes(data: EvalSet, outputs: ModelOutputs) -> dict[str, Any]:
+def _error_analysis(data: EvalSet, outputs: ModelOutputs) -> dict[str, Any]:
     scores = [hypothesis.score for hypothesis in outputs.hypotheses]
     rows = zip(data.texts("inputs"), data.texts("targets"), outputs.texts, scores, data.targets, outputs.predictions)
-    return review([Case(*row) for row in rows])
+    return analyze_errors([EvalCase(*row) for row in rows])

@@ -1,1 +1,5 @@
-"""Using a model: loading it, and going from text to text."""
+"""Inference: loading a model, and predicting and scoring with it.
+
+A text goes from `Model.predict` to `Inputs`, which reads it and applies the template, then to `TextModel.predict`,
+which tokenizes it, has the estimator's `Predictor` decode it, and turns the result back into text.
+"""

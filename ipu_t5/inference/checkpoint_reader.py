@@ -18,7 +18,7 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
 class Contents(NamedTuple):
-    """All that a call needs of a checkpoint, which may be gone by now."""
+    """All that a call needs of a checkpoint, held in memory, since its folder may be pruned at any moment."""
 
     source: Weights
     state: dict[str, Any]
@@ -30,25 +30,29 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckpointReader:
+    """Loads checkpoints on every process, from a run whose trainer may prune them meanwhile."""
+
     loader: ModelLoader
     process_group: ProcessGroup
-    of_task: TaskVocabulary = lambda: None
+    task_vocabulary: TaskVocabulary = lambda: None
 
     def one(self, step: Step) -> Contents:
+        """Loads the checkpoint of one step, which is chosen as for `eval`."""
+
         def choose() -> list[Weights]:
             return [self.process_group.on_rank_zero(lambda: self.loader.select_one(step))]
 
         return next(self.each(choose(), choose))
 
     def each(self, chosen: Iterable[Weights], choose_again: Callable[[], Iterable[Weights]]) -> Iterator[Contents]:
-        """Passes over any that is pruned before it is read. If all are, it chooses again."""
+        """Loads each of `chosen` in turn, skipping any that is pruned first. If all are, it calls `choose_again`."""
         while True:
             has_read = has_missed = False
-            for source in self.process_group.following(chosen):
-                found: list[Contents] = []
-                if all(self.process_group.on_every_rank(functools.partial(self._read_into, found, source))):
+            for source in self.process_group.iterate_on_rank_zero(chosen):
+                loaded: list[Contents] = []
+                if all(self.process_group.on_every_rank(functools.partial(self._read_into, loaded, source))):
                     has_read = True
-                    yield found.pop()
+                    yield loaded.pop()
                 else:
                     has_missed = True
                     log.warning(f"Passing over step {step_of(source)}, which was pruned before it could be read.")
@@ -56,15 +60,20 @@ class CheckpointReader:
                 return
             chosen = choose_again()
 
-    def _read_into(self, found: list[Contents], source: Weights) -> bool:
-        """Pruning renames the whole folder first. So an error with the folder still there is a real one."""
+    def _read_into(self, loaded: list[Contents], source: Weights) -> bool:
+        """Appends the checkpoint to `loaded`, or returns False if it has been pruned.
+
+        Pruning renames the whole folder first. So an error with the folder still there is a real one.
+        """
         saved = source if isinstance(source, Checkpoint) else None
         try:
             # These may rightly be missing, so they come before the weights, which show if the folder has gone.
-            state, attachments = (saved.state(), read_attachments(saved.folder)) if saved else ({}, {})
-            config, vocabulary = InferenceConfig.of(source), self.loader.vocabulary(source, self.of_task)
-            found.append(Contents(source, state, attachments, config, vocabulary, self.loader.network(source)))
+            state = saved.state() if saved else {}
+            attachments = read_attachments(saved.folder) if saved else {}
+            config = InferenceConfig.of(source)
+            vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
+            loaded.append(Contents(source, state, attachments, config, vocabulary, self.loader.network(source)))
         except Exception:
             if not (saved and saved.is_gone()):
                 raise
-        return bool(found)
+        return bool(loaded)

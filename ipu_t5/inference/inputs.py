@@ -1,4 +1,4 @@
-"""The texts that `predict` and `score` take, in the template that the model was trained with."""
+"""The inputs of `predict` and `score`: reading them, and applying the template that the model was trained with."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, source: Texts | Inputs, **options: Any) -> Inputs:
-        """Refuses what isn't there, before any weights are loaded."""
+        """Wraps a source. It refuses one that isn't there, before any weights are loaded."""
         if isinstance(source, Inputs):
             return source
         if isinstance(source, str) and not os.path.exists(source) and _is_prose(source):  # noqa: PTH110
@@ -62,21 +62,24 @@ class Inputs(NamedTuple):
             return self.read(None)
         if inputs is not UNSET and not Template(inputs, "inputs").is_column:
             return self._in_another_template(inputs)
-        column = self._own_columns(config.templates) if inputs is UNSET else inputs
+        column = self._matching_template(config.templates) if inputs is UNSET else inputs
         templates = _Templates(config)
         texts = enumerate(self.read(column), start=1)
-        return [templates.applied(text, number, was_filled_here=column is not None) for number, text in texts]
+        return [templates.apply(text, number, was_filled_here=column is not None) for number, text in texts]
 
     def _in_another_template(self, inputs: Column) -> list[str]:
-        """A text in a list fills a lone field, whatever its name. A text file may yet be a table that has the name."""
+        """The texts in a template that the caller gave.
+
+        A text in a list fills a lone field, whatever its name. A text file may yet be a table that has the name.
+        """
         template = Template(inputs, "inputs")
-        if template.names_one_column and not is_on_disk(self.source) and self._are_plain():
+        if template.names_one_column and not is_on_disk(self.source) and self._holds_plain_texts():
             return [template.fill([text] * len(template.fields)) if text else "" for text in self.read(None)]
         return self.read(inputs)
 
-    def _own_columns(self, templates: Sequence[Column | None]) -> Column | None:
+    def _matching_template(self, templates: Sequence[Column | None]) -> Column | None:
         """The one of a model's templates that this table can fill, or None to read the table's obvious column."""
-        if self._are_plain():
+        if self._holds_plain_texts():
             return None
         parsed = {column: Template(column, "inputs") for column in templates if column is not None}
         # A lone position may mean another column in another file.
@@ -84,7 +87,7 @@ class Inputs(NamedTuple):
         fields = {column: set(parsed[column].fields) for column in named if self._has_columns(column)}
         if not fields:  # Reading by a lone template names the column that is missing.
             return named[0] if len(named) == 1 and not self._has_columns(None) else None
-        widest = [column for column, own in fields.items() if not any(own < other for other in fields.values())]
+        widest = [column for column, names in fields.items() if not any(names < other for other in fields.values())]
         if len(widest) == 1:
             return widest[0]
         if len(shared := set().union(*fields.values())) == 1:  # Each text then has to say which it is for.
@@ -97,7 +100,7 @@ class Inputs(NamedTuple):
             return next(read_rows(self.source, request, "The input"), None) is not None
         return False
 
-    def _are_plain(self) -> bool:
+    def _holds_plain_texts(self) -> bool:
         return holds_plain_texts(self.source, Options(**self.options))
 
 
@@ -105,25 +108,28 @@ class _Templates:
     """A model's templates, for texts that came without one."""
 
     def __init__(self, config: InferenceConfig):
-        own = [Template("{0}" if each is None else each, "inputs") for each in config.templates or [None]]
-        self._own = list({tuple(each.literals): each for each in own}.values())
-        known = [*self._own, *(Template(each, "inputs") for each in config.earlier_templates)]
+        current = [Template("{0}" if each is None else each, "inputs") for each in config.templates or [None]]
+        self._current = list({tuple(each.literals): each for each in current}.values())
+        known = [*self._current, *(Template(each, "inputs") for each in config.earlier_templates)]
         self._with_words = [each for each in known if "".join(each.literals)]
 
-    def applied(self, text: str, number: int, was_filled_here: bool) -> str:
+    def apply(self, text: str, number: int, was_filled_here: bool) -> str:
+        """The text in the model's template, unless it fits one already. `number` is its place, for the error."""
         if isinstance(text, FilledText):
-            is_open = was_filled_here and text.template.has_one_field
-            return (is_open and self._fitted(text.cells[0])) or text
+            if was_filled_here and text.template.has_one_field:  # The cell may have held the template already.
+                return self._fitted(text.cells[0]) or text
+            return text
         if not text.strip():
             return text
         if fitted := self._fitted(text):
             return fitted
-        if any(not "".join(template.literals) for template in self._own):  # It was trained on bare texts too.
+        if any(not "".join(template.literals) for template in self._current):  # It was trained on bare texts too.
             return text
-        (template, *others) = self._own
+        (template, *others) = self._current
         if others or not template.has_one_field:
+            forms = " or ".join(map(repr, self._current))
             raise UserError(
-                f"This model was trained on inputs of the form {' or '.join(map(repr, self._own))}, and text {number} "
+                f"This model was trained on inputs of the form {forms}, and text {number} "
                 f"({text!r:.60}) isn't. Write it so, give rows with those columns, or choose with inputs: a template, "
                 "or '{0}' for the text as it is."
             )
@@ -139,24 +145,28 @@ def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> l
     Args:
         source: A list of texts, a file with one to a line, or any source that `add_task` takes.
         inputs: A column's name, its position from 0, or a template. A plain text or line is "{0}".
-        **options: As for `add_task`.
+        **options: The reader's options, such as `encoding`, as for `add_task`.
     """
     return Inputs.of(source, **options).read(inputs)
 
 
 def _is_prose(text: str) -> bool:
+    """Whether a string looks like a text to predict from, and not like a file's name or a pattern."""
     return len(text.split()) != 1 and "*" not in text
 
 
-def paired_texts(sources: list[str], candidates: list[str]) -> tuple[list[str], list[str]]:
-    """With k times more targets than inputs, each input serves k targets in a row. A lone target serves all."""
-    if len(candidates) == 1:
-        candidates = candidates * len(sources)
-    if len(candidates) == len(sources):
-        return sources, candidates
-    if not sources or not candidates or len(candidates) % len(sources):
+def paired_texts(inputs: list[str], targets: list[str]) -> tuple[list[str], list[str]]:
+    """Returns inputs and targets of equal number, for `score`.
+
+    With k times more targets than inputs, each input serves k targets in a row. A lone target serves all.
+    """
+    if len(targets) == 1:
+        targets = targets * len(inputs)
+    if len(targets) == len(inputs):
+        return inputs, targets
+    if not inputs or not targets or len(targets) % len(inputs):
         raise UserError(
-            f"Can't pair {len(sources)} inputs with {len(candidates)} targets. "
+            f"Can't pair {len(inputs)} inputs with {len(targets)} targets. "
             "Give one target, or the same number of targets for each input."
         )
-    return [text for text in sources for _ in range(len(candidates) // len(sources))], candidates
+    return [text for text in inputs for _ in range(len(targets) // len(inputs))], targets

@@ -1,4 +1,4 @@
-"""Which weights and vocabulary a model uses, given its run folder, its `model_spec` and what a call asks for."""
+"""Loading a model: which weights and vocabulary it uses, given its run, its `model_spec` and what a call asks for."""
 
 from __future__ import annotations
 
@@ -26,22 +26,25 @@ if TYPE_CHECKING:
     import transformers
 
 ModelSpec = Union[PathLike, Architecture, "transformers.PretrainedConfig", None]
-TaskVocabulary = Callable[[], Optional[Vocabulary]]
-_T5S_EMBEDDINGS = (32_100, 32_128)  # As it is, and padded.
-_LOADING = threading.Lock()  # Threads that predict at once share one load.
+TaskVocabulary = Callable[[], Optional[Vocabulary]]  # Returns the Task's own, for a model that has none.
+_T5_VOCAB_SIZES = (32_100, 32_128)  # As it is, and padded.
+_LOAD_LOCK = threading.Lock()  # Threads that predict at once share one load.
 
 
 class ModelLoader:
     """Finds and loads a run's weights and vocabulary. It keeps the last network until the weights on disk change."""
 
     def __init__(self, run: CheckpointManager, model_spec: ModelSpec, vocabulary: Any, seed: int, defer: bool = False):
-        self.run, self._seed, self._defer = MeshAwareManager(run.path), seed, defer
+        self.run = MeshAwareManager(run.path)
+        self._seed = seed
+        self._defer = defer
         self.model_spec = _as_spec(model_spec)
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
         self._vocabularies: dict[Any, Vocabulary] = {}
 
     def latest(self) -> Checkpoint | None:
+        """The run's latest checkpoint, or None for a new run. It refuses a folder that isn't this model's run."""
         latest = self.run.latest()
         if latest:
             self.check_size(latest)
@@ -74,27 +77,27 @@ class ModelLoader:
         return [found]
 
     def select_one(self, step: Step) -> Weights:
+        """As `select`, for a single step."""
         return next(iter(self.select(checked_step(step))))
 
     def network(self, source: Weights, dropout_rate: float | None = None) -> T5:
+        """The network with these weights, loaded unless it is the one last used."""
         key = identity_of(source)
-        with _LOADING:
+        with _LOAD_LOCK:
             if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
                 self._networks[key] = sources.network_of(source, dropout_rate, self._seed, self._defer, base)
             return self._networks[key]
 
-    def vocabulary(self, source: Weights, of_task: TaskVocabulary = lambda: None) -> Vocabulary:
-        """The one given, or else the model's own, the Task's or T5's."""
+    def vocabulary(self, source: Weights, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
+        """The vocabulary that was given, or else the model's own, the Task's or T5's."""
         key = identity_of(source)
         if key in self._vocabularies:
             return self._vocabularies[key]
-        own = (
-            tokenizer_files.read_vocabulary(sources.vocabulary_folder(source))
-            if isinstance(source, Checkpoint)
-            else None
-        )
+        own = None
+        if isinstance(source, Checkpoint):
+            own = tokenizer_files.read_vocabulary(sources.vocabulary_folder(source))
         given = self._read_given_vocabulary()
         if given and own and not given.agrees_with(own):
             if isinstance(source, Checkpoint) and source.folder.parent == self.run.path:
@@ -105,25 +108,25 @@ class ModelLoader:
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
         elif given and own and own.size > given.size:  # The given one, since repaired.
             given = own
-        vocabulary = given or own or of_task() or _t5_vocabulary(source)
+        vocabulary = given or own or task_vocabulary() or _t5_vocabulary(source)
         check_vocabulary_fits(vocabulary, architecture_of(source))
         if given or own:
             self._vocabularies = {key: vocabulary}
         return vocabulary
 
     def training_weights(self) -> Weights:
-        """Those that `train` would start from, given no `init_checkpoint`."""
+        """The weights that `train` would start from, given no `init_checkpoint`."""
         return self.latest() or self.spec_weights(self.model_spec or hub.T5_SMALL)
 
-    def training_vocabulary(self, of_task: TaskVocabulary) -> Vocabulary:
-        """The one that `train` would use, found without loading or downloading any weights."""
+    def training_vocabulary(self, task_vocabulary: TaskVocabulary) -> Vocabulary:
+        """The vocabulary that `train` would use, found without loading or downloading any weights."""
         spec = self.model_spec
         if latest := self.latest():
-            return self.vocabulary(latest, of_task)
+            return self.vocabulary(latest, task_vocabulary)
         if given := self._read_given_vocabulary():
             return given
         if isinstance(spec, Architecture) or (spec is not None and not locate.hub_name(spec)):
-            return self.vocabulary(self.spec_weights(spec), of_task)
+            return self.vocabulary(self.spec_weights(spec), task_vocabulary)
         return locate.locate_vocabulary(spec or hub.T5_SMALL)
 
     def vocabulary_name(self) -> Any:
@@ -132,46 +135,54 @@ class ModelLoader:
         return portable_name(given) if isinstance(given, (str, os.PathLike)) else given
 
     def keep(self, checkpoint: Checkpoint, network: T5) -> None:
-        """Spares the next call from loading what training has just saved."""
+        """Caches the network that training has just saved, to spare the next call from loading it."""
         self._networks = {} if is_meta(network) else {identity_of(checkpoint): network}
 
     def check_size(self, checkpoint: Checkpoint) -> None:
-        """A checkpoint's weights win over the `model_spec`, but one of another size is surely a mix-up."""
+        """Refuses a checkpoint of another size than the `model_spec`, which is surely a mix-up."""
         spec = self.model_spec
         wanted = spec if spec is None or isinstance(spec, Architecture) else locate.cached_config(spec)
         if wanted:
             sources.check_same_size(checkpoint, architecture_of(wanted))
 
-    def check_start(self, initial: PathLike | None, step: Step = UNSET) -> int | None:
+    def check_start(self, init_checkpoint: PathLike | None, step: Step = UNSET) -> int | None:
         """Refuses to resume from other weights than those asked for. Returns the run's first step, if it has begun."""
         latest = self.latest()
         if latest is None:
             return None
         self._check_spec(latest, to_train=True)
         origin = latest.state().get("origin", {})
-        if initial is None or began_from(origin, initial, step):
+        if init_checkpoint is None or began_from(origin, init_checkpoint, step):
             return origin.get("first_step", latest.step)
-        if digest(given := locate.locate_checkpoint(initial, step)) == digest(latest):
+        if digest(given := locate.locate_checkpoint(init_checkpoint, step)) == digest(latest):
             return given.step
-        raise self._other_weights(origin, initial, "To go on with this run, call train without them")
+        raise self._other_weights_error(origin, init_checkpoint, "To go on with this run, call train without them")
 
     def _check_spec(self, latest: Checkpoint, to_train: bool) -> None:
         """Refuses a `model_spec` that names other weights than the run began from."""
-        spec, origin = self.model_spec, latest.state().get("origin", {})
-        saved_spec, initial = origin.get("model_spec"), origin.get("init_checkpoint")
-        goes_on_from_mesh = initial and Path(initial).parent == self.run.path
+        spec = self.model_spec
+        origin = latest.state().get("origin", {})
+        saved_spec, init_checkpoint = origin.get("model_spec"), origin.get("init_checkpoint")
+        goes_on_from_mesh = init_checkpoint and Path(init_checkpoint).parent == self.run.path
         if spec is None or not name_of(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
             return
         if isinstance(spec, Architecture):  # To inference it gives only the size, which `check_size` has compared.
-            began_pretrained = isinstance(saved_spec, str) and not initial
+            began_pretrained = isinstance(saved_spec, str) and not init_checkpoint
             if to_train and began_pretrained:
-                raise self._other_weights(origin, "random weights", "To go on with this run, leave out model_spec")
-        elif not _is_a_source(spec, origin, trust_name=bool(initial) or not to_train):
-            raise self._other_weights(origin, spec, "To use this run, leave out model_spec")
+                raise self._other_weights_error(
+                    origin, "random weights", "To go on with this run, leave out model_spec"
+                )
+        elif not _is_origin_of_run(spec, origin, trust_name=bool(init_checkpoint) or not to_train):
+            raise self._other_weights_error(origin, spec, "To use this run, leave out model_spec")
 
-    def _other_weights(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
+    def _other_weights_error(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
         name = name_of(origin)
-        began = f" ({name}, as it was then)" if isinstance(name, str) else " (random ones)" if name else ""
+        if isinstance(name, str):
+            began = f" ({name}, as it was then)"
+        elif name:
+            began = " (random ones)"
+        else:
+            began = ""
         return UserError(
             f"{self.run.path} already has checkpoints, and began from other weights{began} than {given}. "
             f"{remedy}. To start from those, use a new model_dir."
@@ -180,7 +191,7 @@ class ModelLoader:
     def _spec_is_the_run_folder(self) -> bool:
         return isinstance(self.model_spec, (str, os.PathLike)) and portable_name(self.model_spec) == str(self.run.path)
 
-    def take(self, source: Weights, dropout_rate: float | None) -> T5:
+    def network_to_train(self, source: Weights, dropout_rate: float | None) -> T5:
         """A network for training to change, and that therefore no longer matches any file."""
         network = self.network(source, dropout_rate)
         self._networks.clear()
@@ -188,6 +199,7 @@ class ModelLoader:
 
     @staticmethod
     def spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
+        """The weights that a `model_spec` names, as step 0."""
         if isinstance(spec, Architecture):
             return spec
         return dataclasses.replace(locate.locate_checkpoint(spec, step), step=0)
@@ -203,7 +215,7 @@ class ModelLoader:
         return from_seqio(given)
 
 
-def _is_a_source(spec: PathLike, origin: Mapping[str, Any], trust_name: bool) -> bool:
+def _is_origin_of_run(spec: PathLike, origin: Mapping[str, Any], trust_name: bool) -> bool:
     """Whether `spec` is a run's first weights, or the `model_spec` that its `init_checkpoint` was laid over.
 
     `trust_name` spares each prediction a look at the weights.
@@ -224,10 +236,11 @@ def _as_spec(model_spec: ModelSpec) -> PathLike | Architecture | None:
 
 
 def _t5_vocabulary(source: Weights) -> Vocabulary:
+    """T5's own vocabulary, for weights that come without one, provided that it can be theirs."""
     if isinstance(source, Checkpoint):
         if name := tokenizer_files.custom_vocabulary_name(source.folder):
             raise UserError(f"{source.folder} was trained with a {name}, which it can't hold. Pass that as vocabulary.")
-        if (size := architecture_of(source).vocab_size) not in _T5S_EMBEDDINGS:
+        if (size := architecture_of(source).vocab_size) not in _T5_VOCAB_SIZES:
             raise UserError(
                 f"{source.folder} has no tokenizer files, and its {size:,} embeddings aren't those of T5's vocabulary. "
                 "Pass the one that it was trained with as vocabulary."
@@ -237,6 +250,7 @@ def _t5_vocabulary(source: Weights) -> Vocabulary:
 
 
 def check_vocabulary_fits(vocabulary: Vocabulary, architecture: Architecture) -> None:
+    """Checks that the network has an embedding for each of the vocabulary's ids."""
     if vocabulary.size > architecture.vocab_size:
         raise UserError(
             f"The vocabulary (a {vocabulary}) doesn't fit the model's {architecture.vocab_size:,} embeddings. "

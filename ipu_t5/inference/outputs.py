@@ -11,39 +11,40 @@ from ipu_t5.inference.text_model import Prediction, Scores
 
 
 def shaped(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:
-    """One item for each input: a text or a `Prediction`, or a list of either."""
+    """What `predict` returns: for each input a text or a `Prediction`, or a list of either."""
     items = [[prediction if with_scores else prediction.text for prediction in best] for best in predictions]
     return items if as_lists else [best[0] for best in items]
 
 
 def as_lines(items: Sequence[Any], json_lines: bool | None) -> list[str]:
-    """A line for each of `shaped`'s items. With None, they are JSON if plain lines couldn't hold their texts."""
+    """A line for each of `predict`'s results. With None, they are JSON if plain lines couldn't hold their texts."""
     if json_lines is None and not all(map(_fits_a_line, items)):
         log.info("Some outputs have line breaks or tabs, so each line is JSON. json_lines decides that beforehand.")
         json_lines = True
-    return [json_line(_plain(item)) if json_lines else as_line(item) for item in items]
+    return [json_line(_as_json(item)) if json_lines else as_line(item) for item in items]
 
 
-def as_line(item: Any) -> str:
-    """One of `shaped`'s items, with tabs between its texts and scores."""
+def as_line(item: object) -> str:
+    """One of `predict`'s results as a line, with tabs between its texts and scores."""
     if isinstance(item, (list, tuple)):
         return "\t".join(map(as_line, item))
     return f"{item:g}" if isinstance(item, float) else one_line(str(item)).replace("\t", " ")
 
 
-def _fits_a_line(item: Any) -> bool:
+def _fits_a_line(item: object) -> bool:
     if isinstance(item, (list, tuple)):
         return all(map(_fits_a_line, item))
     return not isinstance(item, str) or as_line(item) == item
 
 
-def _plain(item: Any) -> Any:
+def _as_json(item: object) -> object:
     if isinstance(item, list):
-        return list(map(_plain, item))
+        return list(map(_as_json, item))
     return item._asdict() if isinstance(item, Prediction) else item
 
 
 def write_scores(prefix: Path, scored: Scores) -> None:
+    """Writes `<prefix>.scores`, `.targets` and `.lengths`, as Mesh does."""
     write_lines(Path(f"{prefix}.scores"), map(as_line, scored.scores))
     write_lines(Path(f"{prefix}.targets"), scored.targets)
     write_lines(Path(f"{prefix}.lengths"), scored.lengths)

@@ -1,4 +1,4 @@
-"""`TextModel`: the one path from text to text, and from text to scores."""
+"""Prediction and scoring. `TextModel` is the one path from text to text, and from text to scores."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Scores(NamedTuple):
 
 
 class Rewriter(Protocol):
-    """A model's own way from texts to predictions, which takes the place of plain decoding."""
+    """A plug-in that a model may carry: its own way from texts to predictions, in place of plain decoding."""
 
     def rewrite(
         self,
@@ -56,12 +56,28 @@ class Rewriter(Protocol):
         seed: int,
         attribute: Attribute | Sequence[Attribute] | None,
         strength: float | None,
-    ) -> list[list[Prediction]]: ...
+    ) -> list[list[Prediction]]:
+        """As `TextModel.predict`, which passes `attribute` and `strength` on without reading them."""
+
+
+class Tokenized(NamedTuple):
+    """Texts as ids that end in EOS, with the model whose lengths they fit."""
+
+    model: TextModel
+    inputs: list[np.ndarray]
+    targets: list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class TextModel:
-    """A network on its device, with its vocabulary and lengths. All inference goes through one."""
+    """A network on its device, with its vocabulary and lengths. All inference goes through one.
+
+    Attributes:
+        step: The step that its weights are at.
+        make_predictor: Puts the network on its device, for rows of the given lengths.
+        config: Its templates, labels and lengths.
+        auditor: Warns of text that is cut or lost, or refuses it.
+    """
 
     step: int
     make_predictor: Callable[[Lengths], Predictor]
@@ -82,13 +98,6 @@ class TextModel:
         """This model, with other lengths. Only a device with fixed shapes needs another predictor for them."""
         return self if lengths == self.lengths else replace(self, config=replace(self.config, lengths=lengths))
 
-    def holding(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> TextModel:
-        """This model, with lengths that cut none of the texts, unless the user gave it others."""
-        if self.config.sequence_length:
-            return self
-        longest = Lengths(*(max(self.vocabulary.lengths(side), default=0) for side in (inputs, targets)))
-        return self.with_lengths(self.lengths.holding(longest, subject))
-
     def predict(
         self,
         texts: Sequence[str],
@@ -105,72 +114,81 @@ class TextModel:
                 "This model wasn't trained to rewrite, so it takes no attribute or strength. "
                 "Train it on a Task from ipu_t5.add_attribute_task, or leave those out."
             )
-        model = self.holding("the texts to predict from", texts)
-        model.audit("the texts to predict from", texts)
-        filled = [index for index, text in enumerate(texts) if text.strip()]
-        inputs = self._encode([texts[index] for index in filled], model.lengths.inputs)
-        found = dict(zip(filled, model.generate(inputs, options, seed)))
+        model, inputs, _ = self.tokenize("the texts to predict from", texts)
+        not_blank = [index for index, text in enumerate(texts) if text.strip()]
+        hypotheses = dict(zip(not_blank, model.generate([inputs[index] for index in not_blank], options, seed)))
         blank = [Hypothesis([], 0.0)] * options.n_best
         return [
-            [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in found.get(index, blank)]
+            [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in hypotheses.get(index, blank)]
             for index in range(len(texts))
         ]
 
+    def tokenize(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> Tokenized:
+        """Encodes each text once, and warns of what is cut or lost, or refuses it. `subject` names the texts.
+
+        The lengths grow to fit them, unless the user gave a `sequence_length`.
+        """
+        input_ids = [self.vocabulary.encode(text) for text in inputs]
+        target_ids = [self.vocabulary.encode(text) for text in targets]
+        input_lengths = [len(ids) + 1 for ids in input_ids]  # With EOS.
+        target_lengths = [len(ids) + 1 for ids in target_ids]
+        lengths = self.lengths
+        if not self.config.sequence_length:
+            lengths = lengths.holding(Lengths(max(input_lengths, default=0), max(target_lengths, default=0)), subject)
+
+        audit = Audit(self.vocabulary, lengths)
+        for side, texts, counts in ((audit.inputs, inputs, input_lengths), (audit.targets, targets, target_lengths)):
+            side.lengths.update(counts)
+            side.add_characters(texts)
+        self.auditor.report(subject, audit)
+
+        return Tokenized(
+            self.with_lengths(lengths),
+            [self._truncate(text, ids, lengths.inputs) for text, ids in zip(inputs, input_ids)],
+            [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
+        )
+
     def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
+        """The `n_best` outputs for each input, as ids. Each input samples with a seed of its own."""
         prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        return self.answer(prompts, options)
+        return self.search(prompts, options)
 
-    def search(self, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
+    def search(
+        self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True
+    ) -> list[list[Hypothesis]]:
+        """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
-            return self.predictor.generate(prompts, options, bar.update)
-
-    def answer(self, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
-        """As `search`, for outputs that reach the user, who must hear if any was cut off."""
-        results = self.search(prompts, options)
-        capped = sum(best.tokens[-1] != EOS_ID for best, *_ in results)
-        if capped:
+            results = self.predictor.generate(prompts, options, bar.update)
+        if warn_if_cut and (cut := sum(best.tokens[-1] != EOS_ID for best, *_ in results)):
             log.warning(
-                f"{capped} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
+                f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
                 "off. Raise max_length, or the targets' sequence_length."
             )
         return results
 
     def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
-        model = self.holding("the texts to score", inputs, targets)
-        model.audit("the texts to score", inputs, targets)
-        pairs = zip(self._encode(inputs, model.lengths.inputs), self._encode(targets, model.lengths.targets))
-        examples = [Example(*pair) for pair in pairs]
+        """Scores each target, given its input."""
+        model, input_ids, target_ids = self.tokenize("the texts to score", inputs, targets)
+        examples = [Example(*pair) for pair in zip(input_ids, target_ids)]
         return Scores(model.score(examples), list(targets), [len(example.targets) for example in examples])
 
     def score(self, examples: Sequence[Example]) -> list[float]:
+        """The summed log-probability of each example's target."""
         with progress_bar(total=len(examples), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
             return self.predictor.score(examples, bar.update)
 
-    def rank(self, inputs: Sequence[np.ndarray], words: Sequence[str]) -> list[tuple[str, Hypothesis]]:
-        """The likeliest of `words` for each input, with its ids and score."""
-        choices = [np.array([*self.vocabulary.encode(word), EOS_ID]) for word in words]
-        scores = np.reshape(
-            self.score([Example(ids, choice) for ids in inputs for choice in choices]), (-1, len(words))
-        )
-        return [(words[i], Hypothesis(choices[i].tolist(), float(row[i]))) for row, i in zip(scores, scores.argmax(1))]
+    def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
+        """The likeliest of `labels` for each input, with its ids and score."""
+        label_ids = [np.array([*self.vocabulary.encode(label), EOS_ID]) for label in labels]
+        examples = [Example(ids, target) for ids in inputs for target in label_ids]
+        scores = np.reshape(self.score(examples), (-1, len(labels)))  # [inputs, labels]
+        return [
+            (labels[best], Hypothesis(label_ids[best].tolist(), float(row[best])))
+            for row, best in zip(scores, scores.argmax(1))
+        ]
 
-    def audit(
-        self,
-        subject: str,
-        inputs: Sequence[str],
-        targets: Sequence[str] = (),
-        cap: int | None = None,
-        published: bool = False,
-    ) -> None:
-        """Warns of text that is cut or lost, or refuses it. `cap` stands in for the targets' length."""
-        lengths = self.lengths._replace(targets=cap or self.lengths.targets)
-        self.auditor.report(subject, Audit(self.vocabulary, lengths).add(inputs, targets), published=published)
-
-    def _encode(self, texts: Sequence[str], length: int) -> list[np.ndarray]:
-        return [truncate_and_append_eos(self._tokens(text, length), length) for text in texts]
-
-    def _tokens(self, text: str, length: int) -> list[int]:
-        tokens = self.vocabulary.encode(text)
-        if len(tokens) >= length and isinstance(text, FilledText) and not text.template.ends_in_its_field:
-            return self.vocabulary.encode(shortened(text, self.vocabulary, length))
-        return tokens
+    def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
+        """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
+        if len(ids) >= length and isinstance(text, FilledText) and not text.template.ends_in_its_field:
+            ids = self.vocabulary.encode(shortened(text, self.vocabulary, length))
+        return truncate_and_append_eos(ids, length)

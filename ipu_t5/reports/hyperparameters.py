@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Hyperparameters:
-    """None means that one doesn't apply. A size is text where an estimator chooses it anew for each batch."""
+    """The hyperparameters of a model card, under optimum-graphcore's names and in its order.
+
+    None means that one doesn't apply. A size is text where an estimator chooses it anew for each batch.
+    """
 
     learning_rate: float | None
     train_batch_size: int | str
@@ -28,5 +31,6 @@ class Hyperparameters:
     label_smoothing_factor: float | None = None
 
     def listed(self) -> dict[str, Any]:
+        """Those that apply, by the names that a card shows."""
         spelling = {"training_precision": "training precision"}
         return {spelling.get(name, name): value for name, value in vars(self).items() if value is not None}

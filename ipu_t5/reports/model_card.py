@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
-from ipu_t5.attributes.shared_phrases import MIN_TEXTS
+from safetensors import safe_open
+
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.history import Entry, coverage
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.checkpoints.sources import Weights
+from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json
 from ipu_t5.decoding import SearchConfig
-from ipu_t5.models.architecture import LORA, PLAIN
+from ipu_t5.models.architecture import LORA, PLAIN, Architecture
 from ipu_t5.reports.recorders import library_versions
-from ipu_t5.reports.results import shown
-from ipu_t5.reports.runs import Phase, Run, ShortPaths, decoding_of, examples_of
+from ipu_t5.reports.results import format_value
+from ipu_t5.reports.run_history import PathShortener, Phase, RunHistory, describe_decoding, describe_examples
+
+if TYPE_CHECKING:
+    from huggingface_hub import EvalResult
 
 _MAX_VALIDATIONS = 20
-_LONGEST_ANCESTRY = 20
+_MAX_ANCESTORS = 20
 # Settings that shape a model, beside those in the list of hyperparameters.
 _OTHER_SETTINGS = (
-    *("sequence_length", "pack", "dropout_rate", "objective", "variable_filter", "group_by_attribute", "lora"),
+    "sequence_length",
+    "pack",
+    "dropout_rate",
+    "objective",
+    "variable_filter",
+    "group_by_attribute",
+    "lora",
 )
 _NAME = "name = {name!r}  # This folder, or its name on the hub."
 _GENERATING = """outputs = model.generate(**tokenizer("Your input", truncation=True, return_tensors="pt"))
@@ -56,23 +68,37 @@ model = ipu_t5.Model("runs/new", name)  # Transformers has no class for this net
 
 @dataclasses.dataclass(frozen=True)
 class Ancestry:
+    """The models that an export descends from."""
+
     names: Sequence[str]  # Of the models that this one came from, nearest first, as Markdown.
     hub_name: str | None  # The furthest of them, if it is on the hub.
 
 
 def model_card(
-    source: Weights, state: dict[str, Any], spec: Any, folder: Path, decoding: SearchConfig, kind: str
+    source: Weights,
+    state: dict[str, Any],
+    spec: PathLike | Architecture | None,
+    folder: Path,
+    decoding: SearchConfig,
+    kind: str,
 ) -> str:
-    """`spec` tells what `source` is, if that is no run's checkpoint. `kind` is that of the exported network."""
+    """Returns the README of the export in `folder`, as Markdown.
+
+    `state` is the JSON state of the checkpoint `source`. If that is no run's, the model's `spec` tells what it is.
+    `kind` is that of the exported network.
+    """
     from huggingface_hub import ModelCardData
 
     if isinstance(source, Checkpoint) and state:
-        run, step = Run.read(source.folder.parent, source.folder.absolute().parent.name), state["step"]
-        run, start = run.until(step), name_of(state.get("origin", {}))
+        step = state["step"]
+        run = RunHistory.read(source.folder.parent, source.folder.absolute().parent.name).until(step)
+        start = name_of(state.get("origin", {}))
     else:
-        run, step = Run(folder.absolute().name, [], [], [], []), None
+        step = None
+        run = RunHistory(folder.absolute().name, [], [], [], [])
         start = source.folder if spec is None and isinstance(source, Checkpoint) else spec
-    ancestry, results = _ancestry(start), _final_results(run, step)
+    ancestry = _ancestry(start)
+    results = _final_results(run, step)
     library = {PLAIN: "transformers", LORA: "peft"}.get(kind, "ipu_t5")
     attributes = read_json(folder / ATTRIBUTES_FILE)["attributes"] if (folder / ATTRIBUTES_FILE).is_file() else None
     metadata = ModelCardData(
@@ -85,9 +111,9 @@ def model_card(
     )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_text(run.name)}",
+        f"# {_escape(run.name)}",
         _introduction(run, step, ancestry),
-        *(_rewriting(folder, attributes) if attributes else _usage(run, folder, decoding, library)),
+        *(_rewriter_usage(folder, attributes) if attributes else _usage(run, folder, decoding, library)),
         *_results(results, step),
         *_training(run),
         *_versions(run),
@@ -95,25 +121,27 @@ def model_card(
     return "\n\n".join(sections) + "\n"
 
 
-def _ancestry(start: Any) -> Ancestry:
+def _ancestry(start: object) -> Ancestry:
     """Follows local checkpoints back, as far as they still exist."""
     names: list[str] = []
-    while isinstance(start, (str, Path)) and len(names) < _LONGEST_ANCESTRY:
+    while isinstance(start, (str, Path)) and len(names) < _MAX_ANCESTORS:
         path = Path(start)
         if isinstance(start, str) and PureWindowsPath(start).drive and not path.exists():
-            return Ancestry([*names, _code(ShortPaths().name(start))], None)
+            return Ancestry([*names, _code(PathShortener().name(start))], None)
         if isinstance(start, str) and not path.is_absolute() and not path.exists():
-            return Ancestry([*names, f"[{_text(start)}](https://huggingface.co/{start})"], start)
+            return Ancestry([*names, f"[{_escape(start)}](https://huggingface.co/{start})"], start)
         is_checkpoint = path.name.startswith("model.ckpt-")
         names.append(_code(f"{path.absolute().parent.name}/{path.name}" if is_checkpoint else path.absolute().name))
         try:
             start = name_of(Checkpoint(path).state().get("origin", {}))
         except (UserError, OSError):
             start = None
-    return Ancestry([*names, *["random weights"] * (start is not None and not isinstance(start, (str, Path)))], None)
+    if start is not None and not isinstance(start, (str, Path)):
+        names.append("random weights")
+    return Ancestry(names, None)
 
 
-def _introduction(run: Run, step: int | None, ancestry: Ancestry) -> str:
+def _introduction(run: RunHistory, step: int | None, ancestry: Ancestry) -> str:
     source = ", which came from ".join(ancestry.names) or "an unrecorded model"
     if step is None:
         return f"A T5 model that ipu_t5 exported from {source}, without training it."
@@ -122,18 +150,21 @@ def _introduction(run: Run, step: int | None, ancestry: Ancestry) -> str:
     return f"A T5 model at step {step} of a run {trained} with ipu_t5. The run started from {source}."
 
 
-def _usage(run: Run, folder: Path, decoding: SearchConfig, library: str) -> list[str]:
-    templates = [call["data"].get("template") for call in run.calls[-1:]]
-    forms = [f"Its training inputs had the form {_code(template)}." for template in templates if template]
-    how = f"searches with {decoding.beam_size} beams" if decoding.beam_size > 1 else "decodes greedily"
-    how = f"samples at temperature {decoding.temperature}" if decoding.temperature else how
-    defaults = f"By default `generate` {how}, for up to {decoding.max_length} tokens."
-    notes = " ".join([*forms, *[defaults] * (library != "ipu_t5")])
-    return ["## Use", f"```python\n{_USAGE[library].format(name=folder.absolute().name)}\n```", *filter(None, [notes])]
+def _usage(run: RunHistory, folder: Path, decoding: SearchConfig, library: str) -> list[str]:
+    notes = []
+    if run.calls and (template := run.calls[-1]["data"].get("template")):
+        notes.append(f"Its training inputs had the form {_code(template)}.")
+    if library != "ipu_t5":
+        how = f"searches with {decoding.beam_size} beams" if decoding.beam_size > 1 else "decodes greedily"
+        if decoding.temperature:
+            how = f"samples at temperature {decoding.temperature}"
+        notes.append(f"By default `generate` {how}, for up to {decoding.max_length} tokens.")
+    sections = ["## Use", f"```python\n{_USAGE[library].format(name=folder.absolute().name)}\n```"]
+    return [*sections, " ".join(notes)] if notes else sections
 
 
-def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
-    """Its inputs aren't plain text, and only ipu_t5 makes them."""
+def _rewriter_usage(folder: Path, attributes: Sequence[Any]) -> list[str]:
+    """How to use a model that rewrites. Its inputs aren't plain text, and only ipu_t5 makes them."""
     code = (
         f"import ipu_t5\n\n{_NAME.format(name=folder.absolute().name)}\n"
         f'print(ipu_t5.Model("runs/new", name).predict(["Your text"], attribute={attributes[0]!r}))'
@@ -141,19 +172,24 @@ def _rewriting(folder: Path, attributes: Sequence[Any]) -> list[str]:
     targets = ", ".join(map(_code, attributes))
     sections = ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
     if (folder / LEXICON_FILE).is_file():
-        sections.append(f"`{LEXICON_FILE}` knows only phrases that at least {MIN_TEXTS} distinct training texts share.")
+        with safe_open(str(folder / LEXICON_FILE), framework="numpy") as lexicon:
+            min_texts = lexicon.get_tensor("min_texts").item()
+        sections.append(f"`{LEXICON_FILE}` knows only phrases that at least {min_texts} distinct training texts share.")
     return sections
 
 
-def _final_results(run: Run, step: int | None) -> list[Entry]:
-    """Of these very weights, one for each Task, split and metric: that on most examples, and then the last made."""
+def _final_results(run: RunHistory, step: int | None) -> list[Entry]:
+    """The results of these very weights.
+
+    There is one for each Task, split and metric: that on most examples, and then the last made.
+    """
     entries = [entry for entry in run.results if entry["step"] == step and entry["metrics"]]
     entries.sort(key=lambda entry: (coverage(entry), entry["kind"] == "eval", entry.get("time") or 0))
     best = {(entry["task"], entry.get("split"), name): entry for entry in entries for name in entry["metrics"]}
     return [{**entry, "metrics": {name: entry["metrics"][name]}} for (_, _, name), entry in best.items()]
 
 
-def _eval_results(results: Sequence[Entry]) -> list[Any]:
+def _eval_results(results: Sequence[Entry]) -> list[EvalResult]:
     from huggingface_hub import EvalResult
 
     return [
@@ -175,14 +211,14 @@ def _results(results: Sequence[Entry], step: int | None) -> list[str]:
     if not results:
         return ["## Results", "These weights weren't evaluated before they were exported."]
     rows = [
-        [entry["task"], entry.get("split", ""), examples_of(entry), decoding_of(entry), *metric]
+        [entry["task"], entry.get("split", ""), describe_examples(entry), describe_decoding(entry), *metric]
         for entry in results
         for metric in entry["metrics"].items()
     ]
     return ["## Results", _table(["Task", "Split", "Examples", "Decoding", "Metric", f"At step {step}"], rows)]
 
 
-def _training(run: Run) -> list[str]:
+def _training(run: RunHistory) -> list[str]:
     phases = run.phases()
     if not phases:
         return []
@@ -192,7 +228,8 @@ def _training(run: Run) -> list[str]:
     validations = [entry for entry in run.results if entry["kind"] == "validation"]
     if validations:
         steps = sorted({entry["step"] for entry in validations})
-        kept = set(steps[:: -(1 + (len(steps) - 1) // _MAX_VALIDATIONS)])
+        stride = math.ceil(len(steps) / _MAX_VALIDATIONS)
+        kept = set(steps[::-stride])  # From the end, so that the last is among them.
         names = list(dict.fromkeys(name for entry in validations for name in entry["metrics"]))
         rows = [
             [entry["step"], entry["task"], *(entry["metrics"].get(name, "") for name in names)]
@@ -204,20 +241,21 @@ def _training(run: Run) -> list[str]:
 
 
 def _phase(phase: Phase) -> list[str]:
-    data, settings = phase.call["data"], phase.call["settings"]
+    data = phase.call["data"]
+    settings = phase.call["settings"]
     shares = data.get("shares", {})
     mixed = ", ".join(f"{_code(task)} {share:.1%}" for task, share in shares.items()) if len(shares) > 1 else ""
     examples = sum(entry["examples"] or 0 for entry in phase.steps)
     summary = (
         f"{examples:,} examples were made from the {_code(data.get('split'))} split of {_code(data.get('name'))}"
-        f"{f' ({mixed})' if mixed else ''}. It ran on {_text(phase.call.get('device'))}."
+        f"{f' ({mixed})' if mixed else ''}. It ran on {_escape(phase.call.get('device'))}."
     )
     others = {name: settings[name] for name in _OTHER_SETTINGS if settings.get(name) is not None}
     return [summary, _list({**phase.hyperparameters(), **others})]
 
 
-def _versions(run: Run) -> list[str]:
-    """Those that trained it, or failing that, those that exported it."""
+def _versions(run: RunHistory) -> list[str]:
+    """The versions of the libraries that trained it, or failing that, of those that exported it."""
     recorded = [call["versions"] for call in run.calls] or [library_versions()]
     libraries = dict.fromkeys(name for versions in recorded for name in versions)
     used = {name: dict.fromkeys(str(each[name]) for each in recorded if name in each) for name in libraries}
@@ -230,15 +268,15 @@ def _list(values: Mapping[str, Any]) -> str:
         text = f"{value:.6g}" if isinstance(value, float) else str(value)
         return text if re.fullmatch(r"[A-Za-z0-9 ,.+-]+", text) else _code(text)
 
-    return "\n".join(f"- {_text(name)}: {written(value)}" for name, value in values.items())
+    return "\n".join(f"- {_escape(name)}: {written(value)}" for name, value in values.items())
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [" | ".join(_text(shown(cell)) for cell in row) for row in [head, *rows]]
+    lines = [" | ".join(_escape(format_value(cell)) for cell in row) for row in [head, *rows]]
     return "\n".join(f"| {line} |" for line in [lines[0], " | ".join(["---"] * len(head)), *lines[1:]])
 
 
-def _text(value: Any) -> str:
+def _escape(value: Any) -> str:
     """Markdown that shows as `value` does. An underscore inside a word means nothing, and is left readable."""
     return re.sub(r"[\\`*\[\]<>|&~$#!@]|:(?=//)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
 

@@ -1,4 +1,4 @@
-"""A run's curves: which ones it is shown by, and drawing them with matplotlib, without pyplot's global state."""
+"""Plots of a run's losses and metrics, drawn with matplotlib, without pyplot's global state."""
 
 from __future__ import annotations
 
@@ -14,31 +14,41 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ipu_t5.checkpoints.history import Entry
 from ipu_t5.core.checks import PathLike, check_writable_file
 from ipu_t5.core.errors import UserError
-from ipu_t5.reports.runs import Run, read_runs
+from ipu_t5.reports.run_history import RunHistory, read_runs
 
-_FIRST_COLOUR = {"validation": 1, "eval": 2}  # So that a colour means the same in each panel.
-
+_FIRST_COLOUR = {"validation": 1, "eval": 2}  # So that a colour means the same in each chart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255", "#999933", "#332288")
 _INCHES = (4.4, 3.0)
 _COLUMNS = 3
 _MAX_POINTS = 400
 _SMOOTHING = 0.04  # The moving average's width, as a share of the curve.
-_LONGEST_LEGEND = 12
+_MAX_LEGEND_ENTRIES = 12
 _STYLE: Any = {
-    **{"font.size": 9, "axes.titlesize": 10, "axes.titlelocation": "left", "axes.titleweight": "bold"},
-    **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25},
-    **{"text.usetex": False, "text.parse_math": False},  # Names are users' text, dollar signs and all.
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "text.usetex": False,
+    "text.parse_math": False,  # Names are users' text, dollar signs and all.
     "svg.fonttype": "none",  # The browser has fonts for more scripts than matplotlib has.
 }
 
 
 class Curve(NamedTuple):
+    """One line of a chart."""
+
     label: str
     steps: np.ndarray
     values: np.ndarray  # NaN where undefined.
@@ -46,29 +56,31 @@ class Curve(NamedTuple):
     kind: str  # "noisy" and "exact" have a value for each step. "validation" and "eval" have a few.
 
 
-class Panel(NamedTuple):
+class Chart(NamedTuple):
+    """The curves that share a pair of axes."""
+
     title: str
     curves: Sequence[Curve]
 
 
-def panels_of(runs: Sequence[Run]) -> list[Panel]:
-    """In a comparison each run has a colour. Otherwise each curve has."""
+def charts_of(runs: Sequence[RunHistory]) -> list[Chart]:
+    """The charts that show these runs. In a comparison each run has a colour. Otherwise each curve has."""
     compared = len(runs) > 1
     validated = {entry["task"] for run in runs for entry in run.results if "loss" in entry["metrics"]}
-    panels: dict[str, list[Curve]] = collections.defaultdict(list)
+    charts: dict[str, list[Curve]] = collections.defaultdict(list)
 
-    def add(title: str, index: int, detail: str, points: Sequence[tuple[int, Any]], kind: str) -> None:
-        label = ", ".join(filter(None, [runs[index].name * compared, detail]))
+    def add(title: str, index: int, detail: str, points: Sequence[tuple[int, float | None]], kind: str) -> None:
+        label = ", ".join(filter(None, [runs[index].name if compared else "", detail]))
         if points:
-            taken = {curve.colour for curve in panels[title]}
-            own = next(colour for colour in itertools.count(_FIRST_COLOUR.get(kind, 0)) if colour not in taken)
-            panels[title].append(_curve(label, points, index if compared else own, kind))
+            taken = {curve.colour for curve in charts[title]}
+            free = next(colour for colour in itertools.count(_FIRST_COLOUR.get(kind, 0)) if colour not in taken)
+            charts[title].append(_curve(label, points, index if compared else free, kind))
 
     for index, run in enumerate(runs):
         add("Loss", index, "training", [(entry["step"], entry["loss"]) for entry in run.steps], "noisy")
     for run in runs:
         for attribute, entries in _by_attribute(run.steps).items():
-            curves = panels[f"{run.name}: loss by attribute" if compared else "Loss by attribute"]
+            curves = charts[f"{run.name}: loss by attribute" if compared else "Loss by attribute"]
             curves.append(
                 _curve(attribute, [(entry["step"], entry["loss"]) for entry in entries], len(curves), "noisy")
             )
@@ -81,10 +93,10 @@ def panels_of(runs: Sequence[Run]) -> list[Panel]:
         timed = [entry for entry in run.steps if entry["seconds"] and entry["tokens"]]
         add("Tokens a second", index, "", [(each["step"], each["tokens"] / each["seconds"]) for each in timed], "noisy")
     last = ("Learning rate", "Tokens a second")
-    return sorted((Panel(*item) for item in panels.items()), key=lambda panel: panel.title in last)
+    return sorted((Chart(*item) for item in charts.items()), key=lambda chart: chart.title in last)
 
 
-def _curve(label: str, points: Sequence[tuple[int, Any]], colour: int, kind: str) -> Curve:
+def _curve(label: str, points: Sequence[tuple[int, float | None]], colour: int, kind: str) -> Curve:
     steps, values = np.array(points, dtype=float).T
     return Curve(label, steps, values, colour, kind)
 
@@ -97,7 +109,7 @@ def _by_attribute(steps: Sequence[Entry]) -> dict[str, list[Entry]]:
     return dict(sorted(groups.items()))
 
 
-def _measurements(results: Sequence[Entry]) -> dict[tuple[str, str, str, str], list[tuple[int, Any]]]:
+def _measurements(results: Sequence[Entry]) -> dict[tuple[str, str, str, str], list[tuple[int, float | None]]]:
     points = collections.defaultdict(list)
     for entry in sorted(results, key=lambda entry: entry["kind"] == "eval"):
         split = entry.get("split", "validation")
@@ -110,26 +122,28 @@ def _measurements(results: Sequence[Entry]) -> dict[tuple[str, str, str, str], l
 
 
 class Plot(Figure):
-    """A notebook shows a plain `Figure` only once pyplot has been used."""
+    """A figure that a notebook shows. It shows a plain `Figure` only once pyplot has been used."""
 
     def _repr_png_(self) -> bytes:
-        return _saved(self, "png")
+        return _render(self, "png")
 
 
 def plot(model_dirs: PathLike | Sequence[PathLike], output_file: PathLike | None = None) -> Figure:
+    """Draws the charts of one run or several, and writes them to a .png, .svg or .pdf file if one is named."""
     path = None if output_file is None else check_writable_file(output_file)
-    figure = _figure(panels_of(read_runs(model_dirs)))
+    figure = _figure(charts_of(read_runs(model_dirs)))
     if path:
         kind = path.suffix[1:].lower()
         if kind not in ("png", "svg", "pdf") or path.is_dir():
             raise UserError(f"Can't draw into {path}. Name a file that ends in .png, .svg or .pdf.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_saved(figure, kind))
+        path.write_bytes(_render(figure, kind))
     return figure
 
 
-def as_svg(panel: Panel) -> bytes:
-    return _saved(_figure([panel]), "svg")
+def as_svg(chart: Chart) -> bytes:
+    """One chart as an SVG image."""
+    return _render(_figure([chart]), "svg")
 
 
 @contextlib.contextmanager
@@ -139,65 +153,65 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def _saved(figure: Figure, kind: str) -> bytes:
+def _render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with _styled():
         figure.savefig(buffer, format=kind, dpi=100)
     return buffer.getvalue()
 
 
-def _figure(panels: Sequence[Panel]) -> Figure:
-    columns = 2 if len(panels) == 4 else max(1, min(len(panels), _COLUMNS))
-    rows = max(1, math.ceil(len(panels) / columns))
+def _figure(charts: Sequence[Chart]) -> Figure:
+    columns = 2 if len(charts) == 4 else max(1, min(len(charts), _COLUMNS))
+    rows = max(1, math.ceil(len(charts) / columns))
     with _styled():
         figure = Plot(figsize=(_INCHES[0] * columns, _INCHES[1] * rows), layout="constrained")
-        for index, panel in enumerate(panels, start=1):
-            _draw(figure.add_subplot(rows, columns, index), panel)
+        for index, chart in enumerate(charts, start=1):
+            _draw(figure.add_subplot(rows, columns, index), chart)
     return figure
 
 
-def _draw(axes: Any, panel: Panel) -> None:
-    lines = [_draw_curve(axes, curve) for curve in panel.curves]
-    axes.set_title(textwrap.fill(_fitted(panel.title, 90), 45))
+def _draw(axes: Axes, chart: Chart) -> None:
+    lines = [_draw_curve(axes, curve) for curve in chart.curves]
+    axes.set_title(textwrap.fill(_label(chart.title, 90), 45))
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    if max(curve.steps.max() for curve in panel.curves) >= 100_000:
+    if max(curve.steps.max() for curve in chart.curves) >= 100_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if all(curve.kind == "exact" for curve in panel.curves):
-        axes.update_datalim([(panel.curves[0].steps[0], 0)])  # Or a constant rate would sit among meaningless digits.
+    if all(curve.kind == "exact" for curve in chart.curves):
+        axes.update_datalim([(chart.curves[0].steps[0], 0)])  # Or a constant rate would sit among meaningless digits.
         axes.autoscale_view()
     axes.ticklabel_format(axis="y", useOffset=False)
-    if any(curve.label for curve in panel.curves):
+    if any(curve.label for curve in chart.curves):
         # The space, because matplotlib hides a label that begins with an underscore.
-        labels = [f" {_fitted(curve.label, 40)}" for curve in panel.curves[:_LONGEST_LEGEND]]
+        labels = [f" {_label(curve.label, 40)}" for curve in chart.curves[:_MAX_LEGEND_ENTRIES]]
         title = f"{len(labels)} of {len(lines)}" if len(labels) < len(lines) else None
         axes.legend(lines[: len(labels)], labels, title=title, fontsize=8, framealpha=0.7, edgecolor="none")
 
 
-def _draw_curve(axes: Any, curve: Curve) -> Any:
+def _draw_curve(axes: Axes, curve: Curve) -> Line2D:
     colour = COLOURS[curve.colour % len(COLOURS)]
     if curve.kind == "eval":  # Not joined up, since each may have had other options.
         return axes.plot(curve.steps, curve.values, "D", color=colour, markersize=6.5, markeredgecolor="white")[0]
     if curve.kind == "validation":
         marker = "o" if len(curve.steps) <= 40 else ""
         return axes.plot(curve.steps, curve.values, f"{marker}--", color=colour, markersize=3.5, linewidth=1.3)[0]
-    steps, values = _thinned(curve.steps), _thinned(curve.values)
-    reach = int(len(values) * _SMOOTHING / 2 + 0.5) if curve.kind == "noisy" else 0
-    if reach:
+    steps, values = _downsampled(curve.steps), _downsampled(curve.values)
+    radius = int(len(values) * _SMOOTHING / 2 + 0.5) if curve.kind == "noisy" else 0
+    if radius:
         axes.plot(steps, values, color=colour, alpha=0.25, linewidth=0.8)
-        window = np.ones(2 * reach + 1)
+        window = np.ones(2 * radius + 1)
         values = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
     return axes.plot(steps, values, "-" if len(steps) > 1 else "o", color=colour, linewidth=1.5)[0]
 
 
-def _thinned(values: np.ndarray) -> np.ndarray:
+def _downsampled(values: np.ndarray) -> np.ndarray:
     """The means of equal stretches, so that a week's run makes a small picture."""
     if len(values) <= _MAX_POINTS:
         return values
     return np.array([stretch.mean() for stretch in np.array_split(values, _MAX_POINTS)])
 
 
-def _fitted(text: str, length: int) -> str:
-    """XML can't hold control characters or half of a surrogate pair."""
+def _label(text: str, length: int) -> str:
+    """The text, shortened in its middle, and less what XML can't hold: control characters and lone surrogates."""
     text = re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", text)
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-length // 2 + 1 :]}"

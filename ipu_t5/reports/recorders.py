@@ -22,15 +22,15 @@ from ipu_t5.core.logging import log
 from ipu_t5.decoding import SearchConfig
 from ipu_t5.decoding.options import changed_options
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.reports.hyperparameters import Hyperparameters
 from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.loop import StepRecord
-from ipu_t5.training.run_settings import plain
+from ipu_t5.training.run_settings import to_readable
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.estimators.ipu.estimator import IPUEstimator
     from ipu_t5.evaluation.evaluator import EvalRecord
     from ipu_t5.training.job import TrainingJob
 
@@ -39,21 +39,23 @@ _LIBRARIES = ("torch", "poptorch", "transformers", "seqio", "sentencepiece")
 _AUTOMATIC = "automatic"
 
 
-def with_recorder(job: TrainingJob, tasks: TaskSet, start: InitialState) -> TrainingJob:
+def with_recorder(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> TrainingJob:
     """The job, with a recorder ahead of the user's callbacks, so that those find each step already on disk."""
-    details, schedule = {}, job.settings.learning_rate_schedule
+    details: dict[str, Any] = {}
     if validation := job.settings.validation:
-        decoding = _decoding(SearchConfig.of(validation.decoding, job.rows.lengths.targets), validation.rank_labels)
-        decoding["decoding"].update(job.validation_method)
-        details = {"max_examples": plain(validation.max_examples), **({} if validation.loss_only else decoding)}
-    recorder = TrainingRecorder(
-        functools.partial(describe_call, job, tasks, start, schedule), not start.resumed, details
-    )
+        details["max_examples"] = to_readable(validation.max_examples)
+        if not validation.loss_only:
+            options = SearchConfig.of(validation.decoding, job.rows.lengths.targets)
+            details["decoding"] = _decoding(options, validation.rank_labels, job.scorer_details)
+    recorder = TrainingRecorder(functools.partial(_describe_call, job, tasks, initial), not initial.resumed, details)
     return dataclasses.replace(job, callbacks=(recorder, *job.callbacks))
 
 
 class TrainingRecorder(Callback):
-    """Writes each step before it can be saved, so that a checkpoint is never ahead of the history."""
+    """The callback that writes steps, validations and settings into the run's history.
+
+    It writes each step before it can be saved, so that a checkpoint is never ahead of the history.
+    """
 
     def __init__(
         self,
@@ -61,7 +63,9 @@ class TrainingRecorder(Callback):
         is_new_run: bool,
         validation_details: Mapping[str, Any],
     ):
-        self._describe, self._is_new_run, self._validation_details = describe, is_new_run, validation_details
+        self._describe = describe
+        self._is_new_run = is_new_run
+        self._validation_details = validation_details
         self._description: dict[str, Any] = {}
         self._has_warned = False
 
@@ -81,7 +85,7 @@ class TrainingRecorder(Callback):
             history.add(entries, may_repeat=run.step == run.first_step)
 
     def on_save(self, run: TrainingRun, checkpoint: Path) -> None:
-        """Only a checkpoint tells what the estimator chose, where the settings left it free."""
+        """Describes the call again: only a checkpoint tells what the estimator chose, where it was free to."""
         self._write_description(run, Checkpoint(checkpoint).state().get("trainer", {}))
 
     def _write_description(self, run: TrainingRun, trainer: Mapping[str, Any]) -> None:
@@ -93,7 +97,7 @@ class TrainingRecorder(Callback):
 
     @contextlib.contextmanager
     def _writing(self, run: TrainingRun) -> Iterator[History]:
-        """A log isn't worth stopping a run for. The disk may have room again by the next save."""
+        """Yields the history, and only warns if it can't be written. The disk may have room again by the next save."""
         try:
             yield History(run.model_dir)
         except OSError as error:
@@ -121,11 +125,11 @@ class EvalRecorder:
             "examples": record.examples,
             "max_examples": self.max_examples if is_sample else None,
         }
-        entry = result_entry("eval", record.result, **details, **_decoding(record.options, self.rank_labels))
-        entry["decoding"].update(plain(record.method))
+        decoding = _decoding(record.options, self.rank_labels, record.details)
+        entry = result_entry("eval", record.result, **details, decoding=decoding)
         try:
             if os.access(self.model_dir, os.W_OK):
-                History(self.model_dir).add_eval(entry, record.mistakes, record.folder)
+                History(self.model_dir).add_eval(entry, record.error_analysis, record.folder)
             else:  # It is someone else's run, or there is none.
                 add_events(record.folder, [entry])
         except OSError as error:
@@ -134,43 +138,57 @@ class EvalRecorder:
             )
 
 
-def _decoding(options: SearchConfig, rank_labels: bool | Sequence[str]) -> dict[str, Any]:
-    if rank_labels:
-        return {"decoding": {"rank_labels": True}}
-    return {"decoding": plain({**changed_options(options), "max_length": options.max_length})}
+def _decoding(options: SearchConfig, rank_labels: bool | Sequence[str], details: Mapping[str, Any]) -> dict[str, Any]:
+    """How a result's outputs were made and judged."""
+    search = {"rank_labels": True} if rank_labels else {**changed_options(options), "max_length": options.max_length}
+    return to_readable({**search, **details})
 
 
-def describe_call(
-    job: TrainingJob, tasks: TaskSet, start: InitialState, schedule: Any, run: TrainingRun, trainer: Mapping[str, Any]
+def _describe_call(
+    job: TrainingJob, tasks: TaskSet, initial: InitialState, run: TrainingRun, trainer: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`trainer` holds the estimator's own choices, and is empty until the first save."""
+    """The history's entry for a call to `train`: its device, data, hyperparameters, settings and versions.
+
+    `trainer` holds the estimator's own choices, and is empty until the first save.
+    """
+    from ipu_t5.estimators.ipu.estimator import IPUEstimator  # Importing `Model` mustn't load the IPU's code.
+
+    schedule = job.settings.learning_rate_schedule
     estimator = _with_precision(job.estimator, trainer.get("precision"))
+    device_type: str | None
+    if isinstance(estimator, IPUEstimator):
+        device_type = "IPU" if estimator.target == "hardware" else "CPU"  # Its other targets only imitate one.
+        sizes = _ipu_sizes(job, estimator, initial)
+    else:
+        device_type = _device_type(estimator, trainer)
+        sizes = _sizes(job, trainer)
     hyperparameters = Hyperparameters(
         learning_rate=None,  # This and the number of steps are read from the steps that were made.
         seed=job.settings.seed,
-        distributed_type=_device_type(estimator, trainer),
+        distributed_type=device_type,
         total_train_batch_size=job.rows.size,
-        optimizer=plain(job.settings.optimizer),
-        lr_scheduler_type=_schedule_name(plain(schedule)),
-        lr_scheduler_warmup_steps=_warmup_steps(schedule, run.last_step - start.origin.get("first_step", 0)),
+        optimizer=to_readable(job.settings.optimizer),
+        lr_scheduler_type=_schedule_name(to_readable(schedule)),
+        lr_scheduler_warmup_steps=_warmup_steps(schedule, run.last_step - initial.origin.get("first_step", 0)),
         training_precision=trainer.get("precision"),
         label_smoothing_factor=job.objective.label_smoothing,
-        **(_ipu_sizes(job, estimator, start) if isinstance(estimator, IPUEstimator) else _sizes(job, trainer)),
+        **sizes,
     )
     description = {
         "last_step": run.last_step,
         "device": estimator.describe(),
-        "origin": start.origin,
-        "data": _data(tasks, start),
+        "origin": initial.origin,
+        "data": _data(tasks, initial),
         "hyperparameters": hyperparameters.listed(),
         "settings": run.settings,
         "versions": library_versions(),
     }
-    return plain(description)
+    return to_readable(description)
 
 
 @functools.lru_cache(maxsize=None)
 def library_versions() -> Mapping[str, str]:
+    """The versions of Python, ipu_t5 and those of its libraries that are installed."""
     found = {"ipu_t5": __version__, "Python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -179,26 +197,25 @@ def library_versions() -> Mapping[str, str]:
 
 
 def _with_precision(estimator: Any, precision: str | None) -> Estimator:
-    is_open = precision and dataclasses.is_dataclass(estimator) and getattr(estimator, "precision", None) == "auto"
-    return dataclasses.replace(estimator, precision=precision) if is_open else estimator
+    """The estimator, with the precision that "auto" turned out to mean."""
+    is_auto = precision and dataclasses.is_dataclass(estimator) and getattr(estimator, "precision", None) == "auto"
+    return dataclasses.replace(estimator, precision=precision) if is_auto else estimator
 
 
-def _data(tasks: TaskSet, start: InitialState) -> dict[str, Any]:
-    data = {"name": tasks.name, "split": tasks.split}
-    arguments: Any = getattr(getattr(tasks.provider, "source", None), "arguments", dict)() or {}
-    template = arguments.get("inputs")
-    return {
-        **data,
-        "shares": {task.name: share for task, share in tasks.drawn_tasks(start.vocabulary)},
-        **({"template": template} if isinstance(template, str) and "{" in template else {}),
-    }
+def _data(tasks: TaskSet, initial: InitialState) -> dict[str, Any]:
+    shares = {task.name: share for task, share in tasks.drawn_tasks(initial.vocabulary)}
+    data = {"name": tasks.name, "split": tasks.split, "shares": shares}
+    source: Any = getattr(tasks.provider, "source", None)  # A Mixture has none.
+    arguments = source.arguments() if hasattr(source, "arguments") else None
+    template = arguments.get("inputs") if arguments else None
+    if isinstance(template, str) and "{" in template:
+        data["template"] = template
+    return data
 
 
 def _device_type(estimator: Estimator, trainer: Mapping[str, Any]) -> str | None:
-    if isinstance(estimator, IPUEstimator):
-        return "IPU" if estimator.target == "hardware" else "CPU"  # Its other targets only imitate one.
     kind = {"cpu": "CPU", "cuda": "GPU"}.get(trainer.get("device", ""))
-    return kind and ("multi-" if estimator.process_group().size > 1 else "") + kind
+    return f"multi-{kind}" if kind and estimator.process_group().size > 1 else kind
 
 
 def _sizes(job: TrainingJob, trainer: Mapping[str, Any]) -> dict[str, Any]:
@@ -213,8 +230,9 @@ def _sizes(job: TrainingJob, trainer: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _ipu_sizes(job: TrainingJob, estimator: IPUEstimator, start: InitialState) -> dict[str, Any]:
-    plan, rows = estimator.plan(job.workload(start.network), job.settings.optimizer), estimator.inference_batch_size
+def _ipu_sizes(job: TrainingJob, estimator: IPUEstimator, initial: InitialState) -> dict[str, Any]:
+    plan = estimator.plan(job.workload(initial.network), job.settings.optimizer)
+    rows = estimator.inference_batch_size
     return {
         "train_batch_size": plan.micro_batch_size,
         "gradient_accumulation_steps": plan.accumulation,
@@ -223,14 +241,14 @@ def _ipu_sizes(job: TrainingJob, estimator: IPUEstimator, start: InitialState) -
     }
 
 
-def _schedule_name(schedule: Any) -> str:
+def _schedule_name(schedule: object) -> str:
     if isinstance(schedule, list):
         return " x ".join(map(str, schedule))
     return "constant" if schedule is None or isinstance(schedule, numbers.Real) else str(schedule)
 
 
 def _warmup_steps(schedule: Any, total: int) -> int | str:
-    """Only our own schedules say where their warm-up ends."""
+    """The steps of warm-up, as a number for our own schedules, which alone say where it ends."""
     if isinstance(schedule, (list, tuple)):
         factors = [_warmup_steps(factor, total) for factor in schedule]
         return max(factors) if all(isinstance(steps, int) for steps in factors) else "set by the schedule"

@@ -12,7 +12,7 @@ _ROWS_AT_EACH_END = 5
 
 
 class Results(List[Dict[str, Any]]):
-    """A list of dicts in every respect. Of a long one, a notebook shows the first and last rows."""
+    """A plain list of dicts, which a notebook shows as a table: of a long one, the first and last rows."""
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
@@ -35,7 +35,7 @@ class Results(List[Dict[str, Any]]):
         return f"{table}</table>{count}"
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as people read it: numbers to four significant digits or two decimals, whichever says more."""
     if value is None:
         return "undefined"
@@ -47,4 +47,4 @@ def shown(value: Any) -> str:
 
 
 def _row(tag: str, values: list[Any]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{html.escape(shown(value))}</{tag}>' for value in values)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{html.escape(format_value(value))}</{tag}>' for value in values)}</tr>"

@@ -1,4 +1,4 @@
-"""One web page about a run, or several, that needs no other file and runs no script."""
+"""`write_report`: one web page about a run, or several, that needs no other file and runs no script."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from ipu_t5.checkpoints.history import Entry
 from ipu_t5.checkpoints.origin import name_of
 from ipu_t5.core.checks import PathLike, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
-from ipu_t5.reports.plots import panels_of
-from ipu_t5.reports.results import shown
-from ipu_t5.reports.runs import Run, decoding_of, examples_of, read_runs
+from ipu_t5.reports.results import format_value
+from ipu_t5.reports.run_history import RunHistory, describe_decoding, describe_examples, read_runs
 
 FILE_NAME = "report.html"
 _GENERATOR = b'<meta name="generator" content="ipu_t5">'
@@ -25,6 +24,8 @@ _MAX_RESULTS = 8  # Rows for one run on one Task. The curves have the rest.
 
 
 class Setting(NamedTuple):
+    """A row of the table of settings, with a value for each run or phase."""
+
     name: str
     values: Sequence[str]
 
@@ -38,12 +39,13 @@ def write_report(model_dirs: PathLike | Sequence[PathLike], output_file: PathLik
 
     Args:
         model_dirs: A run's folder, or a list of them. They may still be training.
-        output_file: None means `report.html`, in the run's folder, or for a comparison in the working folder.
+        output_file: The page to write. None means `report.html`, in the run's folder, or for a comparison in the
+            working folder. A file that isn't a report is never replaced.
     """
     runs = read_runs(model_dirs)
     first = model_dirs[0] if isinstance(model_dirs, (list, tuple)) else model_dirs
-    usual = local_path(getattr(first, "model_dir", first)) / FILE_NAME if len(runs) == 1 else FILE_NAME
-    path = check_writable_file(usual if output_file is None else output_file)
+    default = local_path(getattr(first, "model_dir", first)) / FILE_NAME if len(runs) == 1 else FILE_NAME
+    path = check_writable_file(default if output_file is None else output_file)
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file for the report, such as {path / FILE_NAME}.")
     if path.is_file() and path.stat().st_size and not _is_report(path):
@@ -59,48 +61,49 @@ def _is_report(path: Path) -> bool:
         return _GENERATOR in file.read(1000)
 
 
-def _page(runs: Sequence[Run]) -> str:
+def _page(runs: Sequence[RunHistory]) -> str:
     import jinja2
 
     from ipu_t5.reports import plots  # Loads matplotlib.
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(shown=shown, decoding=decoding_of, examples=examples_of)
+    environment.filters.update(format_value=format_value, decoding=describe_decoding, examples=describe_examples)
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     # A lone point says no more than the table above it.
-    panels = [panel for panel in panels_of(runs) if sum(len(curve.steps) for curve in panel.curves) > 1]
+    charts = [chart for chart in plots.charts_of(runs) if sum(len(curve.steps) for curve in chart.curves) > 1]
     return template.render(
         runs=[_overview(run, plots.COLOURS[index % len(plots.COLOURS)]) for index, run in enumerate(runs)],
         results=_results(runs),
-        charts=[(panel.title, base64.b64encode(plots.as_svg(panel)).decode()) for panel in panels],
-        reviews=[(run.name, review) for run in runs for review in _latest_reviews(run)],
-        is_evaluated=any(run.reviews for run in runs),
+        charts=[(chart.title, base64.b64encode(plots.as_svg(chart)).decode()) for chart in charts],
+        error_analyses=[(run.name, analysis) for run in runs for analysis in _latest_error_analyses(run)],
+        is_evaluated=any(run.error_analyses for run in runs),
         **_settings(runs),
     )
 
 
-def _overview(run: Run, colour: str) -> dict[str, Any]:
+def _overview(run: RunHistory, colour: str) -> dict[str, Any]:
     facts = {}
     if run.calls:
-        origin, names = run.calls[-1]["origin"], (str(call["data"].get("name")) for call in run.calls)
-        start = name_of(origin)
+        names = (str(call["data"].get("name")) for call in run.calls)
+        start = name_of(run.calls[-1]["origin"])
         facts["Started from"] = start if isinstance(start, str) else "random weights"
         facts["Trained on"] = ", then ".join(dict.fromkeys(names))
         facts["Ran on"] = run.calls[-1].get("device", "")
     if run.steps:
-        last, aim = run.steps[-1]["step"], run.calls[-1].get("last_step") if run.calls else None
+        last = run.steps[-1]["step"]
+        planned = run.calls[-1].get("last_step") if run.calls else None
         seconds, examples = (sum(entry[key] or 0 for entry in run.steps) for key in ("seconds", "examples"))
-        facts["Step"] = f"{last:,}" + (f" of {aim:,}" if isinstance(aim, int) and aim > last else "")
+        facts["Step"] = f"{last:,}" + (f" of {planned:,}" if isinstance(planned, int) and planned > last else "")
         facts["Examples seen"] = f"{examples:,}"
         facts["Time in steps"] = str(datetime.timedelta(seconds=round(seconds)))
         if losses := [entry["loss"] for entry in run.steps[-_LAST_STEPS:] if entry["loss"] is not None]:
-            facts[f"Loss, last {len(losses)} steps"] = shown(sum(losses) / len(losses))
+            facts[f"Loss, last {len(losses)} steps"] = format_value(sum(losses) / len(losses))
     if run.best_step is not None:
         facts["Best in validation"] = f"step {run.best_step:,}"
     return {"name": run.name, "colour": colour, "facts": facts}
 
 
-def _results(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def _results(runs: Sequence[RunHistory]) -> list[dict[str, Any]]:
     """A table for each Task, of each run's evaluations and its best and last validations."""
     tables = []
     for task in dict.fromkeys(entry["task"] for run in runs for entry in run.results):
@@ -118,31 +121,35 @@ def _results(runs: Sequence[Run]) -> list[dict[str, Any]]:
     return tables
 
 
-def _latest_reviews(run: Run) -> list[Entry]:
-    """The one made last, since the best checkpoint may not be the newest. Of one step's, the fullest."""
+def _latest_error_analyses(run: RunHistory) -> list[Entry]:
+    """For each Task and split, the error analysis made last, since the best checkpoint may not be the newest.
+
+    Of one step's, it is the one with most examples.
+    """
     chosen: dict[tuple[str, str], Entry] = {}
-    for review in filter(lambda review: review["examples"], run.reviews):
-        earlier = chosen.get(key := (review["task"], review["split"]))
-        if not (earlier and earlier["step"] == review["step"] and earlier["examples"] > review["examples"]):
-            chosen[key] = review
+    for analysis in filter(lambda analysis: analysis["examples"], run.error_analyses):
+        key = (analysis["task"], analysis["split"])
+        earlier = chosen.get(key)
+        if not (earlier and earlier["step"] == analysis["step"] and earlier["examples"] > analysis["examples"]):
+            chosen[key] = analysis
     return list(chosen.values())
 
 
-def _settings(runs: Sequence[Run]) -> dict[str, Any]:
+def _settings(runs: Sequence[RunHistory]) -> dict[str, Any]:
     """A column for each run, or for each of its phases if it was resumed with other settings."""
     columns: list[tuple[str, dict[str, str]]] = []
     for run in runs:
         phases = run.phases()
         for phase in phases:
             name = f"{run.name}, {phase.span.lower()}" if len(phases) > 1 else run.name
-            columns.append((name, _flat(phase.call)))
+            columns.append((name, _flat_settings(phase.call)))
     names = dict.fromkeys(name for _, values in columns for name in values)
     settings = [Setting(name, [values.get(name, "") for _, values in columns]) for name in names]
-    settings = [part for setting in settings for part in _narrowed(setting)]
+    settings = [part for setting in settings for part in _split_by_argument(setting)]
     return {"columns": [name for name, _ in columns], "settings": sorted(settings, key=lambda row: not row.differs)}
 
 
-def _narrowed(setting: Setting) -> list[Setting]:
+def _split_by_argument(setting: Setting) -> list[Setting]:
     """Of objects of one class, such as "AdamW(eps=1e-08, ...)", the arguments that differ get rows of their own."""
     try:
         calls: list[Any] = [ast.parse(value, mode="eval").body for value in setting.values]
@@ -160,11 +167,12 @@ def _narrowed(setting: Setting) -> list[Setting]:
     return [*differing, Setting(setting.name, [f"{kind}({common})"] * len(calls))] if differing else [setting]
 
 
-def _flat(call: Entry) -> dict[str, str]:
+def _flat_settings(call: Entry) -> dict[str, str]:
     data = call["data"]
     values = {"task": data.get("name"), "split": data.get("split"), **call["settings"], "device": call.get("device")}
     values.pop("model_dir", None)
-    values.update({"template": data["template"]} if data.get("template") else {})
+    if data.get("template"):
+        values["template"] = data["template"]
     if values.get("learning_rate_schedule", "") is None:
         values["learning_rate_schedule"] = "the optimizer's own"
     values.update({f"{library} version": version for library, version in call["versions"].items()})

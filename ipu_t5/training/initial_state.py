@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
@@ -31,62 +31,76 @@ from ipu_t5.optim.optimizers import LAMB, Adafactor, AdamW, Optimizer
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 from ipu_t5.training.workload import VariableFilter, as_predicate
 
-if TYPE_CHECKING:
-    pass
-
 ADDED_IDS = "added_ids"  # In a run's origin: the start and the end of the ids that this run has added.
 
 
 class InitialState(NamedTuple):
-    """The model and the step that a call to `train` begins with."""
+    """The model and the step that a call to `train` begins with.
+
+    Attributes:
+        origin: What the run began from, as JSON values. Every checkpoint saves it.
+        resumed: The checkpoint that the run goes on from, or None for a new run.
+        mesh_optimizer_state: Adafactor's, for a run that goes on from a Mesh checkpoint.
+    """
 
     network: T5
     vocabulary: Vocabulary
     step: int
-    origin: dict[str, Any]  # What the run began from, as JSON values.
+    origin: dict[str, Any]
     resumed: Checkpoint | None
-    inherited: TrainerState | None = None  # The optimizer's, for a run that goes on from a Mesh checkpoint.
+    mesh_optimizer_state: TrainerState | None = None
     attachments: Attachments = MappingProxyType({})
     inference: InferenceConfig = InferenceConfig()
 
+    def saved_state(self) -> dict[str, Any]:
+        """The JSON state of the checkpoint that is resumed. It is empty for a new run."""
+        return self.resumed.state() if self.resumed else {}
+
 
 def load_initial_state(
-    loader: ModelLoader, initial: PathLike | None, first_step: int, of_task: TaskVocabulary, dropout_rate: float | None
+    loader: ModelLoader,
+    init_checkpoint: PathLike | None,
+    first_step: int,
+    task_vocabulary: TaskVocabulary,
+    dropout_rate: float | None,
 ) -> InitialState:
-    """Resumes from the latest checkpoint, or else begins at `first_step` from `initial` or the `model_spec`."""
+    """Resumes from the latest checkpoint, or else begins at `first_step` from `init_checkpoint` or the `model_spec`."""
     if latest := loader.latest():
-        vocabulary = loader.vocabulary(latest, of_task)
+        vocabulary = loader.vocabulary(latest, task_vocabulary)
         log.info(f"Resuming {loader.run.path} from step {latest.step}.")
-        network = loader.take(latest, dropout_rate)
+        network = loader.network_to_train(latest, dropout_rate)
         if isinstance(latest, MeshCheckpoint):  # It has no place in the data, so this is a new run of ours.
             origin = _origin(loader, None, latest.folder, latest.step)
-            return InitialState(network, vocabulary, latest.step, origin, None, _inherited(latest))
-        origin, attachments = latest.state().get("origin", {}), read_attachments(latest.folder)
-        return InitialState(network, vocabulary, latest.step, origin, latest, None, attachments)
+            return InitialState(network, vocabulary, latest.step, origin, None, _mesh_optimizer_state(latest))
+        origin = latest.state().get("origin", {})
+        return InitialState(network, vocabulary, latest.step, origin, latest, None, read_attachments(latest.folder))
 
     spec = loader.model_spec
-    if spec is None and initial is None:
+    if spec is None and init_checkpoint is None:
         log.info(f"{loader.run.path} has no checkpoint and there is no model_spec. Starting from {T5_SMALL}.")
         spec = T5_SMALL
-    given = None if initial is None else locate_checkpoint(initial)
+    given = None if init_checkpoint is None else locate_checkpoint(init_checkpoint)
     base = given if given and spec is None else loader.spec_weights(spec or T5_SMALL)
-    vocabulary = loader.vocabulary(given if given and has_vocabulary(given.folder) else base, of_task)
+    vocabulary = loader.vocabulary(given if given and has_vocabulary(given.folder) else base, task_vocabulary)
     if given and is_adapter(given.folder):
         wanted = architecture_of(base).with_dropout(dropout_rate)
         if wanted == architecture_of(given).with_dropout(wanted.dropout_rate):  # So the adapter can train on.
-            base, dropout_rate = given, wanted.dropout_rate
-    network = loader.take(base, dropout_rate)
+            base = given
+            dropout_rate = wanted.dropout_rate
+    network = loader.network_to_train(base, dropout_rate)
     if given and base is not given:
         overlay(network, given)
     check_vocabulary_fits(vocabulary, network.architecture)
-    inherited = _inherited(given) if isinstance(given, MeshCheckpoint) and first_step else None
-    return InitialState(network, vocabulary, first_step, _origin(loader, spec, initial, first_step), None, inherited)
+    mesh_optimizer_state = _mesh_optimizer_state(given) if isinstance(given, MeshCheckpoint) and first_step else None
+    return InitialState(
+        network, vocabulary, first_step, _origin(loader, spec, init_checkpoint, first_step), None, mesh_optimizer_state
+    )
 
 
 def _origin(
-    loader: ModelLoader, spec: PathLike | Architecture | None, initial: PathLike | None, step: int
+    loader: ModelLoader, spec: PathLike | Architecture | None, init_checkpoint: PathLike | None, step: int
 ) -> dict[str, Any]:
-    origin = new_origin(spec, initial, step)
+    origin = new_origin(spec, init_checkpoint, step)
     name = loader.vocabulary_name()
     return {**origin, "vocabulary": name} if isinstance(name, str) else origin
 
@@ -97,50 +111,53 @@ def default_optimizer(estimator: Estimator, lora: LoRA | None) -> Optimizer:
 
 
 def with_trainable_parameters(
-    start: InitialState, lora: LoRA | None, optimizer: Optimizer, variable_filter: VariableFilter, seed: int
+    initial: InitialState, lora: LoRA | None, optimizer: Optimizer, variable_filter: VariableFilter, seed: int
 ) -> InitialState:
     """Adds LoRA's adapters, or sets apart the new rows of frozen tables.
 
     It comes after any other change to the network, since the base's fingerprint must be that of what is trained.
     """
-    if start.resumed:
-        _check_same_lora(start, lora)
-    elif start.network.lora and not (lora and has_shape_of(start.network, lora)):
+    if initial.resumed:
+        _check_same_lora(initial, lora)
+    elif initial.network.lora and not (lora and has_shape_of(initial.network, lora)):
         log.info(f"Merging the starting model's adapter, to train {'a new one' if lora else 'all the weights'}.")
-    network = with_lora(start.network, lora, derive_seed(seed, "lora"))
+    network = with_lora(initial.network, lora, derive_seed(seed, "lora"))
     if lora is None:
-        ids, is_trained = added_ids(start.origin), as_predicate(variable_filter)
-        if ids and len(network.shared.weight) > len(start.network.shared.weight):
+        ids = added_ids(initial.origin)
+        is_trained = as_predicate(variable_filter)
+        if ids and len(network.shared.weight) > len(initial.network.shared.weight):
             network = with_spare_rows(network)
         # Whatever the filter freezes, a piece that the run has added would be of no use with its random rows.
         frozen = [name for name in network.tables if ids and not is_trained(f"{name}.weight")]
-        return start._replace(network=with_rows_apart(network, ids, frozen))
+        return initial._replace(network=with_rows_apart(network, ids, frozen))
 
     if network.base is None:
-        network.base = identify_base(network, name_of(start.origin))
-    trained, total = (sum(p.numel() for p in each) for each in (tunable(network).values(), network.parameters()))
+        network.base = identify_base(network, name_of(initial.origin))
+    trained = sum(parameter.numel() for parameter in tunable(network).values())
+    total = sum(parameter.numel() for parameter in network.parameters())
     log.info(f"LoRA's adapters are {trained:,} of the {total:,} parameters.")
     if isinstance(optimizer, LAMB) or (isinstance(optimizer, Adafactor) and optimizer.multiply_by_parameter_scale):
         log.warning(
             f"{type(optimizer).__name__} sizes its steps by the weights, and half of LoRA's start at zero, so it will "
             "learn very slowly. Use AdamW, or Adafactor(multiply_by_parameter_scale=False)."
         )
-    return start._replace(network=network, inherited=None)
+    return initial._replace(network=network, mesh_optimizer_state=None)
 
 
-def _check_same_lora(start: InitialState, lora: LoRA | None) -> None:
-    assert start.resumed
-    folder, run = start.resumed.folder, start.resumed.folder.parent
-    own = read_settings(folder)[0] if is_adapter(folder) else None
-    if own == lora or (lora and has_shape_of(start.network, lora)):
+def _check_same_lora(initial: InitialState, lora: LoRA | None) -> None:
+    assert initial.resumed
+    folder = initial.resumed.folder
+    run = folder.parent
+    saved_lora = read_settings(folder)[0] if is_adapter(folder) else None
+    if saved_lora == lora or (lora and has_shape_of(initial.network, lora)):
         return
     raise UserError(
-        f"{run} has been trained with lora={own}, and can't go on with lora={lora}. "
+        f"{run} has been trained with lora={saved_lora}, and can't go on with lora={lora}. "
         f"Give that same setting, or finetune from {run} into a new model_dir."
     )
 
 
-def _inherited(checkpoint: MeshCheckpoint) -> TrainerState | None:
+def _mesh_optimizer_state(checkpoint: MeshCheckpoint) -> TrainerState | None:
     slots = checkpoint.adafactor_slots()
     return TrainerState({"optimizer": "Adafactor"}, slots) if slots else None
 

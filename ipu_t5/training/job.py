@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, Protocol, Sequence
 
 from ipu_t5.checkpoints.best_metric import BestMetric
 from ipu_t5.checkpoints.manager import CheckpointManager
@@ -19,20 +18,20 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import defer
 from ipu_t5.core.processes import ProcessGroup, torchrun_processes
 from ipu_t5.data.checks.audit import Auditor, audit_training_text
-from ipu_t5.estimators.interface import Estimator, Trainer
+from ipu_t5.estimators.interface import Estimator, Predictor, Trainer
 from ipu_t5.inference.text_model import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
 from ipu_t5.training.callbacks import Callback, CallbackHandler, TrainingRun
-from ipu_t5.training.checkpointing import SKIPPED, SaveOnFailure, Saver, saved_trainer_state
-from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping, Validator
+from ipu_t5.training.checkpointing import SKIPPED_BATCHES, CheckpointSaver, SaveOnFailure, initial_trainer_state
+from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
-from ipu_t5.training.loop import StepRecord, run_loop
+from ipu_t5.training.loop import Hook, StepRecord, run_loop
 from ipu_t5.training.objective import Objective
-from ipu_t5.training.progress import MixtureReport, Progress
-from ipu_t5.training.run_settings import RunSettings, plain
-from ipu_t5.training.validation import OpenScorers, Scorer, Validation, task_scorers
+from ipu_t5.training.progress import MixtureReporter, ProgressReporter
+from ipu_t5.training.run_settings import RunSettings, to_readable
+from ipu_t5.training.validation import ScorerFactory, Validation, Validator, task_scorers, validation_goal
 from ipu_t5.training.workload import T5Workload
 
 if TYPE_CHECKING:
@@ -41,20 +40,30 @@ if TYPE_CHECKING:
 
 
 class SettingsRecord(Protocol):
-    """The settings as the run keeps them, and with `model_dir` and the starting weights, as callbacks see them."""
+    """What writes a run's settings into its folder, before the first step."""
 
     settings: RunSettings
 
-    def arguments(self) -> Mapping[str, Any]: ...
+    def arguments(self) -> Mapping[str, Any]:
+        """The settings, with `model_dir` and the starting weights, as callbacks see them."""
 
-    def write(self, last_step: int) -> None: ...
+    def write(self, last_step: int) -> None:
+        """Writes them. It is called on rank 0 only."""
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """Its `objective` is the settings', unless a recipe has made its own."""
+    """All that one call to `train` needs, apart from its Tasks and its initial state.
 
-    run: CheckpointManager
+    Attributes:
+        checkpoints: The run's folder.
+        rows: The shape of a step's batch.
+        objective: That of the `settings`, unless a plug-in has bound it to this run's data.
+        make_scorers: Makes what measures each Task in validation.
+        scorer_details: What else decides those scores, for the run's history.
+    """
+
+    checkpoints: CheckpointManager
     settings: RunSettings
     rows: BatchShape
     objective: Objective
@@ -62,79 +71,89 @@ class TrainingJob:
     auditor: Auditor
     run_lock: RunLock
     callbacks: Sequence[Callback] = ()
-    open_scorers: OpenScorers = task_scorers
-    validation_method: Mapping[str, str] = field(
-        default_factory=dict
-    )  # What else decides their scores, for the record.
+    make_scorers: ScorerFactory = task_scorers
+    scorer_details: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def estimator(self) -> Estimator:
         return self.settings.estimator
 
+    @property
+    def process_group(self) -> ProcessGroup:
+        return self.estimator.process_group()
+
     def workload(self, network: T5) -> T5Workload:
+        """The network with this job's loss and batch shape, for the estimator to train or plan."""
         return T5Workload(network, self.objective, self.rows, self.settings.variable_filter)
 
-    def train(self, tasks: TaskSet, start: InitialState, last_step: int, record: SettingsRecord) -> list[StepRecord]:
-        """Of several processes, the first reads the data and sends each batch to the others."""
+    def train(self, tasks: TaskSet, initial: InitialState, last_step: int, record: SettingsRecord) -> list[StepRecord]:
+        """Opens the data and the estimator's trainer, trains up to `last_step`, and returns a record of each step."""
         if self.estimator.defers_weights:
-            defer(start.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
-        process_group, workload = self.estimator.process_group(), self.workload(start.network)
-        self._check_processes(process_group, self.schedule(start.step, last_step))
-        trainer_state = saved_trainer_state(start.resumed, start) if start.resumed else start.inherited
-        with closing(self._stream(tasks, start)) as stream:
-            process_group.on_rank_zero(lambda: self._open(stream, tasks, start))
-            optimizer, seed = self.settings.optimizer, self.settings.seed
-            with closing(self.estimator.trainer(workload, optimizer, seed, trainer_state)) as trainer:
-                return self._run(trainer, stream, tasks, start, last_step, record)
+            defer(initial.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
+        workload = self.workload(initial.network)
+        self._check_processes(self.schedule(initial.step, last_step))
+        trainer_state = initial_trainer_state(initial)
+        with closing(self._stream(tasks, initial)) as stream:
+            self.process_group.on_rank_zero(lambda: self._start_stream(stream, tasks, initial))
+            trainer = self.estimator.trainer(workload, self.settings.optimizer, self.settings.seed, trainer_state)
+            with closing(trainer):
+                return self._run(trainer, stream, tasks, initial, last_step, record)
 
     def _run(
         self,
         trainer: Trainer,
         stream: Stream,
         tasks: TaskSet,
-        start: InitialState,
+        initial: InitialState,
         last_step: int,
         record: SettingsRecord,
     ) -> list[StepRecord]:
-        """Everything that can refuse comes before the first write to disk, which is `record`'s."""
-        process_group, saved = self.estimator.process_group(), start.resumed.state() if start.resumed else {}
-        run = TrainingRun(self.run.path, start.step, last_step, start.step, plain(record.arguments()))
-        callback_handler, interrupts = CallbackHandler(run, self.callbacks, process_group), Interrupts(process_group)
-        early_stopping = EarlyStopping(
-            BestMetric.of(saved), saved.get(PENDING_VALIDATION) if self.settings.validation else None
-        )
-        make_predictor = functools.lru_cache(None)(functools.partial(self.estimator.predictor, start.network))
-        model = TextModel(start.step, make_predictor, start.vocabulary, start.inference, self.auditor)
+        """Makes the hooks, and runs the loop with them."""
+        run = TrainingRun(self.checkpoints.path, initial.step, last_step, initial.step, to_readable(record.arguments()))
+        callback_handler = CallbackHandler(run, self.callbacks, self.process_group)
+        interrupts = Interrupts(self.process_group)
+        model = self._text_model(initial)
         predictor = model.predictor
-        validators = []
-        if settings := self.settings.validation:
-            scorers = self._scorers(settings, tasks, start, model)
-            early_stopping.aim(settings, scorers)
-            every = settings.every or self.settings.save_checkpoints_steps
-            validators.append(
-                Validator(
-                    settings, every, scorers, model, early_stopping, process_group, run, callback_handler, interrupts
-                )
-            )
-        if verdict := early_stopping.verdict(self.settings.validation.patience if self.settings.validation else None):
+
+        early_stopping = self._early_stopping(initial)
+        validators = self._validators(tasks, initial, model, early_stopping, callback_handler, interrupts)
+        if reason := early_stopping.reason_to_stop():
             log.warning(
-                f"Nothing to do: {self.run.path} stopped early at step {start.step}, because {verdict}. "
+                f"Nothing to do: {self.checkpoints.path} stopped early at step {initial.step}, because {reason}. "
                 "To go on, raise Validation's patience."
             )
             return []
-        run.best_step = early_stopping.best_metric.best_step if early_stopping.best_metric else None
-        record.settings.report_changes(saved.get("settings", {}))
-        process_group.on_rank_zero(lambda: self._begin(record, last_step))
+        run.best_step = early_stopping.best_step
 
-        saver = Saver(
-            self.run, record.settings, start, trainer, stream, process_group, run, callback_handler, early_stopping
+        # Everything that can refuse has come before this, the first write to disk.
+        self._write_settings(record, initial, last_step)
+
+        saver = CheckpointSaver(
+            self.checkpoints,
+            record.settings,
+            initial,
+            trainer,
+            stream,
+            self.process_group,
+            callback_handler,
+            early_stopping,
         )
-        rescue = SaveOnFailure(saver, predictor)
-        hooks = [Progress(), callback_handler, *validators, saver, rescue, MixtureReport(stream)]
-        drawn = (process_group.on_rank_zero(stream.__next__) for _ in itertools.count())
-        if start.origin.get("lengths_are_of_a_sample"):
-            drawn = (self._unless_cut(batch, callback_handler) for batch in drawn)
-        batches = (self.objective.prepare(batch, predictor) for batch in drawn)
+        save_on_failure = SaveOnFailure(saver, predictor)
+        # The saver follows the validator, so that a checkpoint holds the validation of its own step.
+        hooks = [ProgressReporter(), callback_handler, *validators, saver, save_on_failure, MixtureReporter(stream)]
+        batches = save_on_failure.track(self._batches(stream, initial, predictor, callback_handler))
+        return self._run_until_stopped(trainer, batches, hooks, callback_handler, interrupts)
+
+    def _run_until_stopped(
+        self,
+        trainer: Trainer,
+        batches: Iterator[Batch],
+        hooks: Sequence[Hook],
+        callback_handler: CallbackHandler,
+        interrupts: Interrupts,
+    ) -> list[StepRecord]:
+        """Runs the loop. A signal, or a callback's error, takes effect only once the steps are saved."""
+        run = callback_handler.run
 
         def should_stop() -> str | None:
             if reason := interrupts.reason_to_stop():
@@ -142,47 +161,79 @@ class TrainingJob:
             return run.stop_reason
 
         with interrupts.held_back():
-            history = run_loop(
-                trainer, rescue.watching(batches), self.schedule, start.step, last_step, hooks, should_stop
-            )
-        if should_stop():
-            log.info(f"Stopped at step {run.step}, which is saved, because {str(run.stop_reason).rstrip('.')}.")
-        callback_handler.raise_failure()
+            history = run_loop(trainer, batches, self.schedule, run.first_step, run.last_step, hooks, should_stop)
+        if reason := should_stop():
+            log.info(f"Stopped at step {run.step}, which is saved, because {str(reason).rstrip('.')}.")
+        callback_handler.raise_error()
         interrupts.deliver()
         return history
 
-    def _unless_cut(self, batch: Batch, callback_handler: CallbackHandler) -> Batch:
-        """A source that may be endless can't be measured in full. If a longer text comes, the run saves and stops."""
+    def _text_model(self, initial: InitialState) -> TextModel:
+        """The network that is being trained, for validation and the objective to decode and score with."""
+        make_predictor = functools.lru_cache(None)(functools.partial(self.estimator.predictor, initial.network))
+        return TextModel(initial.step, make_predictor, initial.vocabulary, initial.inference, self.auditor)
+
+    def _early_stopping(self, initial: InitialState) -> EarlyStopping:
+        saved = initial.saved_state()
+        if validation := self.settings.validation:
+            return EarlyStopping(BestMetric.of(saved), validation.patience, saved.get(PENDING_VALIDATION))
+        return EarlyStopping(BestMetric.of(saved))
+
+    def _validators(
+        self,
+        tasks: TaskSet,
+        initial: InitialState,
+        model: TextModel,
+        early_stopping: EarlyStopping,
+        callback_handler: CallbackHandler,
+        interrupts: Interrupts,
+    ) -> list[Validator]:
+        """One hook or none. Its data is read now, so that a broken file shows before the first step."""
+        validation = self.settings.validation
+        if not validation:
+            return []
+        held_out = _validation_tasks(validation, tasks)
+        scorers = self.make_scorers(held_out, validation, model, initial, self.settings.sequence_length)
+        early_stopping.set_goal(to_readable(validation_goal(validation, scorers)))
+        every = validation.every or self.settings.save_checkpoints_steps
+        return [
+            Validator(
+                validation, every, scorers, model, early_stopping, self.process_group, callback_handler, interrupts
+            )
+        ]
+
+    def _batches(
+        self, stream: Stream, initial: InitialState, predictor: Predictor, callback_handler: CallbackHandler
+    ) -> Iterator[Batch]:
+        """Each step's batch. Of several processes, the first reads the data and sends it to the others."""
+        process_group = self.process_group
+        while True:
+            batch = process_group.on_rank_zero(stream.__next__)
+            if initial.origin.get("lengths_are_of_a_sample"):
+                self._stop_if_truncated(batch, callback_handler)
+            yield self.objective.prepare(batch, predictor)
+
+    def _stop_if_truncated(self, batch: Batch, callback_handler: CallbackHandler) -> None:
+        """Has the run save and stop if a text was cut. A source that may be endless can't be measured beforehand."""
         inputs, targets = self.rows.lengths
         if any(len(each.inputs) >= inputs or len(each.targets) >= targets for each in batch.examples):
             error = UserError(
                 f"A text is longer than the Task's first rows led training to expect, and doesn't fit {inputs:,} input "
                 f"and {targets:,} target tokens. Give a sequence_length, and run it again."
             )
-            callback_handler.fail(error, "the data")
-        return batch
+            callback_handler.stop_with_error(error, "the data")
 
-    def _begin(self, record: SettingsRecord, last_step: int) -> None:
-        with write_errors("the run's settings", self.run.path):
-            self.run_lock.before_writing(self.run)
-            record.write(last_step)
+    def _write_settings(self, record: SettingsRecord, initial: InitialState, last_step: int) -> None:
+        def write() -> None:
+            with write_errors("the run's settings", self.checkpoints.path):
+                self.run_lock.before_writing(self.checkpoints)
+                record.write(last_step)
 
-    def _scorers(
-        self, settings: Validation, tasks: TaskSet, start: InitialState, model: TextModel
-    ) -> Mapping[str, Scorer]:
-        """They read their data now, so that a broken file shows before the first step."""
-        from ipu_t5.data.seqio.task_set import TaskSet
+        record.settings.report_changes(initial.saved_state().get("settings", {}))
+        self.process_group.on_rank_zero(write)
 
-        try:
-            held_out = TaskSet(tasks.provider if settings.task is None else settings.task, settings.split)
-        except UserError as error:
-            raise UserError(
-                f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size. "
-                "validation=None turns it off."
-            ) from None
-        return self.open_scorers(held_out, settings, model, start, self.settings.sequence_length)
-
-    def _check_processes(self, process_group: ProcessGroup, first_rate: float) -> None:
+    def _check_processes(self, first_rate: float) -> None:
+        process_group = self.process_group
         if process_group.size == 1 and torchrun_processes() > 1:
             log.warning(
                 f"{type(self.estimator).__name__} trains in each of torchrun's processes separately, so each needs a "
@@ -194,20 +245,33 @@ class TrainingJob:
         )
         process_group.check_same("the learning rate", f"{first_rate:.6g}", "Give them one schedule.")
 
-    def _stream(self, tasks: TaskSet, start: InitialState) -> Stream:
+    def _stream(self, tasks: TaskSet, initial: InitialState) -> Stream:
         from ipu_t5.data.seqio.grouped_stream import GroupedStream  # These load seqio.
         from ipu_t5.data.seqio.stream import TrainingStream
 
         if self.settings.group_by_attribute:
             return GroupedStream(
-                tasks, start.vocabulary, self.rows, self.settings.seed, self.settings.group_by_attribute
+                tasks, initial.vocabulary, self.rows, self.settings.seed, self.settings.group_by_attribute
             )
-        return TrainingStream(tasks, start.vocabulary, self.rows, self.settings.seed)
+        return TrainingStream(tasks, initial.vocabulary, self.rows, self.settings.seed)
 
-    def _open(self, stream: Stream, tasks: TaskSet, start: InitialState) -> None:
+    def _start_stream(self, stream: Stream, tasks: TaskSet, initial: InitialState) -> None:
+        """Checks the training text, and moves the stream to where the run left off."""
         tasks.check_files()
-        audit_training_text(tasks, start.vocabulary, self.rows, self.auditor, bool(self.settings.sequence_length))
-        saved, folder = (start.resumed.state(), start.resumed.folder) if start.resumed else ({}, None)
-        stream.start(start.step, saved.get("data"), folder)
-        for _ in range(saved.get(SKIPPED, 0)):
+        audit_training_text(tasks, initial.vocabulary, self.rows, self.auditor, bool(self.settings.sequence_length))
+        saved = initial.saved_state()
+        stream.start(initial.step, saved.get("data"), initial.resumed.folder if initial.resumed else None)
+        for _ in range(saved.get(SKIPPED_BATCHES, 0)):
             next(stream)
+
+
+def _validation_tasks(validation: Validation, trained: TaskSet) -> TaskSet:
+    from ipu_t5.data.seqio.task_set import TaskSet  # Loads seqio.
+
+    try:
+        return TaskSet(trained.provider if validation.task is None else validation.task, validation.split)
+    except UserError as error:
+        raise UserError(
+            f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size. "
+            "validation=None turns it off."
+        ) from None

@@ -15,16 +15,20 @@ StepRecord = Dict[str, Any]
 
 
 class Hook:
-    """Work that surrounds the steps, in every process. Users have `Callback` instead."""
+    """The library's own extension point of the loop: checkpointing, validation and progress are hooks.
+
+    A hook runs in every process, in the order given, and may make collective calls. Users subclass `Callback` instead,
+    which runs on rank 0 only, and can't lose a step by raising. `CallbackHandler` is the hook that calls those.
+    """
 
     def on_start(self, step: int, last_step: int) -> None:
-        """`step` steps have been made so far."""
+        """Comes before the first step. `step` steps have been made so far."""
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
 
-    def on_refused_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
-        """The estimator has stopped short of an update, so the weights are still at `step`. The loop then raises."""
+    def on_failed_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
+        """Follows a step that failed before its update, so the weights are still at `step`. The loop then raises."""
 
     def on_stop(self, step: int) -> None:
         """Follows the last step, whether or not that is the one planned, unless something has raised."""
@@ -40,9 +44,12 @@ def run_loop(
     step: int,
     last_step: int,
     hooks: Sequence[Hook] = (),
-    should_stop: Callable[[], object] = bool,
+    should_stop: Callable[[], object] = lambda: False,
 ) -> list[StepRecord]:
-    """Trains from `step` to exactly `last_step`, unless it should stop, and returns a record of each step made."""
+    """Trains from `step` to exactly `last_step`, and returns a record of each step made.
+
+    `should_stop` is asked before each call to the trainer, and a true answer ends the loop early.
+    """
     history: list[StepRecord] = []
     try:
         for hook in hooks:
@@ -50,17 +57,17 @@ def run_loop(
         while not should_stop() and step < last_step:
             count = min(trainer.steps_per_call, last_step - step)
             began = time.perf_counter()
-            drawn = list(itertools.islice(batches, count))
-            if len(drawn) < count:
-                raise UserError(f"The batches ran out at step {step + len(drawn)} of {last_step}. Repeat them.")
+            inputs = list(itertools.islice(batches, count))
+            if len(inputs) < count:
+                raise UserError(f"The batches ran out at step {step + len(inputs)} of {last_step}. Repeat them.")
             try:
-                updates = trainer.run(step, drawn, [schedule(step + index, last_step) for index in range(count)])
+                updates = trainer.run(step, inputs, [schedule(step + index, last_step) for index in range(count)])
             except (NotFiniteError, NoMemoryError) as error:
                 for hook in hooks:
-                    hook.on_refused_step(step, error)
+                    hook.on_failed_step(step, error)
                 raise
             seconds = (time.perf_counter() - began) / count
-            records = [_record(step + 1 + index, drawn[index], updates[index], seconds) for index in range(count)]
+            records = [_step_record(step + 1 + index, inputs[index], updates[index], seconds) for index in range(count)]
             step += count
             history += records
             for hook in hooks:
@@ -73,8 +80,11 @@ def run_loop(
     return history
 
 
-def _record(step: int, batch: StepBatch, update: StepResult, seconds: float) -> StepRecord:
+def _step_record(step: int, batch: StepBatch, update: StepResult, seconds: float) -> StepRecord:
     if not math.isfinite(update.loss):  # An IPU has made the update already.
         raise NotFiniteError.unsaved(f"The loss at step {step} is {update.loss}")
     record = {"step": step, **update._asdict(), "examples": batch.num_examples, "tokens": batch.num_tokens}
-    return {**record, "seconds": seconds, **({} if batch.attribute is None else {"attribute": batch.attribute})}
+    record["seconds"] = seconds
+    if batch.attribute is not None:
+        record["attribute"] = batch.attribute
+    return record

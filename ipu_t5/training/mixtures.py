@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 
+if TYPE_CHECKING:
+    import seqio
+
+    from ipu_t5.data.seqio.task_set import TaskOrName
+
 
 def add_mixture(
-    name: str, tasks: Sequence[Any] | Mapping[Any, float], *, temperature: float = 1.0, maximum: float | None = None
-) -> Any:
+    name: str,
+    tasks: Sequence[TaskOrName | tuple[TaskOrName, float]] | Mapping[TaskOrName, float],
+    *,
+    temperature: float = 1.0,
+    maximum: float | None = None,
+) -> seqio.Mixture:
     """Registers a `seqio.Mixture`, replacing any of that name, and returns it. It reads no data yet.
 
     A member's share of the examples is in proportion to min(weight, maximum) ** (1 / temperature). Its weight is the
@@ -29,7 +38,7 @@ def add_mixture(
         check_float("temperature", temperature, minimum=0.1)
     if maximum is not None and not check_float("maximum", maximum):
         raise UserError("A maximum of 0 leaves nothing to draw. Raise it, or leave it out.")
-    entries = [_entry(entry) for entry in (tasks.items() if isinstance(tasks, Mapping) else tasks)]
+    entries = [_member_and_rate(entry) for entry in (tasks.items() if isinstance(tasks, Mapping) else tasks)]
 
     from ipu_t5 import tasks as built_in  # These load seqio.
     from ipu_t5.data.seqio.weighted_mixture import register_mixture
@@ -38,7 +47,7 @@ def add_mixture(
     return register_mixture(name, entries, temperature, maximum)
 
 
-def _entry(entry: Any) -> tuple[Any, float | None]:
+def _member_and_rate(entry: Any) -> tuple[TaskOrName, float | None]:
     if not isinstance(entry, (list, tuple)):
         return entry, None
     if len(entry) != 2:

@@ -1,4 +1,4 @@
-"""What training minimizes."""
+"""The training objective: the loss's settings, and the seam for changing a batch before its step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ from ipu_t5.estimators.interface import Predictor
 
 @dataclass(frozen=True)
 class Objective:
-    """The mean, over a step's target tokens, of cross-entropy plus `z_loss` * (log Z)^2. The defaults are Mesh's."""
+    """What training minimizes: the mean cross-entropy over a step's target tokens. The defaults are Mesh's.
+
+    Args:
+        z_loss: Adds this times (log Z)^2 for each token, Z being the softmax's normalizer. It keeps the logits small.
+        label_smoothing: The share of each target's probability that is spread over the vocabulary.
+    """
 
     z_loss: float = 1e-4
     label_smoothing: float = 0.0
@@ -29,5 +34,10 @@ class Objective:
         return 1
 
     def prepare(self, batch: Batch, predictor: Predictor) -> Batch:
-        """Runs before each step. A subclass may decode with the current weights, add rows, and weigh tokens."""
+        """Returns the batch to train on. A subclass may decode with the current weights, add rows, and weigh tokens.
+
+        Args:
+            batch: The step's batch, as the Task gave it.
+            predictor: Decodes and scores with the weights as they are before the step.
+        """
         return batch

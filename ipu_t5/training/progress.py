@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import time
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from tqdm import tqdm
 
 from ipu_t5.core.logging import is_interactive, log, progress_bar
+from ipu_t5.data.grouping import Attribute
 from ipu_t5.training.loop import Hook, StepRecord
 
 if TYPE_CHECKING:
@@ -17,14 +18,16 @@ if TYPE_CHECKING:
 
 _WINDOW = 20  # Steps that the loss and the speed are averaged over.
 _SECONDS_BETWEEN_LINES = 10
-_ATTRIBUTES_IN_A_LINE = 6
+_MAX_ATTRIBUTES_IN_A_LINE = 6
 
 
-class Progress(Hook):
+class ProgressReporter(Hook):
+    """The hook that shows the step, the loss, the learning rate, the speed and the time left."""
+
     def __init__(self) -> None:
         self._recent: collections.deque[StepRecord] = collections.deque(maxlen=_WINDOW)
-        self._losses: dict[Any, collections.deque[float]] = {}  # The recent ones of each attribute.
-        self._bar: Any = None
+        self._losses: dict[Attribute, collections.deque[float]] = {}  # The recent ones of each attribute.
+        self._bar: tqdm | None = None
         self._last_step = 0
         self._last_line = -math.inf
 
@@ -48,7 +51,7 @@ class Progress(Hook):
     def on_exit(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if len(self._losses) > _ATTRIBUTES_IN_A_LINE:
+        if len(self._losses) > _MAX_ATTRIBUTES_IN_A_LINE:
             log.info(f"Recent losses by attribute: {self._by_attribute()}")
 
     def _by_attribute(self) -> str:
@@ -60,15 +63,15 @@ class Progress(Hook):
             sum(record[key] for record in self._recent) / len(self._recent) for key in ("loss", "tokens", "seconds")
         )
         left = tqdm.format_interval((self._last_step - last["step"]) * seconds)
-        each = f" ({self._by_attribute()})" if 0 < len(self._losses) <= _ATTRIBUTES_IN_A_LINE else ""
+        by_attribute = f" ({self._by_attribute()})" if 0 < len(self._losses) <= _MAX_ATTRIBUTES_IN_A_LINE else ""
         return (
-            f"step {last['step']}/{self._last_step}  loss {loss:.4f}{each}  rate {last['learning_rate']:.2g}  "
+            f"step {last['step']}/{self._last_step}  loss {loss:.4f}{by_attribute}  rate {last['learning_rate']:.2g}  "
             f"{tokens / seconds:,.0f} tokens/s  {left} left"
         )
 
 
-class MixtureReport(Hook):
-    """Says what share each Task of a Mixture, or each attribute, should get, and afterwards what it got."""
+class MixtureReporter(Hook):
+    """The hook that logs the share that each Task of a Mixture, or each attribute, should get, and then has got."""
 
     def __init__(self, stream: Stream):
         self._stream = stream
@@ -83,6 +86,6 @@ class MixtureReport(Hook):
             width = max(len(share.task) for share in shares)
             lines = [f"{'':<{width}}  planned  observed   epochs"]
             for task, planned, observed, epochs in shares:
-                made = "unknown" if epochs is None else f"{epochs:.2f}"
-                lines.append(f"{task:<{width}}  {planned:7.1%}  {observed:8.1%}  {made:>7}")
+                epochs_text = "unknown" if epochs is None else f"{epochs:.2f}"
+                lines.append(f"{task:<{width}}  {planned:7.1%}  {observed:8.1%}  {epochs_text:>7}")
             log.info("\n".join(lines))

@@ -1,4 +1,8 @@
-"""A run's settings: the one typed record of them, its form in a checkpoint, and what follows from changing one."""
+"""A run's settings: the one typed record of them, their two JSON forms, and what follows from changing one.
+
+`to_json` is the form that a checkpoint stores and a resumed run reads back. `to_readable` is the form for people, in
+callbacks, the history and reports.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +28,13 @@ from ipu_t5.training.workload import VariableFilter, as_predicate
 
 CLASS_KEY = "@"  # In the JSON form of an object: its class's name, "dict", or None for code, which can't be stored.
 
-_OTHER_STEPS = (
+_STEP_SIZE_CHANGED = (
     "The data goes on from the same place, but a step now holds another number of examples. Steps, the schedule and "
     "the learning rate aren't rescaled to match."
 )
 _ON_CHANGE = {  # What a run says when it resumes with another value, where that has a consequence.
-    "batch_size": _OTHER_STEPS,
-    "pack": _OTHER_STEPS,
+    "batch_size": _STEP_SIZE_CHANGED,
+    "pack": _STEP_SIZE_CHANGED,
     "sequence_length": "The data goes on from the same place.",
     "optimizer": "It goes on from its saved state, with the new settings.",
     "learning_rate_schedule": "The new one is read at the run's step, so a warm-up that lies behind isn't repeated.",
@@ -84,6 +88,7 @@ class RunSettings:
 
     @property
     def rate(self) -> ScheduleSpec:
+        """The learning rate or schedule that was given, or else the optimizer's own."""
         schedule = self.learning_rate_schedule
         return self.optimizer.default_learning_rate if schedule is None else schedule
 
@@ -94,7 +99,7 @@ class RunSettings:
         return BatchShape(size, lengths, self.pack)
 
     def as_trained(self, rows: BatchShape, dropout_rate: float) -> RunSettings:
-        """With what was left to the model or to the number of processes filled in, for the run to keep."""
+        """The settings for the run to save: what was left to the model or the number of processes is filled in."""
         estimator = self.estimator.for_the_record()
         is_in_tokens = isinstance(self.batch_size, (tuple, list)) and self.batch_size[0].startswith("tokens")
         size: BatchSize = ("tokens_per_batch", rows.size * max(rows.lengths)) if is_in_tokens else rows.size
@@ -107,12 +112,16 @@ class RunSettings:
         return {name: to_json(value) for name, value in self.by_name().items()}
 
     def report_changes(self, saved: Mapping[str, Any]) -> None:
-        """The stream reports changes in the data, and the estimator another kind of optimizer."""
+        """Warns of each setting that differs from the `saved` one, and says what follows.
+
+        The stream reports changes in the data, and the estimator another kind of optimizer.
+        """
         for name, now in self.to_json().items():
-            if name not in _ON_CHANGE or _agree(saved.get(name, now), now):
+            if name not in _ON_CHANGE or _is_same_setting(saved.get(name, now), now):
                 continue
             if name != "optimizer" or saved[name][CLASS_KEY] == now[CLASS_KEY]:
-                was, value = ("the default" if each is None else _described(each) for each in (saved[name], now))
+                was = "the default" if saved[name] is None else _stored_to_readable(saved[name])
+                value = "the default" if now is None else _stored_to_readable(now)
                 log.warning(f"{name} was {was}, and is now {value}. {_ON_CHANGE[name]}")
 
 
@@ -136,48 +145,51 @@ def to_json(value: Any) -> Any:
     if dataclasses.is_dataclass(kind) and kind.__module__.startswith("ipu_t5."):
         arguments = arguments_of(kind() if value is kind else value)
         return {CLASS_KEY: kind.__name__, **{name: to_json(item) for name, item in arguments.items()}}
-    return {CLASS_KEY: None, "was": plain(value)}
+    return {CLASS_KEY: None, "was": to_readable(value)}
 
 
 def arguments_of(value: Any) -> dict[str, Any]:
-    """Those that make a settings object again. An `IPUConfig` leaves open the fields that it derived from others."""
+    """The arguments that make a settings object again. An `IPUConfig` leaves out those that it derived."""
     if hasattr(value, "as_given"):
         return value.as_given()
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def plain(value: Any) -> Any:
-    """A JSON value for people to read. A configured object becomes text, such as "AdamW(eps=1e-08)"."""
+def to_readable(value: Any) -> Any:
+    """A setting as JSON values for people to read. An object becomes text, such as "AdamW(eps=1e-08)"."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_readable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
+        return list(map(to_readable, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        shown = {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
-        return _call(type(value).__name__, shown)
+        shown = {
+            field.name: to_readable(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr
+        }
+        return _format_call(type(value).__name__, shown)
     if value is None or isinstance(value, (str, numbers.Real, os.PathLike)):
         return to_json(value)
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _described(stored: Any) -> Any:
+def _stored_to_readable(stored: Any) -> Any:
+    """As `to_readable`, from what `to_json` stored, since the object itself may be gone."""
     if isinstance(stored, list):
-        return list(map(_described, stored))
+        return list(map(_stored_to_readable, stored))
     if not isinstance(stored, dict) or CLASS_KEY not in stored:
         return stored
-    arguments = {name: _described(value) for name, value in stored.items() if name != CLASS_KEY}
-    return _call(stored[CLASS_KEY], arguments) if stored[CLASS_KEY] else stored["was"]
+    arguments = {name: _stored_to_readable(value) for name, value in stored.items() if name != CLASS_KEY}
+    return _format_call(stored[CLASS_KEY], arguments) if stored[CLASS_KEY] else stored["was"]
 
 
-def _call(name: str, arguments: Mapping[str, Any]) -> str:
+def _format_call(name: str, arguments: Mapping[str, Any]) -> str:
     return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
 
 
-def _agree(saved: Any, now: Any) -> bool:
-    """A class may have gained an argument since it was saved, and code can't be compared."""
+def _is_same_setting(saved: Any, now: Any) -> bool:
+    """Compares two stored settings. A class may have gained an argument since, and code can't be compared."""
     if isinstance(saved, list) and isinstance(now, list):
-        return len(saved) == len(now) and all(map(_agree, saved, now))
+        return len(saved) == len(now) and all(map(_is_same_setting, saved, now))
     if isinstance(saved, dict) and isinstance(now, dict) and CLASS_KEY in saved and CLASS_KEY in now:
         is_code = saved[CLASS_KEY] is None and now[CLASS_KEY] is None
-        return is_code or all(_agree(value, now.get(name)) for name, value in saved.items())
+        return is_code or all(_is_same_setting(value, now.get(name)) for name, value in saved.items())
     return saved == now

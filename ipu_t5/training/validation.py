@@ -1,4 +1,4 @@
-"""The settings for validating during training, and how they rank one result against another."""
+"""Validation during training: its settings, the scorers that measure each Task, and the hook that runs them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,22 @@ import math
 import numbers
 import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
 from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.logging import log
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding import SearchConfig
 from ipu_t5.decoding.options import Decoding, changed_options, with_options
-from ipu_t5.evaluation.evaluator import audit, check_rank_labels, model_outputs, read_eval_sets
+from ipu_t5.evaluation.evaluator import audit_eval_set, check_rank_labels, model_outputs, read_eval_sets
 from ipu_t5.inference.text_model import TextModel
+from ipu_t5.training.callbacks import CallbackHandler
+from ipu_t5.training.early_stopping import EarlyStopping
 from ipu_t5.training.initial_state import InitialState
+from ipu_t5.training.interrupts import Interrupts
+from ipu_t5.training.loop import Hook, StepRecord
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.eval_set import EvalSet
@@ -35,7 +41,7 @@ class Validation:
     Args:
         every: Steps between validations. None means `save_checkpoints_steps`. The last step is validated too.
         task: The Task or Mixture to validate on. None means the one being trained.
-        split: Its split.
+        split: The split of it to validate on.
         max_examples: Uses a random sample of so many from each Task, the same one every time.
         metric: What makes a checkpoint the best: "loss" or one of the Task's metrics. For a Mixture it is the mean
             over the Tasks that have it, or with "<task>/<metric>" one Task's.
@@ -101,15 +107,16 @@ class Validation:
         if self.higher_is_better is not None:
             check_type("Validation's higher_is_better", self.higher_is_better, bool)
         check_float("Validation's min_delta", self.min_delta)
-        if check_type("Validation's loss_only", self.loss_only, bool) and self.metric.rpartition("/")[2] != "loss":
+        check_type("Validation's loss_only", self.loss_only, bool)
+        if self.loss_only and _without_task(self.metric) != "loss":
             raise UserError(f"With loss_only, there is no {self.metric!r} to choose by. Leave out one of the two.")
         check_rank_labels(self.rank_labels)
 
     @property
     def sign(self) -> int:
-        """A score times this is higher when it is better."""
+        """1 if a higher score is better, and -1 if a lower one is."""
         if self.higher_is_better is None:
-            return -1 if _LOWER_IS_BETTER.search(self.metric.rpartition("/")[2].lower()) else 1
+            return -1 if _LOWER_IS_BETTER.search(_without_task(self.metric).lower()) else 1
         return 1 if self.higher_is_better else -1
 
     def as_given(self) -> dict[str, Any]:
@@ -118,24 +125,29 @@ class Validation:
         return {**arguments, **changed_options(self.decoding)}
 
     def score(self, results: Sequence[Mapping[str, Any]]) -> float | None:
-        """The value of `metric`, or None where it is undefined, as a correlation is for constant predictions."""
-        found: dict[str, list[float]] = {}
+        """The value of `metric`, or None where it is undefined, as a correlation is for constant predictions.
+
+        Args:
+            results: A dict for each Task, as `Callback.on_validation` is given.
+        """
+        values_by_metric: dict[str, list[float]] = {}
         for result in results:
-            for name, value in measures(result).items():
-                found.setdefault(name, []).append(value)
-                found.setdefault(f"{result['task']}/{name}", []).append(value)
-        if self.metric not in found:
-            names = sorted({name for result in results for name in measures(result)})
+            for name, value in numeric_metrics(result).items():
+                values_by_metric.setdefault(name, []).append(value)
+                values_by_metric.setdefault(f"{result['task']}/{name}", []).append(value)
+        if self.metric not in values_by_metric:
+            names = sorted({name for result in results for name in numeric_metrics(result)})
+            hint = did_you_mean(self.metric, values_by_metric)
             raise UserError(
                 f"Validation's metric is {self.metric!r}, but the results have {names}. Choose one of those, or add "
-                f"it to add_task's metrics (--metrics), and run it again to go on.{did_you_mean(self.metric, found)}"
+                f"it to add_task's metrics (--metrics), and run it again to go on.{hint}"
             )
-        values = found[self.metric]
+        values = values_by_metric[self.metric]
         return statistics.fmean(values) if all(map(math.isfinite, values)) else None
 
 
-def measures(result: Mapping[str, Any]) -> dict[str, float]:
-    """The loss and those metrics that are numbers. seqio's may also be text or images."""
+def numeric_metrics(result: Mapping[str, Any]) -> dict[str, float]:
+    """The loss and those metrics of a result that are numbers. seqio's may also be text or images."""
     return {
         name: float(value)
         for name, value in result.items()
@@ -143,28 +155,34 @@ def measures(result: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
+def _without_task(metric: str) -> str:
+    return metric.rpartition("/")[2]
+
+
 class Scorer(NamedTuple):
+    """What measures a model on one Task's validation examples."""
+
     measure: Callable[[TextModel], Mapping[str, Any]]  # Returns "loss" and any metrics. Every process calls it.
     fingerprint: str = ""  # Changes with the examples, since a score on other examples doesn't compare.
 
 
 # Returns a scorer for each Task, by name. It runs in every process, once for each call to `train`, before anything is
 # written: this is the place to read the data, and to refuse it.
-OpenScorers = Callable[
+ScorerFactory = Callable[
     ["TaskSet", Validation, TextModel, InitialState, Optional[Mapping[str, int]]], Mapping[str, Scorer]
 ]
 
 
 def task_scorers(
-    tasks: TaskSet, settings: Validation, model: TextModel, start: InitialState, lengths: Mapping[str, int] | None
+    tasks: TaskSet, settings: Validation, model: TextModel, initial: InitialState, lengths: Mapping[str, int] | None
 ) -> Mapping[str, Scorer]:
-    """The loss, and each Task's own metrics as `eval` computes them."""
+    """The default `ScorerFactory`: the loss, and each Task's own metrics as `eval` computes them."""
     scorers = {}
     for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
-        audit(model, data, settings.decoding.max_length)
-        ranks = settings.rank_labels and _wants_metrics(settings, data)
-        words = data.label_words(settings.rank_labels, model.config.labels) if ranks else ()
-        scorers[data.name] = Scorer(functools.partial(_score, data, settings, words), _fingerprint(data))
+        audit_eval_set(model, data, settings.decoding.max_length)
+        is_ranked = settings.rank_labels and _wants_metrics(settings, data)
+        labels = data.label_words(settings.rank_labels, model.config.labels) if is_ranked else ()
+        scorers[data.name] = Scorer(functools.partial(_score, data, settings, labels), _fingerprint(data))
     return scorers
 
 
@@ -177,9 +195,84 @@ def _wants_metrics(settings: Validation, data: EvalSet) -> bool:
     return data.has_metrics and not settings.loss_only
 
 
-def _score(data: EvalSet, settings: Validation, words: Sequence[str], model: TextModel) -> dict[str, Any]:
-    wanted = _wants_metrics(settings, data)
-    options = SearchConfig.of(settings.decoding, model.lengths.targets) if wanted else None
-    outputs = model_outputs(model, data, options, 0, words, with_scores=True)
+def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: TextModel) -> dict[str, Any]:
+    with_metrics = _wants_metrics(settings, data)
+    options = SearchConfig.of(settings.decoding, model.lengths.targets) if with_metrics else None
+    outputs = model_outputs(model, data, options, 0, labels, with_scores=True)
     loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
-    return {"loss": loss, **(outputs.metrics(data) if wanted else {})}
+    metrics = outputs.metrics(data) if with_metrics else {}
+    return {"loss": loss, **metrics}
+
+
+def validation_goal(settings: Validation, scorers: Mapping[str, Scorer]) -> dict[str, Any]:
+    """All that decides what a validation's score measures, for `EarlyStopping.set_goal`."""
+    goal = {
+        "sign": settings.sign,
+        "examples": {task: scorer.fingerprint for task, scorer in scorers.items()},
+        "metric": settings.metric,
+        "split": settings.split,
+    }
+    if _without_task(settings.metric) != "loss":
+        # Saved goals hold these three, and any other decoding option only if it was changed.
+        decoding = settings.decoding
+        goal.update(beam_size=decoding.beam_size, max_length=decoding.max_length, rank_labels=settings.rank_labels)
+        goal.update(changed_options(decoding))
+    return goal
+
+
+@dataclass
+class Validator(Hook):
+    """The hook that validates `every` so many steps and at the last, and stops the run when its patience is spent."""
+
+    settings: Validation
+    every: int
+    scorers: Mapping[str, Scorer]
+    model: TextModel
+    early_stopping: EarlyStopping
+    process_group: ProcessGroup
+    callback_handler: CallbackHandler
+    interrupts: Interrupts
+
+    def on_start(self, step: int, last_step: int) -> None:
+        if pending := self.early_stopping.pending_validation:
+            self._validate(step, pending["is_due"])
+            self.early_stopping.finished_pending_validation = not self.early_stopping.pending_validation
+
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        step = records[-1]["step"]
+        is_due = any(record["step"] % self.every == 0 for record in records)
+        if is_due or step == self.callback_handler.run.last_step:
+            self._validate(step, is_due)
+
+    def _validate(self, step: int, is_due: bool) -> None:
+        """If this fails, or a signal cuts it short, it stays pending: the run saves, and the next call validates."""
+        self.early_stopping.pending_validation = {"is_due": is_due}
+        try:
+            if results := self.interrupts.run_interruptibly(functools.partial(self._measure, step)):
+                try:
+                    self._update_best(step, self.settings.score(results), is_due)
+                    self.early_stopping.pending_validation = None
+                finally:
+                    self.callback_handler.on_validation(results)
+        except Exception as error:  # Such as from the user's own metric. It mustn't cost the steps made.
+            self.callback_handler.stop_with_error(error, "validation")
+
+    def _measure(self, step: int) -> list[StepRecord]:
+        model = replace(self.model, step=step)
+        results = []
+        for task, scorer in self.scorers.items():
+            # All go by the first process's, so that they stop together even if a metric is random.
+            metrics = self.process_group.on_every_rank(functools.partial(scorer.measure, model))[0]
+            results.append({"step": step, "task": task, "split": self.settings.split, **metrics})
+            listed = "  ".join(f"{name} {value:.5g}" for name, value in numeric_metrics(results[-1]).items())
+            log.info(f"Validation at step {step} on {task}:  {listed}")
+        return results
+
+    def _update_best(self, step: int, score: float | None, is_due: bool) -> None:
+        run = self.callback_handler.run
+        self.early_stopping.update(step, score, self.settings.min_delta, is_due)
+        run.best_step = self.early_stopping.best_step
+        if reason := self.early_stopping.reason_to_stop():
+            run.stop(reason)
+        elif run.best_step is not None:
+            log.info(f"The best {self.settings.metric} so far is {self.early_stopping.describe_best()}.")

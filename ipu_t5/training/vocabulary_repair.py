@@ -19,46 +19,55 @@ if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
 
 
-# Keys of a run's origin.
-_READ = "repaired_for"  # The data that has been read for its characters.
+_REPAIRED_FOR = "repaired_for"  # In a run's origin: the data that has been read for its characters.
 
 
 def with_repaired_vocabulary(
-    start: InitialState, tasks: TaskSet, rows: BatchShape, policy: TextPolicy, process_group: ProcessGroup, seed: int
+    initial: InitialState, tasks: TaskSet, rows: BatchShape, policy: TextPolicy, process_group: ProcessGroup, seed: int
 ) -> InitialState:
-    """Adds the pieces that the Tasks need. Their rows stay apart from the tables until `adapted` has had its say."""
-    names, old = tasks_to_read(tasks, policy), start.vocabulary
+    """Adds the pieces that the Tasks need to the vocabulary, and rows for them to the network.
+
+    The rows stay apart from the embedding tables until `with_trainable_parameters` has decided what is trained.
+    """
+    names = tasks_to_read(tasks, policy)
+    old = initial.vocabulary
     if not names or not isinstance(old, SentencePieceVocabulary):
-        return start
+        return initial
 
     def read() -> tuple[list[Any], list[str]]:
         data = [tasks.split, {name: value for name, value in tasks.fingerprints().items() if name in names}]
-        return data, [] if start.origin.get(_READ) == data else needed_pieces(tasks, old, rows, policy)
+        if initial.origin.get(_REPAIRED_FOR) == data:
+            return data, []
+        return data, needed_pieces(tasks, old, rows, policy)
 
     data, pieces = process_group.on_rank_zero(read, no_timeout=True)
-    origin = {**start.origin, _READ: data}
+    origin = {**initial.origin, _REPAIRED_FOR: data}
     if not pieces:
-        return start._replace(origin=origin)
+        return initial._replace(origin=origin)
     log.info(f"Adding to the vocabulary: {describe(pieces)}.")
     new = old.with_pieces(pieces)
     origin[ADDED_IDS] = [added_ids(origin).start or old.size, new.size]
     network = with_rows_for(
-        start.network, range(old.size, new.size), new.processor.unk_id(), derive_seed(seed, "repair")
+        initial.network, range(old.size, new.size), new.processor.unk_id(), derive_seed(seed, "repair")
     )
-    inherited = start.inherited and _without_tables(start.inherited)
-    return start._replace(network=network, vocabulary=new, origin=origin, inherited=inherited)
+    if initial.mesh_optimizer_state:
+        initial = initial._replace(mesh_optimizer_state=_without_embeddings(initial.mesh_optimizer_state))
+    return initial._replace(network=network, vocabulary=new, origin=origin)
 
 
-def after_any_repair(state: TrainerState, start: InitialState) -> TrainerState:
+def optimizer_state_after_repair(state: TrainerState, initial: InitialState) -> TrainerState:
     """The part of a resumed checkpoint's optimizer `state` that still applies."""
-    assert start.resumed
-    if added_ids(start.resumed.state().get("origin", {})) == added_ids(start.origin):
+    assert initial.resumed
+    if added_ids(initial.resumed.state().get("origin", {})) == added_ids(initial.origin):
         return state
     log.info("The embeddings have new rows, so their part of the optimizer's state starts afresh.")
-    return _without_tables(state)
+    return _without_embeddings(state)
 
 
-def _without_tables(state: TrainerState) -> TrainerState:
-    """Even a spare row's averages won't do: they say that it has no gradient, which would make its first steps huge."""
+def _without_embeddings(state: TrainerState) -> TrainerState:
+    """The optimizer's state, less that of the embedding tables.
+
+    Even a spare row's averages won't do: they say that it has no gradient, which would make its first steps huge.
+    """
     tensors = {key: tensor for key, tensor in state.tensors.items() if not key.startswith(("shared.", "lm_head."))}
     return TrainerState(state.settings, tensors)

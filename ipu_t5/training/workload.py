@@ -1,4 +1,4 @@
-"""A T5 and its batches, in the terms that estimators work with."""
+"""The workload: a T5 with its loss and its batches' layouts, as an estimator trains it."""
 
 from __future__ import annotations
 
@@ -22,15 +22,19 @@ VariableFilter = Union[str, Callable[[str], bool], None]
 
 
 class T5Workload:
+    """The estimators' `Workload` for a T5. Making one freezes the parameters that aren't to be trained."""
+
     def __init__(self, network: T5, objective: Objective, rows: BatchShape, variable_filter: VariableFilter = None):
         self.module: nn.Module = SummedLoss(network, objective.z_loss, objective.label_smoothing)
         self.cut_points: Sequence[str] = [f"network.{name}" for name in network.cut_points]
         self.batch_size = rows.size
-        self._network, self._lengths = network, rows.lengths
+        self._network = network
+        self._lengths = rows.lengths
         self._rows_per_row = check_int("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
         self._attributes = network.architecture.attribute_embeddings
 
-        is_trained, candidates = as_predicate(variable_filter), tunable(network)
+        is_trained = as_predicate(variable_filter)
+        candidates = tunable(network)
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(name in candidates and bool(is_trained(name)))
         if not self.trained_parameters() and network.lora:
@@ -62,15 +66,18 @@ class T5Workload:
         if max_rows:
             for start in range(0, len(batch.rows), max_rows):
                 part = Batch(batch.rows[start : start + max_rows])
-                yield flat_features(sorted(part.examples, key=_lengths), self._attributes)
+                yield flat_features(sorted(part.examples, key=_example_lengths), self._attributes)
             return
-        examples = sorted(batch.examples, key=_lengths)
-        costs = [training_bytes(self._network.architecture, *_lengths(example), flat=True) for example in examples]
+        examples = sorted(batch.examples, key=_example_lengths)
+        costs = [
+            training_bytes(self._network.architecture, *_example_lengths(example), flat=True) for example in examples
+        ]
         for run in runs_within(costs, max_bytes):
             yield flat_features(examples[run], self._attributes)
 
 
 def as_predicate(variable_filter: VariableFilter) -> Callable[[str], object]:
+    """Returns a function that says, from a parameter's name, whether it is trained."""
     if callable(variable_filter):
         return variable_filter
     try:
@@ -79,5 +86,5 @@ def as_predicate(variable_filter: VariableFilter) -> Callable[[str], object]:
         raise UserError(f"variable_filter must be a regular expression or a function of a name ({error}).") from None
 
 
-def _lengths(example: Example) -> tuple[int, int]:
+def _example_lengths(example: Example) -> tuple[int, int]:
     return len(example.inputs), example.decoder_length

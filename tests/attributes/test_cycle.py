@@ -1,3 +1,5 @@
+"""CAE-T5's recipe: its two losses, its noise and its settings."""
+
 import dataclasses
 
 import numpy as np
@@ -18,7 +20,7 @@ CODES, LENGTH = {"warm": "warm :", "cold": "cold : :"}, 14
 
 
 @pytest.fixture
-def lessons(monkeypatch):
+def prepared_batches(monkeypatch):
     """The batches that the network is given."""
     seen, prepare = [], RecipeObjective.prepare
     monkeypatch.setattr(RecipeObjective, "prepare", lambda *arguments: seen.append(prepare(*arguments)) or seen[-1])
@@ -26,7 +28,7 @@ def lessons(monkeypatch):
 
 
 @pytest.mark.parametrize("weights", [(1.0, 0.0), (0.0, 1.0), (0.7, 1.9)])
-def test_both_losses_match_transformers(make_model, pieces, lessons, weights):
+def test_both_losses_match_transformers(make_model, pieces, prepared_batches, weights):
     recipe = ipu_t5.Cycle(0.0, 0.0, *weights, noise_density=0.4, control_codes=CODES)
     model = make_model(objective=recipe, dropout_rate=0.0, sequence_length=LENGTH)
     oracle = transformers.T5ForConditionalGeneration.from_pretrained(model.export()).eval()
@@ -35,7 +37,7 @@ def test_both_losses_match_transformers(make_model, pieces, lessons, weights):
     # The same batch draws the same noise whatever the weights, and a denoising row shows it.
     denoising = dataclasses.replace(recipe, denoising_weight=1.0, cycle_weight=0.0)
     make_model("noise", objective=denoising, sequence_length=LENGTH).train(task, 1)
-    noised = {tuple(example.targets): example.inputs.tolist() for example in lessons[-1].examples}
+    noised = {tuple(example.targets): example.inputs.tolist() for example in prepared_batches[-1].examples}
 
     encode = SentencePieceVocabulary(pieces.read_bytes()).encode
     room = LENGTH - max(len(encode(code)) for code in CODES.values())
@@ -61,15 +63,15 @@ def test_both_losses_match_transformers(make_model, pieces, lessons, weights):
 
 
 def test_noise_has_cae_t5s_proportions(pieces):
-    from ipu_t5.attributes.recipe import Text
+    from ipu_t5.attributes.recipe import LabelledText
     from ipu_t5.core.lengths import Lengths
 
     vocabulary = SentencePieceVocabulary(pieces.read_bytes())
-    room = RecipeContext(
+    context = RecipeContext(
         RewriterConfig("cycle", [0, 1], ["0", "1"], 9, None), None, vocabulary, Lengths(50_001, 50_010)
     )
-    texts = [Text(np.full(50_000, 7), 0)]
-    ((example,),) = ipu_t5.Cycle(cycle_weight=0).examples(texts, room, None, np.random.default_rng(0))
+    texts = [LabelledText(np.full(50_000, 7), 0)]
+    ((example,),) = ipu_t5.Cycle(cycle_weight=0).examples(texts, context, None, np.random.default_rng(0))
     tokens = example.inputs[:-1]
     assert np.mean(tokens == vocabulary.size - 1) == pytest.approx(0.15 * 0.9, abs=0.005)
     assert np.mean(tokens != 7) == pytest.approx(0.15, abs=0.005)

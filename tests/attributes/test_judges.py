@@ -1,3 +1,5 @@
+"""The judges of rewrites, and the metrics that come from them."""
+
 import math
 
 import pytest

@@ -1,15 +1,14 @@
+"""Rewriting with the default recipe, in `predict` and `eval`."""
+
 import json
 import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, strategies
 
 import ipu_t5
 from ipu_t5 import UserError
-from ipu_t5.attributes import words
-from ipu_t5.attributes.editing import Editor
-from ipu_t5.attributes.phrases import Phrases
+from ipu_t5.attributes.rewriting import InfillingEditor
 from ipu_t5.cli import main
 from ipu_t5.inference.text_model import Prediction
 from tests.attributes.conftest import MARKS, splits
@@ -17,17 +16,6 @@ from tests.attributes.conftest import MARKS, splits
 SOURCE = "the red cat sleeps here ."
 IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
 IN_GREEN = "the green cat sleeps here ."
-
-
-@given(strategies.text(), strategies.sets(strategies.integers(0, 12)))
-def test_gaps_filled_with_their_own_words_give_the_text_back(text, places):
-    own = words.split_words(text)
-    gaps = words.gaps_over(place for place in places if place < len(own))
-    assert words.filled(own, gaps, ["".join(own[start:end]) for start, end in gaps]) == text.rstrip()
-
-
-def test_a_line_break_before_a_gap_stays():
-    assert words.filled(words.split_words("Hi.\n\nAwful soup."), ((2, 3),), [" Fine"]) == "Hi.\n\nFine soup."
 
 
 def test_only_the_telling_word_changes(trained):
@@ -51,14 +39,10 @@ def test_fills_that_cant_end_are_reported(trained, capsys):
     assert "No gap was filled within max_length" in capsys.readouterr().err
 
 
-def test_fills_take_the_case_of_their_gaps():
-    own, gaps = words.split_words("Bad soup. Awful Maria, WORST <extra_id_1>"), ((0, 1), (3, 4), (4, 5), (6, 7))
-    fills = words.in_their_case(own, gaps, [" good", " very nice", " staff", " best"])
-    assert fills == [" Good", " Very nice", " staff", " BEST"] and own[-1] == " <extra_id_1>"
-
-
 def test_each_sentence_of_a_short_text_is_rewritten(trained, monkeypatch):
-    monkeypatch.setattr(Editor, "edit", lambda self, asked: [[Prediction(f"[{text}]", 0.0)] for text, _ in asked])
+    monkeypatch.setattr(
+        InfillingEditor, "edit", lambda self, requests: [[Prediction(f"[{text}]", 0.0)] for text, _ in requests]
+    )
     assert trained.predict(["Red! Dr. No", "red ! cat"], attribute="cold") == ["[Red!][ Dr. No]", "[red ! cat]"]
 
 
@@ -133,9 +117,3 @@ def test_eval_scores_all_six_directions_and_writes_them_side_by_side(trained):
     header, *rows = (trained.model_dir / "validation_eval" / "three_150_rewrites.tsv").read_text().splitlines()
     assert header.split("\t") == ["origin", "target", "source", "rewrite", "judged"]
     assert len(rows) == 36
-
-
-def test_a_join_that_training_never_saw_is_odd():
-    phrases, source = Phrases.count([["a b c"] * 2 + [f"a b c {n}" for n in range(99)], ["x"]]), ["z"]
-    assert phrases.oddness(source, ["c", " b", " a"], 0) > 5 > phrases.oddness(source, ["a", " b", " c", " 1"], 0)
-    assert phrases.oddness(["c", " b", " a"], ["c", " b", " a"], 0) == 0

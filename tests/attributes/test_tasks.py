@@ -1,3 +1,5 @@
+"""`add_attribute_task`: its sources, its splits and what it refuses."""
+
 import collections
 
 import pytest

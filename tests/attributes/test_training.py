@@ -1,3 +1,5 @@
+"""Training on an attribute Task: resuming, fixed rows, and going on with another Task."""
+
 import pytest
 
 import ipu_t5

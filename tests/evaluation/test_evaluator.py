@@ -1,11 +1,18 @@
-"""`eval`, on tiny models."""
+"""`eval` on tiny models. `max_examples` takes a fair sample, whose score never replaces a fuller one."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import seqio
+import tensorflow as tf
 
 import ipu_t5
+from ipu_t5.data.seqio import eval_set
 from tests import seqio_tasks, tiny
+
+BY_LABEL = [(f"cat {'dog ' * (index % 5)}", "red" if index < 100 else "blue") for index in range(200)]
 
 
 def test_eval_writes_the_t5_librarys_files(trained):
@@ -71,3 +78,33 @@ def test_a_mixture_is_evaluated_task_by_task(trained, task, capsys):
     assert trained.eval("four_tasks") == trained.eval("other") + trained.eval(task)
     said = capsys.readouterr().err
     assert "'no_metrics', which has no metrics" in said and "'no_split', which has no split" in said
+
+
+@pytest.mark.parametrize("kind", ["file", "seqio", "large seqio"])
+def test_a_sample_is_spread_over_a_sorted_split_and_stays_the_same(make_model, pieces, tmp_path, monkeypatch, kind):
+    if kind == "file":
+        task = ipu_t5.add_task("plain", {"validation": BY_LABEL})
+    else:
+        columns = {"inputs": [text for text, _ in BY_LABEL], "targets": [label for _, label in BY_LABEL]}
+        rows = tf.data.Dataset.from_tensor_slices(columns)  # Unlike a generator, it knows that it ends.
+        source = seqio.FunctionDataSource(lambda split, shuffle_files: rows, ["validation"])
+        task = seqio_tasks.register("plain", source, seqio_tasks.t5_style(pieces))
+    if kind == "large seqio":
+        monkeypatch.setattr(eval_set, "ENDLESS_ROWS", 50)
+    for name in ("first", "second"):
+        make_model().eval(task, summary_dir=tmp_path / name, max_examples=40, max_length=1)
+    first, second = ((tmp_path / name / "plain_targets").read_text().split() for name in ("first", "second"))
+    assert first == second and len(first) == 40 and 12 <= first.count("red") <= 28
+
+
+def test_a_sample_leaves_the_fuller_result_and_its_files(make_model):
+    task = ipu_t5.add_task("t", {"train": [("cat", "red")], "validation": BY_LABEL})
+    model = make_model(learning_rate_schedule=0.05)
+    model.train(task, 10)
+    full, quick = (model.eval(task, max_examples=count)[0]["accuracy"] for count in (None, 7))
+    assert full == 50 != quick
+    entries = map(json.loads, (model.model_dir / "metrics.jsonl").read_text().splitlines())
+    assert [entry["examples"] for entry in entries if entry["kind"] == "eval"] == [200, 7]
+    assert "| 200 | greedy | accuracy | 50" in Path(model.export(), "README.md").read_text()
+    folder = model.model_dir / "validation_eval"
+    assert [len((place / "t_10_outputs").read_text().split()) for place in (folder, folder / "sample_of_7")] == [200, 7]

@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+from pathlib import Path
 
 import ipu_t5
 from tests import tiny
@@ -58,3 +59,7 @@ class Page(html.parser.HTMLParser):
 
     def table(self, kind):
         return next(rows for classes, rows in self.tables if kind in classes.split())
+
+
+def read(path):
+    return Page(Path(path).read_text(encoding="utf-8"))

@@ -41,10 +41,18 @@ def test_the_card_says_what_led_to_those_weights(make_model, task, tmp_path):
     card = card_of(later.export(checkpoint_step=4))
     found = listed(card.text)
     expected = {
-        **{"learning_rate": "0.02", "train_batch_size": "2", "gradient_accumulation_steps": "3", "seed": "7"},
-        **{"total_train_batch_size": "6", "eval_batch_size": "automatic", "total_eval_batch_size": "automatic"},
-        **{"distributed_type": "CPU", "lr_scheduler_warmup_steps": "2", "training_steps": "4"},
-        **{"training precision": "float32", "label_smoothing_factor": "0.1"},
+        "learning_rate": "0.02",
+        "train_batch_size": "2",
+        "gradient_accumulation_steps": "3",
+        "seed": "7",
+        "total_train_batch_size": "6",
+        "eval_batch_size": "automatic",
+        "total_eval_batch_size": "automatic",
+        "distributed_type": "CPU",
+        "lr_scheduler_warmup_steps": "2",
+        "training_steps": "4",
+        "training precision": "float32",
+        "label_smoothing_factor": "0.1",
         "transformers": transformers.__version__,
     }
     assert {name: found[name] for name in expected} == expected

@@ -12,12 +12,8 @@ from sklearn.metrics import confusion_matrix
 
 import ipu_t5
 from ipu_t5 import UserError, cli
-from ipu_t5.evaluation.error_analysis import Case, review
-from tests.reports.reading import MARKUP, Page, labelled_task
-
-
-def read(path):
-    return Page(Path(path).read_text(encoding="utf-8"))
+from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
+from tests.reports.reading import MARKUP, Page, labelled_task, read
 
 
 def test_a_report_has_the_runs_numbers_and_a_comparison_its_differences(make_model, tmp_path, capsys, monkeypatch):
@@ -119,6 +115,6 @@ def test_mistakes_are_refused_and_overwrite_nothing(make_model, task, tmp_path):
     ],
 )
 def test_the_worst_are_chosen_by_the_kind_of_target(pairs, ranked_by, order):
-    found = review([Case("", str(t), str(o), index - 9, t, o) for index, (t, o) in enumerate(pairs)])
+    found = analyze_errors([EvalCase("", str(t), str(o), index - 9, t, o) for index, (t, o) in enumerate(pairs)])
     assert (found["ranked_by"], [case["index"] for case in found["worst"]]) == (ranked_by, order)
     assert found.get("confusion") == ([[1, 0, 1], [1, 1, 0]] if ranked_by == "score" else None)

@@ -16,10 +16,8 @@ def test_callbacks_hear_each_event_in_order_and_can_stop_a_run(make_model, task,
     assert listener.records == history
     assert json.loads(json.dumps(listener.run.settings))["batch_size"] == 4
     model.train(task, 4)
-    assert listener.heard == [
-        *("start 0-4", "save 0", "step 1", "step 2", "save 2", "step 3", "save 3", "end 3"),
-        *("start 3-4", "step 4", "save 4", "end 4"),
-    ]
+    first_call = ["start 0-4", "save 0", "step 1", "step 2", "save 2", "step 3", "save 3", "end 3"]
+    assert listener.heard == [*first_call, "start 3-4", "step 4", "save 4", "end 4"]
 
 
 def test_a_callback_that_raises_costs_no_steps(make_model, task):

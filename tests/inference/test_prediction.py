@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
 from tests import tiny
 
 
@@ -13,6 +14,17 @@ def test_blank_lines_keep_their_place(trained, tmp_path):
     assert outputs[0] and outputs[3]
     assert (tmp_path / "new" / "out-60").read_bytes().decode() == "".join(f"{output}\n" for output in outputs)
     assert trained.predict([]) == []
+
+
+def test_each_text_is_tokenized_once(trained, monkeypatch):
+    seen, encode, lengths = [], SentencePieceVocabulary.encode, SentencePieceVocabulary.lengths
+    monkeypatch.setattr(SentencePieceVocabulary, "encode", lambda own, text: seen.append(text) or encode(own, text))
+    monkeypatch.setattr(
+        SentencePieceVocabulary, "lengths", lambda own, texts: seen.extend(texts) or lengths(own, texts)
+    )
+    trained.predict(["red cat dog"])
+    trained.score(["blue bird"], ["red cat"])
+    assert [seen.count(text) for text in ("red cat dog", "blue bird", "red cat")] == [1, 1, 1]
 
 
 def test_several_checkpoints_write_a_file_each(trained, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 
 import ipu_t5
-from ipu_t5.reports.runs import ShortPaths, read_runs
+from ipu_t5.reports.run_history import PathShortener, read_runs
 from tests import tiny
 from tests.reports.reading import Page
 
@@ -34,18 +34,25 @@ from tests.reports.reading import Page
     ],
 )
 def test_a_path_becomes_its_last_part(given, expected):
-    assert ShortPaths().within(given) == expected
+    assert PathShortener().shorten(given) == expected
 
 
 @pytest.mark.parametrize(
     "given",
     [
-        *("google/flan-t5-small", "runs/base", "../base", "see https://example.org/a/b", "a / b", "</s>", "/", None),
+        "google/flan-t5-small",
+        "runs/base",
+        "../base",
+        "see https://example.org/a/b",
+        "a / b",
+        "</s>",
+        "/",
+        None,
         {"template": "/fix {text} in /etc/hosts", "variable_filter": "/layer_norm/"},
     ],
 )
 def test_what_is_no_absolute_path_stays(given):
-    assert ShortPaths().within(given) == given
+    assert PathShortener().shorten(given) == given
 
 
 def test_reports_cards_exports_and_events_have_none(make_model, task, tmp_path, pieces):
@@ -90,13 +97,17 @@ def test_an_exported_vocabulary_doesnt_tell_what_it_was_trained_on(make_model, t
     (folder / "text.txt").write_text("\n".join(texts))
     (folder / "rules.tsv").write_text("41\t61\n")
     sentencepiece.SentencePieceTrainer.train(
-        **{
-            "input": folder / "text.txt",
-            "model_prefix": folder / "own",
-            "normalization_rule_tsv": folder / "rules.tsv",
-        },
-        **{"vocab_size": 40, "hard_vocab_limit": False, "minloglevel": 2},
-        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "num_threads": 1},
+        input=folder / "text.txt",
+        model_prefix=folder / "own",
+        normalization_rule_tsv=folder / "rules.tsv",
+        vocab_size=40,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        num_threads=1,
     )
     # As trainers with a self_test_sample_size wrote it: field 4 has samples, each with a text and its pieces.
     pieces = sentencepiece.SentencePieceProcessor(str(folder / "own.model")).encode("red cat", out_type=str)

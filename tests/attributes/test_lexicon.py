@@ -10,7 +10,8 @@ import pytest
 from safetensors.numpy import load, load_file, save_file
 
 import ipu_t5
-from ipu_t5.attributes.rewriter_config import Lexicon, shareable
+from ipu_t5.attributes.lexicon import Lexicon, NgramCounts
+from ipu_t5.attributes.rewriter_config import shareable
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, read_attachments
 from ipu_t5.checkpoints.checksums import with_checksums
 from tests.attributes.conftest import sentences
@@ -18,8 +19,14 @@ from tests.attributes.conftest import sentences
 PRIVATE = "ward seven gave patient 48213 insulin twice"
 SPELLINGS = [
     *[PRIVATE] * 3,
-    *(PRIVATE.upper(), PRIVATE.title(), PRIVATE.replace(" ", " \t"), f' "{PRIVATE}!" ', f"{PRIVATE}."),
-    *(PRIVATE.replace("e", "\u00e9"), PRIVATE.replace("8", "\uff18"), PRIVATE.replace("482", "4\u200b8-2 ")),
+    PRIVATE.upper(),
+    PRIVATE.title(),
+    PRIVATE.replace(" ", " \t"),
+    f' "{PRIVATE}!" ',
+    f"{PRIVATE}.",
+    PRIVATE.replace("e", "\u00e9"),
+    PRIVATE.replace("8", "\uff18"),
+    PRIVATE.replace("482", "4\u200b8-2 "),
 ]
 BUCKETS = 2**19
 
@@ -145,3 +152,9 @@ def test_resuming_replaces_an_unfiltered_lexicon(unfiltered, trained, make_model
     model.train(three_colours, 151)
     assert read_attachments(model.model_dir / "model.ckpt-151") == read_attachments(trained.model_dir / unfiltered.name)
     assert "min_texts" not in load_file(unfiltered / LEXICON_FILE)
+
+
+def test_an_ngram_that_training_never_saw_is_penalized():
+    ngrams, source = NgramCounts.count([["a b c"] * 2 + [f"a b c {n}" for n in range(99)], ["x"]]), ["z"]
+    assert ngrams.penalty(source, ["c", " b", " a"], 0) > 5 > ngrams.penalty(source, ["a", " b", " c", " 1"], 0)
+    assert ngrams.penalty(["c", " b", " a"], ["c", " b", " a"], 0) == 0
