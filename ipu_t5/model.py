@@ -7,8 +7,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
-import gin
-
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, checked_step
@@ -18,9 +16,9 @@ from ipu_t5.checkpoints.run_lock import RunLock
 from ipu_t5.checkpoints.sources import Weights, step_of
 from ipu_t5.config import plugins
 from ipu_t5.config.arguments import ModelArguments
-from ipu_t5.config.gin_files import MODULE
+from ipu_t5.config.gin_internals import bound_arguments
 from ipu_t5.config.operative_config import OperativeConfigWriter
-from ipu_t5.config.registry import bound_arguments, configurable_method
+from ipu_t5.config.registry import configurable_class, configurable_method
 from ipu_t5.core.checks import (
     UNSET,
     PathLike,
@@ -72,6 +70,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ipu_t5.attributes.judges import Judges
+    from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.seqio.task_set import TaskOrName, TaskSet
     from ipu_t5.inference.loading import ModelSpec
 
@@ -89,7 +88,7 @@ class _Setting:
         model._arguments.change(self._name, value)
 
 
-@gin.configurable(module=MODULE)
+@configurable_class
 class Model:
     """A T5 and the folder that holds its checkpoints. Making one reads no weights and writes nothing.
 
@@ -139,7 +138,7 @@ class Model:
         model_dir: PathLike,
         model_spec: ModelSpec = None,
         *,
-        vocabulary: Any = None,
+        vocabulary: PathLike | seqio.Vocabulary | None = None,
         batch_size: BatchSize = UNSET,
         sequence_length: SequenceLength = UNSET,
         pack: bool = UNSET,
@@ -167,7 +166,7 @@ class Model:
             self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights
         )
         self._auditor = functools.lru_cache(None)(Auditor)  # One for each policy, since it says each thing once.
-        self._name_device = functools.lru_cache(None)(_name_device)
+        self._log_device = functools.lru_cache(None)(_log_device)
 
     @property
     def estimator(self) -> Estimator:
@@ -210,7 +209,10 @@ class Model:
             max_examples: Of a split with more rows, it reads a sample of so many. None reads them all.
         """
         limit = None if max_examples is None else check_int("max_examples", max_examples)
-        task_sets = _open_splits(mixture_or_task_name, split)
+        if split is None:
+            task_sets = _open_all_splits(mixture_or_task_name)
+        else:
+            task_sets = [open_tasks(mixture_or_task_name, split)]
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
         chosen = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
         rows = chosen.rows(Lengths() if chosen.sequence_length else lengths_to_check(task_sets, vocabulary))
@@ -240,7 +242,7 @@ class Model:
         """
         steps = check_int("steps", steps, minimum=0)
         first_step = check_int("first_step", first_step, minimum=0)
-        tasks = _open_tasks(mixture_or_task_name, split)
+        tasks = open_tasks(mixture_or_task_name, split)
         self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
         return self._train(tasks, init_checkpoint, first_step, steps, "train")
 
@@ -266,13 +268,15 @@ class Model:
             What `train` does.
         """
         finetune_steps = check_int("finetune_steps", finetune_steps, minimum=0)
-        tasks = _open_tasks(mixture_or_task_name, split)
-        initial, step = pretrained_model_dir, checked_step(pretrained_checkpoint_step)
+        tasks = open_tasks(mixture_or_task_name, split)
+        initial = pretrained_model_dir
+        step = checked_step(pretrained_checkpoint_step)
         first_step = self._process_group.on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
         if first_step is None:
             pretrained = locate_checkpoint(pretrained_model_dir, step)
             self._loader.check_size(pretrained)
-            initial, first_step = hub_name(pretrained_model_dir) or pretrained.folder, pretrained.step
+            initial = hub_name(pretrained_model_dir) or pretrained.folder
+            first_step = pretrained.step
         return self._train(tasks, initial, first_step, first_step + finetune_steps, "finetune")
 
     @configurable_method
@@ -318,8 +322,9 @@ class Model:
         settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
         folder = check_writable_folder(summary_dir or self.model_dir / f"{split}_eval")
         sources = self._loader.select(checkpoint_steps, timeout)
-        tasks, results = _open_tasks(mixture_or_task_name, split), Results()
+        tasks = open_tasks(mixture_or_task_name, split)
         evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
+        results = Results()
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
             results += evaluator.run(model, self._arguments.sampling_seed(seed))
             del model  # Frees these weights before the next are read.
@@ -366,7 +371,8 @@ class Model:
             **options: Any other field of `Decoding`.
         """
         options.update(beam_size=beam_size, temperature=temperature, keep_top_k=keep_top_k)
-        decoding, count = self._arguments.decoding(decoding, options), 1 if n_best is None else n_best
+        decoding = self._arguments.decoding(decoding, options)
+        count = 1 if n_best is None else n_best
         SearchConfig.of(decoding, n_best=count)  # Refuses a bad n_best before the weights are read.
         given = Inputs.of(input_file)
         prefix = None if output_file is None else check_writable_file(output_file)
@@ -375,10 +381,8 @@ class Model:
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
         results = []
         for model in self._load_each(sources, checkpoint_steps):
-            texts, search = (
-                given.for_model(model.config, inputs),
-                SearchConfig.of(decoding, model.lengths.targets, count),
-            )
+            texts = given.for_model(model.config, inputs)
+            search = SearchConfig.of(decoding, model.lengths.targets, count)
             predictions = model.predict(texts, search, self._arguments.sampling_seed(seed), attribute, strength)
             results = outputs.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
@@ -412,11 +416,12 @@ class Model:
         """
         prefix = None if scores_file is None else check_writable_file(scores_file)
         if inputs is not None and targets is not None and mixture_or_task_name is None:
-            given, candidates = Inputs.of(inputs), read_texts(targets)
+            given = Inputs.of(inputs)
+            candidates = read_texts(targets)
             model = self._text_model(self._reader().one(checkpoint_steps))
             scored = model.score_texts(*paired_texts(given.for_model(model.config, template), candidates))
         elif inputs is None and targets is None and mixture_or_task_name is not None:
-            tasks = _open_tasks(mixture_or_task_name, mixture_or_task_split)
+            tasks = open_tasks(mixture_or_task_name, mixture_or_task_split)
             scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).one(checkpoint_steps)), tasks)
         else:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
@@ -449,7 +454,8 @@ class Model:
         search = SearchConfig.of(decoding, config.lengths.targets)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder) if check_type("adapter", adapter, bool) else None
-        kind, attachments = LORA if adapter else network.architecture.kind, plugins.shareable(attachments)
+        kind = LORA if adapter else network.architecture.kind
+        attachments = plugins.shareable(attachments)
 
         def write() -> None:
             export_model(folder, network, vocabulary, config, search, attachments, base)
@@ -483,7 +489,8 @@ class Model:
             max_length: As in `Decoding`.
         """
         job = self._planned_job()
-        network, lengths = self._starting_network(job.settings), job.rows.lengths
+        network = self._starting_network(job.settings)
+        lengths = job.rows.lengths
         options = SearchConfig.of(
             with_options(None, {"beam_size": beam_size, "max_length": max_length}), lengths.targets
         )
@@ -523,7 +530,7 @@ class Model:
             job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), run_lock)
             job, start = plugins.with_recipe(job, tasks, start)
             start = with_trainable_parameters(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
-            self._name_device(chosen.estimator.describe())
+            self._log_device(chosen.estimator.describe())
             kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
             record = OperativeConfigWriter(
                 self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method
@@ -534,8 +541,10 @@ class Model:
         return Results(history)
 
     def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, run_lock: RunLock) -> TrainingJob:
-        rows, schedule = chosen.rows(lengths), as_schedule(chosen.rate, first_step, bound_arguments)
-        auditor, callbacks = self._auditor(chosen.text_policy), checked_callbacks(self.callbacks)
+        rows = chosen.rows(lengths)
+        schedule = as_schedule(chosen.rate, first_step, bound_arguments)
+        auditor = self._auditor(chosen.text_policy)
+        callbacks = checked_callbacks(self.callbacks)
         return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, run_lock, callbacks)
 
     def _load_each(
@@ -554,9 +563,10 @@ class Model:
 
     def _text_model(self, contents: Contents) -> TextModel:
         source, _, attachments, config, vocabulary, network = contents
-        self._name_device(self.estimator.for_inference().describe())
+        self._log_device(self.estimator.for_inference().describe())
         make_predictor = functools.partial(self.estimator.predictor, network)
-        config, auditor = self._arguments.inference_config(config), self._auditor(self.text_policy)
+        config = self._arguments.inference_config(config)
+        auditor = self._auditor(self.text_policy)
         return TextModel(step_of(source), make_predictor, vocabulary, config, auditor, plugins.rewriter_of(attachments))
 
     @property
@@ -564,19 +574,22 @@ class Model:
         return self.estimator.process_group()
 
 
-def _name_device(description: str) -> None:
+def _log_device(description: str) -> None:
     log.info(f"Running on {description}.")
 
 
-def _open_tasks(mixture_or_task: TaskOrName, split: str) -> TaskSet:
-    return _open_splits(mixture_or_task, str(split))[0]
-
-
-def _open_splits(mixture_or_task: TaskOrName, split: str | None) -> list[TaskSet]:
-    """Opens one split, or with None, each."""
+def open_tasks(mixture_or_task: TaskOrName, split: str, quiet: bool = False) -> TaskSet:
+    """One split of a Task or Mixture, which may be a built-in one."""
     from ipu_t5 import tasks  # These load seqio.
-    from ipu_t5.data.seqio.task_set import TaskSet, find_provider
+    from ipu_t5.data.seqio.task_set import TaskSet
 
     tasks.register()
-    splits = sorted(find_provider(mixture_or_task).splits) if split is None else [split]
-    return [TaskSet(mixture_or_task, name, quiet=split is None) for name in splits]
+    return TaskSet(mixture_or_task, str(split), quiet=quiet)
+
+
+def _open_all_splits(mixture_or_task: TaskOrName) -> list[TaskSet]:
+    from ipu_t5 import tasks  # These load seqio.
+    from ipu_t5.data.seqio.task_set import find_provider
+
+    tasks.register()
+    return [open_tasks(mixture_or_task, split, quiet=True) for split in sorted(find_provider(mixture_or_task).splits)]

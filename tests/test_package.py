@@ -1,13 +1,17 @@
 """What only a fresh process can show: imports, noise, locales, the network, and installing."""
 
+import ast
 import shutil
 import zipfile
 
 import pytest
 
+import ipu_t5
 from tests.conftest import ROOT
 
 HEAVY = "{'tensorflow', 'seqio', 'jax', 'transformers'} & set(sys.modules)"
+PACKAGES = ("ipu_t5.attributes", "ipu_t5.estimators.distributed", "ipu_t5.estimators.ipu")
+OPTIONAL = f"[name for name in sys.modules if name.startswith({PACKAGES})]"
 NO_NETWORK = """
 import sys
 
@@ -20,7 +24,36 @@ sys.addaudithook(refuse)
 """
 
 
-def test_help_and_predicting_load_no_tensorflow_and_files_are_utf8_in_any_locale(run_python, make_model, tmp_path):
+def test_importing_is_lazy_and_plain_gin_finds_every_name(run_python):
+    script = f"""
+import sys
+import gin, ipu_t5
+assert "torch" not in sys.modules and not {OPTIONAL}
+assert {{*ipu_t5.__all__, "schedules"}} <= set(dir(ipu_t5)) and not hasattr(ipu_t5, "Modle")
+assert ipu_t5.schedules.Noam and ipu_t5.metrics.bleu and ipu_t5.data.tables.Options and ipu_t5.compat.install
+
+gin.parse_config_file("models/small.gin")
+gin.bind_parameter("Model.train.steps", 3)
+assert not {OPTIONAL}
+gin.parse_config("Model.objective = @Infilling()\\nIPUEstimator.target = 'rehearsal'")
+gin.finalize()  # DistributedEstimator is still to be registered.
+
+from ipu_t5 import *
+model = Model("run")
+assert (type(model.objective), type(model.estimator), model.estimator.target) == (Infilling, IPUEstimator, "rehearsal")
+assert gin.get_bindings(DistributedEstimator) == {{}} and gin.config_is_locked()
+"""
+    assert run_python("-c", script).stderr == ""
+
+
+def test_type_checkers_see_the_names_that_are_imported_lazily():
+    nodes = ast.walk(ast.parse((ROOT / "ipu_t5" / "__init__.py").read_text()))
+    block = next(node for node in nodes if isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING")
+    declared = {alias.name: node.module for node in block.body for alias in node.names}
+    assert declared == {**ipu_t5._MODULE_OF, **dict.fromkeys(ipu_t5._SUBMODULES, "ipu_t5")}
+
+
+def test_predicting_loads_only_what_it_needs_and_files_are_utf8_in_any_locale(run_python, make_model, tmp_path):
     make_model().export(tmp_path / "exported")
     (tmp_path / "in.txt").write_text("Łódź\n", encoding="utf-8")
     script = f"""{NO_NETWORK}
@@ -31,6 +64,7 @@ model = ipu_t5.Model("new", "exported", sequence_length=8)
 model.predict("in.txt", "out")
 model.score("in.txt", "in.txt", scores_file="s")
 assert not {HEAVY}, {HEAVY}
+assert not {OPTIONAL}, {OPTIONAL}
 """
     finished = run_python("-c", script, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     assert "finetune" in finished.stdout and "Touched" not in finished.stderr

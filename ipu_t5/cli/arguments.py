@@ -1,30 +1,37 @@
-"""The command line's grammar. Every flag is shorthand for one gin binding."""
+"""The command line's flags. Each is an argument of `Model`, of one of its methods, or of an object that those take.
+
+Nothing here may import torch, since `--help` waits for it.
+"""
 
 from __future__ import annotations
 
 import argparse
+import collections
 import dataclasses
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, DefaultDict, Dict, NamedTuple, Sequence
 
-import ipu_t5
-from ipu_t5.cli import ipu_check
+from ipu_t5.core import __version__
 from ipu_t5.data.tables import Options
 
-_SUMMARY = "Write one HTML page about a run, or comparing several, and print its path."
-
-
-class Flag(NamedTuple):
-    name: str
-    help: str
-    type: Callable[[str], Any] = str
-    argument: str | None = None  # The argument that it binds, if that isn't `name`.
-
+Flags = DefaultDict[str, Dict[str, Any]]  # {what takes them, such as "Model.train" or "LoRA": {argument: value}}
 
 TRAINING_COMMANDS = ("train", "finetune", "plan", "compile")
 
 
+class Flag(NamedTuple):
+    """A flag that takes a value."""
+
+    name: str
+    help: str
+    type: Callable[[str], Any] = str
+    argument: str | None = None  # The argument that it gives, if that isn't `name`.
+
+
+# argparse puts these functions' names in its errors, as in "invalid checkpoint_steps value".
 def checkpoint_steps(text: str) -> int | list[int | str] | str | None:
-    if text in ("all", "follow"):
+    if text == "follow":
+        return None
+    if text == "all":
         return text
     steps = list(map(checkpoint_step, text.split(",")))
     return steps if len(steps) > 1 else steps[0]
@@ -43,21 +50,21 @@ def share_or_count(text: str) -> float:
 
 
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")
-_REPAIR = "TextPolicy.repair_vocabulary"
 _SEED = Flag("seed", "for the data's order, dropout and sampling", int)
 _SPLIT = Flag("split", "the Task's split")
 _CHECKPOINTS = Flag(
     "checkpoint_steps", "a step, best, -1 (the latest), a list like 1,2, all, or follow", checkpoint_steps
 )
-_DECODING = (
+_DECODING_FLAGS = (
     Flag("beam_size", "above 1, use beam search", int),
     Flag("temperature", "above 0, sample", float),
     Flag("keep_top_k", "sample from so many tokens", int),
     Flag("top_p", "sample from so much probability", float),
+    Flag("alpha", "the exponent of beam search's length penalty", float),
     Flag("max_length", "the most tokens to write", int),
 )
 _STRENGTH = Flag("strength", "how much a rewrite may change: 0 copies, and 1 is usual", float)
-_JUDGES = (
+_JUDGE_FLAGS = (
     Flag("classifier", "for accuracy; by default a quick one is fitted on the training split"),
     Flag("language_model", "for perplexity"),
     Flag("similarity", "a sentence encoder"),
@@ -92,7 +99,7 @@ _FILE_FLAGS = (
     Flag("metrics", "such as accuracy, or bleu,rouge", lambda text: text.split(",")),
     *_READING_FLAGS,
 )
-_METHODS = {
+_MODEL_COMMANDS = {
     "check": (
         "Report how a Task's text would reach the model, and what is wrong with it.",
         [_TASK, _SPLIT, Flag("max_examples", "the most rows to read of each split", int)],
@@ -119,7 +126,7 @@ _METHODS = {
             Flag("summary_dir", "where to write predictions"),
             _SPLIT,
             Flag("max_examples", "use a random sample of so many", int),
-            *_DECODING,
+            *_DECODING_FLAGS,
             _STRENGTH,
         ],
     ),
@@ -130,7 +137,7 @@ _METHODS = {
             Flag("inputs", "the column that holds the texts, or a template in place of the run's"),
             Flag("output_file", "write <output_file>-<step> instead of printing"),
             _CHECKPOINTS,
-            *_DECODING,
+            *_DECODING_FLAGS,
             Flag("attribute", "rewrite toward this, with a model trained on an attribute Task"),
             _STRENGTH,
         ],
@@ -152,7 +159,7 @@ _METHODS = {
         [
             Flag("export_dir", "the folder to write"),
             Flag("checkpoint_step", "a step, best, or -1 for the latest", checkpoint_step),
-            *_DECODING,
+            *_DECODING_FLAGS,
         ],
     ),
     "plan": ("Print how a model would be spread over IPUs.", []),
@@ -164,64 +171,105 @@ _METHODS = {
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ipu-t5", description=ipu_t5.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=ipu_t5.__version__)
+    """The parser of `ipu-t5` and all its commands."""
+    description = "Train and use T5 models on seqio tasks."
+    parser = argparse.ArgumentParser(prog="ipu-t5", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
 
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+    def add_command(name: str, summary: str, takes_gin: bool = True) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        repeatable: dict[str, Any] = {"action": "append", "default": []}
-        command.add_argument("--gin_file", **repeatable, help="a gin file, or a bundled one such as models/small.gin")
-        command.add_argument("--gin_param", **repeatable, help="a binding, such as 'Model.pack = True'")
-        command.add_argument("--module_import", **repeatable, help="a Python module that registers Tasks")
+        if takes_gin:
+            _add_gin_flags(command)
         return command
 
-    for name, (summary, flags) in _METHODS.items():
-        command = add_command(name, summary)
-        _add_flags(command, "Model", _MODEL_FLAGS + (_TRAINING_FLAGS if name in TRAINING_COMMANDS else ()))
-        _add_flags(command, f"Model.{name}", flags)
-        if name not in ("check", "export", "plan", "compile"):
-            _add_switch(command, "TextPolicy.strict", "refuse text that would be cut or lost")
-        if name in ("train", "finetune"):
-            _add_switch(command, _REPAIR, "add the characters that the vocabulary lacks, even for a benchmark")
-            command.add_argument(
-                "--no_repair_vocabulary", dest=_REPAIR, action="store_const", const=False, help="never add any"
-            )
-            _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
-        if name in TRAINING_COMMANDS:
-            _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
-        if name == "export":
-            _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
-        if name == "eval":
-            _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
-            _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGES)
-        if name == "predict":
-            _add_switch(command, "Model.predict.json_lines", "write each output as JSON, keeping its line breaks")
-            _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)
-        if _TASK in flags:
-            _add_flags(command.add_argument_group("your own files"), "add_task", _FILE_FLAGS)
-    ipu_check.add_check_flags(add_command("ipu-check", ipu_check.CHECK_SUMMARY))
-    add_report_command(commands)
+    for name, (summary, flags) in _MODEL_COMMANDS.items():
+        _add_model_flags(add_command(name, summary), name, flags)
+    add_check_flags(add_command("ipu-check", "Run a tiny model through the Poplar SDK, and compare it with the CPU."))
+    summary = "Write one HTML page about a run, or comparing several, and print its path."
+    _add_report_flags(add_command("report", summary, takes_gin=False))
     add_command("tasks", "List the registered Tasks and Mixtures.")
     demo = add_command("demo", "Teach t5-small to normalize dates, in a minute or two.")
     _add_flags(demo, "Model", [Flag("model_dir", "where to keep the run, by default nowhere"), _SEED])
     return parser
 
 
-def _add_switch(command: argparse.ArgumentParser, binding: str, summary: str) -> None:
-    command.add_argument(
-        f"--{binding.rpartition('.')[2]}", dest=binding, action="store_const", const=True, help=summary
-    )
+def group_flags(arguments: argparse.Namespace) -> Flags:
+    """The flags that were given, by what takes them."""
+    flags: Flags = collections.defaultdict(dict)
+    for destination, value in vars(arguments).items():
+        owner, _, argument = destination.rpartition(".")
+        if owner:
+            flags[owner][argument] = value
+    return flags
 
 
-def _add_flags(command: Any, selector: str, flags: Sequence[Flag]) -> None:
-    for flag in flags:
-        binding = f"{selector}.{flag.argument or flag.name}"
-        command.add_argument(f"--{flag.name}", dest=binding, type=flag.type, help=flag.help, metavar=flag.name.upper())
+def add_check_flags(command: argparse.ArgumentParser) -> None:
+    """Adds the flags of `ipu-check`."""
+    targets = ("hardware", "ipu_model", "offline", "rehearsal")
+    precisions = ("float32", "float16")
+    command.add_argument("--target", choices=targets, default="hardware", help="where to run; offline only compiles")
+    command.add_argument("--ipus", choices=(1, 2, 4), default=2, type=int, help="IPUs in the pipeline")
+    command.add_argument("--precision", choices=precisions, default="float32", help="of the device's weights")
 
 
-def add_report_command(commands: Any) -> None:
-    command = commands.add_parser("report", help=_SUMMARY, description=_SUMMARY, allow_abbrev=False)
+def _add_gin_flags(command: argparse.ArgumentParser) -> None:
+    for flag, meaning in {
+        "--gin_file": "a gin file, or a bundled one such as models/small.gin",
+        "--gin_param": "a binding, such as 'Model.pack = True'",
+        "--module_import": "a Python module that registers Tasks",
+    }.items():
+        command.add_argument(flag, action="append", default=[], help=meaning)
+
+
+def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: Sequence[Flag]) -> None:
+    """Adds the flags of a command that calls the method of `Model` with that `name`."""
+    _add_flags(command, "Model", _MODEL_FLAGS)
+    if name in TRAINING_COMMANDS:
+        _add_flags(command, "Model", _TRAINING_FLAGS)
+    _add_flags(command, f"Model.{name}", method_flags)
+    if name not in ("check", "export", "plan", "compile"):
+        _add_switch(command, "TextPolicy.strict", "refuse text that would be cut or lost")
+    if name in ("train", "finetune"):
+        repair = "TextPolicy.repair_vocabulary"
+        _add_switch(command, repair, "add the characters that the vocabulary lacks, even for a benchmark")
+        _add_switch(command, repair, "never add any", value=False)
+        _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
+    if name in TRAINING_COMMANDS:
+        _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
+    if name == "export":
+        _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
+    if name == "eval":
+        _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
+        _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGE_FLAGS)
+    if name == "predict":
+        _add_switch(command, "Model.predict.json_lines", "write each output as JSON, keeping its line breaks")
+        _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)
+    if _TASK in method_flags:
+        _add_flags(command.add_argument_group("your own files"), "add_task", _FILE_FLAGS)
+
+
+def _add_report_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder")
     command.add_argument("--model_dir", action="append", default=[], help="the same, as other commands take it")
     command.add_argument("--output_file", help="by default report.html, in the run's folder or for several, here")
+
+
+def _add_flags(command: argparse._ActionsContainer, owner: str, flags: Sequence[Flag]) -> None:
+    for flag in flags:
+        command.add_argument(
+            f"--{flag.name}",
+            dest=f"{owner}.{flag.argument or flag.name}",
+            type=flag.type,
+            default=argparse.SUPPRESS,  # A flag that is left out passes nothing, since None is a value like any other.
+            help=flag.help,
+            metavar=flag.name.upper(),
+        )
+
+
+def _add_switch(command: argparse.ArgumentParser, destination: str, summary: str, value: bool = True) -> None:
+    argument = destination.rpartition(".")[2]
+    flag = f"--{argument}" if value else f"--no_{argument}"
+    command.add_argument(
+        flag, dest=destination, action="store_const", const=value, default=argparse.SUPPRESS, help=summary
+    )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Iterator
+from typing import Any, Iterator
 
 from ipu_t5.core import hub
+from ipu_t5.core.checks import PathLike
 from ipu_t5.model import Model
 from ipu_t5.schedules import LinearDecay
 
@@ -15,12 +16,13 @@ _SCHEDULE = [0.003, LinearDecay(0.5)]
 _SHOWN = 5
 
 
-def run_demo(model_dir: str | None = None) -> Iterator[str]:
-    """Yields the lines to print."""
+def run_demo(model_dir: PathLike | None = None, seed: int | None = None) -> Iterator[str]:
+    """Trains and evaluates, in `model_dir` or else a temporary folder, and yields the lines to print."""
     from ipu_t5.tasks import dates  # Loads seqio.
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = Model(model_dir or scratch, hub.T5_SMALL, batch_size=16, learning_rate_schedule=_SCHEDULE)
+        settings: dict[str, Any] = {} if seed is None else {"seed": seed}  # Otherwise gin may bind one.
+        model = Model(model_dir or scratch, hub.T5_SMALL, batch_size=16, learning_rate_schedule=_SCHEDULE, **settings)
         held_out = dates.read("validation")
         yield f"The task: {held_out[0][0]!r} -> {held_out[0][1]!r}"
         (before,) = model.eval(dates.NAME, checkpoint_steps=0)

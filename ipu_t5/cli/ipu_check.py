@@ -8,19 +8,21 @@ import copy
 import os
 import platform
 import traceback
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-import ipu_t5
+from ipu_t5.cli.arguments import add_check_flags  # noqa: F401
+from ipu_t5.config.gin_internals import using_bindings
+from ipu_t5.core import __version__
 from ipu_t5.core.batch import EOS_ID, Batch, Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.decoding import Prompt, SearchConfig
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.ipu.estimator import TARGETS, IPUEstimator
+from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
@@ -28,90 +30,99 @@ from ipu_t5.optim.optimizers import AdamW
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import T5Workload
 
-CHECK_SUMMARY = "Run a tiny model through the Poplar SDK, and compare it with the CPU."
-
 _ARCHITECTURE = Architecture(vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_heads=4, num_layers=2, dropout_rate=0)
 _TEXTS = ("ipu", "poplar", "tile", "pipeline", "stage", "shard", "colossus", "bow")  # The task is to reverse them.
-_ROWS = BatchShape(len(_TEXTS), {"inputs": 12, "targets": 12}, pack=False)
-_OPTIMIZER = AdamW(eps=1e-3)  # A tiny eps would blow rounding errors in tiny gradients up to whole steps.
+_BATCH_SHAPE = BatchShape(len(_TEXTS), {"inputs": 12, "targets": 12}, pack=False)
 _RATES = (0.01, 0.003, 0.02)  # Uneven, so that a rate which never reaches the device shows.
 _TOLERANCES = {"float32": (1e-3, 1e-2), "float16": (2e-2, 2e-1)}  # For losses and scores, and for the update.
-_SPLITS = {1: [4], 2: [2, 2], 4: [1, 1, 1, 1]}
-
-
-def add_check_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--target", choices=TARGETS, default="hardware", help="where to run; offline only compiles")
-    command.add_argument("--ipus", choices=list(_SPLITS), default=2, type=int, help="IPUs in the pipeline")
-    command.add_argument("--precision", choices=list(_TOLERANCES), default="float32", help="of the device's weights")
+_LAYERS_PER_IPU = {1: [4], 2: [2, 2], 4: [1, 1, 1, 1]}
 
 
 def run_check(arguments: argparse.Namespace) -> Iterator[str]:
-    """Yields a report's lines, and raises after the last if any comparison failed."""
-    config = IPUConfig(layers_per_ipu=_SPLITS[arguments.ipus])
-    estimator = IPUEstimator(config, arguments.ipus, arguments.precision, arguments.target, inference_batch_size=4)
-    device, network = estimator.describe(), T5.random(_ARCHITECTURE, seed=0)
-    yield f"ipu_t5 {ipu_t5.__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+    """Yields a report's lines, and raises after the last if any comparison failed.
+
+    Only the `IPUConfig` takes gin's bindings, so that a preset can be checked. None reaches the estimators, the
+    optimizer or the objective, where it could change the reference or spoil the comparison.
+    """
+    config = IPUConfig(layers_per_ipu=_LAYERS_PER_IPU[arguments.ipus])
+    with using_bindings({}):
+        estimator = IPUEstimator(config, arguments.ipus, arguments.precision, arguments.target, inference_batch_size=4)
+        yield from _report(estimator, arguments)
+
+
+def _report(estimator: IPUEstimator, arguments: argparse.Namespace) -> Iterator[str]:
+    device = estimator.describe()
+    network = T5.random(_ARCHITECTURE, seed=0)
+    yield f"ipu_t5 {__version__}, Python {platform.python_version()}, torch {torch.__version__}"
     yield f"{platform.platform()}, Poplar SDK: {os.environ.get('POPLAR_SDK_ENABLED', 'POPLAR_SDK_ENABLED is not set')}"
     yield f"Running on {device}." + ("" if arguments.target == "rehearsal" else f" Precision: {arguments.precision}.")
-    yield str(estimator.plan(_workload(network), _OPTIMIZER))
+    yield str(estimator.plan(_workload(network), _optimizer()))
 
     failures = 0
-    for check in [_compiling] if arguments.target == "offline" else [_training, _inference]:
-        for passed, finding in _surviving_errors(check, estimator):
-            failures += not passed
+    for check in [_check_compiling] if arguments.target == "offline" else [_check_training, _check_inference]:
+        for passed, finding in _findings(check, estimator):
+            if not passed:
+                failures += 1
             yield f"{'ok    ' if passed else 'FAILED'}  {finding}"
     if failures:
         raise UserError(f"{failures} of the checks failed. Please put the whole report in a bug report.")
 
 
-def _surviving_errors(
+def _findings(
     check: Callable[[IPUEstimator], Iterator[tuple[bool, str]]], estimator: IPUEstimator
 ) -> Iterator[tuple[bool, str]]:
+    """What a check yields, each as whether it passed and what it found. An error counts as a failure."""
     try:
         yield from check(estimator)
     except Exception:  # Whatever the SDK raises belongs in the report.
-        yield False, f"{check.__name__.strip('_')} raised an error:\n{traceback.format_exc()}"
+        yield False, f"{check.__name__.rpartition('_')[2]} raised an error:\n{traceback.format_exc()}"
 
 
-def _compiling(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+def _check_compiling(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
     network = T5.random(_ARCHITECTURE, seed=0)
-    estimator.compile_all(_workload(network), _OPTIMIZER, network, _ROWS.lengths, SearchConfig(2, max_length=12))
+    estimator.compile_all(
+        _workload(network), _optimizer(), network, _BATCH_SHAPE.lengths, SearchConfig(2, max_length=12)
+    )
     yield True, "compiled training, scoring, the encoder and the decoder's step. Nothing was run or compared"
 
 
-def _training(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
-    start, (tolerance, update_tolerance) = T5.random(_ARCHITECTURE, seed=0), _tolerances(estimator)
-    ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
-    expected, _ = _train(_cpu(), theirs, _RATES)
-    losses, state = _train(estimator, ours, _RATES[:-1])
-    losses += _train(estimator, ours, _RATES[-1:], state)[0]
+def _check_training(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    start = T5.random(_ARCHITECTURE, seed=0)
+    tolerance, update_tolerance = _tolerances(estimator)
+    on_ipu, on_cpu = copy.deepcopy(start), copy.deepcopy(start)
+    expected, _ = _train(_cpu(), on_cpu, _RATES)
+    losses, state = _train(estimator, on_ipu, _RATES[:-1])
+    losses += _train(estimator, on_ipu, _RATES[-1:], state)[0]
     for step, (loss, wanted) in enumerate(zip(losses, expected), 1):
         yield abs(loss - wanted) <= tolerance * wanted, f"loss at step {step}: {loss:.5f}, and {wanted:.5f} on the CPU"
     before, after, reference = (
-        torch.nn.utils.parameters_to_vector(n.parameters()).detach() for n in (start, ours, theirs)
+        torch.nn.utils.parameters_to_vector(n.parameters()).detach() for n in (start, on_ipu, on_cpu)
     )
     error = float((after - reference).norm() / (reference - before).norm())
     yield error <= update_tolerance, f"update over {len(_RATES)} steps, the last one resumed: off by {error:.3%}"
 
 
-def _inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
-    network, examples = T5.random(_ARCHITECTURE, seed=0), _examples()[:5]  # Five, so that a batch gets padded.
-    ours, theirs = (each.predictor(network, _ROWS.lengths) for each in (estimator, _cpu()))
-    error = float(np.max(np.abs(np.array(ours.score(examples)) / theirs.score(examples) - 1)))
+def _check_inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    network = T5.random(_ARCHITECTURE, seed=0)
+    examples = _examples()[:5]  # Five, so that a batch gets padded.
+    on_ipu, on_cpu = (each.predictor(network, _BATCH_SHAPE.lengths) for each in (estimator, _cpu()))
+    error = float(np.max(np.abs(np.array(on_ipu.score(examples)) / on_cpu.score(examples) - 1)))
     yield error <= _tolerances(estimator)[0], f"scores: off by at most {error:.3%}"
 
     _train(_cpu(), network, [0.01] * 60)  # Random weights give near ties, which rounding could tip either way.
     prompts = [Prompt(example.inputs) for example in examples]
     for name, options in {"greedy": SearchConfig(max_length=12), "beam": SearchConfig(2, max_length=12)}.items():
-        texts, wanted = ([_text(best.tokens) for (best,) in each.generate(prompts, options)] for each in (ours, theirs))
+        texts, wanted = (
+            [_text(best.tokens) for (best,) in each.generate(prompts, options)] for each in (on_ipu, on_cpu)
+        )
         yield texts == wanted, f"{name} text: {texts}, and {'the same' if texts == wanted else wanted} on the CPU"
 
 
 def _train(
-    estimator: Estimator, network: T5, rates: tuple[float, ...] | list[float], saved: TrainerState | None = None
+    estimator: Estimator, network: T5, rates: Sequence[float], saved: TrainerState | None = None
 ) -> tuple[list[float], TrainerState]:
     batch = Batch([[example] for example in _examples()])
-    with contextlib.closing(estimator.trainer(_workload(network), _OPTIMIZER, 0, saved)) as trainer:
+    with contextlib.closing(estimator.trainer(_workload(network), _optimizer(), 0, saved)) as trainer:
         return [trainer.run(step, [batch], [rate])[0].loss for step, rate in enumerate(rates)], trainer.state()
 
 
@@ -120,12 +131,15 @@ def _tolerances(estimator: IPUEstimator) -> tuple[float, float]:
 
 
 def _cpu() -> Estimator:
-    # Every field is given, so that the user's gin bindings can't change the reference.
-    return TorchEstimator("cpu", "float32", "flat", None, None)
+    return TorchEstimator("cpu", "float32", "flat")
+
+
+def _optimizer() -> AdamW:
+    return AdamW(eps=1e-3)  # A tiny eps would blow rounding errors in tiny gradients up to whole steps.
 
 
 def _workload(network: T5) -> T5Workload:
-    return T5Workload(network, Objective(), _ROWS)
+    return T5Workload(network, Objective(), _BATCH_SHAPE)
 
 
 def _examples() -> list[Example]:

@@ -1,13 +1,17 @@
-"""`ipu-t5 tasks`: what is registered, and whose data is at hand. It reads no data, and asks no server."""
+"""`ipu-t5 tasks`: what is registered, and whose data is available offline. It reads no data, and asks no server."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
+
+if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
 
 _USUAL_ORDER = ("train", "validation", "test")
 
 
 def task_lines() -> list[str]:
+    """The table that the command prints."""
     from ipu_t5 import tasks  # These load seqio.
     from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.public_files import DATA_DIR_VARIABLE, data_dir
@@ -25,19 +29,19 @@ def task_lines() -> list[str]:
     ]
 
 
-def _describe(members: Sequence[Any]) -> tuple[str, str]:
-    """Only built-in sources can say whether their data is there without reading it."""
-    splits = sorted({split for task in members for split in task.splits}, key=_rank)
+def _describe(members: Sequence[seqio.Task]) -> tuple[str, str]:
+    """Whether these Tasks' data is at hand, and their splits. Only built-in sources can tell without reading it."""
+    splits = sorted({split for task in members for split in task.splits}, key=_split_order)
     sources = [task.source for task in members if hasattr(task.source, "is_available_offline")]
     states = [(split, source.is_available_offline(split)) for source in sources for split in source.splits]
-    missing = {split for split, is_available_offline in states if not is_available_offline}
+    missing = {split for split, is_available in states if not is_available}
     if missing:
-        state = "partly" if any(is_available_offline for _, is_available_offline in states) else "no"
+        state = "partly" if any(is_available for _, is_available in states) else "no"
     else:
         state = "yes" if len(sources) == len(members) else "-"
     return state, ", ".join(f"[{split}]" if split in missing else split for split in splits)
 
 
-def _rank(split: str) -> tuple[int, str]:
+def _split_order(split: str) -> tuple[int, str]:
     kind = split.partition("_")[0]
     return _USUAL_ORDER.index(kind) if kind in _USUAL_ORDER else len(_USUAL_ORDER), split

@@ -8,14 +8,15 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
-from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.cli import exit_status
 from ipu_t5.compat import install
-from ipu_t5.compat.released import is_in_cloud
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import is_first_process
+
+if TYPE_CHECKING:
+    from ipu_t5.compat.t5.models import MtfModel
 
 PROGRAM = "ipu_t5_mesh_transformer"
 
@@ -33,26 +34,65 @@ _MODES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command with `argv`, by default the process's own, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     flags = _parser().parse_args(words)
     return exit_status(PROGRAM, lambda: _run(flags, words))
 
 
 def _run(flags: argparse.Namespace, words: Sequence[str]) -> None:
-    _check(flags)
+    _check_flags(flags)
     install()  # For the user's --module_import, which imports t5.
-    from ipu_t5.compat.mesh import modes  # Loads seqio.
+    from ipu_t5.checkpoints.mesh.checkpoint import run_folder  # These load torch, which --help needn't wait for.
+    from ipu_t5.compat.released import is_in_cloud
 
     folder = Path(flags.model_dir) if is_in_cloud(flags.model_dir) else run_folder(flags.model_dir)
     is_logged = _log_command(folder, words)
     try:
-        modes.run(flags)
+        _run_job(flags)
     finally:
         if not is_logged:  # A new run's folder exists only now, and a mistyped one still doesn't.
             _log_command(folder, words)
 
 
-def _check(flags: argparse.Namespace) -> None:
+def _run_job(flags: argparse.Namespace) -> None:
+    from ipu_t5.compat.mesh import modes  # These load seqio.
+    from ipu_t5.compat.t5.models import MtfModel  # The stand-in also defines configurables that gin files may bind.
+
+    bindings = modes.read_gin(flags)
+    config = modes.checked_config(bindings)
+    if not flags.use_model_api:
+        modes.run_mode(config, flags.model_dir)
+        return
+    with config.applied(training=flags.mode in ("train", "finetune")):
+        model = MtfModel(
+            flags.model_dir,
+            None,
+            batch_size=flags.batch_size,
+            sequence_length={"inputs": flags.input_sequence_length, "targets": flags.target_sequence_length},
+            extra_gin_bindings=[str(binding) for binding in bindings if binding.name != "MtfModel"],
+        )
+        _call_model(model, flags)
+
+
+def _call_model(model: MtfModel, flags: argparse.Namespace) -> None:
+    steps = {"latest": -1, "all": "all", "specific": flags.checkpoint_steps}[flags.checkpoint_mode]
+    if flags.mode == "train":
+        model.train(flags.mixture_or_task, flags.train_steps)
+    elif flags.mode == "finetune":
+        step = flags.checkpoint_steps[0] if flags.checkpoint_steps else -1
+        model.finetune(flags.mixture_or_task, flags.train_steps, flags.pretrained_model_dir, step)
+    elif flags.mode == "eval":
+        model.eval(flags.mixture_or_task, steps, flags.eval_summary_dir, flags.eval_split)
+    elif flags.mode == "predict":
+        model.predict(flags.input_file, flags.output_file, steps, flags.beam_size, flags.temperature, flags.keep_top_k)
+    elif flags.mode == "score":
+        model.score(flags.input_file, flags.target_file, scores_file=flags.output_file, checkpoint_steps=steps)
+    else:
+        model.export(flags.export_dir, steps)
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
     if flags.use_model_api != bool(flags.mode):
         raise UserError("--mode and --use_model_api go together. Without them, gin's run.mode chooses the job.")
     if (flags.checkpoint_mode == "specific") != bool(flags.checkpoint_steps):
@@ -65,6 +105,7 @@ def _check(flags: argparse.Namespace) -> None:
 
 
 def _log_command(model_dir: Path, words: Sequence[str]) -> bool:
+    """Saves the command line in the run's folder, as the T5 library does. Returns whether it could."""
     if not (model_dir.is_dir() and os.access(model_dir, os.W_OK) and is_first_process()):
         return False
     paths = (model_dir / "commands" / (f"command.{number}" if number else "command") for number in itertools.count())
@@ -111,7 +152,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_switch(parser: argparse.ArgumentParser, name: str, help: str) -> None:
-    """In absl's three forms: --name, --name=false and --noname."""
+    """Adds a boolean flag in absl's three forms: --name, --name=false and --noname."""
     parser.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_boolean, metavar="BOOL", help=help)
     parser.add_argument(f"--no{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import opcode
 import sys
 from typing import Any, Callable, Iterable, Mapping
 
 
-def missing_name_error(name: str, siblings: Iterable[str]) -> str:
+def missing_name_message(name: str, siblings: Iterable[str]) -> str:
+    """Says that the stand-in lacks the dotted `name`, and which of `siblings` are nearest."""
     public = [sibling for sibling in siblings if not sibling.startswith("_")]
     nearest = difflib.get_close_matches(name.rpartition(".")[2], public, n=2, cutoff=0)
     return (
@@ -23,11 +23,9 @@ def module_getattr(module_name: str, computed: Mapping[str, Callable[[], Any]] |
     def missing(name: str) -> Any:
         if computed and name in computed:
             return computed[name]()
-        module, caller = sys.modules[module_name], sys._getframe(1)
+        module = sys.modules[module_name]
         offered = [*getattr(module, "__all__", ()), *(computed or ())]
-        message = missing_name_error(f"{module_name[module_name.index('.t5') + 1 :]}.{name}", offered)
-        # `from module import name` would replace an AttributeError's message with its own.
-        is_import = opcode.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
-        raise (ImportError if is_import else AttributeError)(message)
+        t5_module_name = module_name[module_name.index(".t5") + 1 :]
+        raise AttributeError(missing_name_message(f"{t5_module_name}.{name}", offered))
 
     return missing

@@ -57,7 +57,7 @@ def squad(x: Features, include_context: bool = True) -> Features:
 
 @seqio.map_over_dataset
 def parse_tsv(
-    line: Any,
+    line: tf.Tensor,
     field_names: Sequence[str] | None = None,
     field_delim: str = "\t",
     field_columns: Sequence[int] | None = None,
@@ -68,7 +68,7 @@ def parse_tsv(
 
 @seqio.map_over_dataset
 def preprocess_tsv(
-    line: Any,
+    line: tf.Tensor,
     field_delim: str = "\t",
     num_fields: int = 2,
     inputs_format: str = "{0}",
@@ -76,7 +76,10 @@ def preprocess_tsv(
     field_names: Sequence[str] | None = None,
     use_quote_delim: bool = False,
 ) -> Features:
-    """A format names its fields by position, as in "{0}", or by `field_names`. Other braces are text."""
+    """Fills the two formats from a line. A format names a field as in "{0}", or by `field_names`.
+
+    Other braces are text.
+    """
     names = field_names or [str(position) for position in range(num_fields)]
     cells = dict(zip(names, _cells(line, len(names), field_delim, use_quote_delim=use_quote_delim)))
 
@@ -89,7 +92,7 @@ def preprocess_tsv(
     return _filled({name: re.sub(r"\{(\w+)\}", marker, text) for name, text in formats.items()}, cells)
 
 
-def _cells(line: Any, count: int, separator: str, **options: Any) -> Sequence[Any]:
+def _cells(line: tf.Tensor, count: int, separator: str, **options: Any) -> Sequence[tf.Tensor]:
     return tf.io.decode_csv(line, [""] * count, separator, **options)
 
 
@@ -101,11 +104,11 @@ def _filled(templates: Mapping[str, str], x: Features) -> dict[str, Any]:
     return {name: _fill(template, x) for name, template in templates.items()}
 
 
-def _fill(template: str, x: Features) -> Any:
+def _fill(template: str, x: Features) -> tf.Tensor:
     return tf.strings.join([x[part] if index % 2 else part for index, part in enumerate(template.split(_MARK))])
 
 
-def _rewritten(text: Any, rewrites: Sequence[tuple[str, str]]) -> Any:
+def _rewritten(text: tf.Tensor, rewrites: Sequence[tuple[str, str]]) -> tf.Tensor:
     for pattern, replacement in rewrites:
         text = tf.strings.regex_replace(text, pattern, replacement)
     return text

@@ -12,7 +12,7 @@ from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data.seqio import denoising
 from ipu_t5.data.vocabularies import from_seqio
 
-Features = Mapping[str, Any]
+Features = Mapping[str, seqio.Feature]
 Lengths = Mapping[str, int]
 Keys = Sequence[str]
 
@@ -23,7 +23,7 @@ iid_denoising = denoising.iid_denoising
 
 
 def span_corruption(
-    dataset: Any,
+    dataset: tf.data.Dataset,
     sequence_length: Lengths,
     output_features: Features,
     mean_noise_span_length: float = 3.0,
@@ -32,7 +32,7 @@ def span_corruption(
     merge_examples_to_reduce_padding: bool = True,
     reserved_for_packing: int | None = None,
     passthrough_feature_keys: Keys | None = None,
-) -> Any:
+) -> tf.data.Dataset:
     if passthrough_feature_keys and merge_examples_to_reduce_padding:
         raise UserError("Merged examples can't pass features through. Set merge_examples_to_reduce_padding=False.")
     lengths = sequence_length and {
@@ -53,17 +53,19 @@ def span_corruption(
     return _inputs_named(corrupted, input_feature_key)
 
 
-def prefix_lm(dataset: Any, sequence_length: Lengths, output_features: Features, noise_density: float = 0.5) -> Any:
+def prefix_lm(
+    dataset: tf.data.Dataset, sequence_length: Lengths, output_features: Features, noise_density: float = 0.5
+) -> tf.data.Dataset:
     return denoising.prefix_lm(dataset, sequence_length, noise_density)
 
 
 @_configurable
 def unsupervised(
-    dataset: Any,
+    dataset: tf.data.Dataset,
     preprocessors: Sequence[Callable[..., Any]] | None = None,
     output_features: Features | None = None,
     sequence_length: Lengths | None = None,
-) -> Any:
+) -> tf.data.Dataset:
     """Applies the `preprocessors` that gin names, as `objectives/span.gin` does."""
     if preprocessors is None:
         log.warning("unsupervised.preprocessors isn't bound, so nothing is hidden. Parse objectives/span.gin.")
@@ -75,7 +77,7 @@ def unsupervised(
 
 @_configurable
 def select_random_chunk(
-    dataset: Any,
+    dataset: tf.data.Dataset,
     output_features: Features,
     max_length: int | None = None,
     feature_key: str = "targets",
@@ -85,11 +87,11 @@ def select_random_chunk(
     uniform_random_start: bool = False,
     min_length: int | None = None,
     **unused_kwargs: Any,
-) -> Any:
+) -> tf.data.Dataset:
     if max_length is None:
         if sequence_length is None:
             raise UserError("select_random_chunk needs max_length or sequence_length.")
-        max_length = _room(feature_key, sequence_length, output_features)
+        max_length = _length_without_eos(feature_key, sequence_length, output_features)
     keys, kept = _cut_and_kept(feature_key, additional_feature_keys, passthrough_feature_keys)
     filled = dataset.filter(lambda features: tf.size(features[feature_key]) > 0)
     return denoising.select_random_chunk(filled, max_length, keys, kept, min_length, uniform_random_start)
@@ -97,35 +99,37 @@ def select_random_chunk(
 
 @_configurable
 def reduce_concat_tokens(
-    dataset: Any, feature_key: str = "targets", batch_size: int = 128, **unused_kwargs: Any
-) -> Any:
+    dataset: tf.data.Dataset, feature_key: str = "targets", batch_size: int = 128, **unused_kwargs: Any
+) -> tf.data.Dataset:
     return denoising.reduce_concat_tokens(dataset, batch_size, feature_key)
 
 
 @_configurable
 def split_tokens(
-    dataset: Any,
+    dataset: tf.data.Dataset,
     min_tokens_per_segment: int | None = None,
     max_tokens_per_segment: int = _REQUIRED,
     feature_key: str = "targets",
     additional_feature_keys: Keys | None = None,
     passthrough_feature_keys: Keys | None = None,
     **unused_kwargs: Any,
-) -> Any:
+) -> tf.data.Dataset:
     keys, kept = _cut_and_kept(feature_key, additional_feature_keys, passthrough_feature_keys)
     return denoising.split_tokens(dataset, max_tokens_per_segment, keys, kept, min_tokens_per_segment)
 
 
 @_configurable
 def split_tokens_to_inputs_length(
-    dataset: Any, sequence_length: Lengths, output_features: Features, **kwargs: Any
-) -> Any:
-    return split_tokens(dataset, max_tokens_per_segment=_room("inputs", sequence_length, output_features), **kwargs)
+    dataset: tf.data.Dataset, sequence_length: Lengths, output_features: Features, **kwargs: Any
+) -> tf.data.Dataset:
+    return split_tokens(
+        dataset, max_tokens_per_segment=_length_without_eos("inputs", sequence_length, output_features), **kwargs
+    )
 
 
 @_configurable
 def denoise(
-    dataset: Any,
+    dataset: tf.data.Dataset,
     output_features: Features,
     noise_density: float = _REQUIRED,
     noise_mask_fn: Callable[..., Any] = _REQUIRED,
@@ -134,8 +138,8 @@ def denoise(
     passthrough_feature_keys: Keys | None = None,
     input_feature_key: str = "inputs",
     **unused_kwargs: Any,
-) -> Any:
-    """With no `targets_fn`, the targets are the whole text."""
+) -> tf.data.Dataset:
+    """Hides tokens by `noise_mask_fn`, and makes inputs and targets. With no `targets_fn`, they are the whole text."""
     vocabulary = output_features["targets"].vocabulary
     corrupted = denoising.denoise(
         dataset,
@@ -148,15 +152,19 @@ def denoise(
 
 
 @_configurable
-def iid_noise_mask(length: Any, noise_density: float, seeds: Any) -> Any:
+def iid_noise_mask(length: tf.Tensor, noise_density: float, seeds: tf.Tensor) -> tf.Tensor:
     return denoising.iid_noise_mask(length, seeds, noise_density)
 
 
 @_configurable
 def random_spans_noise_mask(
-    length: Any, noise_density: float, seeds: Any, mean_noise_span_length: float = 3.0, random_roll: bool = False
-) -> Any:
-    """Without `random_roll`, the mask always begins with a kept span and ends with a hidden one."""
+    length: tf.Tensor,
+    noise_density: float,
+    seeds: tf.Tensor,
+    mean_noise_span_length: float = 3.0,
+    random_roll: bool = False,
+) -> tf.Tensor:
+    """A mask of random spans. Without `random_roll`, it begins with a kept span and ends with a hidden one."""
     if not noise_density:
         return tf.zeros([length], tf.bool)
     mask = denoising.random_spans_noise_mask(tf.maximum(length, 2), seeds, noise_density, mean_noise_span_length)
@@ -167,27 +175,37 @@ def random_spans_noise_mask(
 
 
 @_configurable
-def noise_span_to_unique_sentinel(tokens: Any, noise_mask: Any, vocabulary: Any, seeds: Any) -> Any:
+def noise_span_to_unique_sentinel(
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+) -> tf.Tensor:
     return denoising.noise_span_to_unique_sentinel(tokens, noise_mask, _sentinels(vocabulary))
 
 
 @_configurable
-def nonnoise_span_to_unique_sentinel(tokens: Any, noise_mask: Any, vocabulary: Any, seeds: Any) -> Any:
+def nonnoise_span_to_unique_sentinel(
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+) -> tf.Tensor:
     return denoising.noise_span_to_unique_sentinel(tokens, ~noise_mask, _sentinels(vocabulary))
 
 
 @_configurable
-def noise_token_to_sentinel(tokens: Any, noise_mask: Any, vocabulary: Any, seeds: Any) -> Any:
+def noise_token_to_sentinel(
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+) -> tf.Tensor:
     return tf.where(noise_mask, tf.constant(_sentinels(vocabulary)[0], tokens.dtype), tokens)
 
 
 @_configurable
-def drop_noise_tokens(tokens: Any, noise_mask: Any, vocabulary: Any, seeds: Any) -> Any:
+def drop_noise_tokens(
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+) -> tf.Tensor:
     return tf.boolean_mask(tokens, ~noise_mask)
 
 
 @_configurable
-def drop_nonnoise_tokens(tokens: Any, noise_mask: Any, vocabulary: Any, seeds: Any) -> Any:
+def drop_nonnoise_tokens(
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+) -> tf.Tensor:
     return tf.boolean_mask(tokens, noise_mask)
 
 
@@ -214,18 +232,18 @@ def random_spans_targets_length() -> int:
     return random_spans_helper()[1]
 
 
-def _own_sentinels(vocabulary: Any) -> Sequence[int]:
+def _own_sentinels(vocabulary: seqio.Vocabulary) -> Sequence[int]:
     is_pieces = isinstance(vocabulary, seqio.SentencePieceVocabulary)
     return getattr(from_seqio(vocabulary), "sentinel_ids", []) if is_pieces else []
 
 
-def _sentinels(vocabulary: Any) -> Sequence[int]:
-    """For a vocabulary without any, the T5 library counts down from its last id."""
+def _sentinels(vocabulary: seqio.Vocabulary) -> Sequence[int]:
+    """The sentinels' ids. For a vocabulary without any, the T5 library counts down from its last id."""
     return _own_sentinels(vocabulary) or list(range(vocabulary.vocab_size - 1, 1, -1))
 
 
-def _room(key: str, sequence_length: Lengths, output_features: Features) -> int:
-    return sequence_length[key] - output_features[key].add_eos
+def _length_without_eos(key: str, sequence_length: Lengths, output_features: Features) -> int:
+    return sequence_length[key] - int(output_features[key].add_eos)
 
 
 def _cut_and_kept(key: str, additional: Keys | None, passthrough: Keys | None) -> tuple[Keys, Keys]:
@@ -235,7 +253,7 @@ def _cut_and_kept(key: str, additional: Keys | None, passthrough: Keys | None) -
     return cut, kept
 
 
-def _inputs_named(dataset: Any, key: str) -> Any:
+def _inputs_named(dataset: tf.data.Dataset, key: str) -> tf.data.Dataset:
     if key == "inputs":
         return dataset
     return dataset.map(lambda features: {key if name == "inputs" else name: x for name, x in features.items()})

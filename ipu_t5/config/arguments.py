@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Mapping
+from typing import Any, Mapping, cast
 
 import gin
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import CheckpointManager
-from ipu_t5.config.registry import SETTINGS_CLASSES, current_bindings, default_estimator, in_force
+from ipu_t5.config.gin_internals import current_bindings, original_error, using_bindings
+from ipu_t5.config.registry import bindings_of, default_estimator, settings_class
 from ipu_t5.core.checks import UNSET, check_int, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
@@ -24,45 +25,48 @@ from ipu_t5.training.run_settings import CLASS_KEY, RunSettings
 from ipu_t5.training.validation import Validation
 
 NAMES = tuple(field.name for field in dataclasses.fields(RunSettings))
-_CLASSES = {kind.__name__: kind for kind in SETTINGS_CLASSES}
 
 
-class _NotStored(Exception):
-    """A saved setting that was code."""
+class _SettingWasCode(Exception):
+    """Raised for a saved setting that was a function or a user's object, which a checkpoint can't hold."""
 
 
 class ModelArguments:
-    """What the user gave, in Python or in gin. It wins over what the run saved, and that over the defaults."""
+    """The settings that the user gave a `Model`, in Python or in gin.
+
+    They win over those that its run saved, and those over the defaults.
+    """
 
     def __init__(self, run: CheckpointManager, arguments: Mapping[str, Any]):
         self._run = run
         self.given = {name: arguments[name] for name in NAMES if arguments[name] is not UNSET}
         self.bindings = current_bindings()
         self._automatic_estimator = None if self.given.get("estimator") else default_estimator()
-        self._default_optimizers: dict[Any, Optimizer] = {}
-        self.settings({})  # Refuses bad ones now.
+        self._default_optimizers: dict[tuple[type, bool], Optimizer] = {}
+        self.settings({})  # Checks them now.
 
     @property
     def estimator(self) -> Estimator:
         """The one given, or else one for the devices that are present."""
-        estimator: Any = self.given.get("estimator") or self._automatic_estimator
-        return check_type("estimator", estimator, Estimator)
+        estimator = self.given.get("estimator") or self._automatic_estimator
+        return cast(Estimator, check_type("estimator", estimator, Estimator))
 
     def change(self, name: str, value: Any) -> None:
+        """Gives one setting a new value."""
         self.settings({}, **{name: value})  # A bad value is refused, and changes nothing.
         self.given[name] = value
         if name == "estimator" and value is None:
-            with in_force(self.bindings):
+            with using_bindings(self.bindings):
                 self._automatic_estimator = default_estimator()
 
     def settings(self, saved: Mapping[str, Any], **changes: Any) -> RunSettings:
-        """`saved` is all or part of a checkpoint's `RunSettings.to_json`."""
+        """The settings in effect, over `saved`, which is all or part of a checkpoint's `RunSettings.to_json`."""
         given = {**self.given, **changes}
-        with in_force(self.bindings):
+        with using_bindings(self.bindings):
             values = {name: self._restored(name, saved[name]) for name in NAMES if name in saved and name not in given}
-            for name, kind in (("lora", LoRA), ("validation", Validation)):
-                if values.get(name) is None and gin.get_bindings(kind):  # Binding one of its settings asks for it.
-                    values[name] = kind()
+            for name, cls in (("lora", LoRA), ("validation", Validation)):
+                if values.get(name) is None and bindings_of(cls.__name__):  # Binding a field turns it on.
+                    values[name] = cls()
             values.update(given)
             estimator = values["estimator"] = values.get("estimator") or self.estimator
             values["objective"] = values.get("objective") or Objective()
@@ -74,11 +78,12 @@ class ModelArguments:
             return RunSettings(**values)
 
     def current(self, *names: str) -> RunSettings:
-        """The settings, of which only these `names` are the run's, since it may have others that can't be had here."""
+        """The settings, with only these `names` read from the run, since its others may be unusable here."""
         saved = self._run.saved_settings()
         return self.settings({name: saved[name] for name in names if name in saved})
 
     def batch_shape(self) -> BatchShape:
+        """The rows and lengths of a training step."""
         return self.current("batch_size", "sequence_length").rows(self.saved_lengths())
 
     def saved_lengths(self) -> Lengths:
@@ -97,20 +102,22 @@ class ModelArguments:
     def decoding(self, decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
         """A call's `options`, over its `decoding`, or without one, over what gin binds of `Decoding`."""
         given = {name: value for name, value in options.items() if value is not UNSET}
-        with in_force(self.bindings):
-            return with_options(decoding, {**gin.get_bindings(Decoding), **given} if decoding is None else given)
+        with using_bindings(self.bindings):
+            bound = gin.get_bindings(Decoding) if decoding is None else {}
+            return with_options(decoding, {**bound, **given})
 
     def _default_optimizer(self, estimator: Estimator, lora: LoRA | None) -> Optimizer:
-        """Kept, since an estimator may explain its choice each time that it is asked."""
+        """The optimizer for `optimizer=None`. It is cached, since an estimator may log its choice each time."""
         key = type(check_type("estimator", estimator, Estimator)), lora is None
         if key not in self._default_optimizers:
             self._default_optimizers[key] = default_optimizer(estimator, lora)
         return self._default_optimizers[key]
 
     def _restored(self, name: str, stored: Any) -> Any:
+        """A saved setting, as an object again."""
         try:
             value = _from_json(stored)
-        except _NotStored as code:
+        except _SettingWasCode as code:
             if name == "estimator":
                 return None
             raise UserError(
@@ -118,7 +125,7 @@ class ModelArguments:
                 f"Pass {name} again, or {name}=None for the default."
             ) from None
         except (UserError, TypeError) as error:
-            cause = str(error).partition("\n  In call to configurable")[0]
+            cause = original_error(error)
             raise UserError(
                 f"The {name} that {self._run.path} was trained with can't be used. {cause} "
                 f"Pass another {name}, or {name}=None for the default."
@@ -127,6 +134,7 @@ class ModelArguments:
 
 
 def _from_json(stored: Any) -> Any:
+    """The inverse of `run_settings.to_json`."""
     if isinstance(stored, list):
         return list(map(_from_json, stored))
     if not isinstance(stored, dict):
@@ -136,7 +144,8 @@ def _from_json(stored: Any) -> Any:
         return dict(_from_json(stored["items"]))
     if name == "":
         return {key: _from_json(value) for key, value in stored.items()}
-    if name not in _CLASSES:
-        raise _NotStored(name or stored["was"])
-    bound = gin.get_bindings(_CLASSES[name], resolve_references=False)  # As in AdamW.eps = 1e-6. gin supplies these.
-    return _CLASSES[name](**{key: _from_json(stored[key]) for key in stored.keys() - {CLASS_KEY, *bound}})
+    cls = None if name is None else settings_class(name)
+    if cls is None:
+        raise _SettingWasCode(name or stored["was"])
+    bound = bindings_of(name)  # As in AdamW.eps = 1e-6. gin supplies these.
+    return cls(**{key: _from_json(stored[key]) for key in stored.keys() - {CLASS_KEY, *bound}})

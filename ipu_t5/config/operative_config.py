@@ -23,13 +23,17 @@ from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
 from ipu_t5.config.gin_files import gin_errors, is_ours
-from ipu_t5.config.registry import SETTINGS_CLASSES
+from ipu_t5.config.gin_internals import has_imports
+from ipu_t5.config.registry import is_settings_class, is_settings_class_name
+from ipu_t5.core.atomic_files import atomic_write
+from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.metrics import metric_name
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.training.run_settings import RunSettings, arguments_of
 
 if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.seqio.task_set import TaskSet
 
 
@@ -48,18 +52,19 @@ class Call:
 
 @dataclasses.dataclass
 class OperativeConfigWriter:
-    """Writes the record once training is sure to start."""
+    """Writes a run's operative config, which it is asked to do once training is sure to start."""
 
     folder: Path
     settings: RunSettings
-    vocabulary: Any
+    vocabulary: PathLike | seqio.Vocabulary | None
     tasks: TaskSet
     origin: Mapping[str, Any]
     method: str
 
     def arguments(self) -> dict[str, Any]:
-        """`Model`'s. LoRA and validation are left out when off, so that binding one of their settings turns them on."""
-        spec, settings = self.origin.get("model_spec"), self.settings.by_name()
+        """`Model`'s arguments. LoRA and validation are left out when off, so that binding a field turns them on."""
+        spec = self.origin.get("model_spec")
+        settings = self.settings.by_name()
         return {
             "model_dir": self.folder,
             "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
@@ -68,54 +73,58 @@ class OperativeConfigWriter:
         }
 
     def write(self, last_step: int) -> None:
+        """Writes the file, for a call that trains up to `last_step`."""
         task = describe_task(self.tasks.provider, self.tasks.was_named)
-        arguments = {"mixture_or_task_name": task, "split": self.tasks.split}
-        initial, first_step = self.origin.get("init_checkpoint"), self.origin.get("first_step", 0)
+        arguments: dict[str, Any] = {"mixture_or_task_name": task, "split": self.tasks.split}
+        initial = self.origin.get("init_checkpoint")
+        first_step = self.origin.get("first_step", 0)
         # What the run began with decides. `finetune` takes the first step from a checkpoint, which the hub's lack.
-        has_step = initial and first_step and not hub_name(initial)
-        method = "finetune" if has_step or (initial and not first_step and self.method == "finetune") else "train"
-        if method == "finetune":
+        starts_at_its_step = bool(first_step and initial and not hub_name(initial))
+        is_finetuning = starts_at_its_step or bool(initial and not first_step and self.method == "finetune")
+        if is_finetuning:
             arguments.update(pretrained_model_dir=initial, finetune_steps=last_step - first_step)
         else:
             arguments.update(init_checkpoint=initial, steps=last_step)
-            arguments.update({"first_step": first_step} if first_step else {})
-        write_operative_config(self.folder, method, self.arguments(), arguments)
+            if first_step:
+                arguments["first_step"] = first_step
+        write_operative_config(self.folder, "finetune" if is_finetuning else "train", self.arguments(), arguments)
 
 
 def is_operative_config(path: Path) -> bool:
+    """Whether `path` is an operative config that ipu_t5 wrote, and not Mesh."""
     return path.is_file() and _HEADER.encode() in path.read_bytes()
 
 
 def operative_config_path(folder: Path) -> Path:
-    """Mesh's file of the same name describes Mesh's checkpoints, and is never replaced."""
-    usual, other = folder / CONFIG_FILE, folder / OURS_BESIDE_MESH
+    """Where a run's operative config goes. Mesh's file of the same name describes its checkpoints, and is kept."""
+    usual = folder / CONFIG_FILE
+    beside_meshs = folder / OURS_BESIDE_MESH
+    if beside_meshs.exists():
+        return beside_meshs
+    if is_operative_config(usual):
+        return usual
     is_meshs = usual.is_file() and re.search(rb"^import mesh_tensorflow|Unitransformer\.", usual.read_bytes(), re.M)
-    return (
-        other
-        if other.exists() or (not is_operative_config(usual) and (is_meshs or mesh_checkpoints(folder)))
-        else usual
-    )
+    return beside_meshs if is_meshs or mesh_checkpoints(folder) else usual
 
 
 def write_operative_config(
     folder: Path, method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> None:
-    writer = _Writer()
+    """Writes the gin file that makes a `Model` with `settings`, and calls its `method` with `arguments`."""
+    writer = _BindingWriter()
     writer.bind("Model", settings)
     writer.bind(f"Model.{method}", arguments)
     path = operative_config_path(folder)
     header = f"{_HEADER} {method} --gin_file {path.name} --model_dir <a new folder>"
     sections = ["\n".join(lines) for lines in ([header], list(_users_own_statements()), *writer.sections) if lines]
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".incomplete-{CONFIG_FILE}"
-    partial.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    partial.replace(path)
+    atomic_write(path, [("\n\n".join(sections) + "\n").encode()])
 
 
-def describe_task(provider: Any, by_name: bool = False) -> Any:
+def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -> str | Call:
     """A Task's name, or the call that makes it, if that can be written down."""
-    if by_name and re.search(r"^(import|from) ", gin.config_str(), re.MULTILINE):
-        return provider.name  # The record imports the user's modules, and they remain the Task's one definition.
+    if by_name and has_imports():
+        return provider.name  # The file imports the user's modules, and they remain the Task's one definition.
     if recipe := getattr(provider, "recipe", None):
         return Call(*recipe)
     describe = getattr(getattr(provider, "source", None), "arguments", None)
@@ -127,7 +136,7 @@ def describe_task(provider: Any, by_name: bool = False) -> Any:
 
 
 def parse_operative_config(folder: Path, for_training: bool) -> None:
-    """Binds what a run's record holds. Parse the user's own bindings afterwards, so that they win.
+    """Binds what a run's operative config holds, if it has one, over any bindings that gin has.
 
     Inference takes only what defines the Task. `Model` reads the rest of what it needs from the checkpoint.
     """
@@ -140,18 +149,19 @@ def parse_operative_config(folder: Path, for_training: bool) -> None:
     lines = ["" if line.startswith(held) and _PLACEHOLDER not in line else line for line in lines]
     if not for_training:
         lines = [line if _defines_the_task(line) else "" for line in lines]
-    check_runs_no_code("\n".join(lines), path)
+    _check_runs_no_code("\n".join(lines), path)
     with gin_errors(str(path)):
         gin.parse_config("\n".join(lines))
 
 
 def _defines_the_task(line: str) -> bool:
     name = line.partition(" = ")[0].rpartition("/")[2]
-    is_setting = name.partition(".")[0] in ("Model", Architecture.__name__, *(cls.__name__ for cls in SETTINGS_CLASSES))
+    configurable = name.partition(".")[0]
+    is_setting = configurable in ("Model", "Architecture") or is_settings_class_name(configurable)
     return not is_setting or name.endswith(".mixture_or_task_name")
 
 
-class _Writer:
+class _BindingWriter:
     """Writes each binding on one line, which `parse_operative_config` relies on."""
 
     def __init__(self) -> None:
@@ -172,9 +182,9 @@ class _Writer:
     def _literal(self, value: Any) -> str | None:
         if hasattr(value, "output_features"):  # A member of a mixture.
             value = describe_task(value)
-        if isinstance(value, type) and value in SETTINGS_CLASSES:
+        if is_settings_class(value):
             value = value()
-        if type(value) in (*SETTINGS_CLASSES, Architecture):
+        if is_settings_class(type(value)) or type(value) is Architecture:
             value = Call(type(value).__name__, arguments_of(value))
         if isinstance(value, Call):
             return self._reference(value)
@@ -198,7 +208,8 @@ class _Writer:
     def _reference(self, call: Call) -> str:
         # The first has no scope, so that a user's plain binding replaces the saved one, unless it would inherit one.
         self._uses[call.name] = uses = self._uses.get(call.name, 0) + 1
-        outer, self._in_scope = self._in_scope, self._in_scope or uses > 1
+        outer = self._in_scope
+        self._in_scope = outer or uses > 1
         selector = f"number{uses}/{call.name}" if self._in_scope else call.name
         self.bind(selector, call.arguments)
         self._in_scope = outer
@@ -207,23 +218,26 @@ class _Writer:
 
 def _users_own_statements() -> Iterator[str]:
     """The imports, macros and bindings that configure the user's own code, such as a Task's preprocessors."""
-    statements = list(gin.config_parser.ConfigParser(gin.config_str(), gin.config.ParserDelegate()))
     macros, bindings = [], []
-    for statement in statements:
-        if isinstance(statement, gin.config_parser.ImportStatement):
+    for statement in config_parser.ConfigParser(gin.config_str(), gin.config.ParserDelegate()):
+        if isinstance(statement, config_parser.ImportStatement):
             yield statement.format()
-        elif isinstance(statement, gin.config_parser.BindingStatement):
+        elif isinstance(statement, config_parser.BindingStatement):
             scope, selector, argument, value, _ = statement
             name = f"{scope}/{selector}" if scope else selector
             if not argument:
                 macros.append(f"{name} = {value!r}")
             elif not is_ours(selector):
                 bindings.append(f"{name}.{argument} = {value!r}")
-    yield from macros + bindings if bindings else ()
+    if bindings:
+        yield from macros + bindings
 
 
-def check_runs_no_code(text: str, path: Path) -> None:
-    """Importing the user's own modules, from outside the folder, is fine: that is how a record finds their Tasks."""
+def _check_runs_no_code(text: str, path: Path) -> None:
+    """Refuses a file that would run code which came with the run.
+
+    Importing the user's own modules, from outside the folder, is fine: that is how the file finds their Tasks.
+    """
     for statement in statements(text, str(path)):
         if isinstance(statement, config_parser.IncludeStatement):
             raise UserError(f"{path} includes another file, as no run's record does. Remove that line.")
@@ -239,9 +253,9 @@ def check_runs_no_code(text: str, path: Path) -> None:
 
 
 def _would_run_from(module: str, folder: Path) -> bool:
-    """Looks for each package on the way without importing it. One that is imported already runs nothing more."""
+    """Whether importing `module` would run a file in `folder`. A package that is imported already runs nothing more."""
     parts = module.split(".")
-    search: Any = sys.path
+    search = sys.path
     for count, part in enumerate(parts, start=1):
         if loaded := sys.modules.get(".".join(parts[:count])):
             search = list(getattr(loaded, "__path__", ()))
@@ -255,6 +269,9 @@ def _would_run_from(module: str, folder: Path) -> bool:
 
 
 def _is_within(file: Path, folder: Path) -> bool:
-    """Either it or a link to it. An environment that lives in the folder, as with model_dir=".", is the user's own."""
+    """Whether a file, or a link to it, is in `folder`.
+
+    An environment that lives in the folder, as with model_dir=".", is the user's own, and doesn't count.
+    """
     is_inside = any(folder == parent.resolve() for parent in [*file.absolute().parents, *file.resolve().parents])
     return is_inside and not (folder in Path(sys.prefix).resolve().parents and Path(sys.prefix) in file.parents)

@@ -1,20 +1,20 @@
-"""Makes classes and methods gin-configurable from outside, so that the floors below know nothing of gin."""
+"""What gin can configure. Classes are registered from outside, so that the floors below know nothing of gin.
+
+The IPU, distributed and attribute classes are imported and registered only when something names them. One that isn't
+registered yet has no bindings, so it makes no difference to an object whether that has happened.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import inspect
 import threading
-from typing import Any, Callable, Iterator, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 import gin
 
 from ipu_t5 import schedules
-from ipu_t5.attributes.cycle import Cycle
-from ipu_t5.attributes.infilling import Infilling
-from ipu_t5.attributes.judges import Judges
+from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, gin_errors
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import under_torchrun
@@ -23,10 +23,7 @@ from ipu_t5.data.add_task import add_task, add_unsupervised_task
 from ipu_t5.data.attribute_texts import add_attribute_task
 from ipu_t5.data.checks.audit import TextPolicy
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding
-from ipu_t5.estimators.distributed.estimator import DistributedEstimator
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.estimators.selection import best_estimator
 from ipu_t5.models.architecture import Architecture
@@ -36,56 +33,34 @@ from ipu_t5.training.mixtures import add_mixture
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
 
+Class = TypeVar("Class", bound=type)
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_SWAP_LOCK = threading.RLock()
-# Dataclasses, whose fields are their whole state. A run's record relies on that.
-SETTINGS_CLASSES: tuple[type, ...] = (
-    *(Objective, TextPolicy, TorchEstimator, DistributedEstimator, IPUEstimator, IPUConfig, *OPTIMIZERS.values()),
-    *(Infilling, Cycle, Judges),
-    *(schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay),
-    schedules.LinearDecayRate,
-    LoRA,
-    Decoding,
-    Validation,
-)
+_REGISTERING = threading.Lock()
 
 
-def _bindable(function: Callable[..., Any]) -> list[str] | None:
-    """`**options` stands for the decoding options. Left to itself, gin would take any misspelled name for one."""
-    names = list(inspect.signature(function).parameters)
-    if "options" not in names:
-        return None
-    return [name for name in (*names, *DEFAULT_OPTIONS) if name not in ("self", "options")]
-
-
-for _class in SETTINGS_CLASSES:
-    gin.configurable(module=MODULE, allowlist=_bindable(_class))(_class)
-# These take bindings only when gin itself calls them, as in `@add_task()`. A checkpoint's architecture, or another
-# Task added from Python, mustn't pick them up.
-gin.register(module=MODULE)(Architecture)
-gin.register(module=MODULE)(add_task)
-gin.register(module=MODULE)(add_mixture)
-gin.register(module=MODULE)(add_attribute_task)
-gin.register(module=MODULE)(add_unsupervised_task)
-gin.register("ipu_config_from_pretrained", module=MODULE)(IPUConfig.from_pretrained)
+def configurable_class(cls: Class) -> Class:
+    """Makes every call of a class take gin's bindings. Doing it twice changes nothing."""
+    with _REGISTERING, gin.unlock_config():  # The user may have called `gin.finalize` before the class was needed.
+        if not gin_internals.is_registered(f"{MODULE}.{cls.__name__}"):
+            gin.configurable(module=MODULE, allowlist=_bindable_arguments(cls))(cls)
+    return cls
 
 
 def configurable_method(method: Method) -> Method:
     """Lets `Model.<method>.<argument>` be bound. A model keeps the bindings that were in force when it was made."""
-    name, signature = method.__name__, inspect.signature(method)
-    gin.register(name, module=f"{MODULE}.Model", allowlist=_bindable(method))(method)
+    name = method.__name__
+    signature = inspect.signature(method)
+    _register_reference(method, name, f"{MODULE}.Model", _bindable_arguments(method))
 
     @functools.wraps(method)
     def with_bindings(self: Any, *arguments: Any, **keywords: Any) -> Any:
         given = {**signature.bind_partial(self, *arguments, **keywords).arguments, **keywords}
         if given.get("decoding") is not None:  # It stands for all of its fields, so no binding changes one.
             given.update(DEFAULT_OPTIONS)
-        with in_force(self._arguments.bindings):
-            unresolved = gin.get_bindings(f"{MODULE}.Model.{name}", resolve_references=False)
-            # Copying is how gin evaluates macros and references.
-            with gin_errors(f"the arguments of {name}"):
-                bound = {key: copy.deepcopy(value) for key, value in unresolved.items() if key not in given}
+        with gin_internals.using_bindings(self._arguments.bindings), gin_errors(f"the arguments of {name}"):
+            unevaluated = bindings_of(f"Model.{name}")
+            bound = {key: gin_internals.evaluate(value) for key, value in unevaluated.items() if key not in given}
         for key, parameter in signature.parameters.items():
             is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
             if bound.get(key) is gin.REQUIRED or (is_required and key not in {**given, **bound}):
@@ -96,43 +71,119 @@ def configurable_method(method: Method) -> Method:
     return cast(Method, with_bindings)
 
 
+def bindings_of(name: str) -> dict[str, Any]:
+    """What gin binds of one of our configurables, such as "Model.train", with nothing evaluated or imported."""
+    selector = f"{MODULE}.{name}"
+    return gin.get_bindings(selector, resolve_references=False) if gin_internals.is_registered(selector) else {}
+
+
+def settings_class(name: str) -> type | None:
+    """The settings class of this name, if there is one, imported and registered.
+
+    Each is a dataclass whose fields are its whole state. A run's saved settings and operative config rely on that.
+    """
+    register(name)
+    return _settings_classes.get(name)
+
+
+def is_settings_class(cls: Any) -> bool:
+    return isinstance(cls, type) and settings_class(cls.__name__) is cls
+
+
+def is_settings_class_name(name: str) -> bool:
+    """Whether `settings_class` would find one. It imports nothing."""
+    return name in _settings_classes or (name in _ON_DEMAND and name != _IPU_CONFIG_READER)
+
+
+def register(name: str) -> None:
+    """Imports and registers a configurable that is left until it is needed. Any other name changes nothing."""
+    if name in _ON_DEMAND and name not in _settings_classes:
+        _ON_DEMAND[name]()
+
+
 def default_estimator(saved: Estimator | None = None) -> Estimator:
     """The estimator for a model that was given none, and that resumes a run which `saved` this one.
 
     Binding an IPU's settings asks for an IPU, which must never fall back to another device in silence.
     """
-    if isinstance(saved, IPUEstimator):
+    if saved is not None and type(saved) is _settings_classes.get("IPUEstimator"):
         return saved
-    if gin.get_bindings(IPUEstimator) or gin.get_bindings(IPUConfig):
+    if bindings_of("IPUEstimator") or bindings_of("IPUConfig"):
+        from ipu_t5.estimators.ipu.estimator import IPUEstimator
+
         return IPUEstimator()
-    own = gin.get_bindings(DistributedEstimator)
-    if own or under_torchrun():  # Settings for one process keep their meaning.
-        return DistributedEstimator.like(saved if isinstance(saved, TorchEstimator) else TorchEstimator(), **own)
+    distributed = gin_internals.evaluate(bindings_of("DistributedEstimator"))
+    if distributed or under_torchrun():
+        from ipu_t5.estimators.distributed.estimator import DistributedEstimator
+
+        one_process = saved if isinstance(saved, TorchEstimator) else TorchEstimator()
+        return DistributedEstimator.like(one_process, **distributed)  # Settings for one process keep their meaning.
     return saved or best_estimator()
 
 
-def bound_arguments(function: Any) -> set[str]:
-    """The arguments of a user's configurable that gin binds, in any scope."""
-    own = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    return {
-        argument
-        for (_, selector), arguments in gin.config._CONFIG.items()
-        if inspect.unwrap(gin.config._REGISTRY[selector].wrapped) is own
-        for argument in arguments
-    }
+def _bindable_arguments(function: Callable[..., Any]) -> list[str] | None:
+    """gin's allowlist, in which the decoding options stand for `**options`. Without one, a misspelt name would pass."""
+    names = list(inspect.signature(function).parameters)
+    if "options" not in names:
+        return None
+    return [name for name in (*names, *DEFAULT_OPTIONS) if name not in ("self", "options")]
 
 
-def current_bindings() -> dict[Any, Any]:
-    """A copy of gin's state, with nothing evaluated: `@add_task()` must run only for a method that uses it."""
-    return {key: dict(arguments) for key, arguments in gin.config._CONFIG.items()}
+def _register_reference(
+    function: Callable[..., Any], name: str, module: str = MODULE, allowlist: list[str] | None = None
+) -> None:
+    """Makes `function` take bindings only when gin itself calls it, as in `@add_task()`."""
+    with _REGISTERING, gin.unlock_config():
+        if not gin_internals.is_registered(f"{module}.{name}"):
+            gin.register(name, module=module, allowlist=allowlist)(function)
 
 
-@contextlib.contextmanager
-def in_force(bindings: dict[Any, Any]) -> Iterator[None]:
-    """Puts a copy from `current_bindings` in place of gin's state."""
-    with _SWAP_LOCK:
-        others, gin.config._CONFIG = gin.config._CONFIG, bindings
-        try:
-            yield
-        finally:
-            gin.config._CONFIG = others
+def _register_settings(*classes: type) -> None:
+    for cls in classes:
+        _settings_classes[cls.__name__] = configurable_class(cls)
+
+
+def _register_ipu() -> None:
+    from ipu_t5.estimators.ipu.config import IPUConfig
+    from ipu_t5.estimators.ipu.estimator import IPUEstimator
+
+    _register_settings(IPUConfig, IPUEstimator)
+    _register_reference(IPUConfig.from_pretrained, _IPU_CONFIG_READER)
+
+
+def _register_distributed() -> None:
+    from ipu_t5.estimators.distributed.estimator import DistributedEstimator
+
+    _register_settings(DistributedEstimator)
+
+
+def _register_attributes() -> None:
+    from ipu_t5.attributes.cycle import Cycle
+    from ipu_t5.attributes.infilling import Infilling
+    from ipu_t5.attributes.judges import Judges
+
+    _register_settings(Cycle, Infilling, Judges)
+
+
+_IPU_CONFIG_READER = "ipu_config_from_pretrained"
+_ON_DEMAND = {
+    "IPUConfig": _register_ipu,
+    "IPUEstimator": _register_ipu,
+    _IPU_CONFIG_READER: _register_ipu,
+    "DistributedEstimator": _register_distributed,
+    "Cycle": _register_attributes,
+    "Infilling": _register_attributes,
+    "Judges": _register_attributes,
+}
+_settings_classes: dict[str, type] = {}  # Those that are registered so far, by name.
+
+_register_settings(Decoding, LoRA, Objective, TextPolicy, TorchEstimator, Validation, *OPTIMIZERS.values())
+_register_settings(
+    schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay, schedules.LinearDecayRate
+)
+# A checkpoint's architecture, or another Task added from Python, mustn't pick up the bindings of these.
+_register_reference(Architecture, "Architecture")
+_register_reference(add_task, "add_task")
+_register_reference(add_mixture, "add_mixture")
+_register_reference(add_attribute_task, "add_attribute_task")
+_register_reference(add_unsupervised_task, "add_unsupervised_task")

@@ -1,4 +1,8 @@
-"""What the library says on stderr: the `ipu_t5` logger, and progress bars."""
+"""The `ipu_t5` logger, and progress bars.
+
+Records propagate to an application's own handlers. Unless one of those shows a record, it is printed on stderr, so
+that a plain script needs no set-up and no line appears twice.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,48 @@ from tqdm import TqdmWarning, tqdm
 from ipu_t5.core.processes import is_first_process
 
 
-class _StderrHandler(logging.Handler):
+class _FallbackHandler(logging.Handler):
+    """Prints a record on stderr, unless the application has a handler that shows it."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        handlers = [*log.handlers, *logging.root.handlers] if log.propagate else log.handlers
+        showing = [handler for handler in handlers if handler is not self and _would_show(handler, record)]
+        if not all(map(_is_pythons_default, showing)):
+            return
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + self.format(record), file=sys.stderr)  # Steps around a live progress bar.
+        record.printed_by_ipu_t5 = True
+        for handler in showing:
+            handler.addFilter(_is_not_printed_yet)
+
+
+def _would_show(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    """Whether `handler` would put `record` on the console. One of an unknown kind, as absl's and rich's are, would."""
+    if record.levelno < handler.level or isinstance(handler, (logging.NullHandler, logging.FileHandler)):
+        return False
+    if isinstance(handler, logging.StreamHandler):
+        return handler.stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return True
+
+
+def _is_pythons_default(handler: logging.Handler) -> bool:
+    """Whether `handler` is what a bare `logging.basicConfig()` leaves, which is no sign of an application's wishes.
+
+    Colab has one, and absl, gin and any call of `logging.info` add one, often in the middle of a run.
+    """
+    has_default_format = getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+    return type(handler) is logging.StreamHandler and has_default_format and logging.root.level == logging.WARNING
+
+
+def _is_not_printed_yet(record: logging.LogRecord) -> bool:
+    return not hasattr(record, "printed_by_ipu_t5")
 
 
 log = logging.getLogger("ipu_t5")
-log.setLevel(logging.INFO)
-log.addHandler(_StderrHandler())
+if log.level == logging.NOTSET and logging.root.level == logging.WARNING:  # The application has chosen no level.
+    log.setLevel(logging.INFO)
+log.addHandler(_FallbackHandler())
 log.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_process())
-log.propagate = False  # absl and Colab put handlers on the root logger, which would repeat every line.
 
 
 def is_interactive() -> bool:
@@ -31,7 +66,7 @@ def is_interactive() -> bool:
     return is_watched and log.isEnabledFor(logging.INFO) and is_first_process()
 
 
-def progress_bar(**options: Any) -> Any:
+def progress_bar(**options: Any) -> tqdm:
     """A tqdm bar, which stays out of piped output."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TqdmWarning)  # A notebook without widgets gets a text bar, which will do.

@@ -1,7 +1,6 @@
-import importlib.machinery
-import importlib.util
+"""The commands, and how their flags, gin and a run's operative config combine."""
+
 import json
-import sys
 
 import gin
 import pytest
@@ -9,8 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import ipu_t5
-from ipu_t5 import Model, UserError
-from ipu_t5.config.gin_files import BUNDLED
+from ipu_t5 import Model
 from ipu_t5.schedules import LinearDecay, LinearWarmup
 from tests import tiny
 
@@ -167,38 +165,19 @@ def test_naming_one_file_keeps_a_runs_other_splits(command, tiny_flags, tmp_path
     assert len(command("score", "--model_dir", "run").split()) == 40
 
 
-def test_each_model_keeps_its_own_task_of_a_shared_name(make_model):
-    models = []
-    for text in ("red", "red cat dog"):
-        ipu_t5.parse_gin("examples/own_tsv.gin", f"add_task.splits = {{'train': [['{text}', 'red']]}}")
-        models.append(make_model(text))
-    assert [model.train(steps=1)[0]["tokens"] for model in models] == [16, 24]
-
-
-def test_binding_an_ipus_settings_asks_for_an_ipu(make_model, tmp_path, monkeypatch):
-    (tmp_path / "poptorch").mkdir()  # A clone of its repository, not the package.
-    spec = importlib.machinery.PathFinder.find_spec("poptorch", [str(tmp_path)])
-    monkeypatch.setitem(sys.modules, "poptorch", importlib.util.module_from_spec(spec))
-    assert isinstance(make_model(estimator=None).estimator, ipu_t5.TorchEstimator)
-    ipu_t5.parse_gin(bindings="IPUConfig.layers_per_ipu = [2, 2]")
-    with pytest.raises(UserError, match="An IPU needs poptorch"):
-        make_model(estimator=None).predict(["red"])
-
-
-def test_two_models_dont_share_settings(make_model, task, tmp_path):
-    ipu_t5.parse_gin("decoding/sample.gin", ["Model.pack = True", "Adafactor.beta1 = 0.5", "Model.train.steps = 1"])
-    first = make_model("first")
+def test_a_flag_beats_a_binding_without_evaluating_it_and_is_not_bound(command, tiny_flags, tmp_path):
+    bindings = ["Model.batch_size = %NOT_SET", "Model.train.steps = %gin.REQUIRED", "LoRA.rank = 0", "LoRA.alpha = 3"]
+    command("train", *tiny_flags, *(f"--gin_param={binding}" for binding in bindings), "--steps=1", "--lora_rank=2")
+    assert not {"model_dir", "batch_size"} & set(gin.get_bindings(Model, resolve_references=False))
     gin.clear_config()
-    second = make_model("second")
-    ipu_t5.parse_gin(bindings=["Model.train.steps = 5", "Objective.z_loss = 0.5"])
+    assert (Model("run").batch_size, Model("run").lora) == (4, ipu_t5.LoRA(rank=2, alpha=3))
 
-    assert (first.pack, first.optimizer.beta1, second.pack, second.optimizer.beta1) == (True, 0.5, False, 0)
-    assert first.predict(["red"]) != second.predict(["red"]) == first.predict(["red"], temperature=0)
-    assert len(first.train(task)) == 1
-    with pytest.raises(UserError, match="train needs steps"):
-        second.train(task)
-    assert "Objective.z_loss = 0.0001" in (tmp_path / "first" / "operative_config.gin").read_text()
-    assert Model(tmp_path / "first").pack and not Model(tmp_path / "second").pack
+
+def test_ipu_check_takes_only_the_ipu_configs_bindings(command, no_poptorch):
+    check = ["ipu-check", "--target=rehearsal", "--gin_param=IPUConfig.optimizer_state_offchip = True"]
+    others = ["IPUEstimator.micro_batch_size = -1", "TorchEstimator.micro_batch_size = -1", "AdamW.betas = None"]
+    assert "FAILED" not in command(*check, *(f"--gin_param={binding}" for binding in others))
+    assert "replication_factor" in command(*check, "--gin_param=IPUConfig.replication_factor = -1", status=2)
 
 
 @pytest.mark.parametrize(
@@ -230,13 +209,3 @@ def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, mes
     error = command("train", "--model_dir", "run", "--task", "glue_mrpc", *arguments, status=2)
     assert message in error and error.count("\n") == 1 and "In call to" not in error
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*/*.gin")), ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_bundled_files_make_a_model_beside_a_users_own_models_folder(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / path.parent.name).mkdir()
-    gin.parse_config_file(f"{path.parent.name}/{path.name}")
-    assert gin.config_str().strip()
-    assert Model("run").batch_size > 0

@@ -10,7 +10,7 @@ import torch
 
 from ipu_t5 import UserError
 from ipu_t5.cli import main
-from ipu_t5.compat.mesh.files import GinReader
+from ipu_t5.compat.mesh.gin_reader import GinReader
 
 
 class Touches:

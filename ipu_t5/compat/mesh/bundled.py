@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ipu_t5.compat.released import released_model
 
 # These macros set a model's size and dropout wherever a file says nothing else.
@@ -134,8 +132,8 @@ FILES = {
 }
 
 
-def released_config(folder: Any) -> str:
-    """Stands for the operative config in a released model's folder."""
+def released_config(folder: str) -> str:
+    """The gin text that stands for the operative config in a released model's folder."""
     model = released_model(folder)
     assert model is not None
     return _lines(

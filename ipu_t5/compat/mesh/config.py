@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 from typing import Any, Callable, Iterator, Sequence
-
-import gin
 
 from ipu_t5 import schedules
 from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, Unbound, map_leaves
 from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, check_supported_values, one_value, settings_from_gin
 from ipu_t5.checkpoints.mesh.variables import variable_names
-from ipu_t5.compat.mesh import live_gin, rules
-from ipu_t5.compat.released import note
-from ipu_t5.compat.tasks import vocabulary_of
-from ipu_t5.config.registry import default_estimator
+from ipu_t5.compat.mesh import binding_rules, gin_bridge
+from ipu_t5.compat.released import log_once
+from ipu_t5.config import gin_internals
+from ipu_t5.config.registry import bindings_of, default_estimator
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import feature_lengths
+from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.data.seqio.task_set import find_provider, registered_names
+from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.optim.optimizers import Adafactor
 from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import as_predicate
+from ipu_t5.training.workload import VariableFilter, as_predicate
 
 IGNORED_DEVICES = "TPU and mesh settings are ignored: ipu_t5 runs on the best device that it finds."
 
@@ -40,53 +40,61 @@ _SCHEDULES: dict[str, Callable[..., Any]] = {
     "constant": lambda value=1.0: value,
     "product_learning_rate": lambda factors=(): factors,
 }
-_OURS_TO_BIND = ("Model.estimator", "Model.text_policy")
+_BINDABLE_MODEL_ARGUMENTS = ("Model.estimator", "Model.text_policy")
 
 
 def is_unknown(binding: Binding) -> bool:
-    """Whether it configures, or gives to a real configurable, something that no loaded code defines."""
-    if not binding.argument or binding.name in rules.CONFIGURABLES:
+    """Whether a binding configures, or gives to a real configurable, something that no loaded code defines."""
+    if not binding.argument or binding.name in binding_rules.CONFIGURABLES:
         return False
-    selectors = [binding.selector]
-    map_leaves(lambda item: selectors.extend([item.selector] if isinstance(item, Reference) else []), binding.value)
-    return not all(live_gin.is_configurable(selector.rpartition("/")[2]) for selector in selectors)
+    leaves: list[Any] = []
+    map_leaves(leaves.append, binding.value)
+    selectors = [binding.selector, *(leaf.selector for leaf in leaves if isinstance(leaf, Reference))]
+    return not all(gin_bridge.is_configurable(selector.rpartition("/")[2]) for selector in selectors)
 
 
 class MeshConfig:
-    """Making one refuses the bindings that no job could honour. Read values inside `in_force`."""
+    """A job's Mesh bindings. Making one refuses those that no job could honour. Read its values inside `applied`."""
 
     def __init__(self, bindings: Bindings):
         self.bindings = bindings
-        self._real = [binding for binding in bindings if binding.argument and binding.name not in rules.CONFIGURABLES]
+        self._real = [
+            binding for binding in bindings if binding.argument and binding.name not in binding_rules.CONFIGURABLES
+        ]
         self.architecture = settings_from_gin(bindings)
         for binding in bindings:
             if is_unknown(binding):
                 raise UserError(f"{binding.source}: ipu_t5 doesn't support {binding}. {_REMEDY}")
-            if binding.argument and binding.name in rules.CONFIGURABLES:
-                rules.check_known(binding)
-            elif "Model" in binding.selector.split(".") and binding.key not in _OURS_TO_BIND:
+            if binding.argument and binding.name in binding_rules.CONFIGURABLES:
+                binding_rules.check_known(binding)
+            elif "Model" in binding.selector.split(".") and binding.key not in _BINDABLE_MODEL_ARGUMENTS:
                 raise UserError(f"{binding.source}: {binding} is for the ipu-t5 command. Use Mesh's name for it here.")
-            if rules.is_among(binding, rules.ABOUT_DEVICES):
-                note(IGNORED_DEVICES)
+            if binding_rules.matches_any(binding, binding_rules.DEVICE_BINDINGS):
+                log_once(IGNORED_DEVICES)
 
     @contextlib.contextmanager
-    def in_force(self, training: bool) -> Iterator[None]:
-        check_supported_values(self.bindings, rules.FOR_TRAINING if training else rules.FOR_INFERENCE, _REMEDY)
-        with live_gin.in_force(self.bindings, self._real):
+    def applied(self, training: bool) -> Iterator[None]:
+        """Checks the values for training or for inference, and gives gin the real configurables' bindings meanwhile."""
+        check_supported_values(
+            self.bindings, binding_rules.TRAINING_VALUES if training else binding_rules.INFERENCE_VALUES, _REMEDY
+        )
+        with gin_bridge.applied(self.bindings, self._real):
             yield
 
     def get(self, key: str, default: Any = None) -> Any:
-        return live_gin.evaluated(self._unevaluated(key, default))
+        """The evaluated value of "configurable.argument", or of a macro."""
+        return gin_bridge.evaluate(self._unevaluated(key, default))
 
     def required(self, key: str, what: str) -> Any:
+        """As `get`, but without a value it asks the user to say `what`."""
         value = self.bindings.get(key, None)
         if value is None:
             binding = self.bindings.find(key)
             name = binding.value.name if binding and isinstance(binding.value, Macro) else key
             raise UserError(f"Say {what}, as in --gin_param=\"{name} = '...'\".")
-        return live_gin.evaluated(value)
+        return gin_bridge.evaluate(value)
 
-    def names(self, key: str) -> str | None:
+    def reference_name(self, key: str) -> str | None:
         """The name of the configurable that `key` refers to."""
         value = self.bindings.get(key)
         return value.name if isinstance(value, Reference) else None
@@ -94,12 +102,12 @@ class MeshConfig:
     def lengths(self) -> dict[str, int]:
         return feature_lengths(self.get("run.sequence_length"))
 
-    def vocabulary(self) -> Any:
-        """That of the Task that gin names, for text that comes from no Task. None leaves it to the model."""
-        return vocabulary_of(self.bindings.get("get_vocabulary.mixture_or_task_name", None))
+    def vocabulary(self) -> seqio.Vocabulary | None:
+        """The vocabulary of the Task that gin names, for text from no Task. None leaves it to the model."""
+        return _vocabulary_of(self.bindings.get("get_vocabulary.mixture_or_task_name", None))
 
     def training_settings(self) -> dict[str, Any]:
-        """For `Model`."""
+        """The keyword arguments of `Model`, with Mesh's defaults."""
         given = {"estimator": estimator} if (estimator := self._micro_batching()) else {}
         return {
             **given,
@@ -110,7 +118,7 @@ class MeshConfig:
             "learning_rate_schedule": self._schedule(self._unevaluated("run.learning_rate_schedule", None)),
             "optimizer": self._optimizer(),
             "dropout_rate": one_value(self.bindings, DROPOUT_RATES),
-            "variable_filter": _on_meshs_names(self.get("run.variable_filter")),
+            "variable_filter": _filter_on_mesh_names(self.get("run.variable_filter")),
             "save_checkpoints_steps": self.get("run.save_checkpoints_steps", 5000),
             "keep_checkpoint_max": self.get("run.keep_checkpoint_max") or None,
             "seed": self.get("mesh_train_dataset_fn.seed") or 0,
@@ -118,7 +126,7 @@ class MeshConfig:
         }
 
     def decoding(self, **given: Any) -> dict[str, Any]:
-        """For `Model.predict` and `Model.eval`."""
+        """The decoding options of `Model.predict` and `Model.eval`: those `given`, over those bound."""
         names = {"keep_top_k": "sampling_keep_top_k", "max_length": "max_decode_length"}
         bound = {
             name: self.get(f"decode.{names.get(name, name)}", Unbound)
@@ -133,15 +141,18 @@ class MeshConfig:
         binding = self.bindings.find(key, scope)
         return default if binding is None else self.bindings.resolved(binding.value)
 
-    def _arguments(self, name: str, arguments: Sequence[str], scope: str = "", convert: Any = None) -> dict[str, Any]:
+    def _arguments(
+        self, name: str, arguments: Sequence[str], scope: str = "", convert: Callable[[Any], Any] = gin_bridge.evaluate
+    ) -> dict[str, Any]:
         values = {argument: self._unevaluated(f"{name}.{argument}", Unbound, scope) for argument in arguments}
-        return {name: (convert or live_gin.evaluated)(value) for name, value in values.items() if value is not Unbound}
+        return {name: convert(value) for name, value in values.items() if value is not Unbound}
 
     def _schedule(self, value: Any) -> Any:
         def convert(item: Any) -> Any:
             if not isinstance(item, Reference) or item.name not in _SCHEDULES:
-                return live_gin.evaluated(item)
-            arguments, scope = rules.SCHEDULE_ARGUMENTS[item.name].split(), item.selector.rpartition("/")[0]
+                return gin_bridge.evaluate(item)
+            arguments = binding_rules.SCHEDULE_ARGUMENTS[item.name].split()
+            scope = item.selector.rpartition("/")[0]
             as_mesh = {"global_step": True} if item.name.startswith("linear_") else {}
             return _SCHEDULES[item.name](**self._arguments(item.name, arguments, scope, self._schedule), **as_mesh)
 
@@ -149,17 +160,17 @@ class MeshConfig:
 
     def _optimizer(self) -> Any:
         chosen = self._unevaluated("run.optimizer", None)
-        if chosen is not None and self.names("run.optimizer") != "AdafactorOptimizer":
-            if isinstance(chosen, Reference) and not live_gin.is_configurable(chosen.selector):
+        if chosen is not None and self.reference_name("run.optimizer") != "AdafactorOptimizer":
+            if isinstance(chosen, Reference) and not gin_bridge.is_configurable(chosen.selector):
                 raise UserError(f"Of Mesh's optimizers ipu_t5 has only Adafactor, not {chosen}. Try @ipu_t5.AdamW().")
-            return live_gin.evaluated(chosen)
-        arguments = self._arguments("AdafactorOptimizer", rules.ADAFACTOR_ARGUMENTS.split())
+            return gin_bridge.evaluate(chosen)
+        arguments = self._arguments("AdafactorOptimizer", binding_rules.ADAFACTOR_ARGUMENTS.split())
         return Adafactor(**arguments, decay_exponent=self.get("adafactor_decay_rate_pow.exponent", 0.8))
 
-    def _micro_batching(self) -> Any:
-        """Other estimators plan their own micro-batches. The gradients are the same either way."""
+    def _micro_batching(self) -> TorchEstimator | None:
+        """A `TorchEstimator` with Mesh's micro-batch size. Other estimators plan their own, for the same gradients."""
         tokens = self.get("serialize_num_microbatches.tokens_per_microbatch_per_replica")
-        if not tokens or gin.get_bindings("ipu_t5.Model", resolve_references=False).get("estimator"):
+        if not tokens or bindings_of("Model").get("estimator"):
             return None
         estimator = default_estimator()
         if type(estimator) is not TorchEstimator or estimator.micro_batch_size:
@@ -168,13 +179,13 @@ class MeshConfig:
 
 
 def text_policy() -> TextPolicy:
-    """The T5 library never changes a vocabulary, so that takes a binding here."""
-    bound = gin.get_bindings("ipu_t5.Model", resolve_references=False).get("text_policy")
-    policy = copy.deepcopy(bound) or TextPolicy()  # Copying is how gin evaluates a reference.
+    """The bound text policy. The T5 library never changes a vocabulary, so here that takes a binding."""
+    bound = bindings_of("Model").get("text_policy")
+    policy = gin_internals.evaluate(bound) or TextPolicy()
     return dataclasses.replace(policy, repair_vocabulary=bool(policy.repair_vocabulary))
 
 
-def _on_meshs_names(variable_filter: Any) -> Callable[[str], bool] | None:
+def _filter_on_mesh_names(variable_filter: VariableFilter) -> Callable[[str], bool] | None:
     if variable_filter is None:
         return None
     matches = as_predicate(variable_filter)
@@ -182,8 +193,16 @@ def _on_meshs_names(variable_filter: Any) -> Callable[[str], bool] | None:
 
 
 class _Variable(str):
-    """Mesh gives a predicate the variable itself, of which it reads the name."""
+    """A variable's name, with a `name`. Mesh gives a predicate the variable itself, of which it reads that."""
 
     @property
     def name(self) -> str:
         return str(self)
+
+
+def _vocabulary_of(name: str | None) -> seqio.Vocabulary | None:
+    """The vocabulary of a registered Task or Mixture, if there is one of that name and it has its own."""
+    if name is None or name not in registered_names():
+        return None
+    vocabulary = find_provider(name).output_features["targets"].vocabulary
+    return None if isinstance(vocabulary, ModelsOwnVocabulary) else vocabulary

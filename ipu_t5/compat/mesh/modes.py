@@ -1,4 +1,4 @@
-"""What the command does once its flags are parsed: one of `run.mode`'s jobs, or a call to `MtfModel`."""
+"""The jobs that gin's `run.mode` chooses among, for the `ipu_t5_mesh_transformer` command."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from ipu_t5.checkpoints.gin_parser import Binding
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, run_folder
 from ipu_t5.compat.mesh import training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
-from ipu_t5.compat.mesh.files import NATIVE_RUN, GinReader, import_module, layered
+from ipu_t5.compat.mesh.gin_reader import NATIVE_RUN, GinReader, import_module, merge_bindings
 from ipu_t5.compat.mesh.inference import Inference
-from ipu_t5.compat.released import note
-from ipu_t5.compat.t5.models import MtfModel
+from ipu_t5.compat.released import log_once
 from ipu_t5.config.registry import default_estimator
 from ipu_t5.core.checks import check_choice
 from ipu_t5.core.errors import UserError, did_you_mean
@@ -30,9 +28,10 @@ _SYNONYMS = {"export": "export_infer", "export_score": "export_infer"}
 _PARAMETER = "--gin_param"
 
 
-def run(flags: argparse.Namespace) -> None:
+def read_gin(flags: argparse.Namespace) -> list[Binding]:
+    """Imports the user's modules, sets the data folders, and returns the bindings of the gin files and parameters."""
     if flags.tpu or flags.tpu_job_name or flags.tpu_zone or flags.gcp_project:
-        note(IGNORED_DEVICES)
+        log_once(IGNORED_DEVICES)
     for module in flags.module_import or ["t5.data.mixtures"]:
         import_module(module, "--module_import")
     if flags.t5_tfds_data_dir:
@@ -40,20 +39,6 @@ def run(flags: argparse.Namespace) -> None:
         if Path(flags.t5_tfds_data_dir).is_dir():
             os.environ.setdefault(DATA_DIR_VARIABLE, flags.t5_tfds_data_dir)
     seqio.add_global_cache_dirs(flags.additional_task_cache_dirs)
-    bindings = _read_gin(flags)
-    config = MeshConfig(layered(bindings))
-    _warn_of_idle_macros(config)
-    if flags.use_model_api:
-        with config.in_force(training=flags.mode in ("train", "finetune")):
-            _call_the_model(flags, [str(binding) for binding in bindings if binding.name != "MtfModel"])
-        return
-    mode = config.bindings.get("run.mode", "train")
-    mode = check_choice("run.mode", _SYNONYMS.get(str(mode), mode), _MODES)
-    with config.in_force(training=mode == "train"):
-        _train(config, flags.model_dir) if mode == "train" else _infer(config, flags.model_dir, mode)
-
-
-def _read_gin(flags: argparse.Namespace) -> list[Binding]:
     reader = GinReader(flags.gin_location_prefix)
     bindings = [binding for file in flags.gin_file for binding in reader.file(file)]
     bindings += [binding for text in flags.gin_param for binding in reader.text(text, _PARAMETER)]
@@ -64,7 +49,25 @@ def _read_gin(flags: argparse.Namespace) -> list[Binding]:
     return [binding for binding in bindings if binding not in skipped]
 
 
-def _warn_of_idle_macros(config: MeshConfig) -> None:
+def checked_config(bindings: list[Binding]) -> MeshConfig:
+    """The config that the command's bindings make. It warns of a --gin_param macro that nothing uses."""
+    config = MeshConfig(merge_bindings(bindings))
+    _warn_of_unused_macros(config)
+    return config
+
+
+def run_mode(config: MeshConfig, model_dir: str) -> None:
+    """Does the job that `run.mode` names."""
+    mode = config.bindings.get("run.mode", "train")
+    mode = check_choice("run.mode", _SYNONYMS.get(str(mode), mode), _MODES)
+    with config.applied(training=mode == "train"):
+        if mode == "train":
+            _train(config, model_dir)
+        else:
+            _infer(config, model_dir, mode)
+
+
+def _warn_of_unused_macros(config: MeshConfig) -> None:
     used = {name for binding in config.bindings for name in re.findall(r"%([\w./]+)", repr(binding.value))}
     for binding in config.bindings:
         if not binding.argument and binding.source == _PARAMETER and binding.name not in used:
@@ -78,9 +81,9 @@ def _train(config: MeshConfig, model_dir: str) -> None:
         raise UserError(f"{record} is from a run without Mesh's settings. Train it on with ipu-t5, or leave it out.")
     if not (config.architecture or initial or MeshAwareManager(folder).latest()):
         raise UserError("Say which model to train, as with --gin_file=models/t5.1.0.small.gin, or an init_checkpoint.")
-    if config.names("run.train_dataset_fn") == "tsv_dataset_fn":
+    if config.reference_name("run.train_dataset_fn") == "tsv_dataset_fn":
         files = {"train": config.required("tsv_dataset_fn.filename", "which TSV file to train on")}
-        task: Any = add_task("tsv", files, inputs=0, targets=1, format="tsv", header=False, quoting="none").name
+        task = add_task("tsv", files, inputs=0, targets=1, format="tsv", header=False, quoting="none").name
         vocabulary = config.vocabulary()
     else:
         task = config.required("mesh_train_dataset_fn.mixture_or_task_name", "which Task to train on")
@@ -90,8 +93,8 @@ def _train(config: MeshConfig, model_dir: str) -> None:
 
 
 def _train_steps(config: MeshConfig) -> int:
-    """Unless told, Mesh makes as many as hold 2 ** 36 tokens."""
-    if config.bindings.find("run.train_steps") and config.names("run.train_steps") != "auto_train_steps":
+    """The total to train to. Unless told, Mesh makes as many steps as hold 2 ** 36 tokens."""
+    if config.bindings.find("run.train_steps") and config.reference_name("run.train_steps") != "auto_train_steps":
         return config.get("run.train_steps")
     lengths = Lengths(*(config.lengths()[name] for name in Lengths._fields))
     size = config.training_settings()["batch_size"]
@@ -100,7 +103,8 @@ def _train_steps(config: MeshConfig) -> int:
 
 
 def _infer(config: MeshConfig, model_dir: str, mode: str) -> None:
-    job, steps = Inference(config, model_dir), config.get("run.eval_checkpoint_step")
+    job = Inference(config, model_dir)
+    steps = config.get("run.eval_checkpoint_step")
     split = config.get("run.dataset_split", "train")
     if mode in ("eval", "score_eval"):
         task = config.required("mesh_eval_dataset_fn.mixture_or_task_name", "which Task to evaluate")
@@ -121,24 +125,3 @@ def _infer(config: MeshConfig, model_dir: str, mode: str) -> None:
                 config.required(f"score_from_strings.{side}", f"where the {side} are") for side in ("inputs", "targets")
             ]
             job.score(texts[0], texts[1], None, None, output, steps, None)
-
-
-def _call_the_model(flags: argparse.Namespace, bindings: list[str]) -> None:
-    lengths = {"inputs": flags.input_sequence_length, "targets": flags.target_sequence_length}
-    model = MtfModel(
-        flags.model_dir, None, batch_size=flags.batch_size, sequence_length=lengths, extra_gin_bindings=bindings
-    )
-    steps = {"latest": -1, "all": "all", "specific": flags.checkpoint_steps}[flags.checkpoint_mode]
-    if flags.mode == "train":
-        model.train(flags.mixture_or_task, flags.train_steps)
-    elif flags.mode == "finetune":
-        step = flags.checkpoint_steps[0] if flags.checkpoint_steps else -1
-        model.finetune(flags.mixture_or_task, flags.train_steps, flags.pretrained_model_dir, step)
-    elif flags.mode == "eval":
-        model.eval(flags.mixture_or_task, steps, flags.eval_summary_dir, flags.eval_split)
-    elif flags.mode == "predict":
-        model.predict(flags.input_file, flags.output_file, steps, flags.beam_size, flags.temperature, flags.keep_top_k)
-    elif flags.mode == "score":
-        model.score(flags.input_file, flags.target_file, scores_file=flags.output_file, checkpoint_steps=steps)
-    else:
-        model.export(flags.export_dir, steps)

@@ -14,7 +14,10 @@ __getattr__ = module_getattr(__name__)
 
 
 class FunctionTask(seqio.Task):
-    """`text_preprocessor` runs before tokenizing, and `token_preprocessor` after. Each may be a list."""
+    """A Task whose examples come from a function.
+
+    `text_preprocessor` runs before tokenizing, and `token_preprocessor` after. Each may be a list.
+    """
 
     def __init__(
         self,
@@ -22,14 +25,14 @@ class FunctionTask(seqio.Task):
         dataset_fn: Callable[..., Any] | None,
         splits: Sequence[str] | None,
         text_preprocessor: Any,
-        metric_fns: Sequence[Any] | None = None,
+        metric_fns: Sequence[Callable[..., Any]] | None = None,
         postprocess_fn: Any = None,
         token_preprocessor: Any = None,
         output_features: Any = None,
         num_input_examples: Mapping[str, int] | None = None,
         supports_caching: bool = True,
         shuffle_buffer_size: int | None = 1000,
-        source: Any = None,
+        source: seqio.DataSource | None = None,
         sentencepiece_model_path: str | None = None,
     ):
         if (dataset_fn is None) == (source is None):
@@ -53,12 +56,14 @@ class FunctionTask(seqio.Task):
 
 
 class TfdsTask(FunctionTask):
+    """A Task whose examples come from TensorFlow Datasets."""
+
     def __init__(
         self,
         name: str,
         tfds_name: str,
         text_preprocessor: Any,
-        metric_fns: Sequence[Any] | None,
+        metric_fns: Sequence[Callable[..., Any]] | None,
         tfds_data_dir: str | None = None,
         splits: Any = None,
         **task_kwargs: Any,
@@ -68,12 +73,14 @@ class TfdsTask(FunctionTask):
 
 
 class TextLineTask(FunctionTask):
+    """A Task whose examples are the lines of text files."""
+
     def __init__(
         self,
         name: str,
         split_to_filepattern: Mapping[str, Any],
         text_preprocessor: Any,
-        metric_fns: Sequence[Any] | None,
+        metric_fns: Sequence[Callable[..., Any]] | None,
         skip_header_lines: int = 0,
         **task_kwargs: Any,
     ):
@@ -83,13 +90,15 @@ class TextLineTask(FunctionTask):
 
 
 class TFExampleTask(FunctionTask):
+    """A Task whose examples are `tf.train.Example` records in files."""
+
     def __init__(
         self,
         name: str,
         split_to_filepattern: Mapping[str, Any],
         feature_description: Mapping[str, Any],
         text_preprocessor: Any,
-        metric_fns: Sequence[Any] | None,
+        metric_fns: Sequence[Callable[..., Any]] | None,
         reader: Any = tf.data.TFRecordDataset,
         **task_kwargs: Any,
     ):
@@ -102,7 +111,7 @@ class TaskRegistry(seqio.TaskRegistry):
     """The same registry as seqio's, with the older `add`."""
 
     @classmethod
-    def add(cls, name: str, task_cls: Any = None, **kwargs: Any) -> Any:
+    def add(cls, name: str, task_cls: type[seqio.Task] | None = None, **kwargs: Any) -> seqio.Task:
         in_seqios_style = "source" in kwargs and "text_preprocessor" not in kwargs
         task = (task_cls or (seqio.Task if in_seqios_style else FunctionTask))(name, **kwargs)
         seqio.TaskRegistry.add_provider(name, task)
@@ -110,7 +119,9 @@ class TaskRegistry(seqio.TaskRegistry):
 
 
 def _listed(functions: Any) -> list[Any]:
-    return list(functions) if isinstance(functions, (list, tuple)) else [functions] if functions else []
+    if isinstance(functions, (list, tuple)):
+        return list(functions)
+    return [functions] if functions else []
 
 
 def _chained(postprocessors: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
@@ -122,8 +133,8 @@ def _chained(postprocessors: Sequence[Callable[..., Any]]) -> Callable[..., Any]
     return postprocess
 
 
-def _features(given: Any, pieces: str | None) -> Mapping[str, Any]:
-    """From a mapping, one feature for both sides, a list of names, or None."""
+def _features(given: Any, pieces: str | None) -> Mapping[str, seqio.Feature]:
+    """A Task's output features, from a mapping, one feature for both sides, a list of names, or None."""
     if isinstance(given, Mapping):
         return given
     if isinstance(given, seqio.Feature):

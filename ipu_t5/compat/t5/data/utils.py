@@ -21,19 +21,20 @@ __all__ = ["DEFAULT_EXTRA_IDS", "get_default_vocabulary", "rate_num_examples", "
 __getattr__ = module_getattr(__name__, {"DEFAULT_SPM_PATH": lambda: released_vocabulary(DEFAULT_VOCABULARY)[0]})
 
 
-def get_default_vocabulary() -> Any:
-    """T5's, except that a Task with it takes the vocabulary of the model that reads it."""
+def get_default_vocabulary() -> seqio.Vocabulary:
+    """T5's vocabulary, except that a Task with it takes the vocabulary of the model that reads it."""
     return ModelsOwnVocabulary()
 
 
 @gin.configurable(module="t5.data.utils")
 def rate_num_examples(
-    task: Any,
+    task: seqio.Task,
     maximum: float | None = None,
     temperature: float = 1.0,
     scale: float = 1.0,
     fallback_to_num_input_examples: bool = True,
 ) -> float:
+    """A mixing rate: `min(scale * training examples, maximum) ** (1 / temperature)`."""
     if not fallback_to_num_input_examples and not task.cache_dir:
         raise UserError(f"{task.name!r} isn't cached. Cache it, or set fallback_to_num_input_examples=True.")
     size = count_examples(task, "train") * scale
@@ -41,7 +42,8 @@ def rate_num_examples(
 
 
 @gin.configurable(module="t5.data.utils")
-def rate_unsupervised(task: Any, value: float = 1e6) -> float:
+def rate_unsupervised(task: seqio.Task, value: float = 1e6) -> float:
+    """A fixed mixing rate, for an unsupervised Task."""
     return value
 
 

@@ -1,4 +1,4 @@
-"""Which of Mesh's bindings are kept, which are ignored, and which are refused."""
+"""Which of Mesh's bindings are supported, which are ignored, and which are refused."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SCHEDULE_ARGUMENTS = {
 ADAFACTOR_ARGUMENTS = (
     "multiply_by_parameter_scale beta1 clipping_threshold factored epsilon1 epsilon2 min_dim_size_to_factor"
 )
-_KEPT = _keys(
+_SUPPORTED = _keys(
     **SCHEDULE_ARGUMENTS,
     AdafactorOptimizer=ADAFACTOR_ARGUMENTS,
     adafactor_decay_rate_pow="exponent",
@@ -48,7 +48,7 @@ _KEPT = _keys(
     make_layer_stack="layers",
 )
 # These place the work on devices.
-ABOUT_DEVICES = _keys(
+DEVICE_BINDINGS = _keys(
     run="mesh_shape mesh_devices layout_rules autostack iterations_per_loop tpu tpu_job_name tpu_zone gcp_project",
     tpu_mesh_shape="*",
     SimdMeshImpl="*",
@@ -60,7 +60,7 @@ ABOUT_DEVICES = _keys(
     LayerStack="recompute_grads",
 )
 # These change nothing in a T5, are always so here, or are the T5 library's own dead ones.
-_WITHOUT_EFFECT = _keys(
+_IGNORED = _keys(
     run="""vocabulary skip_seen_data checkpoint_input_pipeline output_eval_examples perplexity_eval_steps
         model_dir""",
     mesh_train_dataset_fn="use_cached",
@@ -78,8 +78,8 @@ _WITHOUT_EFFECT = _keys(
     **dict.fromkeys(["configurable_vocabulary", "get_sentencepiece_model_path", "maybe_print_dataset"], "*"),
     **dict.fromkeys(["num_parallel_calls", "SentencePieceVocabulary", "Vocabulary", "train_model"], "*"),
 )
-# Each of these has the values with which we do as Mesh does. A reference stands as its name.
-FOR_TRAINING: Mapping[str, Sequence[Any]] = {
+# Each of these is supported only with the values listed. A reference stands as its name.
+TRAINING_VALUES: Mapping[str, Sequence[Any]] = {
     "run.train_dataset_fn": [None, "mesh_train_dataset_fn", "tsv_dataset_fn"],
     "run.train_model_fn": ["train_model"],
     "run.total_run_steps": [None],
@@ -102,7 +102,7 @@ FOR_TRAINING: Mapping[str, Sequence[Any]] = {
     "VarianceScalingInitializer.scale": [1],
     **dict.fromkeys(_keys(AdafactorOptimizer="decay_rate exclude_from_parameter_scale stacked_dim_names"), (None,)),
 }
-FOR_INFERENCE: Mapping[str, Sequence[Any]] = {
+INFERENCE_VALUES: Mapping[str, Sequence[Any]] = {
     "run.predict_fn": [None],
     "run.eval_dataset_fn": [None, "mesh_eval_dataset_fn"],
     "infer_model.decode_fn": ["decode_from_file"],
@@ -126,23 +126,24 @@ FOR_INFERENCE: Mapping[str, Sequence[Any]] = {
     "score_from_dataset.score_dataset_fn": ["mesh_eval_dataset_fn"],
 }
 # Training never calls these, so Mesh's operative config wouldn't have them.
-NOT_FOR_THE_RECORD = ("decode", "sample_autoregressive", "mesh_eval_dataset_fn")
-_OF_THE_NETWORK = {*T5_ONLY, *DROPOUT_RATES, *(key for keys in SETTINGS.values() for key in keys)}
-_KNOWN = {*_KEPT, *ABOUT_DEVICES, *_WITHOUT_EFFECT, *FOR_TRAINING, *FOR_INFERENCE, *_OF_THE_NETWORK}
+NOT_SAVED = ("decode", "sample_autoregressive", "mesh_eval_dataset_fn")
+_NETWORK_BINDINGS = {*T5_ONLY, *DROPOUT_RATES, *(key for keys in SETTINGS.values() for key in keys)}
+_KNOWN = {*_SUPPORTED, *DEVICE_BINDINGS, *_IGNORED, *TRAINING_VALUES, *INFERENCE_VALUES, *_NETWORK_BINDINGS}
 CONFIGURABLES = {key.partition(".")[0] for key in _KNOWN} - {"MtfModel"}  # That one is a real configurable.
 
 
-def is_among(binding: Binding, keys: Sequence[str]) -> bool:
+def matches_any(binding: Binding, keys: Sequence[str]) -> bool:
+    """Whether one of `keys` names this binding, exactly or as "configurable.*"."""
     return binding.key in keys or f"{binding.name}.*" in keys
 
 
 def check_known(binding: Binding) -> None:
-    """Takes a binding of one of the `CONFIGURABLES`."""
-    if is_among(binding, [*ABOUT_DEVICES, *_WITHOUT_EFFECT]):
+    """Refuses a binding of one of the `CONFIGURABLES` whose argument or scope isn't known."""
+    if matches_any(binding, [*DEVICE_BINDINGS, *_IGNORED]):
         return
     if binding.key not in _KNOWN:
         hint = did_you_mean(binding.key, _KNOWN) or " Remove it, or see docs/migrating.md."
         raise UserError(f"{binding.source}: ipu_t5 doesn't support {binding}.{hint}")
-    in_a_stack = binding.scope in STACKS and any(key.startswith(f"{binding.name}.") for key in _OF_THE_NETWORK)
+    in_a_stack = binding.scope in STACKS and any(key.startswith(f"{binding.name}.") for key in _NETWORK_BINDINGS)
     if binding.scope and not (in_a_stack and binding.name != "run") and binding.name not in SCHEDULE_ARGUMENTS:
         raise UserError(f"{binding.source}: nothing runs in the scope of {binding}. Write it without the scope.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -17,41 +17,46 @@ from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 
 
-class LiveModel:
-    def __init__(self, source: Weights, device: Any):
+class EditableModel:
+    """A Transformers model with the weights of `source`, and the means to find what a script has changed in it."""
+
+    def __init__(self, source: Weights, device: str | None):
         from transformers import AutoModelForSeq2SeqLM
 
         self._folder = tempfile.TemporaryDirectory()  # Transformers may keep the file mapped.
-        weights.write_network(Path(self._folder.name), network(source), DEFAULT_LENGTH)
-        self.module = AutoModelForSeq2SeqLM.from_pretrained(self._folder.name).to(device)
+        weights.write_network(Path(self._folder.name), load_network(source), DEFAULT_LENGTH)
+        self.module = AutoModelForSeq2SeqLM.from_pretrained(self._folder.name).to(device=device, dtype=torch.float32)
 
     def load(self, source: Weights) -> None:
-        self.module.load_state_dict(dict(network(source).named_parameters()), strict=False)  # The rest are tied.
+        self.module.load_state_dict(dict(load_network(source).named_parameters()), strict=False)  # The rest are tied.
 
     def edited(self, source: Weights) -> T5 | None:
         """`source` with the script's changes, or None if it has made none."""
-        ours, theirs = network(source), self.module.state_dict()
+        ours = load_network(source)
+        theirs = self.module.state_dict()
         if has_weights(ours, theirs):
             return None
         weights.copy_weights(ours, theirs, Path("HfPyTorchModel.model"))
         return ours
 
     def variable_filter(self) -> Callable[[str], bool] | None:
+        """Accepts the parameters that the script hasn't frozen. None if it has frozen none."""
         frozen = {name for name, parameter in self.module.named_parameters() if not parameter.requires_grad}
         return (lambda name: name not in frozen) if frozen else None
 
 
-def network(source: Weights) -> T5:
-    """Random weights are those that `Model` draws by default."""
+def load_network(source: Weights) -> T5:
+    """Our network with these weights, LoRA merged in. Random weights are those that `Model` draws by default."""
     return merged(network_of(source, dropout_rate=None, seed=0))
 
 
 def has_weights(ours: T5, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether `tensors` holds each of the network's parameters, exactly."""
     return all(name in tensors and torch.equal(own, tensors[name].to(own)) for name, own in ours.named_parameters())
 
 
-def write(folder: Path, ours: T5, origin: Weights) -> None:
-    """Writes it with the vocabulary of `origin`, if that has one."""
+def write_checkpoint(folder: Path, ours: T5, origin: Weights) -> None:
+    """Writes a network, with the vocabulary of `origin` if that has one."""
     weights.write_network(folder, ours, DEFAULT_LENGTH)
     if isinstance(origin, Checkpoint) and (vocabulary := tokenizer_files.read_vocabulary(origin.folder)):
         tokenizer_files.write_vocabulary(folder, vocabulary)

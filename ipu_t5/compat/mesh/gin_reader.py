@@ -13,10 +13,11 @@ from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoint_at, starting_pref
 from ipu_t5.compat.mesh import bundled
 from ipu_t5.compat.released import is_in_cloud, released_model
 from ipu_t5.config.operative_config import is_operative_config
+from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean, first_line
 
-SAVED_FILE = "mesh_config.gin"  # The bindings that a run was trained with, since its record is in ipu_t5's terms.
-NATIVE_RUN = "trained_without_mesh_settings"  # A macro that names the record of a run that has no such file.
+SAVED_FILE = "mesh_config.gin"  # The bindings that a run was trained with, in Mesh's terms.
+NATIVE_RUN = "trained_without_mesh_settings"  # A macro that names the operative config of a run without that file.
 
 # Setting one of these macros always takes effect, though an operative config may have its value in its place.
 _MACRO_USES = {
@@ -28,23 +29,25 @@ _MACRO_USES = {
 
 
 class GinReader:
-    """`prefixes` are further folders in which to look for a file."""
+    """Reads Mesh's gin files and bindings as data. `prefixes` are further folders in which to look for a file."""
 
     def __init__(self, prefixes: Sequence[str] = ()):
         self._prefixes = prefixes
 
     def file(self, name: str, within: tuple[str, ...] = ()) -> list[Binding]:
+        """The bindings of a file and its includes. `within` is the chain of files that included it."""
         if name in within:
             raise UserError(f"The gin file {name} includes itself. Remove that include.")
         path = self._find(name)
         if path and is_operative_config(path):
-            return _of_our_run(path)
+            return _native_run_bindings(path)
         text = read_text(path) if path else built_in_text(name)
         # An operative config lists the modules of the process that wrote it, which are no business of this one.
         is_saved = any(file.endswith((CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
         return self.text(text, name, (*within, name), run_imports=not is_saved)
 
     def text(self, text: str, source: str, within: tuple[str, ...] = (), run_imports: bool = True) -> list[Binding]:
+        """The bindings in gin text that came from `source`. It imports the user's modules, but not Mesh or T5."""
         bindings = []
         for statement in statements(text, source):
             if isinstance(statement, config_parser.IncludeStatement):
@@ -54,10 +57,12 @@ class GinReader:
             elif run_imports and statement.module.partition(".")[0] not in ("mesh_tensorflow", "t5"):
                 import_module(statement.module, source)
         keys = {binding.key for binding in bindings}
-        uses = [use for macro, use in _MACRO_USES.items() if macro in keys and f"run.{use[0]}" not in keys]
-        return bindings + [Binding("", "run", argument, value, source) for argument, value in uses]
+        for macro, (argument, value) in _MACRO_USES.items():
+            if macro in keys and f"run.{argument}" not in keys:
+                bindings.append(Binding("", "run", argument, value, source))
+        return bindings
 
-    def folder(self, folder: str | Path) -> list[Binding]:
+    def folder(self, folder: PathLike) -> list[Binding]:
         """The settings that a model was trained with, if its folder has any."""
         if is_in_cloud(folder):
             return self.file(f"{str(folder).rstrip('/')}/{CONFIG_FILE}")
@@ -73,6 +78,7 @@ class GinReader:
 
 
 def built_in_text(name: str) -> str:
+    """The text of one of the T5 library's gin files, or of a released model's operative config."""
     folder, _, file = name.rpartition("/")
     if is_in_cloud(name):
         released_model(folder if file == CONFIG_FILE else name)  # Refuses any other file.
@@ -84,25 +90,27 @@ def built_in_text(name: str) -> str:
 
 
 def import_module(name: str, source: str) -> None:
+    """Imports a module of the user's, which `source` asked for."""
     try:
         importlib.import_module(name)
     except ImportError as error:
         raise UserError(f"{source}: can't import {name} ({first_line(error)}).") from None
 
 
-def layered(*layers: Sequence[Binding]) -> Bindings:
-    """Later layers win, and Mesh's own links from macros are underneath."""
+def merge_bindings(*layers: Sequence[Binding]) -> Bindings:
+    """One set of bindings from several. Later layers win, and Mesh's own links from macros are underneath."""
     bindings = Bindings()
     for binding in (each for layer in [statements(bundled.LINKS, "defaults"), *layers] for each in layer):
         bindings.add(binding)
     return bindings
 
 
-def _of_our_run(record: Path) -> list[Binding]:
+def _native_run_bindings(record: Path) -> list[Binding]:
     """What a user means by `--gin_file=<model_dir>/operative_config.gin`, when that file is ipu_t5's record."""
     if record.with_name(SAVED_FILE).is_file():
         return list(read_bindings(record.with_name(SAVED_FILE)))
-    ours, source = read_bindings(record), str(record)
+    ours = read_bindings(record)
+    source = str(record)
     task = ours.get("train.mixture_or_task_name", ours.get("finetune.mixture_or_task_name", None))
     return [
         Binding("", NATIVE_RUN, "", source, source),

@@ -1,4 +1,4 @@
-"""Between Mesh's bindings, which are data here, and the gin of this process.
+"""The bridge between Mesh's bindings, which are data here, and the gin of this process.
 
 A notebook may bind Mesh's names in gin itself, so each has an empty configurable to bind to. A gin file may also
 configure real ones: the user's own, the preprocessors and the estimators.
@@ -7,7 +7,6 @@ configure real ones: the user's own, the preprocessors and the estimators.
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
 import re
 from pathlib import Path
@@ -16,11 +15,11 @@ from typing import IO, Any, Iterable, Iterator
 import gin
 
 from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, map_leaves, read_text
-from ipu_t5.compat.mesh import bundled, rules
-from ipu_t5.compat.mesh.files import built_in_text
+from ipu_t5.compat.mesh import binding_rules, bundled
+from ipu_t5.compat.mesh.gin_reader import built_in_text
 from ipu_t5.compat.released import is_in_cloud
+from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, gin_errors
-from ipu_t5.config.registry import current_bindings
 from ipu_t5.core.errors import UserError
 
 _TRANSFORMER = "mesh_tensorflow.transformer"
@@ -29,7 +28,7 @@ _MODULES = {
     "mesh_tensorflow.optimize": "AdafactorOptimizer adafactor_decay_rate_pow",
     "mesh_tensorflow.simd_mesh_impl": "SimdMeshImpl",
     f"{_TRANSFORMER}.dataset": "pack_dataset pack_or_pad",
-    f"{_TRANSFORMER}.learning_rate_schedules": " ".join(rules.SCHEDULE_ARGUMENTS),
+    f"{_TRANSFORMER}.learning_rate_schedules": " ".join(binding_rules.SCHEDULE_ARGUMENTS),
     f"{_TRANSFORMER}.transformer": """Bitransformer Unitransformer LayerStack make_layer_stack make_bitransformer
         VocabEmbedding shift_targets sublayer_dropout sublayer_rms_norm sublayer_call_layer sublayer_residual""",
     f"{_TRANSFORMER}.transformer.Bitransformer": "decode",
@@ -42,39 +41,38 @@ _MODULES = {
         get_sentencepiece_model_path""",
 }
 _MODULE_OF = {
-    **dict.fromkeys(rules.CONFIGURABLES, _UTILS),
+    **dict.fromkeys(binding_rules.CONFIGURABLES, _UTILS),
     **{name: module for module, names in _MODULES.items() for name in names.split()},
 }
 _DEAD_IMPORT = re.compile(r"^import +(mesh_tensorflow|t5)\b.*", re.MULTILINE)
-_MACRO = "gin.macro"
 
 
-def snapshot() -> list[Binding]:
+def users_bindings() -> list[Binding]:
     """The macros and Mesh bindings that the user has given to gin itself."""
     bindings = []
-    for (scope, selector), arguments in current_bindings().items():
+    for (scope, selector), arguments in gin_internals.current_bindings().items():
         module, _, name = selector.rpartition(".")
         for argument, value in arguments.items():
-            if selector == _MACRO:
-                bindings.append(Binding("", scope, "", map_leaves(_as_data, value), "gin"))
+            if selector == gin_internals.MACRO_SELECTOR:
+                bindings.append(Binding("", scope, "", map_leaves(gin_internals.as_data, value), "gin"))
             elif _MODULE_OF.get(name) == module:
-                bindings.append(Binding(scope, selector, argument, map_leaves(_as_data, value), "gin"))
+                bindings.append(Binding(scope, selector, argument, map_leaves(gin_internals.as_data, value), "gin"))
     return bindings
 
 
 def is_configurable(selector: str) -> bool:
-    return bool(gin.config._REGISTRY.matching_selectors(selector))
+    return bool(gin_internals.matching_selectors(selector))
 
 
 def is_native(selector: str) -> bool:
     """Whether it is one of ipu_t5's own, such as an estimator."""
-    return any(name.startswith(f"{MODULE}.") for name in gin.config._REGISTRY.matching_selectors(selector))
+    return any(name.startswith(f"{MODULE}.") for name in gin_internals.matching_selectors(selector))
 
 
 @contextlib.contextmanager
-def in_force(bindings: Bindings, real: Iterable[Binding]) -> Iterator[None]:
+def applied(bindings: Bindings, real: Iterable[Binding]) -> Iterator[None]:
     """Gives gin the macros and the bindings of `real` configurables, and afterwards restores what it had."""
-    before = current_bindings()
+    before = gin_internals.current_bindings()
     try:
         with gin.unlock_config():
             for macro in (binding for binding in bindings if not binding.argument):
@@ -85,27 +83,19 @@ def in_force(bindings: Bindings, real: Iterable[Binding]) -> Iterator[None]:
                     gin.parse_config(str(binding))
         yield
     finally:
-        gin.config._CONFIG.clear()
-        gin.config._CONFIG.update(before)
+        gin_internals.replace_bindings(before)
 
 
-def evaluated(value: Any) -> Any:
+def evaluate(value: Any) -> Any:
     """Replaces references with the functions that they name, or with their results."""
 
-    def evaluate(item: Any) -> Any:
+    def evaluate_leaf(item: Any) -> Any:
         if not isinstance(item, (Reference, Macro)):
             return item
         with gin_errors(repr(item)):
-            return copy.deepcopy(gin.config.parse_value(repr(item)))  # Copying is how gin evaluates.
+            return gin_internals.evaluate(gin.config.parse_value(repr(item)))
 
-    return map_leaves(evaluate, value)
-
-
-def _as_data(item: Any) -> Any:
-    if not isinstance(item, gin.config.ConfigurableReference):
-        return item
-    text = repr(item)
-    return Macro(text[1:]) if text.startswith("%") else Reference(text[1:].rstrip("()"), text.endswith("()"))
+    return map_leaves(evaluate_leaf, value)
 
 
 def _is_meshs_file(name: str) -> bool:
@@ -128,4 +118,4 @@ def _register(name: str, module: str) -> None:
 
 for _name, _module in _MODULE_OF.items():
     _register(_name, _module)
-gin.config._FILE_READERS.insert(0, (_open, _is_meshs_file))  # Ahead of any that would open cloud storage.
+gin_internals.add_first_file_reader(_open, _is_meshs_file)  # Ahead of any that would open cloud storage.

@@ -1,0 +1,209 @@
+"""What each command does. Most make a `Model` and call one method, with the flags as ordinary arguments.
+
+Whatever no flag gives comes from gin, as it does in Python. So the order of precedence is a run's operative config,
+then each --gin_file, then --gin_param, then the other flags.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterable
+
+import gin
+
+from ipu_t5.checkpoints.gin_parser import Reference
+from ipu_t5.checkpoints.mesh.checkpoint import run_folder
+from ipu_t5.cli.arguments import TRAINING_COMMANDS, Flags, group_flags
+from ipu_t5.cli.demo import run_demo
+from ipu_t5.cli.tasks import task_lines
+from ipu_t5.config import gin_internals, unused_bindings
+from ipu_t5.config.gin_files import MODULE, gin_errors, parse_gin
+from ipu_t5.config.operative_config import parse_operative_config
+from ipu_t5.config.registry import bindings_of
+from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import is_first_process, under_torchrun
+from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.inference.inputs import Inputs
+from ipu_t5.inference.outputs import as_line, as_lines
+from ipu_t5.model import Model
+from ipu_t5.nn.lora import LoRA
+from ipu_t5.training.run_settings import arguments_of
+from ipu_t5.training.validation import Validation
+
+if TYPE_CHECKING:
+    from ipu_t5.data.seqio.task_set import TaskOrName
+
+_TASK = "mixture_or_task_name"
+_NEED_NO_RUN = ("check", "plan", "compile")
+_NO_RUN = "runs/not-yet-started"  # Those commands write nothing there.
+_SETTINGS_WITH_FLAGS = {"text_policy": TextPolicy, "lora": LoRA, "validation": Validation}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Does what the parsed command line asks, and prints the result."""
+    for line in _output_lines(arguments):
+        if is_first_process():
+            print(line, flush=True)
+
+
+def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
+    if arguments.command == "report":
+        from ipu_t5.reports.web_page import write_report
+
+        runs = [*arguments.runs, *arguments.model_dir]
+        return [write_report(runs, arguments.output_file)] if is_first_process() else []
+    _parse_users_gin(arguments)
+    flags = group_flags(arguments)
+    if arguments.command == "tasks":
+        return task_lines()
+    if arguments.command == "ipu-check":
+        from ipu_t5.cli.ipu_check import run_check  # Loads the IPU code.
+
+        return run_check(arguments)
+    if arguments.command == "demo":
+        return run_demo(**{**flags["Model"], "model_dir": _argument(flags, "Model", "model_dir")})
+    return _call_model(arguments, flags)
+
+
+def _parse_users_gin(arguments: argparse.Namespace) -> None:
+    for module in arguments.module_import:
+        if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+            raise UserError(f"--module_import takes a module's name, such as my_tasks for my_tasks.py, not {module!r}.")
+        parse_gin(bindings=f"import {module}")  # Through gin, so that the run's operative config has it.
+    parse_gin(arguments.gin_file, arguments.gin_param)
+
+
+def _call_model(arguments: argparse.Namespace, flags: Flags) -> Iterable[str]:
+    """Calls the method that has the command's name, and returns its result as lines."""
+    command = arguments.command
+    model_dir = _model_dir(command, flags)
+    scores_a_task = command == "score" and _argument(flags, "Model.score", "inputs") is None
+    takes_task = command in ("check", "train", "finetune", "eval") or scores_a_task
+    if takes_task or command in TRAINING_COMMANDS:
+        users_bindings = gin_internals.current_bindings()  # These came first, since they may say where the run is.
+        parse_operative_config(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
+        gin_internals.add_bindings(users_bindings)
+    flags["add_task"] = _add_task_keywords(flags)
+    for name, given in flags.items():
+        # gin evaluates a binding even if an argument beats it, and it may be a macro or a placeholder with no value.
+        gin_internals.unbind(f"{MODULE}.{name}", given)
+    unused_bindings.check_macros_and_scopes_used(arguments.gin_file, arguments.gin_param)
+    unused_bindings.check_no_placeholders(command)
+
+    model = _make_model(model_dir, flags)
+    unused_bindings.check_training_settings_used(arguments.gin_param, lambda: model.optimizer)
+    keywords = _method_keywords(command, flags)
+    if takes_task or "splits" in flags["add_task"]:
+        keywords[_TASK] = _task(command, flags, model_dir)
+    return _result_lines(command, flags, getattr(model, command)(**keywords))
+
+
+def _argument(flags: Flags, name: str, argument: str) -> Any:
+    """The value that a flag gives to an argument of the configurable `name`, or else gin's, or else None."""
+    if argument in flags[name]:
+        return flags[name][argument]
+    with gin_errors(f"{name}.{argument}"):
+        return gin_internals.evaluate(bindings_of(name).get(argument))
+
+
+def _model_dir(command: str, flags: Flags) -> PathLike:
+    model_dir = _argument(flags, "Model", "model_dir")
+    if model_dir is None and command not in _NEED_NO_RUN:
+        raise UserError("Say where the run is, with --model_dir or by binding Model.model_dir.")
+    return _NO_RUN if model_dir is None else model_dir
+
+
+def _make_model(model_dir: PathLike, flags: Flags) -> Model:
+    keywords = {**flags["Model"], "model_dir": model_dir}
+    # Every operative config names its estimator, and an unchanged gin file must still spread out under torchrun.
+    estimator = gin_internals.as_data(bindings_of("Model").get("estimator"))
+    if under_torchrun() and isinstance(estimator, Reference) and estimator.name == "TorchEstimator":
+        keywords["estimator"] = None
+    with gin_errors("the settings"):
+        model = Model(**keywords)
+        for setting, cls in _SETTINGS_WITH_FLAGS.items():
+            if changes := flags[cls.__name__]:  # The other fields stay as gin or the run has them.
+                current = getattr(model, setting)
+                kept = {} if current is None else arguments_of(current)
+                setattr(model, setting, cls(**{**kept, **changes}))
+    return model
+
+
+def _method_keywords(command: str, flags: Flags) -> dict[str, Any]:
+    """The arguments that flags give to the command's method, apart from a Task."""
+    keywords = dict(flags[f"Model.{command}"])
+    if flags["read_texts"] and (file := _argument(flags, "Model.predict", "input_file")):
+        keywords["input_file"] = Inputs.of(file, **flags["read_texts"])
+    if flags["Judges"]:
+        from ipu_t5.attributes.judges import Judges
+
+        keywords["judges"] = Judges(**flags["Judges"])
+    return keywords
+
+
+def _add_task_keywords(flags: Flags) -> dict[str, Any]:
+    """The arguments that flags give to `add_task`. A file replaces its own split, and a run keeps its others."""
+    options = dict(flags["add_task"])
+    files = {split: file for split in ("train", "validation") if (file := options.pop(f"{split}_file", None))}
+    if not files:
+        return options
+    splits = {**(_argument(flags, "add_task", "splits") or {}), **files}
+    keywords: dict[str, Any] = {"splits": splits}
+    if "train" in files or _argument(flags, "add_task", "name") is None:
+        stem = Path(next(iter(files.values()))).name.partition(".")[0]
+        keywords["name"] = re.sub(r"[^A-Za-z0-9_]+", "_", stem).strip("_") or "files"
+    if "validation" in files:
+        keywords["validation_size"] = None
+    elif "validation_size" in options:
+        splits.pop("validation", None)
+    return {**keywords, **options}
+
+
+def _task(command: str, flags: Flags, model_dir: PathLike) -> TaskOrName:
+    """The Task that the flags name or make from files, or else gin's for this method, or else the one trained on."""
+    named = flags[f"Model.{command}"].get(_TASK)
+    keywords = flags["add_task"]
+    if "splits" in keywords and named is not None:
+        raise UserError("Give either --task, or --train_file and --validation_file.")
+    candidates = [named, *(bindings_of(f"Model.{method}").get(_TASK) for method in (command, "train", "finetune"))]
+    task = next((candidate for candidate in candidates if candidate is not None), None)
+    with gin_errors(f"the arguments of {command}"):
+        if "splits" in keywords or _means_add_task(task):
+            return gin.get_configurable(f"{MODULE}.add_task")(**keywords)  # gin gives the arguments that no flag does.
+        if task is not None and keywords:
+            raise UserError(f"--{next(iter(keywords))} is for a Task made from files. Give --train_file, not --task.")
+        task = gin_internals.evaluate(task)
+    if task is None or task is gin.REQUIRED:
+        folder = local_path(model_dir)
+        no_run = "" if folder.exists() or command in TRAINING_COMMANDS else f" (there is no {folder})"
+        raise UserError(f"Say which Task, with --task or --train_file, or give a run's folder as model_dir{no_run}.")
+    return task
+
+
+def _means_add_task(task: Any) -> bool:
+    """Whether a Task is `@add_task()`, or has the name bound for it and no module of the user's can have made it."""
+    if isinstance(task, str):
+        return task == bindings_of("add_task").get("name") and not gin_internals.has_imports()
+    return gin_internals.as_data(task) == Reference("add_task", is_called=True)
+
+
+def _result_lines(command: str, flags: Flags, result: Any) -> Iterable[str]:
+    if command == "eval":
+        return map(_metrics_line, result)
+    if command == "score":
+        scores, _ = result
+        return map(as_line, scores)
+    if command == "predict" and _argument(flags, "Model.predict", "output_file") is None:
+        return as_lines(result, _argument(flags, "Model.predict", "json_lines"))
+    return [str(result)] if command in ("check", "export", "plan") else []
+
+
+def _metrics_line(metrics: dict[str, Any]) -> str:
+    """One line of JSON. JSON has no NaN, so an undefined metric is null."""
+    undefined = [name for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**metrics, **dict.fromkeys(undefined)}, default=str)
