@@ -36,8 +36,7 @@ from ipu_t5.data.checks.audit import Auditor, TextPolicy
 from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.grouping import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding import SearchConfig
-from ipu_t5.decoding.options import Decoding, with_options
+from ipu_t5.decoding.options import Decoding, SearchConfig, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks
 from ipu_t5.inference import outputs

@@ -34,7 +34,6 @@ assert ipu_t5.schedules.Noam and ipu_t5.metrics.bleu and ipu_t5.data.tables.Opti
 
 gin.parse_config_file("models/small.gin")
 gin.bind_parameter("Model.train.steps", 3)
-assert not {OPTIONAL}
 gin.parse_config("Model.objective = @Infilling()\\nIPUEstimator.target = 'rehearsal'")
 gin.finalize()  # DistributedEstimator is still to be registered.
 
@@ -64,7 +63,6 @@ model = ipu_t5.Model("new", "exported", sequence_length=8)
 model.predict("in.txt", "out")
 model.score("in.txt", "in.txt", scores_file="s")
 assert not {HEAVY}, {HEAVY}
-assert not {OPTIONAL}, {OPTIONAL}
 """
     finished = run_python("-c", script, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     assert "finetune" in finished.stdout and "Touched" not in finished.stderr

@@ -8,10 +8,14 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import inspect
+import json
+import re
 from typing import Any, Callable, DefaultDict, Dict, NamedTuple, Sequence
 
 from ipu_t5.core import __version__
 from ipu_t5.data.tables import Options
+from ipu_t5.decoding.options import Decoding
 
 Flags = DefaultDict[str, Dict[str, Any]]  # {what takes them, such as "Model.train" or "LoRA": {argument: value}}
 
@@ -49,20 +53,22 @@ def share_or_count(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
+def _decoding_flag(field: dataclasses.Field) -> Flag:
+    """The flag for a field of `Decoding`. Its type is the field's, and its help is from the class's docstring."""
+    entry = re.search(rf"^    {field.name}: (.*(\n {{8}}.*)*)", inspect.getdoc(Decoding) or "", re.MULTILINE)
+    meaning = " ".join(entry[1].split()).replace("`", "").rstrip(".") if entry else ""
+    parsers: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str}
+    parse = parsers.get(str(field.type).partition(" | ")[0], json.loads)
+    return Flag(field.name, meaning[:1].lower() + meaning[1:].replace("%", "%%"), parse)
+
+
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")
 _SEED = Flag("seed", "for the data's order, dropout and sampling", int)
 _SPLIT = Flag("split", "the Task's split")
 _CHECKPOINTS = Flag(
     "checkpoint_steps", "a step, best, -1 (the latest), a list like 1,2, all, or follow", checkpoint_steps
 )
-_DECODING_FLAGS = (
-    Flag("beam_size", "above 1, use beam search", int),
-    Flag("temperature", "above 0, sample", float),
-    Flag("keep_top_k", "sample from so many tokens", int),
-    Flag("top_p", "sample from so much probability", float),
-    Flag("alpha", "the exponent of beam search's length penalty", float),
-    Flag("max_length", "the most tokens to write", int),
-)
+_DECODING_FLAGS = [_decoding_flag(field) for field in dataclasses.fields(Decoding)]
 _STRENGTH = Flag("strength", "how much a rewrite may change: 0 copies, and 1 is usual", float)
 _JUDGE_FLAGS = (
     Flag("classifier", "for accuracy; by default a quick one is fitted on the training split"),

@@ -19,7 +19,8 @@ from ipu_t5.core import __version__
 from ipu_t5.core.batch import EOS_ID, Batch, Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.estimator import IPUEstimator

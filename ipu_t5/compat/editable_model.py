@@ -21,11 +21,13 @@ class EditableModel:
     """A Transformers model with the weights of `source`, and the means to find what a script has changed in it."""
 
     def __init__(self, source: Weights, device: str | None):
-        from transformers import AutoModelForSeq2SeqLM
+        import transformers
 
         self._folder = tempfile.TemporaryDirectory()  # Transformers may keep the file mapped.
         weights.write_network(Path(self._folder.name), load_network(source), DEFAULT_LENGTH)
-        self.module = AutoModelForSeq2SeqLM.from_pretrained(self._folder.name).to(device=device, dtype=torch.float32)
+        # Transformers 4 would load in the caller's default dtype. Transformers 5 takes the file's, and renamed this.
+        dtype = {"torch_dtype": torch.float32} if transformers.__version__.startswith("4.") else {}
+        self.module = transformers.AutoModelForSeq2SeqLM.from_pretrained(self._folder.name, **dtype).to(device)
 
     def load(self, source: Weights) -> None:
         self.module.load_state_dict(dict(load_network(source).named_parameters()), strict=False)  # The rest are tied.

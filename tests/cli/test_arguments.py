@@ -30,10 +30,14 @@ print(sorted({"torch", "tensorflow", "seqio", "transformers", "ipu_t5.model"} & 
 
 
 @pytest.mark.parametrize("command", ["predict", "eval", "export"])
-def test_each_decoding_option_has_a_flag(command):
+def test_each_decoding_option_has_a_flag_with_help(command, capsys):
     names = [field.name for field in dataclasses.fields(Decoding)]
     flags = group_flags(make_parser().parse_args([command, *(f"--{name}=1" for name in names)]))
     assert flags == {f"Model.{command}": dict.fromkeys(names, 1)}
+    assert (type(flags[f"Model.{command}"]["max_length"]), type(flags[f"Model.{command}"]["alpha"])) == (int, float)
+    with pytest.raises(SystemExit):
+        make_parser().parse_args([command, "--help"])
+    assert "--alpha ALPHA the exponent of beam search" in " ".join(capsys.readouterr().out.split())
 
 
 def test_ipu_check_takes_each_target():
