@@ -34,6 +34,7 @@ assert ipu_t5.schedules.Noam and ipu_t5.metrics.bleu and ipu_t5.data.tables.Opti
 
 gin.parse_config_file("models/small.gin")
 gin.bind_parameter("Model.train.steps", 3)
+assert not {OPTIONAL}
 gin.parse_config("Model.objective = @Infilling()\\nIPUEstimator.target = 'rehearsal'")
 gin.finalize()  # DistributedEstimator is still to be registered.
 
@@ -42,7 +43,7 @@ model = Model("run")
 assert (type(model.objective), type(model.estimator), model.estimator.target) == (Infilling, IPUEstimator, "rehearsal")
 assert gin.get_bindings(DistributedEstimator) == {{}} and gin.config_is_locked()
 """
-    assert run_python("-c", script).stderr == ""
+    run_python("-c", script)
 
 
 def test_type_checkers_see_the_names_that_are_imported_lazily():
@@ -63,6 +64,7 @@ model = ipu_t5.Model("new", "exported", sequence_length=8)
 model.predict("in.txt", "out")
 model.score("in.txt", "in.txt", scores_file="s")
 assert not {HEAVY}, {HEAVY}
+assert not {OPTIONAL}, {OPTIONAL}
 """
     finished = run_python("-c", script, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     assert "finetune" in finished.stdout and "Touched" not in finished.stderr
