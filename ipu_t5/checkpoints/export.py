@@ -16,7 +16,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import MAX_LENGTH
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Callable, Iterator, Mapping, Sequence, Union
+from typing import Any, Callable, Iterator, Mapping, Union
 
 import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.device_errors import DeviceError, Remedy
 from ipu_t5.core.errors import NotFiniteError, UserError
-from ipu_t5.core.lengths import Lengths
-from ipu_t5.core.logging import log
-from ipu_t5.decoding import SearchConfig
-from ipu_t5.estimators.interface import StepBatch, Workload
-from ipu_t5.estimators.ipu import graphs
-from ipu_t5.estimators.ipu.config import Mode
 from ipu_t5.estimators.ipu.estimator import IPUEstimator
-from ipu_t5.estimators.ipu.planner import Planner
 from ipu_t5.estimators.ipu.poptorch_backend import ipu_is_present
 from ipu_t5.estimators.ipu.predictor import Compiled
 from ipu_t5.estimators.ipu.trainer import free_ipus
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.models.costs import ModelProfile
-from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
-from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.ipu_config import IPUConfig
 
@@ -87,35 +78,8 @@ class IPUDevice(IPUEstimator):
         key = (module, *((name, x.shape[1:], x.dtype) for name, x in features.items()))
         if key not in self._forward_programs:
             self._detach()
-            backend = self._backend()
-            plan = self._announced(self._planner(profile()).inference(1, self.inference_batch_size))
-            graph = (
-                _PositionalInputs(graphs.device_copy(module, self._dtype), list(features)).eval().requires_grad_(False)
-            )
-            graphs.annotate(graph, graph.module, plan, backend)
-            program = backend.inference_program(graph, plan)
-            log.info("Compiling for evaluation.")
-            program.compile(*(_pad_rows(x[:1], plan.rows_per_call) for x in features.values()))
-            program.detach()
-            self._forward_programs[key] = Compiled(graph, plan, program)
+            self._forward_programs[key] = self.compile_module(module, features, profile())
         return self._forward_programs[key]
-
-    def compile_training(self, workload: Workload, optimizer: Optimizer, batch: StepBatch) -> None:
-        with contextlib.closing(self._trainer(workload, optimizer, seed=0)) as trainer:
-            trainer.compile(batch)
-
-    def compile_generation(self, network: T5, lengths: Lengths, options: SearchConfig) -> None:
-        programs = self._programs(network, lengths)
-        programs.encoder()
-        programs.decoder(options.beams, options.max_length)
-
-    @property
-    def is_hardware(self) -> bool:
-        return getattr(self._backend(), "target", None) == "hardware"
-
-    def _planner(self, profile: ModelProfile) -> Planner:
-        planner = super()._planner(profile)
-        return planner if profile.layers[0].group != "layers" else _ClassifierPlanner(**vars(planner))
 
     @property
     def _forward_programs(self) -> dict[Any, Compiled]:
@@ -128,25 +92,6 @@ class IPUDevice(IPUEstimator):
     def _detach(self) -> None:
         while self._attached:
             self._attached.pop().program.detach()
-
-
-class _ClassifierPlanner(Planner):
-    """The planner for a model other than T5."""
-
-    def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
-        """Places a head that has weights of its own after the last layer, as optimum-graphcore does, unserialized."""
-        return [0 if self.profile.tied else width - 1], 1
-
-
-class _PositionalInputs(nn.Module):
-    """Passes positional inputs, which are all that an IPU takes, to a module by name."""
-
-    def __init__(self, module: nn.Module, names: Sequence[str]):
-        super().__init__()
-        self.module, self._names = module, tuple(names)
-
-    def forward(self, *features: Tensor) -> Tensor:
-        return self.module(**dict(zip(self._names, features)))
 
 
 Device = Union[TorchDevice, IPUDevice]

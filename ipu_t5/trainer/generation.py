@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import TorchDevice, cast_floats
 

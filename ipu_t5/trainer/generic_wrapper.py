@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.arguments import IPUTrainingArguments
@@ -21,7 +22,6 @@ from ipu_t5.trainer.losses import LossFormula, count_labels, matching_formula
 from ipu_t5.trainer.model_wrapper import BatchScore
 from ipu_t5.trainer.pipelining import (
     TraceableCalls,
-    copy_sharing_weights,
     freeze_in_copy,
     measure_profile,
     registration_of,
@@ -142,7 +142,7 @@ class GenericWrapper:
         self._device.compile_forward(self._logits, self._inputs(batch), lambda: self.profile(batch))
 
     def profile(self, batch: Features) -> ModelProfile:
-        probe = _Logits(copy_sharing_weights(self._traceable), traced=False)
+        probe = _Logits(copy_module(self._traceable), traced=False)
         return measure_profile(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
 
     @functools.cached_property
@@ -157,11 +157,11 @@ class GenericWrapper:
         """A traceable copy, with the weights that the loss doesn't reach frozen: an IPU trains only what it traces."""
         if any(getattr(module, "track_running_stats", False) for module in self._model.modules()):
             raise UserError("Batch norm's running statistics aren't fetched from an IPU. Train it with use_cpu=True.")
-        probe = _Logits(copy_sharing_weights(self._traceable), traced=False).eval()
+        probe = _Logits(copy_module(self._traceable), traced=False).eval()
         trained = {name: p for name, p in probe.model.named_parameters() if p.requires_grad}
         output = probe(**self._inputs(take_rows(batch, slice(1)))).sum()
         gradients = torch.autograd.grad(output, list(trained.values()), allow_unused=True)
-        model = copy_sharing_weights(self._traceable)
+        model = copy_module(self._traceable)
         freeze_in_copy(model, [name for name, gradient in zip(trained, gradients) if gradient is None])
         return model
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 from typing import Any, Callable, NamedTuple, Sequence
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.costs import ActivationSizes, LayerCost, ModelProfile
 from ipu_t5.nn.features import Features
 
@@ -91,7 +91,7 @@ register_model("DistilBertForSequenceClassification", "distilbert.transformer.la
 
 def traceable_copy(model: nn.Module, adapt: Adapt | None) -> nn.Module:
     """A copy that poptorch can trace, sharing the model's `Parameter`s. The user's own model is never changed."""
-    traceable = copy_sharing_weights(model)
+    traceable = copy_module(model)
     # Transformers 4.46 has only plain attention beside torch 2.0.1. Later releases can be told to use it.
     if isinstance(traceable, transformers.PreTrainedModel) and hasattr(transformers, "AttentionMaskInterface"):
         transformers.AttentionInterface.register(_ATTENTION, _eager_attention)
@@ -100,14 +100,6 @@ def traceable_copy(model: nn.Module, adapt: Adapt | None) -> nn.Module:
     if adapt:
         adapt(traceable)
     return traceable
-
-
-def copy_sharing_weights(model: nn.Module) -> nn.Module:
-    """A deep copy that holds the same `Parameter` objects."""
-    known: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():  # torch 2.0's weight norm keeps its last result, which refuses to be copied.
-        known.update({id(x): x.detach() for x in vars(module).values() if torch.is_tensor(x) and not x.is_leaf})
-    return copy.deepcopy(model, known)
 
 
 def freeze_in_copy(traceable: nn.Module, names: list[str]) -> None:

@@ -16,7 +16,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.decoding import Prompt
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.losses import TokenLoss
