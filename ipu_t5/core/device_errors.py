@@ -26,7 +26,8 @@ class DeviceError(UserError):
 
     @classmethod
     def of(cls, cause: str, remedies: Sequence[Remedy | str]) -> DeviceError:
-        *others, last = (remedy.value if isinstance(remedy, Remedy) else remedy for remedy in remedies)
-        error = cls(f"{cause} Use {', '.join(others)}, or {last}." if others else f"{cause} Use {last}.")
-        error.cause, error.remedies = cause, remedies
+        phrases = [remedy.value if isinstance(remedy, Remedy) else remedy for remedy in remedies]
+        error = cls(f"{cause} Use {' or '.join(phrases)}.")
+        error.cause = cause
+        error.remedies = remedies
         return error
