@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import Iterable, Iterator, Sequence
 
+from ipu_t5.core.device_errors import DeviceError, Remedy
 from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu.config import IPUConfig, Mode
 from ipu_t5.estimators.planning.layer_splits import balanced_split, place
@@ -146,13 +147,13 @@ class Planner:
         for ipu in range(plan.ipus_per_replica):
             needed = costs.resident([part for stage in plan.stages if stage.ipu == ipu for part in stage.parts])
             if needed > IPU_BYTES:
-                remedies = ["precision='float16'"] if self.weight_bytes > 2 else []
+                remedies: list[Remedy | str] = [Remedy.FLOAT16] if self.weight_bytes > 2 else []
                 if costs.state_bytes:
                     remedies.append("optimizer_state_offchip=True")
                 held = "weights, gradients and optimizer state" if costs.training else "weights"
-                raise UserError(
-                    f"IPU {ipu} would need {needed / 1e6:,.0f} MB for {held} alone, and has {IPU_BYTES // 10**6}. "
-                    f"Use {' or '.join([*remedies, 'more IPUs in a replica'])}."
+                raise DeviceError.of(
+                    f"IPU {ipu} would need {needed / 1e6:,.0f} MB for {held} alone, and has {IPU_BYTES // 10**6}.",
+                    [*remedies, "more IPUs in a replica"],
                 )
 
     def _with_batch_sizes(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.checks import check_writable_folder, local_path
+from ipu_t5.core.device_errors import DeviceError, Remedy
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import under_poprun
@@ -33,10 +34,10 @@ def load_poptorch() -> ModuleType:
             raise ImportError("found only a folder of that name")
         return poptorch
     except (ImportError, AssertionError) as error:  # It asserts that torch is the release that it was built for.
-        raise UserError(
+        raise DeviceError.of(
             f"An IPU needs poptorch, which can't be imported ({first_line(error)}). Enable the Poplar SDK and install "
-            "its poptorch wheel, as docs/ipu.md shows. To try the settings without an IPU, use "
-            "IPUEstimator(target='rehearsal')."
+            "its poptorch wheel, as docs/ipu.md shows.",
+            [Remedy.REHEARSE],
         ) from error
 
 
@@ -167,9 +168,9 @@ class Poptorch:
 
     def _check_hardware(self, ipus: int) -> None:
         if not self._poptorch.ipuHardwareIsAvailable(ipus):
-            raise UserError(
-                f"poptorch finds no {'IPU' if ipus == 1 else f'device of {ipus} IPUs'}. See what gc-monitor lists, and "
-                "set IPUEstimator's ipus to match. target='ipu_model' simulates IPUs on the CPU."
+            raise DeviceError.of(
+                f"poptorch finds no {'IPU' if ipus == 1 else f'device of {ipus} IPUs'}. See what gc-monitor lists.",
+                [Remedy.MATCH_IPUS, Remedy.SIMULATE_IPUS],
             )
 
 
@@ -206,10 +207,10 @@ class _Executor:
         except self._error_type as error:
             text = str(error).lower()
             if "out of memory" in text or "memory_allocation" in text:
-                raise UserError(
-                    f"The model doesn't fit the IPUs ({first_line(error)}). Use precision='float16', "
-                    "optimizer_state_offchip=True, recompute_checkpoint_every_layer=True, a smaller micro_batch_size, "
-                    "inference_batch_size, sequence_length or matmul_proportion, or more IPUs in a replica."
+                switches = ["optimizer_state_offchip=True", "recompute_checkpoint_every_layer=True"]
+                raise DeviceError.of(
+                    f"The model doesn't fit the IPUs ({first_line(error)}).",
+                    [Remedy.FLOAT16, *switches, Remedy.SMALLER_BATCHES, "more IPUs in a replica"],
                 ) from error
             if "failed to acquire" in text:
                 raise UserError(

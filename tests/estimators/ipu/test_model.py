@@ -11,6 +11,7 @@ import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.cli import ipu_check as commands
 from ipu_t5.cli import main
+from ipu_t5.cli.arguments import add_check_flags
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.selection import best_estimator
@@ -153,7 +154,7 @@ def test_compiling_ahead_takes_no_ipu_and_fills_the_cache(poptorch, tmp_path):
 
 def check(lines, *flags):
     parser = argparse.ArgumentParser()
-    commands.add_check_flags(parser)
+    add_check_flags(parser)
     for line in commands.run_check(parser.parse_args(flags)):
         lines.append(line)
     return lines
