@@ -98,10 +98,7 @@ def test_whatever_is_left_open_can_be_planned(size, batch_size, ipus, length):
         ({"replication_factor": 3}, "replication_factor=2 or 4"),
         ({"replication_factor": 8, "ipus": 16}, "ipus is 16. Use replication_factor=4"),
         ({"replication_factor": 32}, "at most 64. Use replication_factor=16"),
-        (
-            {"size": "large", "layers_per_ipu": [12] * 4},
-            "alone.*precision='float16', optimizer_state_offchip=True, or more IPUs",
-        ),
+        ({"size": "large", "layers_per_ipu": [12] * 4}, "alone.*precision='float16' or optimizer_state_offchip=True"),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_can(settings, message):
