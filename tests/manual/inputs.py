@@ -24,8 +24,9 @@ def write_readers_files(folder):
     write_table(folder / "new.csv", reviews, ";")
     for name in ("train.tsv", "validation.tsv"):
         write_table(folder / name, _REVIEWS, "\t")
-    for name in ("inputs.txt", "books/first.txt", "books/second.txt"):
-        _write_lines(folder / name, _SENTENCES * (1 if name == "inputs.txt" else 20))
+    _write_lines(folder / "inputs.txt", _SENTENCES)
+    for name in ("books/first.txt", "books/second.txt"):
+        _write_lines(folder / name, _SENTENCES * 20)
     for name in ("train_5500.label", "TREC_10.label"):
         _write_lines(folder / name, [f"LOC:other Where is the {thing} ?" for thing in _THINGS])
     shutil.copytree(ROOT / "tests" / "compat" / "mesh" / "t5_1_0", folder / "mesh_model")
@@ -33,13 +34,13 @@ def write_readers_files(folder):
 
 
 def write_public_sets(folder):
-    """In their official layouts, for IPU_T5_DATA_DIR."""
+    """Writes a few rows of GLUE and Yelp in their official layouts, for IPU_T5_DATA_DIR."""
     pairs = list(enumerate(zip(_SENTENCES[:8], _SENTENCES[8:])))
     glue = {
         "MRPC": [("Quality", "#1 String", "#2 String"), *((row % 2, *pair) for row, pair in pairs)],
         "RTE": [
             ("label", "sentence1", "sentence2"),
-            *(("not_" * (row % 2) + "entailment", *pair) for row, pair in pairs),
+            *(("not_entailment" if row % 2 else "entailment", *pair) for row, pair in pairs),
         ],
         "SST-2": [("label", "sentence"), *((row % 2, text) for row, (text, _) in pairs)],
     }

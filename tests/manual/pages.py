@@ -32,10 +32,11 @@ def tokens(markdown):
 
 
 def examples(page):
-    """In the page's order. A block that names no language is gin if it reads like it, and otherwise output."""
+    """A page's examples, in order. A block that names no language is gin if it reads like it, and otherwise output."""
     found = []
     for block in (token for token in tokens(text_of(page)) if token.type == "fence"):
-        line, language = block.map[0] + 2, block.info.strip() or ("gin" if _BINDING.search(block.content) else "text")
+        line = block.map[0] + 2
+        language = block.info.strip() or ("gin" if _BINDING.search(block.content) else "text")
         if language in ("sh", "bash"):
             found += [Example(page, line + offset, "sh", command) for offset, command in _commands(block.content)]
         elif language not in ("text", "diff", "json"):

@@ -1,6 +1,6 @@
 """Runs each page's examples in order, in a folder that holds only the reader's own files.
 
-They run as written, but small: on a tiny random T5, with a few rows of data, short lengths and few steps.
+They run as written, but small: on a tiny T5, with a few rows of data, short lengths and few steps.
 """
 
 import contextlib
@@ -83,6 +83,7 @@ def test_page(page, small_world, monkeypatch):
 
 @pytest.fixture
 def small_world(tmp_path, monkeypatch, tiny_hub):
+    """A working folder with the reader's files, offline, in which models, data, lengths and runs are all small."""
     from ipu_t5.compat.mesh import bundled  # These load seqio.
     from ipu_t5.tasks import dates
 
@@ -100,7 +101,8 @@ def small_world(tmp_path, monkeypatch, tiny_hub):
     monkeypatch.setitem(bundled.FILES, "models/t5.1.0.small.gin", "".join(f"{k} = {v}\n" for k, v in SIZES.items()))
     monkeypatch.setitem(dates._SPLITS, "validation", slice(0, 8))
     monkeypatch.setitem(dates._SPLITS, "train", slice(8, 72))
-    train, feature_lengths = ipu_t5.Model._train, run_settings.feature_lengths
+    train = ipu_t5.Model._train
+    feature_lengths = run_settings.feature_lengths
 
     def train_briefly(model, tasks, initial, first_step, last_step, method):
         latest = model._loader.latest()

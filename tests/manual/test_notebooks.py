@@ -55,6 +55,8 @@ def _with(parameters, cell):
 
 
 class Outputs:
+    """What the cells showed in one pass through a notebook."""
+
     def __init__(self, cells):
         self._cells = cells
 

@@ -28,7 +28,7 @@ def links(name):
 
 
 def anchors(path):
-    """As GitHub makes them from headings."""
+    """A page's anchors, as GitHub makes them from its headings."""
     parsed = tokens(path.read_text(encoding="utf-8"))
     headings = (text.content for token, text in zip(parsed, parsed[1:]) if token.type == "heading_open")
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -61,5 +61,7 @@ def messages():
 def test_troubleshooting_quotes_real_messages():
     """A message is the text in double quotes in a row's first cell."""
     symptoms = re.findall(r"^\| (.*?) \|", text_of("docs/troubleshooting.md"), re.MULTILINE)
-    quotes, source = re.findall(r'"(.*?)"', "\n".join(symptoms)), "\n".join(messages())
-    assert len(quotes) > 15 and [quote for quote in quotes if quote not in source] == []
+    quotes = re.findall(r'"(.*?)"', "\n".join(symptoms))
+    source = "\n".join(messages())
+    assert len(quotes) > 15
+    assert [quote for quote in quotes if quote not in source] == []
