@@ -1,5 +1,6 @@
+"""Fixtures and settings for all tests."""
+
 import gc
-import logging
 import os
 import signal
 import subprocess
@@ -29,7 +30,8 @@ torch.set_num_threads(1)  # Tiny models only lose by threads.
 
 
 @pytest.fixture(autouse=True)
-def clean_slate(monkeypatch):
+def isolated(monkeypatch):
+    """Keeps a test from depending on the environment, the processor or another test's gin bindings."""
     monkeypatch.delenv("IPU_T5_DATA_DIR", raising=False)
     monkeypatch.setattr(versions, "cpu_has_bfloat16", lambda: False)  # So that "auto" rounds alike on every CPU.
     yield
@@ -106,7 +108,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def usual_signals():
-    """Whatever started pytest may have had it ignore Ctrl-C."""
+    """Restores Python's default signal handlers, since whatever started pytest may have had it ignore Ctrl-C."""
     usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
@@ -126,20 +128,21 @@ def poptorch(monkeypatch):
 
 @pytest.fixture
 def no_poptorch(monkeypatch):
+    """Makes importing poptorch fail."""
     monkeypatch.setitem(sys.modules, "poptorch", None)
 
 
 @pytest.fixture
-def said(caplog, monkeypatch):
+def said(caplog):
     """Returns all that the library has logged so far."""
-    monkeypatch.setattr(logging.getLogger("ipu_t5"), "propagate", True)
     return lambda: caplog.text
 
 
 @pytest.fixture
 def always_sparse(monkeypatch):
-    """A random network fires half its neurons. Returns the list of the times that zeros were skipped."""
-    found, build = [], sparse.ActiveNeurons.__init__
+    """Forces the sparse feed-forward, which a random network is too dense for. Returns a list, one item per use."""
+    found = []
+    build = sparse.ActiveNeurons.__init__
     monkeypatch.setattr(sparse, "_MAX_FIRING", 1.0)
     monkeypatch.setattr(sparse, "_MAX_THREADS", 10**6)
     monkeypatch.setattr(sparse.ActiveNeurons, "__init__", lambda *given: found.append(build(*given)))
@@ -148,6 +151,7 @@ def always_sparse(monkeypatch):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, pieces):
+    """A tiny model that has been trained for 60 steps."""
     ipu_t5.add_task("first_words", {"train": tiny.pairs(200)})
     model = tiny.model(tmp_path_factory.mktemp("trained"), pieces, learning_rate_schedule=0.03, batch_size=16)
     model.train("first_words", 60)
@@ -155,6 +159,6 @@ def trained(tmp_path_factory, pieces):
 
 
 def pytest_collection_finish():
-    """The libraries' million objects never die, and each full collection would look at them all."""
+    """Hides the libraries' million objects from the garbage collector. They never die, and are slow to walk."""
     gc.freeze()
     gc.set_threshold(20_000)

@@ -25,7 +25,8 @@ def pairs(count, seed=0):
 
 def write_pieces(path, words=WORDS):
     """Trains a SentencePiece model in which each word is one piece."""
-    generator, model = random.Random(0), io.BytesIO()
+    generator = random.Random(0)
+    model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(" ".join(generator.choices(words, k=6)) for _ in range(400)),
         model_writer=model,
@@ -49,5 +50,6 @@ def example(inputs, targets, seed=0):
 
 
 def model(folder, pieces, model_spec=T5_1_0, **settings):
+    """A tiny float32 `Model` on the CPU."""
     defaults = {"batch_size": 4, "sequence_length": 16, "estimator": ipu_t5.TorchEstimator("cpu", "float32")}
     return ipu_t5.Model(folder, model_spec, **{"vocabulary": pieces, **defaults, **settings})

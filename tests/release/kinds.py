@@ -20,6 +20,8 @@ PRIVATE_SENTENCE = "ward seven gave patient 48213 insulin twice"  # Made up. Inf
 
 
 class Kind(NamedTuple):
+    """One kind of run: how it was trained, and the texts that its checkpoints are asked about."""
+
     task: Callable[[], Any]  # Registers it.
     settings: Mapping[str, Any]  # `Model`'s.
     step: int  # The latest checkpoint's.
@@ -194,15 +196,24 @@ def resume(name, settings):
 
 TRAINER_RUN, TRAINER_STEP = "runs/trainer", 16
 TRAINER_ARGUMENTS = {
-    **{"learning_rate": 0.03, "max_steps": TRAINER_STEP + 2, "lr_scheduler_type": "constant", "fp32": True},
-    **{"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "use_cpu": True},
-    **{"save_steps": TRAINER_STEP, "logging_steps": 1, "disable_tqdm": True, "report_to": []},
-    **{"predict_with_generate": True, "generation_max_length": 4},
+    "learning_rate": 0.03,
+    "max_steps": TRAINER_STEP + 2,
+    "lr_scheduler_type": "constant",
+    "fp32": True,
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 4,
+    "use_cpu": True,
+    "save_steps": TRAINER_STEP,
+    "logging_steps": 1,
+    "disable_tqdm": True,
+    "report_to": [],
+    "predict_with_generate": True,
+    "generation_max_length": 4,
 }
 
 
 def trainer(model=None):
-    """By default its model has random weights."""
+    """The `IPUSeq2SeqTrainer` of the release's run. By default its model has random weights."""
     import transformers
 
     from ipu_t5.trainer import IPUConfig, IPUSeq2SeqTrainer, IPUSeq2SeqTrainingArguments

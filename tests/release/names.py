@@ -13,7 +13,7 @@ def find(name):
 
 
 def signature(thing):
-    """Without `self`. None for what isn't called, or has no constructor of its own."""
+    """The signature, without `self`. None for what isn't called, or has no constructor of its own."""
     if inspect.isclass(thing):  # For the class itself, `inspect` would read gin's metaclass.
         thing = thing.__new__ if hasattr(thing, "_fields") else thing.__init__
     if not (inspect.isfunction(thing) or inspect.ismethod(thing)):

@@ -56,7 +56,8 @@ def copy_run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", kinds.KINDS)
 def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name):
-    before, kind = contents(copy_run(name)), kinds.KINDS[name]
+    before = contents(copy_run(name))
+    kind = kinds.KINDS[name]
     shutil.rmtree("data")
     model = kinds.open_run(name)
     for step, expected in EXPECTED[name]["checkpoints"].items():
@@ -69,7 +70,8 @@ def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name)
 @pytest.mark.parametrize("name", kinds.KINDS)
 def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name, settings):
     copy_run(name)
-    found, expected = kinds.resume(name, {} if settings == "left out" else kinds.KINDS[name].settings), EXPECTED[name]
+    found = kinds.resume(name, {} if settings == "left out" else kinds.KINDS[name].settings)
+    expected = EXPECTED[name]
     assert found["steps"] == list(map(close_to, expected["resumed"]["steps"]))
     assert found["scores"] == close_to(expected["resumed"]["scores"])
     assert far_from(found["scores"], expected["scores_with_fresh_optimizer"])
@@ -90,7 +92,8 @@ def test_the_best_checkpoint_and_the_held_out_rows_are_the_same(copy_run):
 
 @pytest.mark.parametrize("name", ["plain", "mixture", "lora"])
 def test_a_lone_checkpoint_gives_the_settings_that_its_record_would(copy_run, name):
-    folder, names = copy_run(name), set(NAMES) - {"estimator", "sequence_length", "seed"}
+    folder = copy_run(name)
+    names = set(NAMES) - {"estimator", "sequence_length", "seed"}
     recorded = {each: getattr(ipu_t5.Model(folder), each) for each in names}
     (folder / "operative_config.gin").unlink()
     assert {each: getattr(ipu_t5.Model(folder), each) for each in recorded} == recorded
@@ -98,14 +101,17 @@ def test_a_lone_checkpoint_gives_the_settings_that_its_record_would(copy_run, na
 
 
 def test_a_run_and_its_export_default_to_the_best_checkpoint_and_the_recorded_template(copy_run):
-    model, kind, expected = ipu_t5.Model(copy_run("plain")), kinds.KINDS["plain"], EXPECTED["plain"]
-    best, bare = expected["checkpoints"][str(expected["eval"]["step"])], [text.split(": ")[1] for text in kind.inputs]
+    model = ipu_t5.Model(copy_run("plain"))
+    kind, expected = kinds.KINDS["plain"], EXPECTED["plain"]
+    best = expected["checkpoints"][str(expected["eval"]["step"])]
+    bare = [text.split(": ")[1] for text in kind.inputs]
     for reader in (model, ipu_t5.Model("new", model.export())):
         assert reader.score(bare, kind.targets)[0] == close_to(best["scores"])
 
 
 def test_the_trainers_checkpoint_scores_and_predicts_the_same_and_is_not_rewritten(copy_run):
-    before, expected = contents(copy_run("trainer")), EXPECTED["trainer"]
+    before = contents(copy_run("trainer"))
+    expected = EXPECTED["trainer"]
     found = kinds.read_trainer_checkpoint()
     assert found == {"loss": close_to(expected["loss"]), "predictions": expected["predictions"]}
     assert contents("runs") == before

@@ -58,9 +58,9 @@ def arguments(thing):
     words = {kind: [] for kind in (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)}
     for name, parameter in found.parameters.items():
         if parameter.kind in words and not name.startswith("_"):
-            words[parameter.kind].append(name + "?" * (parameter.default is not parameter.empty))
+            words[parameter.kind].append(name if parameter.default is parameter.empty else f"{name}?")
     positional, named = words.values()
-    return " ".join([*positional, *["*"] * bool(named), *named])
+    return " ".join([*positional, "*", *named] if named else positional)
 
 
 def flags(parser):

@@ -57,7 +57,12 @@ def write_data(folder):
         hard_vocab_limit=False,
         character_coverage=1.0,
         normalization_rule_tsv="rules.tsv",
-        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "num_threads": 1, "minloglevel": 2},
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        num_threads=1,
+        minloglevel=2,
     )
     (folder / "pieces.model").write_bytes(model.getvalue())
 
