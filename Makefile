@@ -3,29 +3,36 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that CI tests with. Any from 2.0.1 on works.
 TORCH ?= torch==2.13.0
+# With --no-compile, Python compiles a module when it is first imported, and most installed modules never are.
+COMPILE ?= --compile
+INSTALL := install --quiet $(COMPILE)
+DEVELOPMENT := --editable '.[test,lint,benchmark]'
 
-.PHONY: install demo test test-slow lint api benchmark
+.PHONY: install install-dev demo test test-slow lint api benchmark
 
 install: $(VENV)/installed
+
+install-dev: $(VENV)/installed-for-development
 
 demo: install
 	$(BIN)/ipu-t5 demo
 
-test: $(VENV)/installed-for-development
+test: install-dev
 	$(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist worksteal
 
-test-slow: $(VENV)/installed-for-development
+test-slow: install-dev
 	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist worksteal
 
-lint: $(VENV)/installed-for-development
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-api: $(VENV)/installed-for-development
+api: install-dev
 	$(BIN)/python docs/write_api.py
 
-benchmark: $(VENV)/installed-for-development
+benchmark: install-dev
 	$(BIN)/pip install --quiet ctranslate2
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/decode.py
@@ -36,18 +43,22 @@ benchmark: $(VENV)/installed-for-development
 $(VENV)/has-torch:
 	$(PYTHON) -m venv $(VENV)
 	if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
-		$(BIN)/pip install --quiet '$(TORCH)'; \
+		$(BIN)/pip $(INSTALL) '$(TORCH)'; \
 	else \
-		$(BIN)/pip install --quiet '$(TORCH)+cpu' 2>/dev/null \
-		|| $(BIN)/pip install --quiet --retries 1 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
-		|| $(BIN)/pip install --quiet '$(TORCH)'; \
+		$(BIN)/pip $(INSTALL) '$(TORCH)+cpu' 2>/dev/null \
+		|| $(BIN)/pip $(INSTALL) --retries 1 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
+		|| $(BIN)/pip $(INSTALL) '$(TORCH)'; \
 	fi
 	touch $@
 
 $(VENV)/installed: $(VENV)/has-torch setup.cfg
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
+# uv is much quicker than pip, but doesn't read pip's settings. So it is told pip's index, and pip takes over if it fails.
 $(VENV)/installed-for-development: $(VENV)/has-torch setup.cfg
-	$(BIN)/pip install --quiet --editable '.[test,lint,benchmark]'
+	$(BIN)/pip $(INSTALL) uv
+	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
+	$(BIN)/uv pip $(INSTALL) --python $(BIN)/python $${index:+--default-index "$$index"} $(DEVELOPMENT) \
+	|| $(BIN)/pip $(INSTALL) $(DEVELOPMENT)
 	touch $@ $(VENV)/installed
