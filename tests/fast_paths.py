@@ -9,7 +9,7 @@ from ipu_t5 import SGD, TorchEstimator
 from ipu_t5.core import versions
 from ipu_t5.core.batch import EOS_ID, Batch
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.decoding import Prompt
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.workload import T5Workload

@@ -12,7 +12,8 @@ from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.meta_tensors import is_meta, materialized_copy
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Hypothesis, Prompt
 from ipu_t5.estimators.interface import OnProgress, Predictor
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.t5 import T5

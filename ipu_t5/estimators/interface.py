@@ -12,7 +12,8 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Hypothesis, Prompt
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features

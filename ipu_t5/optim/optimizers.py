@@ -202,9 +202,18 @@ class AdamW(_TwoMoments):
         is_fused = all(_suits_fused_adamw(parameter) for group in groups for parameter in group["params"])
         # False would also turn off torch's multi-tensor form.
         fused = True if is_fused else None
-        return torch.optim.AdamW(
+        optimizer = torch.optim.AdamW(
             parameters, self.default_learning_rate, self.betas, self.eps, self.weight_decay, fused=fused
         )
+        optimizer.register_step_post_hook(_keep_steps_in_float32)
+        return optimizer
+
+
+def _keep_steps_in_float32(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """torch may make AdamW's `step` in the process's default type. In bfloat16 it would stop counting at 256."""
+    for slots in optimizer.state.values():
+        if "step" in slots and slots["step"].dtype != torch.float32:
+            slots["step"] = slots["step"].float()
 
 
 def _suits_fused_adamw(parameter: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The optimizers against optax, and what they ask of a device."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,6 +166,19 @@ def test_shards_make_the_update_of_whole_tensors(settings):
     torch.testing.assert_close(found, whole, atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("settings", [Adafactor(min_dim_size_to_factor=3), AdamW(), LAMB(), SGD(momentum=0.5)])
+def test_the_default_dtype_changes_nothing(settings, default):
+    found, expected, gradients = (random_tensors([(4, 3), (4, 3), (5,)], seed) for seed in (0, 0, 1))
+    expected_slots = train(settings, expected, [gradients] * 2)
+    torch.set_default_dtype(default)
+    try:
+        found_slots = train(settings, found, [gradients] * 2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close((found, found_slots), (expected, expected_slots), atol=0, rtol=0)
+
+
 class DeviceOperations(TorchDispatchMode):
     """Lists the operations that would be kernels on a GPU. The meta device stands for one, and can't be read from."""
 
@@ -178,9 +192,11 @@ class DeviceOperations(TorchDispatchMode):
         if name.startswith("_foreach"):  # CUDA's fast path has these conditions.
             assert not any(map(torch.is_tensor, arguments))
             assert all(len({(x.shape, x.stride(), x.dtype) for x in position}) == 1 for position in zip(*lists))
-        first = arguments[0][0] if isinstance(arguments[0], (list, tuple)) else arguments[0]
-        if torch.is_tensor(first) and first.is_meta and not name.startswith(("unbind", "unsqueeze", "select")):
+        on_device = any(torch.is_tensor(x) and x.is_meta for x in itertools.chain(arguments, *lists))
+        if on_device and not name.startswith(("unbind", "unsqueeze", "select")):  # Those are views.
             self.names.append(name)
+            if name.startswith("_foreach"):  # They are in place, and torch 2.0 lacks them on this device.
+                return None
         return operation(*arguments, **keywords or {})
 
 
@@ -190,7 +206,8 @@ def test_a_gpu_gets_a_few_operations_for_each_shape_and_is_never_waited_for(sett
     for weight in weights:
         weight.grad = torch.empty_like(weight)
     optimizer = settings.build(weights)
-    optimizer.step()  # Makes the slots.
+    with DeviceOperations():
+        optimizer.step()  # Makes the slots.
     with DeviceOperations() as operations:
         optimizer.step()
     assert 0 < len(operations.names) <= 40 * len(set(T5_SMALL))

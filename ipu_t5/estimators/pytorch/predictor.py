@@ -11,9 +11,10 @@ from typing import Iterator, Mapping, Sequence
 import torch
 
 from ipu_t5.core.batch import Example
-from ipu_t5.decoding import Decoder, Hypothesis, Prompt, SearchConfig, decode
 from ipu_t5.decoding.kv_cache.cpu import CachedDecoder, CacheFullError
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Decoder, Hypothesis, Prompt, decode
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.placement import Placement

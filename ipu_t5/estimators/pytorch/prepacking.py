@@ -5,7 +5,6 @@ Each matrix of the copy is laid out beforehand as oneDNN's kernel wants it.
 
 from __future__ import annotations
 
-import copy
 import threading
 import weakref
 from typing import Callable, NamedTuple
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core import versions
+from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.attention import Attention
@@ -63,7 +63,7 @@ def _fingerprint(parameter: Tensor) -> object:
 
 def _prepack(network: T5, precision: str) -> T5:
     make_product = _PRODUCTS[precision]
-    prepacked_network = copy.deepcopy(network, {id(parameter): parameter for parameter in network.parameters()}).eval()
+    prepacked_network = copy_module(network).eval()
     for parent_name, parent in list(prepacked_network.named_modules()):
         if isinstance(parent, Attention) and parent_name.endswith("SelfAttention"):
             parent.together = _PrepackedProjection([parent.q, parent.k, parent.v], make_product)
@@ -96,17 +96,19 @@ class _PrepackedProjection(nn.Module):
         return self.weight
 
 
-def _float32_product(weight: Tensor) -> Product:
+def float32_product(weight: Tensor) -> Product:
+    """A product with `weight`, [d_out, d_in], which is prepacked once."""
     prepacked_weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
     return lambda x: onednn_linear(x, prepacked_weight)
 
 
-def _bfloat16_product(weight: Tensor) -> Product:
-    product = _float32_product(weight.bfloat16())
+def bfloat16_product(weight: Tensor) -> Product:
+    """A product in bfloat16, which takes and gives float32."""
+    product = float32_product(weight.bfloat16())
     return lambda x: product(x.bfloat16()).float()
 
 
-def _int8_product(weight: Tensor) -> Product:
+def int8_product(weight: Tensor) -> Product:
     """A product in int8, with a scale for each output feature's weights, and one found anew for each token."""
     # Without VNNI, pairs of products are summed in 16 bits, which full-range weights would overflow.
     scales = _max_abs(weight)[:, 0] / (127 if versions.cpu_sums_int8_widely() else 63)  # [d_out]
@@ -132,7 +134,7 @@ def _int8_head(weight: Tensor) -> Product:
     """
     centred = weight - weight.mean(0)
     spreads = centred.square().mean(0).sqrt_().clamp_(min=1e-12)  # [d_model]
-    product = _int8_product(centred.div_(spreads))
+    product = int8_product(centred.div_(spreads))
     return lambda x: product(x * spreads)
 
 
@@ -140,4 +142,4 @@ def _max_abs(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_()).clamp_(min=1e-30)
 
 
-_PRODUCTS = {"float32": _float32_product, "bfloat16": _bfloat16_product, "int8": _int8_product}
+_PRODUCTS = {"float32": float32_product, "bfloat16": bfloat16_product, "int8": int8_product}

@@ -13,7 +13,8 @@ import transformers
 import ipu_t5
 from ipu_t5.checkpoints.weights import read_tensors
 from ipu_t5.cli import main
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators import distributed_predictor
 from tests import tiny
 from tests.estimators.distributed.cases import model, spread_over

@@ -8,9 +8,10 @@ import torch
 
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
-from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.estimators.pytorch import prepacking
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
+from ipu_t5.estimators.pytorch.prepacking import int8_product
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features
@@ -63,7 +64,7 @@ def test_an_int8_product_is_accurate_for_small_tokens_beside_large_ones(has_vnni
     torch.manual_seed(0)
     x, weight = torch.randn(4, 256) * torch.tensor([[1e-3], [1], [1e4], [0]]), torch.randn(64, 256)
     weight[:32] *= 1000
-    found, expected = prepacking._int8_product(weight)(x), x @ weight.t()
+    found, expected = int8_product(weight)(x), x @ weight.t()
     for half in (slice(32), slice(32, None)):
         assert ((found - expected)[:, half].norm(dim=1) <= 0.025 * expected[:, half].norm(dim=1)).all()
 

@@ -11,7 +11,8 @@ import ipu_t5
 from ipu_t5 import SGD, TorchEstimator
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.pytorch import allocator
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
