@@ -83,10 +83,9 @@ class Infilling(Recipe):
         places = np.argsort(-importance)[:count]
         neighbours = np.concatenate([places - 1, places + 1]).clip(0, len(words) - 1)
         gaps = gaps_over([*places, *neighbours[random.random(len(neighbours)) < _WIDENING]])[:MAX_GAPS]
+        code = context.rewriter_config.codes[text.attribute]
         while True:  # A gap that is cut off the input mustn't be asked for.
-            inputs = context.vocabulary.encode(
-                context.rewriter_config.codes[text.attribute] + infilling_input(words, gaps)
-            )
+            inputs = context.vocabulary.encode(code + infilling_input(words, gaps))
             targets = context.vocabulary.encode(infilling_target(words, gaps))
             if len(words) == 1 or (len(inputs) < context.lengths.inputs and len(targets) < context.lengths.targets):
                 return Example(

@@ -217,14 +217,10 @@ class InfillingEditor:
     def edit(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
         """For each text and attribute, some rewrites, best first. The text itself is among those considered."""
         candidates = [self._finalists(group) for group in self._candidates(requests)]
-        to_classify = [
-            ([candidate.text for candidate in group], target) for group, (_, target) in zip(candidates, requests)
-        ]
+        to_classify = [([each.text for each in group], target) for group, (_, target) in zip(candidates, requests)]
         results = []
         for group, log_odds in zip(candidates, self._classify(to_classify)):
-            predictions = [
-                Prediction(candidate.text, self._score(candidate, odds)) for candidate, odds in zip(group, log_odds)
-            ]
+            predictions = [Prediction(each.text, self._score(each, odds)) for each, odds in zip(group, log_odds)]
             results.append(sorted(predictions, key=lambda prediction: -prediction.score))
         return results
 
@@ -233,8 +229,8 @@ class InfillingEditor:
         split = [split_words(text) for text, _ in requests]
         plans = [
             (index, gaps)
-            for index, word_importance in enumerate(self._word_importances(split, [target for _, target in requests]))
-            for gaps in _gap_choices(-word_importance)
+            for index, importance in enumerate(self._word_importances(split, [target for _, target in requests]))
+            for gaps in _gap_choices(-importance)
         ]
         prompts = [
             Prompt(
@@ -271,21 +267,17 @@ class InfillingEditor:
 
     def _classify(self, requests: Sequence[tuple[Sequence[str], int]]) -> list[list[float]]:
         """For each list of texts and its attribute, the network's log-odds that each text has it."""
-        scores = iter(
-            self.model.score(
-                [self._classification_example(text, target) for texts, target in requests for text in texts]
-            )
-        )
+        examples = [self._classification_example(text, target) for texts, target in requests for text in texts]
+        scores = iter(self.model.score(examples))
         return [[_log_odds(next(scores)) for _ in texts] for texts, _ in requests]
 
     def _candidate(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Candidate:
         classifier = self._lexicon.classifier
         words = split_words(text)
         ngrams = [(_ngram_counts(source, size), _ngram_counts(words, size)) for size in (1, 2, 3)]
+        leftover = float((-classifier.word_importance(words, target) - _LEFTOVER_MARGIN).clip(min=0).sum())
         cost = (
-            self.strength
-            * _LEFTOVER_WEIGHT
-            * float((-classifier.word_importance(words, target) - _LEFTOVER_MARGIN).clip(min=0).sum())
+            self.strength * _LEFTOVER_WEIGHT * leftover
             - _LIKELIHOOD_WEIGHT * likelihood
             + _NGRAM_WEIGHT * self._lexicon.ngrams.penalty(source, words, target)
             + _CHANGE_WEIGHT * sum(_missing(old, new) + _missing(new, old) for old, new in ngrams) / len(ngrams)

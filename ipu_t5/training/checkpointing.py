@@ -34,9 +34,8 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one checkpoint in this long.
 
-SKIPPED_BATCHES = (
-    "skipped_batches"  # In a checkpoint's state: how many batches after its place in the data have failed.
-)
+# In a checkpoint's state: how many batches after its place in the data have failed.
+SKIPPED_BATCHES = "skipped_batches"
 
 _RECENT_LOSSES = 200
 _MAX_WEIGHT = 1e5  # Far beyond it, layer norms overflow to zeros, and the loss looks ordinary again.

@@ -42,7 +42,8 @@ def with_inference_config(
         sequence_length is None,
     ]
     origin = initial.origin
-    labels, lengths = saved.labels, saved.lengths
+    labels = saved.labels
+    lengths = saved.lengths
     if origin.get("measured_for") != measured_for:
         labels = process_group.on_rank_zero(lambda: _labels(trained_tasks, tasks.split), no_timeout=True)
         lengths, is_sample = process_group.on_rank_zero(
