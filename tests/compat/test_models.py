@@ -208,6 +208,7 @@ def test_other_models_are_refused(t5, tmp_path, settings):
 def test_the_pytorch_class_goes_on_from_its_own_files_as_torch_would(t5, tmp_path, vocabulary):
     sizes = {**tiny.SIZES, "vocab_size": 128}
     config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    torch.manual_seed(2)
     theirs = transformers.T5ForConditionalGeneration(config)
     if versions.TORCH_LOADS_PICKLES_SAFELY:
         torch.save(theirs.state_dict(), tmp_path / "model-7.checkpoint")
@@ -236,9 +237,8 @@ def test_the_pytorch_class_goes_on_from_its_own_files_as_torch_would(t5, tmp_pat
     torch.testing.assert_close(model.model.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
 
     model.predict(["red cat runs"], {"inputs": 16}, 1, output_file=tmp_path / "out", max_length=4)
-    assert (tmp_path / "out").read_text().strip() == vocabulary.decode(
-        theirs.generate(inputs, max_length=4)[0, 1:].tolist()
-    )
+    expected = vocabulary.decode(theirs.generate(inputs, max_length=4)[0, 1:].tolist())
+    assert (tmp_path / "out").read_text(encoding="utf-8") == expected
     model.eval("one", LENGTHS, 1, checkpoint_steps="all", compute_sequence_length=True)
     assert len(list(tmp_path.glob("validation_eval/one_*_predictions"))) == 2
     with pytest.raises(UserError, match="has no checkpoint at step 5"):
