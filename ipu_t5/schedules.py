@@ -1,4 +1,4 @@
-"""Mesh TensorFlow's learning-rate schedules.
+"""Learning-rate schedules, as in Mesh TensorFlow.
 
 Each is called with the number of steps already made, and the total that the call to `train` will reach. The linear ones
 count both from where the run began, and the others, like a user's function, from the start of pretraining.
@@ -21,13 +21,20 @@ ScheduleSpec = Union[float, Callable[..., float], Sequence[Any]]
 
 
 class _NonNegativeSettings:
+    """A base that checks a schedule's fields."""
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             subject = f"{type(self).__name__}'s {name}"
-            check_type(subject, value, bool) if name == "global_step" else check_float(subject, value)
+            if name == "global_step":
+                check_type(subject, value, bool)
+            else:
+                check_float(subject, value)
 
 
-class _Linear(_NonNegativeSettings):
+class _LinearSchedule(_NonNegativeSettings):
+    """A schedule that counts its steps from where the run began, unless `global_step` is set."""
+
     global_step: bool  # Counts the steps of the pretrained model too, as Mesh does.
 
     def in_run(self, first_step: int) -> Schedule:
@@ -40,7 +47,14 @@ class _Linear(_NonNegativeSettings):
 
 @dataclass(frozen=True)
 class Noam(_NonNegativeSettings):
-    """T5's pretraining schedule: flat during the warm-up, then 1/sqrt(step), and a linear fall at the end."""
+    """T5's pretraining schedule: flat during the warm-up, then 1/sqrt(step), and a linear fall at the end.
+
+    Args:
+        warmup_steps: Until this step, the rate stays at `multiplier` / sqrt(`warmup_steps`).
+        linear_decay_fraction: The share of the steps, at the end, over which the rate falls to 0. With 0, it doesn't.
+        multiplier: Scales the rate.
+        offset: The step that counts as the first. It is taken off the step and the total.
+    """
 
     warmup_steps: int = 10_000
     linear_decay_fraction: float = 0.1
@@ -55,6 +69,12 @@ class Noam(_NonNegativeSettings):
 
 @dataclass(frozen=True)
 class TruncatedRsqrt(_NonNegativeSettings):
+    """A rate of 1/sqrt(step), flat during the warm-up, with no fall at the end.
+
+    Args:
+        warmup_steps: Until this step, the rate stays at 1 / sqrt(`warmup_steps`).
+    """
+
     warmup_steps: int = 10_000
 
     def __call__(self, step: int, total_train_steps: int) -> float:
@@ -62,8 +82,13 @@ class TruncatedRsqrt(_NonNegativeSettings):
 
 
 @dataclass(frozen=True)
-class LinearWarmup(_Linear):
-    """A factor that rises from 0 to 1. A length of at most 1 is a fraction of the total."""
+class LinearWarmup(_LinearSchedule):
+    """A factor that rises from 0 to 1 at the start. Put it in a list with a rate, as in `[0.001, LinearWarmup(100)]`.
+
+    Args:
+        steps_or_fraction: The length of the rise, in steps. At most 1, it is a fraction of the total.
+        global_step: Count the steps of the pretrained model too, as Mesh TensorFlow does.
+    """
 
     steps_or_fraction: float = 10_000
     global_step: bool = field(default=False, repr=False)
@@ -73,8 +98,13 @@ class LinearWarmup(_Linear):
 
 
 @dataclass(frozen=True)
-class LinearDecay(_Linear):
-    """A factor that falls from 1 to 0 at the end. A length of at most 1 is a fraction of the total."""
+class LinearDecay(_LinearSchedule):
+    """A factor that falls from 1 to 0 at the end. Put it in a list with a rate, as in `[0.001, LinearDecay(0.1)]`.
+
+    Args:
+        steps_or_fraction: The length of the fall, in steps. At most 1, it is a fraction of the total.
+        global_step: Count the steps of the pretrained model too, as Mesh TensorFlow does.
+    """
 
     steps_or_fraction: float = 0.1
     global_step: bool = field(default=False, repr=False)
@@ -84,8 +114,14 @@ class LinearDecay(_Linear):
 
 
 @dataclass(frozen=True)
-class LinearDecayRate(_Linear):
-    """A rate that falls from `initial_lr` to 0 at the end, from the run's start or, if that is later, step `offset`."""
+class LinearDecayRate(_LinearSchedule):
+    """A rate that falls linearly from `initial_lr` to 0 at the end.
+
+    Args:
+        initial_lr: The rate before the fall.
+        offset: The step at which the fall begins, if that is later than the run's start.
+        global_step: Count the steps of the pretrained model too, as Mesh TensorFlow does.
+    """
 
     initial_lr: float = 0.1
     offset: int = 0
@@ -101,10 +137,10 @@ class LinearDecayRate(_Linear):
 def as_schedule(
     spec: ScheduleSpec, first_step: int = 0, bound_arguments: Callable[[Any], Container[str]] = lambda _: ()
 ) -> Schedule:
-    """Accepts a number, a function of `step` or `(step, total_train_steps)`, or a list of those to multiply.
+    """Turns a user's `learning_rate_schedule` into a function of the step and the total.
 
     Args:
-        spec: The schedule, as the user gave it.
+        spec: A number, a function of `step` or `(step, total_train_steps)`, or a list of those to multiply.
         first_step: The step at which the run began.
         bound_arguments: Names the arguments of a function that already have their values, as from gin.
     """
@@ -118,7 +154,7 @@ def as_schedule(
         return lambda step, total: rate
 
     function = spec() if isinstance(spec, type) else spec
-    if isinstance(function, _Linear):
+    if isinstance(function, _LinearSchedule):
         return function.in_run(first_step)
     parameter = _parameter_for_total(function, bound_arguments(function))
 
@@ -135,13 +171,15 @@ def as_schedule(
 
 
 def _parameter_for_total(function: Callable[..., float], bound: Container[str]) -> inspect.Parameter | None:
-    """The one named total_train_steps, or else the only one after the step that still needs a value."""
+    """The parameter that takes the total: total_train_steps, or else the only other one that still needs a value."""
     given = function.keywords if isinstance(function, functools.partial) else ()
     after_the_step = list(inspect.signature(function).parameters.values())[1:]
     free = [each for each in after_the_step if each.name not in bound and each.name not in given]
     named = [each for each in free if each.name == "total_train_steps"]
     required = [each for each in free if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return named[0] if named else required[0] if len(required) == 1 else None
+    if named:
+        return named[0]
+    return required[0] if len(required) == 1 else None
 
 
 def _steps(steps_or_fraction: float, total: int) -> float:

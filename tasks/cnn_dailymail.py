@@ -11,7 +11,7 @@ from typing import Iterator
 from ipu_t5 import metrics
 from ipu_t5.data import prompts
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
-from ipu_t5.data.seqio.public_task import LargePublicSource, register_public_task
+from ipu_t5.data.seqio.text_task import LargePublicSource, register_public_task
 from ipu_t5.data.text_files import read_lines
 
 _SPLITS = {"train": ("train", 287113), "validation": ("val", 13368), "test": ("test", 11490)}
@@ -19,18 +19,18 @@ _SENTENCE_ENDS = tuple(".!?'`\")\u2019\u201d")
 
 
 def register() -> None:
-    places = {
+    locations = {
         split: PublicSplit(_layouts(split, listed), HubFiles("abisee/cnn_dailymail", f"3.0.0/{split}"), rows)
         for split, (listed, rows) in _SPLITS.items()
     }
     prompt = functools.partial(prompts.summarize, article_key="article", summary_key="highlights")
-    source = LargePublicSource("cnn_dailymail", places, prompt)
+    source = LargePublicSource("cnn_dailymail", locations, prompt)
     published = functools.partial(metrics.rouge, tokenizer="ascii")
     register_public_task(["cnn_dailymail", "cnn_dailymail_v002"], source, [published])
 
 
 def _layouts(split: str, listed: str) -> list[FileLayout]:
-    """The set mostly circulates as one table for each split. A sample is the last resort."""
+    """A split's possible files, best first. The set mostly circulates as tables, and a sample is the last resort."""
     tables = [
         FileLayout([f"cnn_dailymail/{stem}.{extension}"], read)
         for stem in (split, f"{split}_sample")
@@ -52,7 +52,7 @@ def _read_csv(path: Path) -> Iterator[prompts.Record]:
 
 
 def _read_stories(urls: Path, *folders: Path) -> Iterator[prompts.Record]:
-    """A story's file is named for the hash of its address."""
+    """Reads the original stories, each of whose files is named for the hash of its address."""
     for url in filter(None, map(str.strip, read_lines(urls))):
         paths = [folder / f"{hashlib.sha1(url.encode()).hexdigest()}.story" for folder in folders]
         article, *highlights = "\n".join(read_lines(next(filter(Path.exists, paths), paths[0]))).split("@highlight")
@@ -60,6 +60,6 @@ def _read_stories(urls: Path, *folders: Path) -> Iterator[prompts.Record]:
 
 
 def _sentences(text: str) -> str:
-    """Captions and highlights lack a full stop. It is added as in the hub's version 3.0.0."""
+    """Joins lines. Captions and highlights lack a full stop, which is added as in the hub's version 3.0.0."""
     lines = filter(None, map(str.strip, text.split("\n")))
     return " ".join(line if line.endswith(_SENTENCE_ENDS) else f"{line} ." for line in lines)

@@ -16,18 +16,18 @@ _MONTHS = "January February March April May June July August September October N
 _FORMS = ("{month} {day}, {year}", "{day} {month} {year}", "the {nth} of {month}, {year}", "{month:.3} {nth} {year}")
 
 
-class _Generated(PairSource):
+class _GeneratedSource(PairSource):
     def is_available_offline(self, split: str) -> bool:
         return True
 
 
 def register() -> None:
     if not is_registered(NAME):
-        register_text_task(NAME, _Generated(_SPLITS, read), [metrics.accuracy])
+        register_text_task(NAME, _GeneratedSource(_SPLITS, read), [metrics.accuracy])
 
 
 def read(split: str) -> list[tuple[str, str]]:
-    """No date is in both splits."""
+    """A split's (input, target) pairs. No date is in both splits."""
     generator = random.Random(0)
     days = generator.sample(range(_FIRST.toordinal(), _LAST.toordinal() + 1), _SPLITS["train"].stop)
     return [_pair(datetime.date.fromordinal(day), generator.choice(_FORMS)) for day in days][_SPLITS[split]]

@@ -9,7 +9,7 @@ from ipu_t5 import metrics
 from ipu_t5.data import prompts
 from ipu_t5.data.prompts import Record
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
-from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
+from ipu_t5.data.seqio.text_task import PublicSource, register_public_task
 from ipu_t5.data.text_files import read_lines
 
 NAME = "dpr_v001_simple"
@@ -17,13 +17,13 @@ _REPOSITORY = "community-datasets/definite_pronoun_resolution"
 
 
 def register() -> None:
-    places = {
+    locations = {
         split: PublicSplit(
             [FileLayout([f"dpr/{split}.c.txt"], _read)], HubFiles(_REPOSITORY, f"plain_text/{split}"), rows
         )
         for split, rows in (("train", 1322), ("test", 564))
     }
-    source = PublicSource(places, prompts.definite_pronoun_resolution_simple)
+    source = PublicSource(locations, prompts.definite_pronoun_resolution_simple)
     register_public_task(["dpr", NAME], source, [metrics.accuracy])
 
 

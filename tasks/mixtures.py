@@ -1,4 +1,4 @@
-"""The T5 library's GLUE and SuperGLUE mixtures. Their rates are the published sizes, whatever data is at hand."""
+"""The T5 library's GLUE and SuperGLUE mixtures. Their rates are the published sizes, whatever data is on disk."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from typing import Any, Mapping
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.public_task import PublicSource
-from ipu_t5.data.seqio.text_task import is_registered
+from ipu_t5.data.seqio.text_task import PublicSource, is_registered
 from ipu_t5.tasks import dpr
 
 
-def _dpr_rate(task: Any) -> float:
-    """DPR isn't in SuperGLUE's download, and is under 1% of the mixture, so its absence shouldn't stop a run."""
+def _dpr_rate(task: seqio.Task) -> float:
+    """DPR's rate, or 0 if it can't be had. It isn't in SuperGLUE's download, and is under 1% of the mixture."""
     is_missing = isinstance(task.source, PublicSource) and not task.source.is_available_offline("train")
     return 0 if is_missing and not _can_download(task) else 1322
 
 
 @functools.lru_cache(maxsize=1)
-def _can_download(task: Any) -> bool:
+def _can_download(task: seqio.Task) -> bool:
     try:
         return bool(task.num_input_examples("train"))
     except NotFoundError as error:

@@ -10,11 +10,11 @@ from typing import Iterator
 from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
-from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
+from ipu_t5.data.seqio.text_task import PublicSource, register_public_task
 
 
 def register() -> None:
-    places = {
+    locations = {
         split: PublicSplit(
             [FileLayout([f"squad/{file}"], _read)], HubFiles("rajpurkar/squad", f"plain_text/{split}"), rows
         )
@@ -24,7 +24,7 @@ def register() -> None:
         ("squad", "allanswers", True),
         ("squad_context_free", "context_free", False),
     ):
-        source = PublicSource(places, functools.partial(prompts.squad, include_context=include_context))
+        source = PublicSource(locations, functools.partial(prompts.squad, include_context=include_context))
         published = functools.partial(metrics.squad, tokenizer="ascii")
         register_public_task([name, f"squad_v010_{version}"], source, [published], postprocessors.qa)
 

@@ -10,7 +10,7 @@ from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.prompts import Record
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
-from ipu_t5.data.seqio.public_task import PublicSource, register_public_task
+from ipu_t5.data.seqio.text_task import PublicSource, register_public_task
 
 _REPOSITORY = "aps/super_glue"
 _FILES = {"train": "train.jsonl", "validation": "val.jsonl", "test": "test.jsonl"}
@@ -31,16 +31,16 @@ Flatten = Callable[[Any], Iterable[Record]]  # From one line of an official file
 
 
 def register() -> None:
-    for name, (folder, fields, words, measures, rows) in _FLAT_SETS.items():
+    for name, (folder, fields, words, metric_fns, rows) in _FLAT_SETS.items():
         prompt = functools.partial(prompts.glue, benchmark_name=name, label_names=words, feature_names=fields)
-        places = _places(name, folder, functools.partial(_flat, words), rows)
-        register_public_task(_names(name), PublicSource(places, prompt, words), measures)
+        locations = _locations(name, folder, functools.partial(_flat, words), rows)
+        register_public_task(_names(name), PublicSource(locations, prompt, words), metric_fns)
 
-    source = PublicSource(_places("multirc", "MultiRC", _multirc, (27243, 4848, 9693)), prompts.multirc, _BOOLEAN)
-    measures = [metrics.multirc_f1_over_all_answers, metrics.mean_group_metric(metrics.all_match)]
-    register_public_task(_names("multirc"), source, measures, postprocessors.multirc)
+    source = PublicSource(_locations("multirc", "MultiRC", _multirc, (27243, 4848, 9693)), prompts.multirc, _BOOLEAN)
+    metric_fns = [metrics.multirc_f1_over_all_answers, metrics.mean_group_metric(metrics.all_match)]
+    register_public_task(_names("multirc"), source, metric_fns, postprocessors.multirc)
 
-    source = PublicSource(_places("record", "ReCoRD", _record, (100730, 10000, 10000)), prompts.record)
+    source = PublicSource(_locations("record", "ReCoRD", _record, (100730, 10000, 10000)), prompts.record)
     published = functools.partial(metrics.squad, tokenizer="ascii")
     register_public_task(_names("record"), source, [metrics.deduplicate_metric(published)], postprocessors.record)
 
@@ -48,16 +48,16 @@ def register() -> None:
     for name, folder, count in (("axb", "AX-b", 1104), ("axg", "AX-g", 356)):
         read = functools.partial(_read, functools.partial(_flat, _ENTAILMENT))
         layout = FileLayout([f"super_glue/{folder}/{folder}.jsonl"], read)
-        place = PublicSplit([layout], HubFiles(_REPOSITORY, f"{name}/test"), count)
-        register_public_task(_names(name), PublicSource({"test": place}, _as_rte, _ENTAILMENT), [])
+        location = PublicSplit([layout], HubFiles(_REPOSITORY, f"{name}/test"), count)
+        register_public_task(_names(name), PublicSource({"test": location}, _as_rte, _ENTAILMENT), [])
 
 
 def _register_wsc() -> None:
-    places = _places("wsc.fixed", "WSC", _wsc, (554, 104, 146))
+    locations = _locations("wsc.fixed", "WSC", _wsc, (554, 104, 146))
     true_rows = functools.partial(prompts.wsc_simple, correct_referent_only=True)
-    training = PublicSource({"train": places["train"]}, true_rows)
-    held_out = PublicSource({split: places[split] for split in ("validation", "test")}, prompts.wsc_simple)
-    both = PublicSource(places, prompts.wsc_simple, training_prompt=true_rows)
+    training = PublicSource({"train": locations["train"]}, true_rows)
+    held_out = PublicSource({split: locations[split] for split in ("validation", "test")}, prompts.wsc_simple)
+    both = PublicSource(locations, prompts.wsc_simple, training_prompt=true_rows)
     register_public_task(["super_glue_wsc_v102_simple_train"], training, [])
     register_public_task(["super_glue_wsc_v102_simple_eval"], held_out, _ACCURACY, postprocessors.wsc_simple)
     register_public_task(["super_glue_wsc"], both, _ACCURACY, postprocessors.wsc_simple)
@@ -67,7 +67,7 @@ def _names(name: str) -> list[str]:
     return [f"super_glue_{name}", f"super_glue_{name}_v102"]
 
 
-def _places(name: str, folder: str, flatten: Flatten, rows: Sequence[int]) -> dict[str, PublicSplit]:
+def _locations(name: str, folder: str, flatten: Flatten, rows: Sequence[int]) -> dict[str, PublicSplit]:
     read = functools.partial(_read, flatten)
     return {
         split: PublicSplit(
@@ -83,7 +83,7 @@ def _read(flatten: Flatten, path: Path) -> Iterator[Record]:
 
 
 def _label(row: Record, words: Sequence[str]) -> int:
-    """A word, an index or a boolean, depending on the set."""
+    """A row's class index. The file has a word, an index or a boolean, depending on the set."""
     label = row.get("label", -1)
     if label not in (*words, *range(-1, len(words))):
         raise ValueError(f"the label is {label!r}, not one of {list(words)}")
@@ -126,8 +126,9 @@ def _record(line: Record) -> Iterator[Record]:
 
 
 def _wsc(line: Record) -> list[Record]:
-    """T5 read TFDS's `wsc.fixed`, in which spans are spelled as the text has them."""
-    text, spans = line["text"], dict(line["target"])
+    """A record as in TFDS's `wsc.fixed`, which T5 read: its spans are spelled as the text has them."""
+    text = line["text"]
+    spans = dict(line["target"])
     for span in ("span1", "span2"):
         written = spans[f"{span}_text"]
         tidied = written.rstrip(".").replace("\n", " ")

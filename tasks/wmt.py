@@ -11,7 +11,7 @@ from ipu_t5 import metrics
 from ipu_t5.core.errors import UserError
 from ipu_t5.data import prompts
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
-from ipu_t5.data.seqio.public_task import LargePublicSource, register_public_task
+from ipu_t5.data.seqio.text_task import LargePublicSource, register_public_task
 
 # For each edition and language: the sets that TFDS, and so T5, takes for validation and for test.
 _HELD_OUT = {
@@ -26,13 +26,13 @@ _HELD_OUT = {
 
 def register() -> None:
     for (edition, language), (validation, test) in _HELD_OUT.items():
-        places = {
+        locations = {
             split: PublicSplit(_layouts(stems, language), HubFiles(f"wmt/{edition}", f"{language}-en/{split}"))
             for split, stems in {"train": ["train"], "validation": validation, "test": test}.items()
             if stems
         }
         name = f"{edition}_en{language}"
-        source = LargePublicSource(name, places, functools.partial(_prompt, language))
+        source = LargePublicSource(name, locations, functools.partial(_prompt, language))
         register_public_task([name, f"{name}_v003"], source, [metrics.bleu])
 
 
@@ -41,7 +41,7 @@ def _prompt(language: str, x: prompts.Record) -> prompts.TextExample:
 
 
 def _layouts(stems: Sequence[str], language: str) -> list[FileLayout]:
-    """From 2014 each pair of languages has its own English side, so each may have its own folder."""
+    """A split's possible files. From 2014 each pair of languages has its own English side, and may have a folder."""
     read = functools.partial(_read, language)
     return [
         FileLayout([f"{folder}/{stem}.{side}" for stem in stems for side in ("en", language)], read)
@@ -59,6 +59,6 @@ def _read(language: str, *paths: Path) -> Iterator[prompts.Record]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Only LF ends a line: the training corpora have stray CRs on one side, which would shift every later pair."""
+    """A file's lines, which only LF ends: the training corpora have stray CRs that would shift every later pair."""
     with path.open(encoding="utf-8-sig", newline="\n") as file:
         yield from map(str.strip, file)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.data import public_files
-from ipu_t5.data.attribute_texts import References, Texts
+from ipu_t5.data.attribute_splits import References, Texts
 from ipu_t5.data.seqio.attribute_task import AttributeSource, register_attribute_task
 from ipu_t5.data.seqio.text_task import is_registered
 from ipu_t5.data.text_files import read_lines
@@ -25,18 +25,18 @@ class _Source(AttributeSource):
     is_benchmark = True
 
     def is_available_offline(self, split: str) -> bool:
-        return _is_at_hand(_FILES[split])
+        return _has_files(_FILES[split])
 
     def check(self) -> None:
-        """A split that isn't there matters only to a call that asks for it."""
+        """Does nothing: a split that isn't there matters only to a call that asks for it."""
 
 
 class _Splits:
     names = tuple(_FILES)
 
     def texts(self, split: str) -> Texts:
-        """Training leaves out the sentences that the other splits have too."""
-        others = [stem for stem in _FILES.values() if split == "train" and stem != _FILES[split] and _is_at_hand(stem)]
+        """A split's sentences by attribute. Training leaves out those that the other splits have too."""
+        others = [stem for stem in _FILES.values() if split == "train" and stem != _FILES[split] and _has_files(stem)]
         held_out = {line for stem in others for path in _paths(stem) for line in _lines(path)}
         return {
             name: [line for line in _lines(path) if line not in held_out]
@@ -44,7 +44,7 @@ class _Splits:
         }
 
     def references(self, split: str) -> References:
-        if split != "test" or not _is_at_hand("reference"):
+        if split != "test" or not _has_files("reference"):
             return {}
         texts = self.texts(split)
         found: References = {}
@@ -56,16 +56,16 @@ class _Splits:
         return found
 
 
-def _is_at_hand(stem: str) -> bool:
+def _has_files(stem: str) -> bool:
     folder = public_files.data_dir()
     return folder is not None and all((folder / NAME / f"{stem}.{digit}").is_file() for digit in (0, 1))
 
 
 def _paths(stem: str) -> list[Path]:
     folder = public_files.data_dir()
-    if folder is None or not _is_at_hand(stem):
+    if folder is None or not _has_files(stem):
         raise NotFoundError(
-            f"Found no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"SplitFiles no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put them there, from data/yelp in github.com/lijuncen/Sentiment-and-Style-Transfer."
         )
     return [folder / NAME / f"{stem}.{digit}" for digit in (0, 1)]

@@ -7,14 +7,17 @@ import logging
 import os
 import sys
 import tempfile
-from typing import Any, Iterator
+from typing import Iterator
 
-__all__ = ["iterating", "quiet_seqio", "seqio", "tf"]
+__all__ = ["iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
 
 
 @contextlib.contextmanager
-def _stderr_held_back() -> Iterator[None]:
-    """TensorFlow's C++ start-up messages ignore every log setting. They are shown only if it fails to start."""
+def _hide_stderr() -> Iterator[None]:
+    """Hides what is written to file descriptor 2, unless the block fails.
+
+    TensorFlow's C++ start-up messages ignore every log setting.
+    """
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as held:
@@ -44,7 +47,7 @@ def quiet_seqio() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def iterating(dataset: Any) -> Iterator[Any]:
+def iterating(dataset: tf.data.Dataset) -> Iterator[tf.data.Iterator]:
     """An iterator that can be left half read.
 
     Garbage collection waits for an iterator's threads while holding the GIL, and so hangs for good if one of them
@@ -58,10 +61,14 @@ def iterating(dataset: Any) -> Iterator[Any]:
         tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset.take(0)), iterator=resource)
 
 
-with _stderr_held_back():
+with _hide_stderr():
     import seqio
     import tensorflow as tf
 
     with contextlib.suppress(RuntimeError):  # The user's own code has already started TensorFlow.
         tf.config.set_visible_devices([], "GPU")
     tf.constant(0)  # Starts the runtime, which has its own things to say.
+
+
+# Marks a function with no branch for AutoGraph to rewrite, which makes it quicker to trace.
+no_autograph = tf.autograph.experimental.do_not_convert

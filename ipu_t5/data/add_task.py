@@ -1,16 +1,19 @@
-"""`add_task` and `add_unsupervised_task`: seqio Tasks from a user's own files or lists."""
+"""Registering seqio Tasks over a user's own files or lists."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ipu_t5.core.checks import PathLike, check_choice, check_float, local_path
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.pairs import UserSplits
 from ipu_t5.data.tables import Column, Options, Source
+from ipu_t5.data.user_splits import UserSplits
 from ipu_t5.metrics import Metric, as_metrics
 from ipu_t5.tokenizers.normalization import comparable_text
+
+if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
 
 OBJECTIVES = ("span_corruption", "prefix_lm", "iid_denoising")
 
@@ -25,7 +28,7 @@ def add_task(
     validation_size: float | None = None,
     seed: int = 0,
     **options: Any,
-) -> Any:
+) -> seqio.Task:
     """Registers a `seqio.Task`, replacing any of that name, and returns it. Files are read when first needed.
 
     Args:
@@ -35,16 +38,17 @@ def add_task(
             "targets": file}; a list of pairs or dicts; a pandas frame; or a Hugging Face dataset.
         inputs: A column's name, its position from 0, or a template such as "summarize: {article}". A source with
             two columns, or with columns named inputs and targets, needs neither this nor `targets`.
-        targets: Likewise.
+        targets: The column or template of the text to write, in the same forms as `inputs`.
         metrics: Names from `ipu_t5.metrics`, or seqio metric functions.
         validation_size: Moves this share, or this number, of the "train" rows into a "validation" split.
-        seed: Chooses those rows.
+        seed: Chooses the rows that `validation_size` moves.
         **options: For what a file leaves in doubt: `format`, `encoding`, `separator`, `quoting`, `header`,
             `pattern`, `sheet` and `missing`. See `ipu_t5.data.tables.Options`.
     """
     if not isinstance(name, str) or not isinstance(splits, Mapping) or not splits:
         raise UserError("add_task takes a name and a dict of splits, as in add_task('mine', {'train': 'train.tsv'}).")
-    columns, metric_functions = {"inputs": inputs, "targets": targets}, as_metrics(metrics)
+    metric_functions = as_metrics(metrics)
+    columns = {"inputs": inputs, "targets": targets}
     user_splits = UserSplits(name, splits, columns, Options.from_keywords(**options), validation_size, seed)
 
     from ipu_t5.data.seqio.text_task import UserSource, register_text_task  # Loads seqio.
@@ -60,7 +64,7 @@ def add_unsupervised_task(
     noise_density: float | None = None,
     mean_noise_span_length: float | None = None,
     validation_fraction: float = 0.0,
-) -> Any:
+) -> seqio.Task:
     """Registers a `seqio.Task` over plain text, replacing any of that name, and returns it. Its metric is `loss`.
 
     Args:
@@ -68,8 +72,8 @@ def add_unsupervised_task(
         splits: Such as {"train": "books/"}. Each is a UTF-8 file, a glob, a folder of .txt files, or a list of those.
         objective: "span_corruption", "prefix_lm" or "iid_denoising".
         noise_density: The share of the tokens that the model must write. None means 0.15, or 0.5 for "prefix_lm".
-        mean_noise_span_length: For "span_corruption". None means 3.
-        validation_fraction: Holds out this much of the training text as the validation split.
+        mean_noise_span_length: The mean length of a hidden span, in tokens, for "span_corruption". None means 3.
+        validation_fraction: Holds out this share of the training text as the validation split.
     """
     if not isinstance(name, str) or not isinstance(splits, Mapping) or not splits:
         raise UserError(
@@ -79,24 +83,24 @@ def add_unsupervised_task(
     noise = _noise_settings(check_choice("objective", objective, OBJECTIVES), noise_density, mean_noise_span_length)
     fraction = check_float("validation_fraction", validation_fraction, below=1)
     if fraction and ("validation" in splits or "train" not in splits):
-        raise UserError("validation_fraction carves 'validation' out of 'train'. Give a 'train' split, but not both.")
-    places = {
-        split: [local_path(place).absolute() for place in (given if isinstance(given, (list, tuple)) else [given])]
+        raise UserError("validation_fraction makes 'validation' out of 'train'. Give a 'train' split, but not both.")
+    paths = {
+        split: [local_path(path).absolute() for path in (given if isinstance(given, (list, tuple)) else [given])]
         for split, given in splits.items()
     }
 
     from ipu_t5.data.seqio import denoising  # These load seqio.
-    from ipu_t5.data.seqio.corpus_task import CorpusSource, register_corpus_task
+    from ipu_t5.data.seqio.text_task import CorpusSource, register_corpus_task
 
-    source = CorpusSource(places, places.__getitem__, fraction)
+    source = CorpusSource(paths, paths.__getitem__, fraction)
     task = register_corpus_task(name, source, functools.partial(getattr(denoising, objective), **noise))
     settings = {
         "objective": objective,
         "noise_density": noise_density,
         "mean_noise_span_length": mean_noise_span_length,
     }
-    # For the run's record: the call that makes this Task again.
-    task.recipe = "add_unsupervised_task", {"name": name, "splits": places, **settings, "validation_fraction": fraction}
+    # The call that makes this Task again, for the run's record.
+    task.recipe = "add_unsupervised_task", {"name": name, "splits": paths, **settings, "validation_fraction": fraction}
     return task
 
 

@@ -2,47 +2,35 @@
 
 from __future__ import annotations
 
-import numbers
-import os
-import re
-from typing import Any, Dict, List, Mapping, Optional, Protocol, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Mapping
 
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
+from ipu_t5.data.attribute_splits import (
+    Direction,
+    SplitsWithValidation,
+    UserAttributeSplits,
+)
 from ipu_t5.data.grouping import Attribute
-from ipu_t5.data.tables import Column, Options, Request, RowCache, Source, is_on_disk, resolve_source
-from ipu_t5.data.tables.splitting import checked_size, train_test_split
+from ipu_t5.data.tables import Column, Options, Source
+from ipu_t5.data.tables.splitting import check_validation_size
 
-Texts = Dict[Attribute, List[str]]
-Direction = Tuple[Attribute, Attribute]
-References = Dict[Direction, Sequence[Optional[str]]]  # A rewrite, or None, for each text of the first attribute.
-
-_FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
-_MAX_FILES_SOUGHT = 100
-_FEW_ATTRIBUTES = 5
-
-
-class AttributeSplits(Protocol):
-    @property
-    def names(self) -> Sequence[str]: ...
-
-    def texts(self, split: str) -> Texts: ...
-
-    def references(self, split: str) -> References: ...
+if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
 
 
 def add_attribute_task(
     name: str,
-    splits: Mapping[str, Mapping[Any, Source] | Source],
+    splits: Mapping[str, Mapping[Attribute, Source] | Source],
     *,
     text: Column | None = None,
     attribute: Column | None = None,
-    references: Mapping[str, Mapping[Any, Source]] | None = None,
+    references: Mapping[str, Mapping[Attribute | Direction, Source]] | None = None,
     reference: Column | None = None,
     validation_size: float | None = None,
     seed: int = 0,
     **options: Any,
-) -> Any:
+) -> seqio.Task:
     """Registers a `seqio.Task` for attribute transfer, replacing any of that name, and returns it.
 
     Args:
@@ -51,14 +39,14 @@ def add_attribute_task(
             table. Or it is one table with a column of texts and a column of attributes.
         text: A table's column of texts, by name or position, or a template. It is optional where there are one or two
             columns, or where they are named text and attribute.
-        attribute: Its column of attributes. Likewise.
+        attribute: A table's column of attributes, in the same forms as `text`.
         references: People's rewrites, to compare with, as {split: {(from, to): source}} with one for each text of
             `from`. With two attributes, `from` alone will do.
         reference: The references' column, if they are in a table with several.
         validation_size: Moves this share, or this number, of each attribute's distinct "train" texts into a
             "validation" split.
-        seed: Chooses those texts.
-        **options: As for `add_task`.
+        seed: Chooses the texts that `validation_size` moves.
+        **options: How to read the files, as for `add_task`. See `ipu_t5.data.tables.Options`.
     """
     if not isinstance(name, str) or not isinstance(splits, Mapping) or not splits:
         raise UserError(
@@ -66,194 +54,16 @@ def add_attribute_task(
             "add_attribute_task('tone', {'train': {'formal': 'formal.txt', 'casual': 'casual.txt'}})."
         )
     columns = {"text": text, "attribute": attribute, "reference": reference}
-    given = _UserSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
-    size, seed = checked_size(validation_size, given.names), check_int("seed", seed, minimum=0)
+    given = UserAttributeSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
+    size = check_validation_size(validation_size, given.names)
+    seed = check_int("seed", seed, minimum=0)
     if size and "train" in (references or {}):
         raise UserError("validation_size can't hold out references. Give a 'validation' split with its own instead.")
 
     from ipu_t5.data.seqio.attribute_task import register_attribute_task  # Loads seqio.
 
-    task = register_attribute_task(name, _Carved(given, size, seed) if size else given)
+    task = register_attribute_task(name, SplitsWithValidation(given, size, seed) if size else given)
     if given.arguments:
-        carving = {"validation_size": size, "seed": seed} if size else {}
-        task.recipe = ("add_attribute_task", {"name": name, **given.arguments, **carving})
+        holdout = {"validation_size": size, "seed": seed} if size else {}
+        task.recipe = ("add_attribute_task", {"name": name, **given.arguments, **holdout})
     return task
-
-
-class _Carved:
-    """Holds some training texts out for validation. Every copy of one leaves the training split."""
-
-    def __init__(self, whole: AttributeSplits, size: float, seed: int):
-        self._whole, self._size, self._seed = whole, size, seed
-        self.names = [*whole.names, "validation"]
-
-    def texts(self, split: str) -> Texts:
-        if split not in ("train", "validation"):
-            return self._whole.texts(split)
-        return {name: self._part(name, own, split) for name, own in self._whole.texts("train").items()}
-
-    def references(self, split: str) -> References:
-        return self._whole.references(split)
-
-    def _part(self, name: Attribute, texts: Sequence[str], split: str) -> list[str]:
-        try:
-            kept, held_out = train_test_split([(text,) for text in dict.fromkeys(texts)], self._size, self._seed)
-        except UserError as error:
-            raise UserError(f"For the attribute {name!r}, {error}") from None
-        if split == "validation":
-            return [text for (text,) in held_out]
-        is_kept = {text for (text,) in kept}
-        return [text for text in texts if text in is_kept]
-
-
-class _UserSplits:
-    def __init__(
-        self,
-        task_name: str,
-        splits: Mapping[str, Any],
-        columns: Mapping[str, Column | None],
-        references: Mapping[str, Any],
-        options: Options,
-    ):
-        self._name, self._options, self._columns = task_name, options, columns
-        self._tables = {str(split) for split, source in splits.items() if _is_table(source, columns["attribute"])}
-        if columns["attribute"] is not None and not self._tables:
-            raise UserError(
-                f"attribute={columns['attribute']!r} names a table's column, and no split of {task_name!r} has it. "
-                "With a source for each attribute, leave it out."
-            )
-        self._sources = {
-            str(split): resolve_source(source) if str(split) in self._tables else _settled_by_attribute(source)
-            for split, source in splits.items()
-        }
-        self.names = list(self._sources)
-        if not isinstance(references, Mapping) or not all(
-            split in self.names and isinstance(own, Mapping) for split, own in references.items()
-        ):
-            raise UserError(f"references must be {{split: {{(from, to): source}}}}, with splits from {self.names}.")
-        self._references = {split: _settled_each(own) for split, own in references.items()}
-        self._stores: dict[Any, RowCache] = {}
-        if "train" in self._sources.keys() - self._tables:
-            _check_several(list(self._sources["train"]), self._subject("train"))
-        given = {"splits": self._sources, **({"references": self._references} if references else {})}
-        named = {key: value for key, value in columns.items() if value is not None}
-        self.arguments = {**given, **named, **options.given()} if is_on_disk(given) else None
-
-    def texts(self, split: str) -> Texts:
-        source, subject = self._sources[split], self._subject(split)
-        if split in self._tables:
-            return self._texts_of_table(split)
-        found = {
-            name: self._column((split, name), own, "text", f"{name!r} in {subject}") for name, own in source.items()
-        }
-        for name, texts in found.items():
-            if not texts:
-                raise UserError(f"The attribute {name!r} has no texts in {subject}. Give it some, or leave it out.")
-        return found
-
-    def references(self, split: str) -> References:
-        if split not in self._references:
-            return {}
-        texts, subject = self.texts(split), self._subject(split)
-        found: References = {}
-        known = list({**(self.texts("train") if "train" in self.names else {}), **texts})
-        by_text = {str(name): name for name in known}
-        for key, source in self._references[split].items():
-            ends = key if isinstance(key, tuple) else (key, *(name for name in known if str(name) != str(key)))
-            direction = tuple(by_text.get(str(end)) for end in ends)
-            if len(direction) != 2 or direction[0] not in texts or direction[1] is None:
-                raise UserError(f"The references of {subject} have the key {key!r}. Use (from, to), both from {known}.")
-            lines = self._lines((split, key, None), source, "reference", f"The references {key!r} of {subject}")
-            found[direction[0], direction[1]] = self._paired(split, direction[0], texts[direction[0]], lines)
-        return found
-
-    def _paired(self, split: str, name: Attribute, texts: Sequence[str], rewrites: Sequence[str]) -> list[str | None]:
-        """Line by line, or else text by text. A blank reference stands for none."""
-        subject = self._subject(split)
-        lines = (
-            [] if split in self._tables else self._lines((split, name, 0), self._sources[split][name], "text", subject)
-        )
-        if len(rewrites) == len(lines):
-            rewrites = [rewrite for line, rewrite in zip(lines, rewrites) if line.strip()]
-        if len(rewrites) != len(texts):
-            raise UserError(
-                f"{name!r} has {len(texts):,} texts in {subject}, and {len(rewrites):,} references. "
-                "Give one for each text, in the same order."
-            )
-        return [rewrite if rewrite.strip() else None for rewrite in rewrites]
-
-    def _texts_of_table(self, split: str) -> Texts:
-        subject = self._subject(split)
-        found: Texts = {}
-        columns = {role: self._columns[role] for role in ("text", "attribute")}
-        for text, name in self._rows(split, self._sources[split], columns, subject):
-            if text.strip() and not name.strip():
-                raise UserError(f"In {subject}, {text!r:.60} has no attribute. Give it one, or set missing='skip'.")
-            if text.strip():
-                found.setdefault(name.strip(), []).append(text)
-        if len(found) > max(_FEW_ATTRIBUTES, sum(map(len, found.values())) / 2):
-            raise UserError(
-                f"In {subject}, most rows have an attribute of their own, such as {next(iter(found))!r:.60}. "
-                "Choose the right columns with text= and attribute=."
-            )
-        if split == "train":
-            _check_several(list(found), subject)
-        return dict(sorted(found.items()))
-
-    def _column(self, key: Any, source: Any, role: str, subject: str, keep_blanks: bool = False) -> list[str]:
-        is_plain = isinstance(source, list) and not is_on_disk(source) and all(isinstance(row, str) for row in source)
-        rows = self._rows(key, source, {role: None if is_plain else self._columns[role]}, subject, keep_blanks)
-        return [text for (text,) in rows if keep_blanks or text.strip()]
-
-    def _lines(self, key: Any, source: Any, role: str, subject: str) -> list[str]:
-        """With the blank ones in their places, up to the last that has text."""
-        lines = self._column(key, source, role, subject, keep_blanks=True)
-        while lines and not lines[-1].strip():
-            lines.pop()
-        return lines
-
-    def _rows(
-        self, key: Any, source: Any, columns: Mapping[str, Column | None], subject: str, keep_blanks: bool = False
-    ) -> Sequence[Any]:
-        if key not in self._stores:
-            request = Request(columns, self._options, keep_blanks)
-            self._stores[key] = RowCache(source, request, subject[0].upper() + subject[1:])
-        return self._stores[key].rows()
-
-    def _subject(self, split: str) -> str:
-        return f"the {split!r} split of {self._name!r}"
-
-
-def _is_table(source: Any, column: Column | None) -> bool:
-    """A dict may be a table's columns, or a source for each attribute."""
-    if not isinstance(source, Mapping):
-        return True
-    return {"text", "attribute"} <= source.keys() if column is None else isinstance(column, str) and column in source
-
-
-def _settled_by_attribute(source: Mapping[Any, Any]) -> dict[Any, Any]:
-    for name in source:
-        if isinstance(name, bool) or not isinstance(name, (str, numbers.Integral)) or not str(name).strip():
-            raise UserError(f"{name!r} can't name an attribute. Use a word or a whole number.")
-    if len({str(name).strip() for name in source}) < len(source):
-        raise UserError(f"Two of the attributes {list(source)} are written alike. Rename one.")
-    are_numbers = not any(isinstance(name, str) for name in source)
-    return _settled_each({int(name) if are_numbers else str(name).strip(): own for name, own in source.items()})
-
-
-def _settled_each(sources: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: resolve_source(source, lists_name_files=_are_files(source)) for key, source in sources.items()}
-
-
-def _are_files(source: Any) -> bool:
-    """A list of strings is texts, unless they look like files. A mistyped name is then refused, and not trained on."""
-    if not isinstance(source, (list, tuple)) or not source or not all(isinstance(item, str) for item in source):
-        return False
-    # Unlike pathlib, os.path doesn't fail on a text that is too long for a name.
-    return all(map(_FILE_NAME.search, source)) or any(map(os.path.isfile, source[:_MAX_FILES_SOUGHT]))
-
-
-def _check_several(names: Sequence[Attribute], subject: str) -> None:
-    if len(names) < 2:
-        has = f"only the attribute {names[0]!r}" if names else "no texts"
-        raise UserError(f"There is nothing to transfer between: {subject} has {has}. Give it two attributes or more.")

@@ -1,4 +1,4 @@
-"""`group_by_attribute`: which attribute each step holds."""
+"""`group_by_attribute`: each attribute's share of the steps, and whose turn is next."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ Grouping = Union[bool, str, Mapping[Any, float]]
 
 
 def checked_grouping(grouping: Grouping) -> Grouping:
+    """Checks the setting `group_by_attribute`, and returns it."""
     if isinstance(grouping, Mapping) and grouping:
         if not sum(check_float(f"The weight of the attribute {name!r}", grouping[name]) for name in grouping):
             raise UserError("Every weight in group_by_attribute is 0. Make one positive.")
@@ -41,5 +42,5 @@ def step_shares(grouping: Grouping, sizes: Mapping[Attribute, float]) -> dict[At
 
 
 def next_turn(shares: Mapping[Attribute, float], turns: Mapping[Attribute, int]) -> Attribute:
-    """The one furthest behind. Nothing is left to chance, so even the rarest has a turn in the first round."""
+    """The attribute that is furthest behind its share. Even the rarest has a turn in the first round."""
     return min(shares, key=lambda name: turns[name] / shares[name])

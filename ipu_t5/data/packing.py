@@ -1,4 +1,4 @@
-"""Examples to rows."""
+"""Sequence packing: several short examples in one row of a batch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ipu_t5.core.lengths import Lengths
 
 
 def pack_rows(examples: Iterator[Example], num_rows: int, lengths: Lengths) -> tuple[list[list[Example]], Example]:
-    """Puts each example in the first row with room for it. Returns the rows, and the first example that fit none."""
+    """Packs by first fit: each example goes in the first row with room. Also returns the first one that fit none."""
     rows: list[list[Example]] = [[] for _ in range(num_rows)]
     room = [lengths] * num_rows
     while True:

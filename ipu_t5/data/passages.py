@@ -12,9 +12,11 @@ from typing import Iterator, NamedTuple, Sequence
 
 from ipu_t5.core.errors import NotFoundError, UserError
 
-_LONGEST, _SHORTEST = 8192, 256  # A passage's size in bytes, before it runs on to the end of a paragraph.
-_FEWEST = 200  # A small corpus gets shorter passages, so that a few percent of them can be held out.
-_BLOCK = 1 << 20
+# A passage's size in bytes, before it runs on to the end of a paragraph.
+_MIN_PASSAGE_BYTES = 256
+_MAX_PASSAGE_BYTES = 8192
+_MIN_PASSAGES = 200  # A small corpus gets shorter passages, so that a few percent of them can be held out.
+_BLOCK_BYTES = 1 << 20
 _BREAKS = tuple(map(re.compile, (rb"\n\r?\n", rb"\n", rb"[ \t\r]", rb"(?=[^\x80-\xbf])")))  # Best first.
 _BOOK_START = re.compile(rb"^\*\*\* ?START OF TH\w+ PROJECT GUTENBERG.*\n", re.MULTILINE)
 _BOOK_END = re.compile(rb"^\*\*\* ?END OF TH\w+ PROJECT GUTENBERG", re.MULTILINE)
@@ -22,34 +24,37 @@ _LICENCE_BYTES = 1 << 16
 
 
 class Passage(NamedTuple):
+    """A range of bytes in a text file, which ends at a paragraph's end if it can."""
+
     file: str
     start: int
     stop: int
     file_size: int
 
 
-def text_files(places: Sequence[Path]) -> list[Path]:
-    """Each place is a file, a glob, or a folder, which stands for the .txt files in and below it."""
+def find_text_files(paths: Sequence[Path]) -> list[Path]:
+    """The files that `paths` name. Each is a file, a glob, or a folder, for the .txt files in and below it."""
     files = []
-    for place in places:
-        if place.is_dir():
-            matches = list(place.rglob("*.txt"))
+    for path in paths:
+        if path.is_dir():
+            matches = list(path.rglob("*.txt"))
         else:
-            matches = [place] if place.exists() else list(map(Path, glob.glob(str(place), recursive=True)))  # noqa: PTH207
+            matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not any(match.is_file() for match in matches):
-            raise NotFoundError(f"There is no {'.txt file in' if place.is_dir() else 'file'} {place}. Check the path.")
+            raise NotFoundError(f"There is no {'.txt file in' if path.is_dir() else 'file'} {path}. Check the path.")
         files += sorted(match for match in matches if match.is_file())
     return list(dict.fromkeys(files))
 
 
 def find_passages(files: Sequence[Path]) -> list[Passage]:
+    """Divides UTF-8 files into passages. The result is cached until a file changes."""
     stats = [file.stat() for file in files]
-    size = min(max(sum(stat.st_size for stat in stats) // _FEWEST, _SHORTEST), _LONGEST)
-    return _indexed(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in zip(files, stats)), size)
+    size = min(max(sum(stat.st_size for stat in stats) // _MIN_PASSAGES, _MIN_PASSAGE_BYTES), _MAX_PASSAGE_BYTES)
+    return _index_passages(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in zip(files, stats)), size)
 
 
 @functools.lru_cache(maxsize=8)
-def _indexed(versions: Sequence[tuple[Path, int, int]], size: int) -> list[Passage]:
+def _index_passages(versions: Sequence[tuple[Path, int, int]], size: int) -> list[Passage]:
     passages = []
     for path, file_size, _ in versions:
         if file_size:  # An empty file can't be mapped.
@@ -71,7 +76,10 @@ def _ranges(text: mmap.mmap, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _body(text: mmap.mmap) -> tuple[int, int]:
-    """Project Gutenberg wraps each book in the same licence, which would put training text among the held-out."""
+    """The range of a file's own text, without a byte order mark or Project Gutenberg's licence.
+
+    Every such book has the same licence, which would put training text among the held-out.
+    """
     opening = _BOOK_START.search(text, 0, _LICENCE_BYTES)
     closing = opening and _BOOK_END.search(text, max(opening.end(), len(text) - _LICENCE_BYTES))
     if opening and closing:
@@ -80,10 +88,11 @@ def _body(text: mmap.mmap) -> tuple[int, int]:
 
 
 def _check_encoding(path: Path) -> None:
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
     with path.open("rb") as file:
         while True:
-            block = file.read(_BLOCK)
+            block = file.read(_BLOCK_BYTES)
             try:
                 decoder.decode(block, final=not block)
                 before = block[: block.index(0)] if 0 in block else None

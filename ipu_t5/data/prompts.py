@@ -1,6 +1,7 @@
-"""From a public data set's record to the text that T5 was trained on. The names are the T5 library's.
+"""The prompts of the built-in Tasks: from a public data set's record to the text that T5 was trained on.
 
-A record has the fields that TFDS and the hub give it. A label is a class index, or -1 where it is withheld.
+The functions have the names of the T5 library's preprocessors. A record has the fields that TFDS and the hub give it.
+A label is a class index, or -1 where it is withheld.
 """
 
 from __future__ import annotations
@@ -32,11 +33,13 @@ _STOP = "[.,?!]"
 
 
 def glue(x: Record, benchmark_name: str, label_names: Sequence[str], feature_names: Sequence[str]) -> TextExample:
+    """Inputs such as "rte sentence1: ... sentence2: ...", with the label's word as the target."""
     inputs = " ".join([benchmark_name, *(f"{name}: {x[name]}" for name in feature_names)])
     return {"inputs": inputs, "targets": UNLABELLED if x["label"] == -1 else label_names[x["label"]]}
 
 
 def stsb(x: Record) -> TextExample:
+    """Two sentences, with their similarity rounded to a fifth as the target."""
     # In float32, as T5's data was made: that decides the ties.
     fifths = np.rint(np.float32(x["label"]) * np.float32(5))
     targets = UNLABELLED if x["label"] == -1 else f"{fifths / 5:.1f}"
@@ -44,13 +47,14 @@ def stsb(x: Record) -> TextExample:
 
 
 def multirc(x: Record) -> TextExample:
+    """As `glue`, without the paragraph's markup, and with the question's index."""
     example = glue(x, "multirc", ("False", "True"), ("question", "answer", "paragraph"))
     inputs = _rewritten(example["inputs"], MULTIRC_MARKUP)
     return {**example, "inputs": inputs, "idx/question": x["idx"]["question"]}
 
 
 def record(x: Record) -> list[TextExample]:
-    """One example for each answer."""
+    """A ReCoRD query, as one example for each of its answers."""
     passage = _HIGHLIGHT.sub(lambda match: f"{match[1] or '.'} ", x["passage"])
     shared = {
         "inputs": f"record query: {x['query']} entities: {', '.join(x['entities'])} passage: {passage}",
@@ -62,7 +66,9 @@ def record(x: Record) -> list[TextExample]:
 
 
 def squad(x: Record, include_context: bool = True) -> TextExample:
-    question, answers = _spaced(x["question"]), [_spaced(answer) for answer in x["answers"]["text"]]
+    """A question and its context, with the first answer as the target and all of them as `answers`."""
+    question = _spaced(x["question"])
+    answers = [_spaced(answer) for answer in x["answers"]["text"]]
     if include_context:
         inputs = f"question: {question} context: {_spaced(x['context'])}"
     else:
@@ -71,10 +77,12 @@ def squad(x: Record, include_context: bool = True) -> TextExample:
 
 
 def summarize(x: Record, article_key: str, summary_key: str) -> TextExample:
+    """Inputs such as "summarize: ...", with the summary as the target."""
     return {"inputs": f"summarize: {x[article_key]}", "targets": x[summary_key]}
 
 
 def translate(x: Record, source_language: str, target_language: str) -> TextExample:
+    """Inputs such as "translate English to German: ...". The languages' codes are also the record's keys."""
     prefix = f"translate {_language(source_language)} to {_language(target_language)}"
     return {"inputs": f"{prefix}: {x[source_language]}", "targets": x[target_language]}
 
@@ -100,10 +108,14 @@ def _rewritten(text: str, rewrites: Sequence[tuple[str, str]]) -> str:
 
 
 def wsc_simple(x: Record, correct_referent_only: bool = False) -> list[TextExample]:
-    """A false row names a wrong candidate, so it can be evaluated but not trained on."""
+    """A text with its pronoun between stars, and the candidate as the target.
+
+    A false row names a wrong candidate, so it can be evaluated but not trained on.
+    """
     if correct_referent_only and x["label"] != 1:
         return []
-    words, pronoun = x["text"].split(" "), re.sub(r"\W+$", "", x["span2_text"])
+    words = x["text"].split(" ")
+    pronoun = re.sub(r"\W+$", "", x["span2_text"])
     # One validation row's index is a word short.
     near = (x["span2_index"], x["span2_index"] + 1)
     index = next((index for index in near if words[index].startswith(pronoun)), None)
@@ -114,12 +126,16 @@ def wsc_simple(x: Record, correct_referent_only: bool = False) -> list[TextExamp
 
 
 def definite_pronoun_resolution_simple(x: Record) -> TextExample:
+    """A sentence with its pronoun between stars, and the referent as the target."""
     marked = re.sub(f" ({re.escape(x['pronoun'])})(?=[ .,])", r" *\1*", x["sentence"], count=1)
     return {"inputs": f"wsc: {marked}", "targets": x["candidates"][x["label"]]}
 
 
 def wnli_simple(x: Record) -> TextExample:
-    """WNLI's second sentence repeats part of the first, with a candidate in place of a pronoun. This finds both."""
+    """A WNLI pair in `wsc_simple`'s form.
+
+    The second sentence repeats part of the first, with a candidate in place of a pronoun. This finds both.
+    """
     premise, hypothesis = _plain_words(x["sentence1"]), _plain_words(x["sentence2"])
     contexts = {
         index: (_repeated(premise[:index][::-1], hypothesis[::-1])[::-1], _repeated(premise[index + 1 :], hypothesis))
@@ -140,7 +156,8 @@ def _plain_words(sentence: str) -> list[str]:
 
 def _repeated(words: Sequence[str], hypothesis: Sequence[str]) -> Sequence[str]:
     """The longest start of `words` that the hypothesis contains."""
-    text, count = " ".join(hypothesis), 0
+    text = " ".join(hypothesis)
+    count = 0
     while count < len(words) and " ".join(words[: count + 1]) in text:
         count += 1
     return words[:count]
@@ -148,7 +165,8 @@ def _repeated(words: Sequence[str], hypothesis: Sequence[str]) -> Sequence[str]:
 
 def _between(before: Sequence[str], after: Sequence[str], hypothesis: str) -> str:
     """What stands in the pronoun's place. One side's context may have matched elsewhere, so each is tried alone."""
-    left, right = [re.escape(word) for word in before], [re.escape(word) for word in after]
+    left = [re.escape(word) for word in before]
+    right = [re.escape(word) for word in after]
     patterns = ([*left, "(.+)", *right], ["^(.+)", *right], [*left, "(.+)$"]) if left or right else ()
     return next((match[1] for parts in patterns if (match := re.search(" ".join(parts), hypothesis))), "")
 

@@ -17,7 +17,7 @@ _ANY_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def read_lines(file: PathLike) -> list[str]:
-    """Reads UTF-8, or UTF-16 with a byte order mark. The final line needs no line end."""
+    """A file's lines, from UTF-8, or UTF-16 with a byte order mark. The final line needs no line end."""
     path = local_path(file)
     if not path.exists() or path.is_dir():
         hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry.is_file()))
@@ -39,11 +39,12 @@ def read_lines(file: PathLike) -> list[str]:
 
 
 def one_line(text: str) -> str:
+    """The text, with a space for each line break of any kind."""
     return _ANY_BREAK.sub(" ", text)
 
 
 def json_line(value: Any) -> str:
-    """JSON, with the Unicode line breaks escaped too, since some readers split at those."""
+    """The value as one line of JSON. Unicode's line breaks are escaped too, since some readers split at those."""
     return _ANY_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
@@ -53,7 +54,8 @@ def write_lines(path: Path, values: Iterable[Any], final_newline: bool = True) -
     If that changes any, `<path>.jsonl` has them all as they were.
     """
     texts = list(map(str, values))
-    lines, exact = list(map(one_line, texts)), Path(f"{path}.jsonl")
+    lines = list(map(one_line, texts))
+    exact = Path(f"{path}.jsonl")
     text = "".join(f"{line}\n" for line in lines)
     if not final_newline and lines and lines[-1]:  # An empty last line would vanish without its newline.
         text = text[:-1]
@@ -64,7 +66,7 @@ def write_lines(path: Path, values: Iterable[Any], final_newline: bool = True) -
 
 
 def read_tab_separated(file: PathLike, fields: int | None = None) -> list[list[str]]:
-    """Splits at tabs only: a quote is ordinary text. Every row must have `fields`, by default the first row's."""
+    """A TSV file's rows, in which a quote is ordinary text. Each must have `fields`, by default the first row's."""
     rows = []
     for number, line in enumerate(read_lines(file), start=1):
         if not line.strip():

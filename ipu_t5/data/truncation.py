@@ -1,4 +1,4 @@
-"""Cutting a templated input to a length: its longest field is shortened, and the template's own words are kept."""
+"""Truncating a templated input: its longest field is shortened, and the template's own words are kept."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ def shortened(text: FilledText, vocabulary: Vocabulary, length: int) -> str:
                 f"The template {text.template} takes {length + excess} tokens without its fields, and the inputs' "
                 f"sequence_length is {length}. Raise that, or shorten the template."
             )
-        cap = _lowered(cap, [len(ids) for ids in tokens], excess)
-        cells = [_start(cell, ids, cap, vocabulary) for cell, ids in zip(text.cells, tokens)]
+        cap = _lower_cap(cap, [len(ids) for ids in tokens], excess)
+        cells = [_truncate_cell(cell, ids, cap, vocabulary) for cell, ids in zip(text.cells, tokens)]
         result = text.template.fill(cells)
         excess = vocabulary.lengths([result])[0] - length
     return result
 
 
-def _start(cell: str, ids: list[int], cap: int, vocabulary: Vocabulary) -> str:
+def _truncate_cell(cell: str, ids: list[int], cap: int, vocabulary: Vocabulary) -> str:
     """As much of a cell as takes `cap` of its `ids`."""
     if len(ids) <= cap:
         return cell
@@ -44,7 +44,7 @@ def _start(cell: str, ids: list[int], cap: int, vocabulary: Vocabulary) -> str:
     return cell[:enough]
 
 
-def _lowered(cap: int, sizes: Sequence[int], excess: int) -> int:
+def _lower_cap(cap: int, sizes: Sequence[int], excess: int) -> int:
     """The highest cap on each of `sizes` that takes away `excess` more tokens than `cap` does."""
     while cap and excess > 0:
         excess -= sum(size >= cap for size in sizes)

@@ -1,9 +1,11 @@
-"""Between our vocabularies and seqio's."""
+"""`ModelsOwnVocabulary`, and conversions between this library's vocabularies and seqio's."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any, Callable
+
+import sentencepiece
 
 from ipu_t5.core import hub
 from ipu_t5.core.errors import UserError
@@ -11,8 +13,8 @@ from ipu_t5.core.tensorflow import seqio
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
 
 
-class _InMemoryPieces(seqio.SentencePieceVocabulary):
-    """seqio's class reads a file, and ours may have come from a tokenizer.json or a checkpoint since pruned."""
+class _InMemoryVocabulary(seqio.SentencePieceVocabulary):
+    """A seqio vocabulary with no file. Ours may have come from a tokenizer.json, or a checkpoint since pruned."""
 
     def __init__(self, load: Callable[[], Any]):
         super().__init__("<in memory>")
@@ -27,7 +29,7 @@ class _InMemoryPieces(seqio.SentencePieceVocabulary):
         return self._vocabulary.serialized
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> sentencepiece.SentencePieceProcessor:
         return self._vocabulary.processor
 
     @property
@@ -41,11 +43,11 @@ class _InMemoryPieces(seqio.SentencePieceVocabulary):
         return isinstance(other, seqio.SentencePieceVocabulary) and self._vocabulary.agrees_with(from_seqio(other))
 
     def __hash__(self) -> int:
-        return hash(_InMemoryPieces)
+        return hash(_InMemoryVocabulary)
 
 
-class ModelsOwnVocabulary(_InMemoryPieces):
-    """Marks a feature that takes its vocabulary from the model that reads it. To seqio alone, it is T5's."""
+class ModelsOwnVocabulary(_InMemoryVocabulary):
+    """A seqio vocabulary that stands for that of the model which reads the Task. To seqio alone, it is T5's."""
 
     def __init__(self) -> None:
         super().__init__(_t5_vocabulary)
@@ -56,19 +58,21 @@ def _t5_vocabulary() -> Vocabulary:
     return SentencePieceVocabulary(hub.fetch(hub.T5_SMALL, ["spiece.model"]).read_bytes())
 
 
-def to_seqio(vocabulary: Vocabulary) -> Any:
+def to_seqio(vocabulary: Vocabulary) -> seqio.Vocabulary:
+    """The seqio vocabulary that gives the same ids."""
     if isinstance(vocabulary, CustomVocabulary):
         return vocabulary.original
     if isinstance(vocabulary, ByteVocabulary):
         return seqio.ByteVocabulary()
-    return _InMemoryPieces(lambda: vocabulary)
+    return _InMemoryVocabulary(lambda: vocabulary)
 
 
-def from_seqio(vocabulary: Any) -> Vocabulary:
-    if isinstance(vocabulary, _InMemoryPieces):
+def from_seqio(vocabulary: seqio.Vocabulary) -> Vocabulary:
+    """The `Vocabulary` that gives the same ids as seqio's."""
+    if isinstance(vocabulary, _InMemoryVocabulary):
         return vocabulary._vocabulary
     if type(vocabulary) is seqio.SentencePieceVocabulary:
-        return _parsed(vocabulary.sp_model)
+        return _parse_sentencepiece(vocabulary.sp_model)
     if type(vocabulary) is seqio.ByteVocabulary:
         return ByteVocabulary()
     if not isinstance(vocabulary, seqio.Vocabulary):
@@ -79,6 +83,6 @@ def from_seqio(vocabulary: Any) -> Vocabulary:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(serialized: bytes) -> Vocabulary:
-    """A large mixture names the same vocabulary hundreds of times."""
+def _parse_sentencepiece(serialized: bytes) -> Vocabulary:
+    """Parses a model once, since a large mixture names the same vocabulary hundreds of times."""
     return SentencePieceVocabulary(serialized, extra_ids=0)

@@ -1,6 +1,7 @@
-"""Metrics in seqio's form, under the T5 library's names. All scores but the loss are percentages.
+"""Metrics in seqio's form, under the T5 library's names.
 
-Each imports its library when it is first called: together they take seconds to load.
+Each returns a dict of scores by name, and all scores but the loss are percentages. Each imports its library when it is
+first called: together they take seconds to load.
 """
 
 from __future__ import annotations
@@ -8,8 +9,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from ipu_t5.core.checks import check_choice
-from ipu_t5.metrics.groups import Metric, deduplicate_metric, mean_group_metric, multirc_f1_over_all_answers
-from ipu_t5.metrics.labels import (
+from ipu_t5.metrics.classification import (
     accuracy,
     all_match,
     f1_score_with_invalid,
@@ -20,6 +20,7 @@ from ipu_t5.metrics.labels import (
     sequence_accuracy,
     spearman_corrcoef,
 )
+from ipu_t5.metrics.groups import Metric, deduplicate_metric, mean_group_metric, multirc_f1_over_all_answers
 from ipu_t5.metrics.text import bleu, chrf, rouge, squad, token_loss, trivia_qa
 
 __all__ = [
@@ -50,13 +51,26 @@ __all__ = [
 _BY_NAME: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (
-        *(accuracy, sequence_accuracy, macro_f1, matthews_corrcoef, pearson_corrcoef, spearman_corrcoef),
-        *(bleu, chrf, rouge, squad),
+        accuracy,
+        sequence_accuracy,
+        macro_f1,
+        matthews_corrcoef,
+        pearson_corrcoef,
+        spearman_corrcoef,
+        bleu,
+        chrf,
+        rouge,
+        squad,
     )
 }
 
 
 def as_metrics(metrics: Sequence[str | Metric] | str | Metric) -> list[Metric]:
+    """The metric functions for `add_task`'s `metrics`.
+
+    Args:
+        metrics: A built-in metric's name, a seqio metric function, or a list of those.
+    """
     listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
     return [
         metric if callable(metric) else _BY_NAME[check_choice("A metric", metric, list(_BY_NAME))] for metric in listed
@@ -64,4 +78,9 @@ def as_metrics(metrics: Sequence[str | Metric] | str | Metric) -> list[Metric]:
 
 
 def metric_name(metric: Metric) -> str | None:
+    """The name by which `add_task` knows a metric, or None if it has none.
+
+    Args:
+        metric: A metric function.
+    """
     return next((name for name, known in _BY_NAME.items() if known is metric), None)

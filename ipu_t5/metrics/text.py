@@ -1,4 +1,4 @@
-"""Metrics for free text. Each names its tokenizer in its result. With `tokenizer=None`, the references choose it."""
+"""Metrics for generated text: BLEU, chrF, ROUGE, SQuAD's and the loss. Each names its tokenizer in its result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 import re
 import statistics
 import string
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence, Union, cast
 
 import numpy as np
 import regex
@@ -16,6 +16,8 @@ import regex
 from ipu_t5.core.checks import check_choice
 from ipu_t5.metrics import tokenization
 from ipu_t5.metrics.tokenization import ASCII, UNICODE, tokenizer_name
+
+References = Union[Sequence[str], Sequence[Sequence[str]]]  # [rows], or [sets, rows].
 
 ROUGE_KEYS = ("rouge1", "rouge2", "rougeLsum")
 
@@ -25,8 +27,15 @@ _ANY_PUNCTUATION = regex.compile(r"\p{P}")
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 
 
-def bleu(targets: Sequence[Any], predictions: Sequence[str], tokenizer: str | None = None) -> dict[str, Any]:
-    """Cased corpus BLEU. For several references, `targets` is a list of lists, each as long as `predictions`."""
+def bleu(targets: References, predictions: Sequence[str], tokenizer: str | None = None) -> dict[str, Any]:
+    """sacreBLEU's cased corpus BLEU, as `bleu`.
+
+    Args:
+        targets: A reference for each prediction. For several, a list of such lists.
+        predictions: The model's texts.
+        tokenizer: One of sacreBLEU's, such as "13a". None takes "intl", or for targets in a script without spaces,
+            "zh" or "char".
+    """
     references = _reference_sets(targets)
     rows = [" ".join(filter(None, row)) for row in zip(*references)]
     tokenizers = [tokenizer] * len(rows) if tokenizer else tokenization.bleu_tokenizers(rows, "intl")
@@ -34,7 +43,7 @@ def bleu(targets: Sequence[Any], predictions: Sequence[str], tokenizer: str | No
 
 
 def corpus_bleu(references: Sequence[Sequence[str]], predictions: Sequence[str], tokenizers: Sequence[str]) -> float:
-    """`tokenizers` names one of sacreBLEU's for each row. `references` is [sets, rows]."""
+    """Corpus BLEU, with one of sacreBLEU's tokenizers named for each row. `references` is [sets, rows]."""
     import sacrebleu
 
     by_name = {name: sacrebleu.BLEU(tokenize=name).tokenizer for name in set(tokenizers)}
@@ -48,7 +57,13 @@ def corpus_bleu(references: Sequence[Sequence[str]], predictions: Sequence[str],
     return scorer.corpus_score(tokenized(predictions), list(map(tokenized, references))).score
 
 
-def chrf(targets: Sequence[Any], predictions: Sequence[str]) -> dict[str, Any]:
+def chrf(targets: References, predictions: Sequence[str]) -> dict[str, Any]:
+    """sacreBLEU's corpus chrF, as `chrf`.
+
+    Args:
+        targets: A reference for each prediction. For several, a list of such lists.
+        predictions: The model's texts.
+    """
     import sacrebleu
 
     score = sacrebleu.CHRF().corpus_score(list(predictions), _reference_sets(targets)).score
@@ -61,16 +76,25 @@ def rouge(
     score_keys: Sequence[str] = ROUGE_KEYS,
     tokenizer: str | None = None,
 ) -> dict[str, Any]:
-    """The bootstrap's median F-measure, without stemming.
+    """ROUGE F-measures without stemming, each the median of a seeded bootstrap.
 
     With the "ascii" tokenizer, sentences end at a newline or at " . ". With "unicode", also at any script's full stop.
+
+    Args:
+        targets: A reference for each prediction.
+        predictions: The model's texts.
+        score_keys: The kinds of ROUGE, by rouge-score's names, which are also the result's keys.
+        tokenizer: "ascii" for the published rules, which know only English, or "unicode". None lets the targets choose.
     """
-    tokenizers, scores = _word_tokenizers(targets, tokenizer), []
+    tokenizers = _word_tokenizers(targets, tokenizer)
+    scores = []
     for name, target, prediction in zip(tokenizers, targets, predictions):
         if name == ASCII:
             scores += rouge_scores([target], [prediction], score_keys)
         else:
-            target, prediction = (tokenization.as_lines(tokenization.folded(text)) for text in (target, prediction))
+            target, prediction = (
+                tokenization.split_sentences(tokenization.fold_case(text)) for text in (target, prediction)
+            )
             scores += rouge_scores([target], [prediction], score_keys, tokenizer=_UnicodeTokenizer())
     return {**bootstrapped_f_measures(scores), "rouge_tokenizer": tokenizer_name(tokenizers)}
 
@@ -78,7 +102,7 @@ def rouge(
 def rouge_scores(
     targets: Sequence[str], predictions: Sequence[str], score_keys: Sequence[str], **options: Any
 ) -> list[dict[str, Any]]:
-    """One for each row. The `options` are `RougeScorer`'s."""
+    """rouge-score's scores for each row. The `options` are `RougeScorer`'s."""
     from rouge_score import rouge_scorer, tokenizers
 
     # Left to pick its own tokenizer, it logs through absl, which then takes over the root logger.
@@ -88,6 +112,7 @@ def rouge_scores(
 
 
 def bootstrapped_f_measures(scores: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """The median F-measure of a seeded bootstrap over `rouge_scores`, for each kind of ROUGE."""
     from rouge_score import scoring
 
     bootstrap = scoring.BootstrapAggregator()
@@ -100,25 +125,42 @@ def bootstrapped_f_measures(scores: Sequence[Mapping[str, Any]]) -> dict[str, fl
 def squad(
     targets: Sequence[str | Sequence[str]], predictions: Sequence[str], tokenizer: str | None = None
 ) -> dict[str, Any]:
-    """Exact match and word F1, each against the best of a target's answers, minding no case, punctuation or article."""
+    """SQuAD's exact match and word F1, as `em` and `f1`. They ignore case, punctuation and articles.
+
+    Args:
+        targets: For each question, its answer or a list of them. The best match counts.
+        predictions: The model's texts.
+        tokenizer: "ascii" for the published rules, which know only English, or "unicode". None lets the targets choose.
+    """
     return _answer_scores(targets, predictions, _NO_PUNCTUATION, tokenizer)
 
 
 def trivia_qa(
     targets: Sequence[str | Sequence[str]], predictions: Sequence[str], tokenizer: str | None = None
 ) -> dict[str, Any]:
-    """Like `squad`, but punctuation parts words."""
+    """TriviaQA's `em` and `f1`: as `squad`, but punctuation separates words.
+
+    Args:
+        targets: For each question, its answer or a list of them. The best match counts.
+        predictions: The model's texts.
+        tokenizer: "ascii" for the published rules, which know only English, or "unicode". None lets the targets choose.
+    """
     return _answer_scores(targets, predictions, _PUNCTUATION_AS_SPACES, tokenizer)
 
 
 def token_loss(targets: Sequence[Mapping[str, Any]], scores: Sequence[float]) -> dict[str, float]:
-    """Cross-entropy in nats for each target token. It pairs with the postprocessor `with_token_count`."""
+    """The cross-entropy in nats for each target token, as `loss`.
+
+    Args:
+        targets: For each example, a dict with its number of "tokens", as the postprocessor `with_token_count` gives.
+        scores: Each target's log-likelihood.
+    """
     loss = -math.fsum(scores) / sum(target["tokens"] for target in targets)
     return {"loss": loss}
 
 
 class _UnicodeTokenizer:
-    """In the form that rouge-score takes."""
+    """`tokenization.words`, in the form that rouge-score takes."""
 
     tokenize = staticmethod(tokenization.words)
 
@@ -129,13 +171,15 @@ def _word_tokenizers(references: Sequence[str], given: str | None) -> list[str]:
     return [check_choice("tokenizer", given, [ASCII, UNICODE])] * len(references)
 
 
-def _reference_sets(targets: Sequence[Any]) -> list[list[str]]:
-    return [list(targets)] if isinstance(targets[0], str) else [list(references) for references in targets]
+def _reference_sets(targets: References) -> list[list[str]]:
+    if isinstance(targets[0], str):
+        return [list(cast(Sequence[str], targets))]
+    return [list(references) for references in targets]
 
 
 @contextlib.contextmanager
 def _numpy_seeded() -> Iterator[None]:
-    """rouge-score resamples from numpy's global generator, and the same predictions should get the same score."""
+    """Seeds NumPy's global generator, from which rouge-score resamples, so that a score repeats."""
     state = np.random.get_state()
     np.random.seed(0)
     try:
@@ -147,7 +191,7 @@ def _numpy_seeded() -> Iterator[None]:
 def _answer_scores(
     targets: Sequence[str | Sequence[str]],
     predictions: Sequence[str],
-    punctuation: Mapping[int, Any],
+    punctuation: Mapping[int, str | int | None],
     tokenizer: str | None,
 ) -> dict[str, Any]:
     rows = [[target] if isinstance(target, str) else list(target) for target in targets]
@@ -164,9 +208,11 @@ def _answer_scores(
     return {**scores, "squad_tokenizer": tokenizer_name(tokenizers)}
 
 
-def _answer_words(text: str, tokenizer: str, punctuation: Mapping[int, Any], has_articles: bool) -> list[str]:
+def _answer_words(
+    text: str, tokenizer: str, punctuation: Mapping[int, str | int | None], has_articles: bool
+) -> list[str]:
     if tokenizer == UNICODE:
-        text = tokenization.with_spaces(_ANY_PUNCTUATION.sub(".", tokenization.folded(text)))
+        text = tokenization.space_characters(_ANY_PUNCTUATION.sub(".", tokenization.fold_case(text)))
     text = text.lower().translate(punctuation)
     return (_ARTICLE.sub(" ", text) if has_articles else text).split()
 

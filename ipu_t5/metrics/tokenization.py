@@ -1,6 +1,6 @@
-"""How the text metrics split each script, and how the references decide which way is used.
+"""The tokenizers of the text metrics, for any script, and how the references choose among them.
 
-Predictions never decide, so two checkpoints' scores compare.
+Predictions never choose, so two checkpoints' scores compare.
 """
 
 from __future__ import annotations
@@ -16,12 +16,11 @@ ASCII = "ascii"  # The rules of ROUGE and SQuAD as published, which know only En
 UNICODE = "unicode"
 
 _UNSPACED_SCRIPTS = (
-    *("Han", "Hiragana", "Katakana", "Bopomofo", "Yi", "Thai", "Lao", "Khmer", "Myanmar"),
-    *("Tai_Le", "New_Tai_Lue", "Tai_Tham", "Tai_Viet", "Javanese", "Balinese"),
-)
-_IN_UNSPACED = (
-    "".join(rf"\p{{{script}}}" for script in _UNSPACED_SCRIPTS) + "\u30fc"
-)  # Kana's long vowel has no script.
+    "Han", "Hiragana", "Katakana", "Bopomofo", "Yi", "Thai", "Lao", "Khmer", "Myanmar",
+    "Tai_Le", "New_Tai_Lue", "Tai_Tham", "Tai_Viet", "Javanese", "Balinese",
+)  # fmt: skip
+_KANA_LONG_VOWEL = "\u30fc"  # It has no script.
+_IN_UNSPACED = "".join(rf"\p{{{script}}}" for script in _UNSPACED_SCRIPTS) + _KANA_LONG_VOWEL
 _UNSPACED = regex.compile(rf"(?=[\p{{L}}\p{{N}}])[{_IN_UNSPACED}]\p{{M}}*")  # One character, with its marks.
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 _HAN = regex.compile(r"\p{Han}")
@@ -44,7 +43,8 @@ def word_tokenizers(references: Sequence[str]) -> list[str]:
     for a name, unless such words make up half of the text.
     """
     rows = [words(text) for text in references]
-    total, unusual = sum(map(len, rows)), []
+    total = sum(map(len, rows))
+    unusual = []
     for row in rows:
         is_english = not _ENGLISH_WORDS.isdisjoint(map(str.lower, row))
         unusual += [word for word in row if has_other_script(word) or not (is_english or word.isascii())]
@@ -74,22 +74,22 @@ def bleu_tokenizers(references: Sequence[str], spaced: str) -> list[str]:
 
 def words(text: str) -> list[str]:
     """Runs of letters and digits with their combining marks. Where a script has no spaces, each character is one."""
-    return _WORD.findall(with_spaces(text))
+    return _WORD.findall(space_characters(text))
 
 
-def with_spaces(text: str) -> str:
+def space_characters(text: str) -> str:
     """Puts spaces around each character of a script that has none."""
     return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
 
 
-def folded(text: str) -> str:
-    """Without case, compatibility forms or invisible characters. A model writes NFKC, whatever references do."""
+def fold_case(text: str) -> str:
+    """The text without case, compatibility forms or invisible characters. A model writes NFKC, unlike references."""
     caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     return _INVISIBLE.sub("", caseless.replace("\u200b", " "))
 
 
-def as_lines(text: str) -> str:
-    """With each sentence on a line of its own."""
+def split_sentences(text: str) -> str:
+    """The text with each sentence on a line of its own."""
     return _SENTENCE_END.sub("\n", text)
 
 

@@ -1,4 +1,4 @@
-"""Which of a vocabulary's changes to text are harmless, and text in a form that leaves those out."""
+"""Unicode normalization: which of a vocabulary's changes to text are harmless, and comparing text without those."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _SAME_TO_READ = ("<wide>", "<narrow>", "<small>", "<vertical>")  # But Chinese w
 
 
 def is_blank(character: str) -> bool:
+    """Whether T5 reads a character as a space. The newline and the tab don't count."""
     return bool(_BLANK.match(character))
 
 
@@ -31,7 +32,7 @@ def may_be_rewritten(character: str, in_targets: bool) -> bool:
 
 
 def is_indented(text: str) -> bool:
-    """Whether its runs of spaces are layout: two or more that begin a line, or three or more within one."""
+    """Whether a text's runs of spaces are layout: two or more that begin a line, or three or more within one."""
     return "  " in text and bool(_INDENTATION.search(text))
 
 
@@ -41,9 +42,10 @@ def comparable_text(text: str, vocabulary: Vocabulary | None = None, **_: Any) -
     Indentation counts, unless the model's `vocabulary` can't write it.
     """
     text = _BLANK.sub(" ", unicodedata.normalize("NFC", text))
-    for character in () if text.isascii() else set(text):
-        if may_be_rewritten(character, in_targets=True) and not (vocabulary and vocabulary.keeps(character)):
-            text = text.replace(character, unicodedata.normalize("NFKC", character))
+    if not text.isascii():
+        for character in set(text):
+            if may_be_rewritten(character, in_targets=True) and not (vocabulary and vocabulary.keeps(character)):
+                text = text.replace(character, unicodedata.normalize("NFKC", character))
     text = "\n".join(line.rstrip(" ") for line in text.split("\n")).rstrip()
     if vocabulary and not vocabulary.keeps_spaces:
         return re.sub(" +", " ", text).lstrip("\n " if vocabulary.keeps("\t") else "\n\t ")

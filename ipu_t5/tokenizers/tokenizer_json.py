@@ -1,4 +1,4 @@
-"""Between a SentencePiece model and the `tokenizer.json` of the tokenizers library."""
+"""Converting between a SentencePiece model and the `tokenizer.json` of Hugging Face's tokenizers library."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ipu_t5.tokenizers.vocabulary import SENTINEL, ModelProto, SentencePieceVoca
 _PRIVATE_USE = 0x100000  # The start of a plane of characters that no normalizer touches.
 _KEEPS_SPACES = {"type": "Prepend", "prepend": "▁"}
 _COLLAPSES_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
-_UNLIKELY = -1000.0  # A score that no way of spelling a sentinel out would lose to.
+_SENTINEL_SCORE = -1000.0  # A score that no way of spelling a sentinel out would lose to.
 
 
 def to_sentencepiece(tokenizer: Mapping[str, Any], path: Path) -> bytes:
@@ -27,7 +27,7 @@ def to_sentencepiece(tokenizer: Mapping[str, Any], path: Path) -> bytes:
     byte_fallback = tokenizer["model"].get("byte_fallback", False)
     normalizer = tokenizer.get("normalizer") or {}
     steps = normalizer.get("normalizers", [normalizer])
-    protected = {step["pattern"].get("String") for step in steps if _is_stand_in(step.get("content", ""))}
+    protected = {step["pattern"].get("String") for step in steps if _is_placeholder(step.get("content", ""))}
     model = ModelProto()
     for index, (piece, score) in sorted(entries.items()):
         kind = kinds.USER_DEFINED if index in added or piece in protected else kinds.NORMAL
@@ -51,28 +51,28 @@ def to_sentencepiece(tokenizer: Mapping[str, Any], path: Path) -> bytes:
 
 
 def to_tokenizer_json(vocabulary: SentencePieceVocabulary) -> dict[str, Any]:
-    """A tokenizer that takes SentencePiece's own steps, and so gives its ids for a vocabulary with added pieces."""
+    """A tokenizer.json that takes SentencePiece's own steps, and so gives its ids even with added pieces."""
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 
     model = ModelProto.FromString(vocabulary.serialized)
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
     for index in vocabulary.sentinel_ids:  # They are found as added tokens, and as in seqio only where a word starts.
-        pieces[index] = (pieces[index][0].lstrip("▁"), _UNLIKELY)
+        pieces[index] = (pieces[index][0].lstrip("▁"), _SENTINEL_SCORE)
     added = model.pieces[vocabulary.size - len(vocabulary.added_pieces) :]
     protected = [piece.piece for piece in added if piece.type == ModelProto.SentencePiece.USER_DEFINED]
-    stand_ins = {piece: chr(_PRIVATE_USE + index) for index, piece in enumerate(protected)}
+    placeholders = {piece: chr(_PRIVATE_USE + index) for index, piece in enumerate(protected)}
     character_map = model.normalizer_spec.precompiled_charsmap
     collapsing = [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
 
     tokenizer = Tokenizer(models.Unigram(pieces, vocabulary.processor.unk_id(), model.trainer_spec.byte_fallback))
     tokenizer.normalizer = normalizers.Sequence(
         [
-            *(normalizers.Replace(piece, stand_in) for piece, stand_in in stand_ins.items()),
+            *(normalizers.Replace(piece, placeholder) for piece, placeholder in placeholders.items()),
             # `Precompiled` alone composes no Hangul or kana, and drops the second of two accents.
             *([normalizers.NFC()] if "é" in vocabulary.normalize("e\u0301") else []),
             *([normalizers.Precompiled(character_map)] if character_map else []),
             *([] if vocabulary.keeps_spaces else collapsing),
-            *(normalizers.Replace(stand_in, piece) for piece, stand_in in stand_ins.items()),
+            *(normalizers.Replace(placeholder, piece) for piece, placeholder in placeholders.items()),
             normalizers.Prepend("▁"),  # `Metaspace` would put none before a space, and so lose one of an indentation.
             normalizers.Replace(" ", "▁"),
         ]
@@ -92,5 +92,5 @@ def to_tokenizer_json(vocabulary: SentencePieceVocabulary) -> dict[str, Any]:
     return json.loads(tokenizer.to_str())
 
 
-def _is_stand_in(text: str) -> bool:
+def _is_placeholder(text: str) -> bool:
     return len(text) == 1 and ord(text) >= _PRIVATE_USE

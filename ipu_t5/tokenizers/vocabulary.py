@@ -1,17 +1,20 @@
-"""Text to ids and back, exactly as seqio does it, but without loading seqio or TensorFlow."""
+"""Vocabularies: text to token ids and back, exactly as seqio does it, but without loading seqio or TensorFlow."""
 
 from __future__ import annotations
 
 import abc
 import functools
 import re
-from typing import Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.errors import UserError
+
+if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 
@@ -21,17 +24,20 @@ SPACE_RUNS = tuple("▁" * length for length in (2, 3, 4, 8))  # The pieces for 
 
 
 class Vocabulary(abc.ABC):
+    """A tokenizer, which seqio and T5 call a vocabulary."""
+
     @property
     @abc.abstractmethod
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of ids."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Adds no EOS."""
+        """The text's ids, without EOS."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out padding and EOS."""
+        """The ids' text, leaving out padding and EOS."""
 
     @abc.abstractmethod
     def agrees_with(self, other: Vocabulary) -> bool:
@@ -47,11 +53,11 @@ class Vocabulary(abc.ABC):
         return self.keeps("   ")
 
     def lacks(self, character: str) -> bool:
-        """Whether it has no id at all, as against being rewritten."""
+        """Whether a character has no id at all, as against being rewritten."""
         return False
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """In tokens, EOS included."""
+        """Each text's length in tokens, EOS included."""
         return [len(self.encode(text)) + 1 for text in texts]
 
     def __str__(self) -> str:
@@ -99,11 +105,11 @@ class SentencePieceVocabulary(Vocabulary):
         return self.processor.normalize(text).replace("▁", " ")
 
     def rewrites(self, character: str) -> bool:
-        """Whether normalization changes it, as T5's does `²` and the newline."""
+        """Whether normalization changes a character, as T5's does `²` and the newline."""
         return f"0{character}0" not in self.normalize(f"0{character}0")  # No accent composes with a digit.
 
     def can_add(self, piece: str) -> bool:
-        """SentencePiece keeps NUL and `▁` for itself, and no piece may be there twice."""
+        """Whether a piece is new and allowed. SentencePiece keeps NUL and `▁` for itself."""
         return piece not in ("\0", "▁") and self.processor.piece_to_id(piece) == self.processor.unk_id()
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
@@ -111,7 +117,8 @@ class SentencePieceVocabulary(Vocabulary):
 
     def decode(self, ids: Iterable[int]) -> str:
         # The embedding table is padded past the vocabulary, and a model may pick one of the spare ids.
-        size, unknown = self.size, self.processor.unk_id()
+        size = self.size
+        unknown = self.processor.unk_id()
         return self.processor.decode([int(index) if index < size else unknown for index in ids])
 
     def agrees_with(self, other: Vocabulary) -> bool:
@@ -123,7 +130,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     @property
     def added_pieces(self) -> list[str]:
-        """Those that come after the sentinels."""
+        """The pieces that `with_pieces` added, which come after the sentinels."""
         return self._pieces[max(self.sentinel_ids, default=self.size) + 1 :]
 
     def with_pieces(self, pieces: Iterable[str]) -> SentencePieceVocabulary:
@@ -131,10 +138,8 @@ class SentencePieceVocabulary(Vocabulary):
 
         It gets sentinels if it has none, since they mark where the added pieces begin.
         """
-        model, kinds = (
-            ModelProto.FromString(SentencePieceVocabulary(self.serialized).serialized),
-            ModelProto.SentencePiece,
-        )
+        model = ModelProto.FromString(SentencePieceVocabulary(self.serialized).serialized)
+        kinds = ModelProto.SentencePiece
         rarest = min(piece.score for piece in model.pieces)
         for piece in pieces:
             if piece in SPACE_RUNS:
@@ -153,7 +158,7 @@ class SentencePieceVocabulary(Vocabulary):
 
 
 class ByteVocabulary(Vocabulary):
-    """ByT5's: padding, EOS, an unknown token, and then UTF-8's 256 bytes."""
+    """ByT5's vocabulary: padding, EOS, an unknown token, and then UTF-8's 256 bytes."""
 
     _FIRST_BYTE = 3
 
@@ -173,9 +178,9 @@ class ByteVocabulary(Vocabulary):
 
 
 class CustomVocabulary(Vocabulary):
-    """Any other `seqio.Vocabulary`. It is code, so a checkpoint can't hold it."""
+    """A wrapper of any other `seqio.Vocabulary`. That is code, so a checkpoint can't hold it."""
 
-    def __init__(self, original: Any):
+    def __init__(self, original: seqio.Vocabulary):
         if original.eos_id not in (EOS_ID, None):
             raise UserError(f"T5 needs EOS at id 1, not {original.eos_id}. Give {type(original).__name__} eos_id=1.")
         self.original = original

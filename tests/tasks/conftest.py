@@ -2,7 +2,6 @@ import huggingface_hub.constants
 import pytest
 
 from ipu_t5 import tasks
-from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
 from tests.tasks.local_hub import LocalHub
 
@@ -13,14 +12,6 @@ def only_built_in_tasks(monkeypatch):
     for registry in (seqio.TaskRegistry, seqio.MixtureRegistry):
         monkeypatch.setattr(registry, "_REGISTRY", {})
     tasks.register()
-
-
-@pytest.fixture
-def said(monkeypatch):
-    """The warnings so far."""
-    warnings = []
-    monkeypatch.setattr(log, "warning", warnings.append)
-    return warnings
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import threading
 
 import pyarrow.parquet
 
+COMMIT = "1" * 40
+
 
 class LocalHub(http.server.ThreadingHTTPServer):
     def __init__(self):
@@ -29,11 +31,14 @@ class LocalHub(http.server.ThreadingHTTPServer):
         self.files[repository, name] = file.getvalue()
 
     def pages(self):
-        pages = {f"/datasets/{repository}/resolve/main/{name}": body for (repository, name), body in self.files.items()}
+        files = self.files.items()
+        pages = {f"/datasets/{repository}/resolve/{COMMIT}/{name}": body for (repository, name), body in files}
         for listed in {repository for repository, _ in self.files}:
             names = [name for repository, name in self.files if repository == listed]
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
-            pages[f"/api/datasets/{listed}/tree/main"] = json.dumps(entries).encode()
+            pages[f"/api/datasets/{listed}/tree/{COMMIT}"] = json.dumps(entries).encode()
+            about = {"id": listed, "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
+            pages[f"/api/datasets/{listed}/revision/main"] = json.dumps(about).encode()
         return pages
 
 
@@ -45,7 +50,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         body = self.server.pages().get(self.path.partition("?")[0], b"")
         self.send_response(200 if body else 404)
-        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         if not body:

@@ -10,6 +10,7 @@ import ipu_t5
 from ipu_t5 import tasks
 from ipu_t5.cli.tasks import task_lines
 from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.public_files import HubFiles
 from ipu_t5.data.tables import row_cache
 from tests.tasks.reading import pairs, scores
 
@@ -189,6 +190,16 @@ def test_the_hubs_shards_are_read_in_order_and_downloaded_once(hub):
     assert not hub.requests
 
 
+def test_a_half_downloaded_split_is_completed(hub):
+    for index in range(2):
+        rows = [{"translation": {"fr": f"fr{index}", "en": "E"}}]
+        hub.publish("wmt/wmt14", f"fr-en/train-{index:05}-of-00002.parquet", rows)
+    files = HubFiles("wmt/wmt14", "fr-en/train")
+    files.fetch()[1].unlink()
+    assert files.cached() is None
+    assert [target for _, target in pairs("wmt14_enfr", "train")] == ["fr0", "fr1"]
+
+
 def test_missing_data_says_where_to_put_it(hub, put, tmp_path):
     with pytest.raises(ipu_t5.UserError, match=f"nyu-mll/glue.* Put it at {tmp_path}/data/glue/RTE/dev.tsv"):
         pairs("glue_rte")
@@ -216,7 +227,7 @@ def test_a_broken_file_is_named(name, file, text, message, put):
 def test_a_partial_split_is_reported_once(put, said):
     put("glue/CoLA/dev.tsv", "x\t1\t\tS\n")
     assert pairs("glue_cola") == pairs("glue_cola_v002")
-    assert len(said) == 1 and "has 1 rows where the published split has 1,043" in said[0]
+    assert said().count("has 1 rows where the published split has 1,043") == 1
 
 
 def test_shuffling_is_global_and_seeded_and_shards_are_disjoint(put):
@@ -241,7 +252,7 @@ def test_a_users_task_keeps_its_name():
     assert seqio.get_mixture_or_task("glue_cola") is mine
 
 
-def test_the_list_says_what_is_at_hand_without_asking_the_hub(hub, put):
+def test_the_list_says_what_is_available_offline_without_asking_the_hub(hub, put):
     hub.publish("nyu-mll/glue", parquet("rte/validation"), [GLUE["rte"][2]])
     pairs("glue_rte")
     hub.requests.clear()

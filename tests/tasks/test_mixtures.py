@@ -77,7 +77,7 @@ def test_the_built_in_rates_need_no_data(hub, put, said):
     assert len(glue) == 8 and glue["glue_mnli_v002"] == pytest.approx(392702 / 949101)
     assert not hub.requests
     assert shares(seqio.MixtureRegistry.get("super_glue_proportional"))["dpr_v001_simple"] == 0
-    assert sum("Leaving 'dpr_v001_simple' out" in warning for warning in said) == 1
+    assert said().count("Leaving 'dpr_v001_simple' out") == 1
     put("dpr/train.c.txt", "")
     assert shares(seqio.MixtureRegistry.get("super_glue_proportional"))["dpr_v001_simple"] == pytest.approx(
         1322 / 185673

@@ -106,7 +106,7 @@ def test_a_gutenberg_licence_is_left_out(tmp_path):
 
 def test_held_out_passages_are_never_trained_on(book):
     whole = add_unsupervised_task("whole", {"train": book}).source.passages("train")
-    source = add_unsupervised_task("carved", {"train": f"{book.parent}/*.txt"}, validation_fraction=0.1).source
+    source = add_unsupervised_task("split", {"train": f"{book.parent}/*.txt"}, validation_fraction=0.1).source
     assert sorted(source.passages("train") + source.passages("validation")) == whole
     assert len(source.passages("validation")) == round(len(whole) / 10)
 
@@ -159,7 +159,7 @@ def test_a_bad_file_is_named(content, message, tmp_path):
         ({"noise_density": 15}, "noise_density must be"),
         ({"objective": "prefix_lm", "noise_density": 0.6}, "at most half"),
         ({"objective": "prefix_lm", "mean_noise_span_length": 3}, "has no spans"),
-        ({"validation_fraction": 0.1}, "carves 'validation'"),
+        ({"validation_fraction": 0.1}, "makes 'validation'"),
     ],
 )
 def test_bad_settings(settings, message):

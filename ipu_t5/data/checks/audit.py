@@ -1,4 +1,4 @@
-"""Counting the text that doesn't reach the model whole."""
+"""`TextPolicy`, and the warnings about text that is truncated or has characters that the vocabulary loses."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence, TypeVar
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
 
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
@@ -17,6 +17,7 @@ from ipu_t5.tokenizers.normalization import is_indented, may_be_rewritten
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.seqio.task_set import TaskSet
     from ipu_t5.data.seqio.task_texts import TaskTexts
 
@@ -24,12 +25,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SENTINEL = re.compile(r"(?<!\S)<extra_id_\d+>")  # As in seqio, a sentinel counts only at the start of a word.
-_CHUNK = 2000
+_CHUNK_SIZE = 2000
 _CHARACTERS_SHOWN = 8
 INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
 
 _SAMPLE = 10_000  # Rows read for a warning, shared among a Mixture's Tasks. Refusing reads them all.
-_SMALLEST_SAMPLE = 500
+_MIN_SAMPLE = 500
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class TextPolicy:
     """What to do about text that is too long, or that has characters which the vocabulary loses.
 
     Args:
-        strict: Refuse it, instead of warning.
+        strict: Refuse such text with a `UserError`, instead of warning.
         repair_vocabulary: Before training, add the characters, line breaks and indentation that the training split
             needs. None does so for your own data, True for built-in benchmarks too, and False never.
     """
@@ -52,14 +53,17 @@ class TextPolicy:
 
 
 class SideAudit:
-    """A running account of the inputs, of the targets, or of an unsupervised Task's passages."""
+    """Counts of the lengths and lost characters of the inputs, the targets, or an unsupervised Task's passages."""
 
     def __init__(self, side: str, vocabulary: Vocabulary, limit: int):
-        self.side, self.limit, self._vocabulary = side, limit, vocabulary
+        self.side = side
+        self.limit = limit
+        self._vocabulary = vocabulary
         self.lengths: collections.Counter[int] = collections.Counter()  # Texts of each length, EOS included.
         self.lost: collections.Counter[str] = collections.Counter()  # Texts with each lost character.
         self.lost_examples: dict[str, str] = {}
-        self.count = self.texts_with_losses = 0
+        self.count = 0
+        self.texts_with_losses = 0
         self._seen: set[str] = {" "}
 
     def add(self, texts: Sequence[str]) -> None:
@@ -68,7 +72,8 @@ class SideAudit:
 
     def add_characters(self, texts: Sequence[str]) -> None:
         self.count += len(texts)
-        originals, texts = texts, [unicodedata.normalize("NFC", without_markers(t, self._vocabulary)) for t in texts]
+        originals = texts
+        texts = [unicodedata.normalize("NFC", without_markers(text, self._vocabulary)) for text in originals]
         new = set("".join(texts)) - self._seen
         self._seen |= new
         lost = {*self.lost, *filter(self._loses, new)}
@@ -76,13 +81,15 @@ class SideAudit:
             found = lost.intersection(text) if lost else set()
             if not self._vocabulary.keeps_spaces and is_indented(original):
                 found.add(INDENTATION)
-            self.texts_with_losses += bool(found)
+            if found:
+                self.texts_with_losses += 1
             self.lost.update(sorted(found))
             for character in found:
                 self.lost_examples.setdefault(character, original if character == INDENTATION else text)
 
     @property
     def cut(self) -> int:
+        """The number of texts that are longer than the limit."""
         return sum(count for length, count in self.lengths.items() if length > self.limit)
 
     def problems(self) -> Iterator[str]:
@@ -107,6 +114,8 @@ class SideAudit:
 
 
 class Audit:
+    """Counts of what some texts lose to truncation and to the vocabulary. Each `add` method returns the audit."""
+
     def __init__(self, vocabulary: Vocabulary, lengths: Lengths):
         self.inputs = SideAudit("inputs", vocabulary, lengths.inputs)
         self.targets = SideAudit("targets", vocabulary, lengths.targets)
@@ -132,32 +141,41 @@ class Audit:
         return self
 
     def problems(self) -> list[str]:
+        """A clause for each kind of loss, for a message."""
         return [*self.inputs.problems(), *self.targets.problems(), *self.passages.problems()]
 
 
 class Auditor:
-    """Applies a policy for one model, which says each thing once."""
+    """Applies a `TextPolicy` to audits for one model, and logs each message once."""
 
     def __init__(self, policy: TextPolicy):
         self.policy = policy
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def report(self, subject: str, audit: Audit, *, published: bool = False) -> None:
-        """What a benchmark loses to its `published` vocabulary and lengths is part of its figures, and no fault."""
+        """Warns of an audit's problems, or if the policy is strict, raises.
+
+        What a benchmark loses to its `published` vocabulary and lengths is part of its figures, and no fault.
+        """
         if not audit.problems():
             return
         message = f"In {subject}, {'; '.join(audit.problems())}."
         if self.policy.strict:
             raise UserError(f"{message} Fix that, or turn off strict.")
-        if message not in self._said:
-            self._said.add(message)
-            (log.info if published else log.warning)(message)
+        if message not in self._logged:
+            self._logged.add(message)
+            if published:
+                log.info(message)
+            else:
+                log.warning(message)
 
 
 def without_markers(text: str, vocabulary: Vocabulary) -> str:
-    """Less what only looks lost: sentinels, T5's target for no label, and the end of the last line."""
+    """The text without what only looks lost: sentinels, T5's target for no label, and the end of the last line."""
+    if text == "<unk>":
+        return ""
     if "<" in text:
-        text = "" if text == "<unk>" else _SENTINEL.sub(lambda found: _unless_encoded(found[0], vocabulary), text)
+        text = _SENTINEL.sub(lambda found: _unless_encoded(found[0], vocabulary), text)
     return text.rstrip()
 
 
@@ -165,28 +183,34 @@ def _unless_encoded(sentinel: str, vocabulary: Vocabulary) -> str:
     return "" if len(vocabulary.encode(sentinel)) == 1 else sentinel
 
 
-def chunks(items: Iterable[T], size: int = _CHUNK) -> Iterator[list[T]]:
+def chunks(items: Iterable[T], size: int = _CHUNK_SIZE) -> Iterator[list[T]]:
+    """The items in lists of `size`, the last perhaps shorter."""
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
 
 
-def audit_training_text(tasks: TaskSet, vocabulary: Vocabulary, rows: BatchShape, auditor: Auditor, cuts: bool) -> None:
-    """`cuts` says whether the lengths are the user's, and not those that were found to hold every text."""
+def audit_training_text(
+    tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, auditor: Auditor, cuts: bool
+) -> None:
+    """Reports what each training Task's text would lose.
+
+    `cuts` says whether the lengths are the user's, and not those that were found to hold every text.
+    """
     from ipu_t5.data.seqio.task_set import is_benchmark  # These load seqio.
     from ipu_t5.data.seqio.task_texts import TaskTexts
 
     trained = tasks.drawn_tasks(vocabulary)
-    limit = None if auditor.policy.strict else max(_SMALLEST_SAMPLE, _SAMPLE // len(trained))
+    limit = None if auditor.policy.strict else max(_MIN_SAMPLE, _SAMPLE // len(trained))
     for task, _ in trained:
-        reads_all = cuts and _may_cut(task, tasks.split, rows)
-        texts = TaskTexts(task, tasks.split, rows.feature_lengths, None if reads_all else limit)
-        audit = Audit(texts.vocabulary, rows.lengths).add_task(texts)
+        reads_all = cuts and _may_cut(task, tasks.split, shape)
+        texts = TaskTexts(task, tasks.split, shape.feature_lengths, None if reads_all else limit)
+        audit = Audit(texts.vocabulary, shape.lengths).add_task(texts)
         auditor.report(texts.subject, audit, published=is_benchmark(task))
 
 
-def _may_cut(task: Any, split: str, rows: BatchShape) -> bool:
+def _may_cut(task: seqio.Task, split: str, shape: BatchShape) -> bool:
     """Whether it is in memory, and has a text that may be too long. Counting those exactly takes only seconds."""
     pairs = task.source.pairs(split) if hasattr(task.source, "pairs") else None
-    inputs, targets = rows.lengths
+    inputs, targets = shape.lengths
     return isinstance(pairs, list) and any(len(pair[0]) >= inputs or len(pair[1]) >= targets for pair in pairs)

@@ -1,10 +1,10 @@
-"""The pieces that a vocabulary needs for a run's training text. Finding them tokenizes no text."""
+"""Finding the SentencePiece pieces that a vocabulary lacks for a run's training text, without tokenizing it."""
 
 from __future__ import annotations
 
 import collections
 import unicodedata
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
@@ -13,10 +13,12 @@ from ipu_t5.tokenizers.normalization import is_blank, is_indented, may_be_rewrit
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
 
 if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.seqio.task_set import TaskSet
 
 _MAX_LABELS = 10_000
 _PASSAGES_AT_ONCE = 100
+_PIECES_SHOWN = 40
 _ASCII = bytes(range(128))
 
 
@@ -27,13 +29,13 @@ def tasks_to_read(tasks: TaskSet, policy: TextPolicy) -> list[str]:
     drawn = [task for task, rate in zip(tasks.members, tasks.rates) if rate]
     if policy.repair_vocabulary is None:
         return [task.name for task in drawn if _takes_models_vocabulary(task) and not is_benchmark(task)]
-    return [task.name for task in drawn if policy.repair_vocabulary]
+    return [task.name for task in drawn] if policy.repair_vocabulary else []
 
 
 def needed_pieces(
-    tasks: TaskSet, vocabulary: Vocabulary, rows: BatchShape, policy: TextPolicy, limit: int | None = None
+    tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, policy: TextPolicy, limit: int | None = None
 ) -> list[str]:
-    """For `SentencePieceVocabulary.with_pieces`. With a `limit`, only so many rows of each Task are read."""
+    """The pieces to give to `SentencePieceVocabulary.with_pieces`. A `limit` caps the rows read of each Task."""
     from ipu_t5.data.seqio.task_texts import TaskTexts  # Loads seqio.
 
     names = tasks_to_read(tasks, policy)
@@ -43,12 +45,13 @@ def needed_pieces(
     for original, task in zip(tasks.members, tasks.tasks(vocabulary)):
         if task.name not in names:
             continue
-        texts, scan = TaskTexts(task, tasks.split, rows.feature_lengths, limit), _Scan(vocabulary)
+        texts = TaskTexts(task, tasks.split, shape.feature_lengths, limit)
+        scanner = _PieceScanner(vocabulary)
         for chunk in chunks(texts.untokenized()):
-            scan.add_pairs(*zip(*chunk))
+            scanner.add_pairs(*zip(*chunk))
         for passages in chunks(texts.passages(), _PASSAGES_AT_ONCE):
-            scan.add(passages, in_targets=True)
-        if (pieces := scan.pieces()) and not _takes_models_vocabulary(original):
+            scanner.add(passages, in_targets=True)
+        if (pieces := scanner.pieces()) and not _takes_models_vocabulary(original):
             raise UserError(
                 f"{task.name!r} tokenizes with a vocabulary of its own, so repairing the model's wouldn't help it. "
                 "Give its features ipu_t5.data.vocabularies.ModelsOwnVocabulary(), or use add_task."
@@ -58,20 +61,24 @@ def needed_pieces(
 
 
 def describe(pieces: Sequence[str]) -> str:
-    """For a message."""
+    """The pieces in words, for a message."""
     characters = [piece for piece in pieces if piece not in SPACE_RUNS]
-    shown = " ".join(map(repr, characters[:40])) + (f" and {len(characters) - 40:,} more" if characters[40:] else "")
-    return ", and ".join(filter(None, [shown, "indentation" * (len(characters) < len(pieces))]))
+    shown = " ".join(map(repr, characters[:_PIECES_SHOWN]))
+    if len(characters) > _PIECES_SHOWN:
+        shown += f" and {len(characters) - _PIECES_SHOWN:,} more"
+    if len(characters) == len(pieces):
+        return shown
+    return f"{shown}, and indentation" if shown else "indentation"
 
 
-def _takes_models_vocabulary(task: Any) -> bool:
+def _takes_models_vocabulary(task: seqio.Task) -> bool:
     from ipu_t5.data.vocabularies import ModelsOwnVocabulary  # Loads seqio.
 
     return isinstance(task.output_features["targets"].vocabulary, ModelsOwnVocabulary)
 
 
-class _Scan:
-    """What one Task's text needs. It takes many texts at a time, since Python is slow at taking each alone."""
+class _PieceScanner:
+    """Collects the pieces that one Task's text needs. It takes many texts at a time, which is much faster in Python."""
 
     def __init__(self, vocabulary: SentencePieceVocabulary):
         self._vocabulary = vocabulary
@@ -90,7 +97,8 @@ class _Scan:
     def add(self, texts: Sequence[str], in_targets: bool) -> None:
         self._is_indented = self._is_indented or is_indented("\n".join(texts))
         text = " ".join([without_markers(text, self._vocabulary) for text in texts])
-        composed, seen = unicodedata.normalize("NFC", text), self._seen[in_targets]
+        composed = unicodedata.normalize("NFC", text)
+        seen = self._seen[in_targets]
         for character in _characters(composed, seen) - seen:
             seen.add(character)
             if not self._vocabulary.rewrites(character):
@@ -112,8 +120,10 @@ class _Scan:
 
     def _telling_labels_apart(self) -> Iterable[str]:
         """The characters whose rewriting would make one label of two. Stray spaces don't make a label another."""
+        if len(self._labels) > _MAX_LABELS:
+            return
         alike = collections.defaultdict(list)
-        for label in self._labels if len(self._labels) <= _MAX_LABELS else ():
+        for label in self._labels:
             alike[self._vocabulary.normalize(label)].append(unicodedata.normalize("NFC", label))
         for first, *others in alike.values():
             for other in others:
@@ -123,6 +133,6 @@ class _Scan:
 
 
 def _characters(text: str, seen: set[str]) -> set[str]:
-    """Those of `text`, perhaps less some that were `seen`. Deleting bytes is many times faster than making a set."""
+    """The characters of `text`, perhaps less some that were `seen`. Deleting bytes is much faster than making a set."""
     known = bytes(byte for byte in _ASCII if chr(byte) in seen)
     return set(text.encode(errors="ignore").translate(None, known).decode())

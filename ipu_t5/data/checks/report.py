@@ -1,4 +1,4 @@
-"""`check`: a report on each split of each Task, before any training."""
+"""The report of `Model.check`: lengths, lost characters, duplicates, leaks and labels, for each split of each Task."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, List, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 
@@ -22,13 +22,14 @@ from ipu_t5.data.packing import pack_rows
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
 if TYPE_CHECKING:
+    from ipu_t5.core.tensorflow import seqio
     from ipu_t5.data.seqio.task_set import TaskSet
     from ipu_t5.data.seqio.task_texts import TaskTexts
 
 
 _MAX_LABELS = 100
 _EXAMPLES_SHOWN = 3
-_PACKED = 5000  # Examples that the packing is tried on.
+_PACKING_SAMPLE = 5000  # Examples that the packing is tried on.
 _LOST_SPACES = re.compile(r"\A | \Z|  ")
 
 _WIDTH = 100
@@ -36,12 +37,16 @@ _ITEMS_SHOWN = 10
 
 
 class Finding(NamedTuple):
+    """How many rows have some flaw, and the first of them."""
+
     rows: int
     example: str
 
 
 @dataclass(frozen=True)
 class SideReport:
+    """What `Model.check` found in a split's inputs, or in its targets."""
+
     percentiles: dict[int, int]  # Lengths in tokens, EOS included. The 100th is the length that would suffice.
     limit: int
     cut: int
@@ -52,6 +57,8 @@ class SideReport:
 
 @dataclass(frozen=True)
 class SplitReport:
+    """What `Model.check` found in one split of one Task."""
+
     task: str
     split: str
     rows: int | None  # None if the source doesn't say, and only a sample was read.
@@ -68,30 +75,34 @@ class SplitReport:
 
 
 def check_tasks(
-    task_sets: Sequence[TaskSet], vocabulary: Vocabulary, rows: BatchShape, limit: int | None, *, policy: TextPolicy
+    task_sets: Sequence[TaskSet], vocabulary: Vocabulary, shape: BatchShape, limit: int | None, *, policy: TextPolicy
 ) -> list[SplitReport]:
-    """`task_sets` are the splits of one Task or Mixture."""
+    """A report for each Task in each of `task_sets`, which are the splits of one Task or Mixture."""
     from ipu_t5.data.seqio.task_texts import TaskTexts  # Loads seqio.
 
-    vocabulary, added = _as_trained(task_sets[0].provider, vocabulary, rows, limit, policy)
+    vocabulary, added = _vocabulary_as_trained(task_sets[0].provider, vocabulary, shape, limit, policy)
     by_task: dict[str, dict[str, TaskTexts]] = collections.defaultdict(dict)
     missing = []
     for tasks in task_sets:
         for task in tasks.tasks(vocabulary):
             try:
-                by_task[task.name][tasks.split] = TaskTexts(task, tasks.split, rows.feature_lengths, limit)
+                by_task[task.name][tasks.split] = TaskTexts(task, tasks.split, shape.feature_lengths, limit)
             except NotFoundError as error:
                 missing.append(error)
     if not any(by_task.values()):
         raise missing[0]
     for absent in missing:
         log.warning(f"Leaving out a split. {absent}")
-    reports = [report for name, splits in by_task.items() for report in _report_task(name, splits, rows)]
+    reports = [report for name, splits in by_task.items() for report in _report_task(name, splits, shape)]
     return [dataclasses.replace(report, added_pieces=added.get(report.task, ())) for report in reports]
 
 
-def _as_trained(
-    provider: Any, vocabulary: Vocabulary, rows: BatchShape, limit: int | None, policy: TextPolicy
+def _vocabulary_as_trained(
+    provider: seqio.Task | seqio.Mixture,
+    vocabulary: Vocabulary,
+    shape: BatchShape,
+    limit: int | None,
+    policy: TextPolicy,
 ) -> tuple[Vocabulary, dict[str, list[str]]]:
     """The vocabulary that a run on the "train" split would have, and the new pieces by the Tasks that were read."""
     from ipu_t5.data.seqio.task_set import TaskSet  # Loads seqio.
@@ -99,31 +110,33 @@ def _as_trained(
     if "train" in provider.splits and isinstance(vocabulary, SentencePieceVocabulary):
         tasks = TaskSet(provider, "train", quiet=True)
         with contextlib.suppress(NotFoundError):  # The report itself says which splits are missing.
-            if pieces := needed_pieces(tasks, vocabulary, rows, policy, limit):
+            if pieces := needed_pieces(tasks, vocabulary, shape, policy, limit):
                 return vocabulary.with_pieces(pieces), dict.fromkeys(tasks_to_read(tasks, policy), pieces)
     return vocabulary, {}
 
 
-def _report_task(name: str, splits: dict[str, TaskTexts], rows: BatchShape) -> list[SplitReport]:
-    """Reads "train" first, so that the others can be compared with it."""
+def _report_task(name: str, splits: dict[str, TaskTexts], shape: BatchShape) -> list[SplitReport]:
+    """A report for each split. "train" is read first, so that the others can be compared with it."""
     reports = []
     trained: set[int] = set()
     for split in sorted(splits, key=lambda split: split != "train"):
-        tally = _Tally(splits[split].vocabulary, rows, trained)
+        statistics = _SplitStatistics(splits[split].vocabulary, shape, trained)
         for chunk in chunks(splits[split]):
-            tally.add(chunk)
-        reports.append(tally.report(name, split, splits[split]))
+            statistics.add(chunk)
+        reports.append(statistics.report(name, split, splits[split]))
         if split == "train":
-            trained = tally.inputs_seen
+            trained = statistics.inputs_seen
     return reports
 
 
-class _Tally:
-    """Keeps hashes, not text."""
+class _SplitStatistics:
+    """Gathers one split's `SplitReport`. To find repeats it keeps hashes, not text."""
 
-    def __init__(self, vocabulary: Vocabulary, rows: BatchShape, trained: set[int]):
-        self._vocabulary, self._rows, self._trained = vocabulary, rows, trained
-        self._audit = Audit(vocabulary, rows.lengths)
+    def __init__(self, vocabulary: Vocabulary, shape: BatchShape, trained: set[int]):
+        self._vocabulary = vocabulary
+        self._shape = shape
+        self._trained = trained
+        self._audit = Audit(vocabulary, shape.lengths)
         self.inputs_seen: set[int] = set()
         self._pairs_seen: set[int] = set()
         self._findings: dict[str, Finding] = {}
@@ -132,7 +145,7 @@ class _Tally:
 
     def add(self, pairs: Sequence[Sequence[str]]) -> None:
         self._audit.add_pairs(pairs)
-        self._first += pairs[: _PACKED - len(self._first)]
+        self._first += pairs[: _PACKING_SAMPLE - len(self._first)]
         for source, target in pairs:
             if hash((source, target)) in self._pairs_seen:
                 self._note("duplicates", source)
@@ -151,11 +164,14 @@ class _Tally:
                 self._labels[target] += 1
 
     def report(self, task: str, split: str, texts: TaskTexts) -> SplitReport:
-        count, examples = self._audit.inputs.count, [self._example(*pair) for pair in self._first]
+        count = self._audit.inputs.count
+        examples = [self._example(*pair) for pair in self._first]
         self._audit.add_passages(texts.passages())
-        shown = [
-            (self._vocabulary.decode(e.inputs), self._vocabulary.decode(e.targets)) for e in examples[:_EXAMPLES_SHOWN]
-        ]
+        if texts.is_original:
+            decode = self._vocabulary.decode
+            shown = [(decode(example.inputs), decode(example.targets)) for example in examples[:_EXAMPLES_SHOWN]]
+        else:
+            shown = [(source, target) for source, target in self._first[:_EXAMPLES_SHOWN]]
         has_labels = 0 < len(self._labels) <= min(_MAX_LABELS, count // 2)
         return SplitReport(
             task=task,
@@ -170,10 +186,8 @@ class _Tally:
             conflicts=self._findings.get("conflicts"),
             also_in_train=self._findings.get("also_in_train"),
             labels=dict(self._labels.most_common()) if has_labels else None,
-            packing=_packing(examples, self._rows),
-            examples=shown
-            if texts.is_original
-            else [(source, target) for source, target in self._first[:_EXAMPLES_SHOWN]],
+            packing=_packing_efficiency(examples, self._shape),
+            examples=shown,
         )
 
     def _note(self, kind: str, text: str) -> None:
@@ -181,7 +195,7 @@ class _Tally:
         self._findings[kind] = Finding(rows + 1, example)
 
     def _side(self, audit: SideAudit, texts: TaskTexts, characters: SideAudit | None) -> SideReport:
-        """Generated text has already been cut and has lost its characters, so only its passages can show a loss."""
+        """One side's report. Generated text has already lost its characters, so only its passages can show a loss."""
         counts = texts.generated_lengths.get(audit.side) or audit.lengths
         lengths = np.array(sorted(counts.elements()) or [0])
         lost = characters.lost.most_common() if characters else []
@@ -189,30 +203,32 @@ class _Tally:
             percentiles={p: int(np.percentile(lengths, p, method="inverted_cdf")) for p in (50, 90, 99, 100)},
             limit=audit.limit,
             cut=audit.cut if texts.is_original else 0,
-            empty=self._findings.get(f"empty {audit.side}", (0,))[0],
+            empty=self._findings.get(f"empty {audit.side}", Finding(0, "")).rows,
             lost_characters={c: Finding(rows, characters.lost_examples[c]) for c, rows in lost if characters},
             lost_spaces=self._findings.get(f"spaces in {audit.side}") if texts.is_original else None,
         )
 
     def _example(self, *texts: str) -> Example:
         encode = self._vocabulary.encode
-        inputs, targets = (truncate_and_append_eos(encode(text), n) for text, n in zip(texts, self._rows.lengths))
+        inputs, targets = (truncate_and_append_eos(encode(text), n) for text, n in zip(texts, self._shape.lengths))
         return Example(inputs, targets)
 
 
-def _packing(examples: Sequence[Example], rows: BatchShape) -> tuple[float, float]:
+def _packing_efficiency(examples: Sequence[Example], shape: BatchShape) -> tuple[float, float]:
+    """The share of a fixed row's slots that hold real tokens: unpacked, and packed."""
     if not examples:
         return 0.0, 0.0
 
     def tokens(some: Iterable[Example]) -> int:
         return sum(len(example.inputs) + len(example.targets) for example in some)
 
-    endless: Iterator[Any] = itertools.cycle(examples)
+    endless: Iterator[Example] = itertools.cycle(examples)
     packed: list[list[Example]] = []
     while sum(map(len, packed)) < len(examples):
-        batch, left_over = pack_rows(endless, rows.size, rows.lengths)
-        packed, endless = packed + batch, itertools.chain([left_over], endless)
-    slots = sum(rows.lengths)
+        batch, left_over = pack_rows(endless, shape.size, shape.lengths)
+        packed += batch
+        endless = itertools.chain([left_over], endless)
+    slots = sum(shape.lengths)
     return tokens(examples) / (len(examples) * slots), tokens(itertools.chain(*packed)) / (len(packed) * slots)
 
 
@@ -234,9 +250,9 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
         yield f"  training will add to the vocabulary: {describe(report.added_pieces)}"
     yield from _side_lines("inputs", report.inputs)
     yield from _side_lines("targets", report.targets)
-    yield from _finding("repeat an earlier row", report.duplicates)
-    yield from _finding("give an earlier input another target", report.conflicts)
-    yield from _finding("have an input that is also in the rows read of train", report.also_in_train)
+    yield from _finding_lines("repeat an earlier row", report.duplicates)
+    yield from _finding_lines("give an earlier input another target", report.conflicts)
+    yield from _finding_lines("have an input that is also in the rows read of train", report.also_in_train)
     if report.labels:
         shares = [f"{_quoted(label)} {count / report.rows_read:.1%}" for label, count in report.labels.items()]
         rest = f", ... {shares[-1]} ({len(shares)} in all)" if len(shares) > _ITEMS_SHOWN else ""
@@ -247,8 +263,8 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
 
 
 def _side_lines(side: str, report: SideReport) -> Iterator[str]:
-    median, most, nearly_all, longest = report.percentiles.values()
-    yield f"  {side}, in tokens with EOS: median {median}, 90% {most}, 99% {nearly_all}, longest {longest}"
+    median, p90, p99, longest = report.percentiles.values()
+    yield f"  {side}, in tokens with EOS: median {median}, 90% {p90}, 99% {p99}, longest {longest}"
     if report.cut and report.limit == MAX_LENGTH:
         yield f"  ! {report.cut:,} {side} have over {MAX_LENGTH:,} tokens. That takes a sequence_length."
     elif report.cut:
@@ -264,7 +280,7 @@ def _side_lines(side: str, report: SideReport) -> Iterator[str]:
         yield f"  {spaces.rows:,} {side} lose repeated or outer spaces, such as {_quoted(spaces.example)}"
 
 
-def _finding(what: str, finding: Finding | None) -> Iterator[str]:
+def _finding_lines(what: str, finding: Finding | None) -> Iterator[str]:
     if finding:
         yield f"  ! {finding.rows:,} rows {what}, such as {_quoted(finding.example)}"
 

@@ -1,35 +1,57 @@
-"""A training stream in which every batch holds one attribute: a plain stream for each, taking turns."""
+"""`group_by_attribute`'s training stream, in which every batch holds one attribute, and the attributes take turns."""
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
+import tempfile
+import threading
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Union
 
+import numpy as np
+
 from ipu_t5.core.batch import Batch
+from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
+from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
 from ipu_t5.data.grouping import Attribute, Grouping, next_turn, step_shares
-from ipu_t5.data.seqio.attribute_rows import AttributeRows
-from ipu_t5.data.seqio.stream import Share, TrainingStream, position_if_in
-from ipu_t5.data.seqio.task_order import TaskOrder
-from ipu_t5.data.seqio.task_set import TaskSet, reading_errors
+from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.shuffling import TaskShuffler
+from ipu_t5.data.seqio.stream import Share, TrainingStream, matching_position
+from ipu_t5.data.seqio.task_set import (
+    ATTRIBUTE_FEATURE,
+    TaskSet,
+    empty_split_error,
+    has_tokens,
+    is_cached,
+    known_size,
+    read_task,
+    reading_errors,
+    repeats_forever,
+)
+from ipu_t5.data.tables.splitting import shuffled_indices
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
+_BLOCK_ROWS = 256  # Rows that cross between TensorFlow and Python at a time.
 
-class _OneAttribute(TaskSet):
+
+class _AttributeTaskSet(TaskSet):
     """The Tasks that have an attribute, each at the rate at which it would supply that attribute's examples."""
 
     is_shuffled = True
 
-    def __init__(self, whole: TaskSet, drawn: list[tuple[Any, float]], fingerprints: dict[str, str]):
+    def __init__(self, whole: TaskSet, drawn: list[tuple[seqio.Task, float]], fingerprints: dict[str, str]):
         vars(self).update(vars(whole))
-        self._tasks, self._fingerprints = [task for task, _ in drawn], fingerprints
+        self._tasks = [task for task, _ in drawn]
+        self._fingerprints = fingerprints
         self.size = sum(rate for _, rate in drawn)  # As a share of all the examples that the Mixture would give.
         self.rates = [rate / self.size for _, rate in drawn]
 
-    def tasks(self, vocabulary: Vocabulary) -> list[Any]:
+    def tasks(self, vocabulary: Vocabulary) -> list[seqio.Task]:
         return self._tasks
 
     def fingerprints(self) -> dict[str, str]:
@@ -37,10 +59,14 @@ class _OneAttribute(TaskSet):
 
 
 class GroupedStream:
-    """Has `TrainingStream`'s methods."""
+    """Endless batches of one attribute each, from a `TrainingStream` for each. It has that class's methods."""
 
-    def __init__(self, tasks: TaskSet, vocabulary: Vocabulary, rows: BatchShape, seed: int, grouping: Grouping):
-        self._tasks, self._vocabulary, self._rows, self._seed, self._grouping = tasks, vocabulary, rows, seed, grouping
+    def __init__(self, tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, seed: int, grouping: Grouping):
+        self._tasks = tasks
+        self._vocabulary = vocabulary
+        self._shape = shape
+        self._seed = seed
+        self._grouping = grouping
         self._identity = {"task": tasks.name, "split": tasks.split, "seed": seed, "grouped": True}
         self._streams: dict[Attribute, TrainingStream] = {}
         self._shares: dict[Attribute, float] = {}
@@ -48,16 +74,16 @@ class GroupedStream:
         self._resources = contextlib.ExitStack()
 
     def start(self, step: int, saved: Mapping[str, Any] | None, folder: Path | None) -> None:
-        divided = self._divide()
+        divided = self._divide_by_attribute()
         self._shares = step_shares(self._grouping, {name: tasks.size for name, tasks in divided.items()})
-        saved = position_if_in(saved, self._identity)
+        saved = matching_position(saved, self._identity)
         groups = {group["attribute"]: group for group in saved["groups"]} if saved else {}
         # With other shares, the old counts would give one attribute a long run of turns to catch up.
         if {name: group["share"] for name, group in groups.items()} == self._shares:
             self._turns.update({name: group["turns"] for name, group in groups.items()})
         for name in self._shares:
             seed = derive_seed(self._seed, "attribute", repr(name))
-            stream = self._streams[name] = TrainingStream(divided[name], self._vocabulary, self._rows, seed)
+            stream = self._streams[name] = TrainingStream(divided[name], self._vocabulary, self._shape, seed)
             self._resources.callback(stream.close)
             stream.start(step, groups.get(name, {}).get("position"), folder)
 
@@ -72,7 +98,9 @@ class GroupedStream:
     def save(self, folder: Path) -> dict[str, Any]:
         groups = [  # A list, since JSON would turn a key of 1 into "1".
             {
-                **{"attribute": name, "share": self._shares[name], "turns": self._turns[name]},
+                "attribute": name,
+                "share": self._shares[name],
+                "turns": self._turns[name],
                 "position": stream.save(folder, f"data_iterator_{index}"),
             }
             for index, (name, stream) in enumerate(self._streams.items())
@@ -91,30 +119,147 @@ class GroupedStream:
     def close(self) -> None:
         self._resources.close()
 
-    def _repeatable(self, task: Any, seed: int) -> Any:
-        """An attribute's rows are shuffled by their numbers, which must be the same in every run."""
-        order = TaskOrder(task, self._tasks.split, self._rows.feature_lengths)
-        if task.shuffle_buffer_size is None or not order.shuffles_without_seed():
+    def _with_seeded_order(self, task: seqio.Task, seed: int) -> seqio.Task:
+        """The Task, with its rows in one order in every run, since an attribute's are shuffled by their numbers."""
+        shuffler = TaskShuffler(task, self._tasks.split, self._shape.feature_lengths)
+        if task.shuffle_buffer_size is None or not shuffler.shuffles_without_seed():
             return task
-        self._resources.callback(order.close)
+        self._resources.callback(shuffler.close)
         with reading_errors(task.name, self._tasks.split):
-            return order.shuffled_task(seed, 1)
+            return shuffler.shuffled_task(seed, 1)
 
-    def _divide(self) -> dict[Attribute, _OneAttribute]:
-        tasks, seed = self._tasks, derive_seed(self._seed, "attributes")
-        stores = []
+    def _divide_by_attribute(self) -> dict[Attribute, _AttributeTaskSet]:
+        tasks = self._tasks
+        seed = derive_seed(self._seed, "attributes")
+        task_rows = []
         for task, rate in tasks.drawn_tasks(self._vocabulary):  # Refuses any that has no attribute, before reading.
-            store = AttributeRows(self._repeatable(task, seed), tasks.split, self._rows.feature_lengths, seed)
-            self._resources.callback(store.close)
-            stores.append((store, rate))
+            rows = AttributeRows(self._with_seeded_order(task, seed), tasks.split, self._shape.feature_lengths, seed)
+            self._resources.callback(rows.close)
+            task_rows.append((rows, rate))
         drawn = collections.defaultdict(list)
-        for store, rate in stores:
-            counts = store.read()
+        for rows, rate in task_rows:
+            counts = rows.read()
             total = sum(counts.values())
             for name, count in counts.items():
-                drawn[name].append((store.task_of(name), rate * count / total))
+                drawn[name].append((rows.task_of(name), rate * count / total))
         fingerprints = tasks.fingerprints()
-        return {name: _OneAttribute(tasks, own, fingerprints) for name, own in drawn.items()}
+        return {name: _AttributeTaskSet(tasks, own, fingerprints) for name, own in drawn.items()}
 
 
 Stream = Union[TrainingStream, GroupedStream]
+
+
+class AttributeRows:
+    """One Task's rows on disk, divided by attribute, with 16 bytes of memory for each. Call `read` first.
+
+    Filtering would read a thousand rows for each one of a rare attribute. Instead the Task is read once, as far as its
+    tokenizer, into a temporary file, and each attribute becomes a Task that fetches just its own rows from there. The
+    remaining preprocessors, such as noise, still run afresh in each epoch.
+    """
+
+    def __init__(self, task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int):
+        self._task = task
+        self._split = split
+        with reading_errors(task.name, split):
+            self._dataset, self._remaining = _preprocess_until_tokenizing(task, split, lengths, seed)
+        self._check(self._dataset.element_spec)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()  # TensorFlow calls from its own threads.
+        # For each attribute, the start and the size of each of its rows in the file.
+        self._spans: dict[Attribute, array.array[int]] = collections.defaultdict(lambda: array.array("q"))
+
+    def read(self) -> dict[Attribute, int]:
+        """Reads the Task into the file, and returns the number of rows that each attribute has."""
+        name = self._task.name
+        blocks = self._dataset.map(no_autograph(_serialize_row)).batch(_BLOCK_ROWS)
+        bar = progress_bar(total=known_size(self._task, self._split), desc=f"Grouping {name}", leave=False, delay=2)
+        with reading_errors(name, self._split), iterating(blocks) as iterator, bar:
+            for attributes, rows in iterator:
+                for value, row in zip(attributes.numpy().tolist(), rows.numpy()):
+                    attribute = value.decode() if isinstance(value, bytes) else int(value)
+                    self._spans[attribute].extend((self._file.tell(), self._file.write(row)))
+                bar.update(len(rows))
+        if not self._spans:
+            raise empty_split_error(name, self._split)
+        return {attribute: len(spans) // 2 for attribute, spans in self._spans.items()}
+
+    def task_of(self, attribute: Attribute) -> seqio.Task:
+        """A copy of the Task that has only this attribute's rows."""
+        spans = np.asarray(self._spans[attribute]).reshape(-1, 2)
+
+        def rows(split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
+            return self._rows(spans, shuffle_files, seed or 0)
+
+        source = seqio.FunctionDataSource(rows, [self._split], {self._split: len(spans)})
+        return internals.with_preprocessors(internals.with_source(self._task, source), self._remaining)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _rows(self, spans: np.ndarray, shuffle: bool, seed: int) -> tf.data.Dataset:
+        def read_block(start: int) -> np.ndarray:
+            positions = np.arange(start, min(start + _BLOCK_ROWS, len(spans)))
+            chosen = spans[shuffled_indices(positions, len(spans), seed) if shuffle else positions]
+            return np.array([self._row(*span) for span in chosen.tolist()], dtype=object)
+
+        def block(start: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(tf.numpy_function(read_block, [start], tf.string, stateful=False), [None])
+
+        if len(spans) <= _BLOCK_ROWS:  # So few are repeated too often to go through Python each time.
+            rows = tf.data.Dataset.from_tensor_slices(tf.constant(read_block(0), tf.string))
+        else:
+            rows = tf.data.Dataset.range(0, len(spans), _BLOCK_ROWS).map(no_autograph(block)).unbatch()
+        return rows.map(no_autograph(lambda row: _parse_row(row, self._dataset.element_spec)))
+
+    def _row(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+    def _check(self, spec: Mapping[str, tf.TypeSpec]) -> None:
+        name = self._task.name
+        if not _has_attribute(spec):
+            raise UserError(
+                f"group_by_attribute needs a feature named {ATTRIBUTE_FEATURE!r}, and the examples of {name!r} have "
+                f"only {sorted(spec)}. Have its source or a preprocessor add one, or leave out group_by_attribute."
+            )
+        kind = spec[ATTRIBUTE_FEATURE].dtype
+        if not (kind.is_integer or kind.is_bool or kind == tf.string):
+            raise UserError(
+                f"The {ATTRIBUTE_FEATURE!r} of {name!r} is a {kind.name}. Make it a string or a whole number."
+            )
+        if repeats_forever(self._dataset):
+            raise UserError(f"{name!r} repeats for ever, so its attributes can't be counted. Take out its repeat().")
+
+
+def _preprocess_until_tokenizing(
+    task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int
+) -> tuple[tf.data.Dataset, tuple[internals.Preprocessor, ...]]:
+    """The rows while they are still text, or else once they have an attribute, and the preprocessors left to run."""
+    if is_cached(task):
+        return read_task(task, split, lengths, shuffle=False, seed=seed), ()
+    with quiet_seqio(), seqio.map_seed_manager(seed):
+        dataset = task.source.get_dataset(split=split, shuffle=False, seed=seed)
+        for index, step in enumerate(task.preprocessors):
+            following = internals.apply_preprocessor(task, step, dataset, lengths)
+            if _has_attribute(dataset.element_spec) and has_tokens(following):
+                return dataset, tuple(task.preprocessors[index:])
+            dataset = following
+    return dataset, ()
+
+
+def _has_attribute(spec: object) -> bool:
+    return isinstance(spec, Mapping) and ATTRIBUTE_FEATURE in spec
+
+
+def _serialize_row(features: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    """A row's attribute and its bytes. The feature may be a list that holds it once, or for each token."""
+    parts = [tf.io.serialize_tensor(part) for part in tf.nest.flatten(features, expand_composites=True)]
+    return tf.reshape(features[ATTRIBUTE_FEATURE], [-1])[0], tf.io.serialize_tensor(tf.stack(parts))
+
+
+def _parse_row(row: tf.Tensor, spec: Mapping[str, tf.TypeSpec]) -> dict[str, tf.Tensor]:
+    parts = tf.io.parse_tensor(row, tf.string)
+    forms = tf.nest.flatten(spec, expand_composites=True)
+    tensors = [tf.ensure_shape(tf.io.parse_tensor(parts[i], form.dtype), form.shape) for i, form in enumerate(forms)]
+    return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)

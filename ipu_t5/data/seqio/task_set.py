@@ -1,4 +1,4 @@
-"""A Task or Mixture, checked and made ready for one model to read."""
+"""`TaskSet`: one split of a Task or Mixture, made ready for a model, and the functions that read a seqio Task."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import re
-from typing import Any, Callable, Iterator, Mapping, Sequence, Union
+from typing import Any, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -23,16 +23,18 @@ from ipu_t5.tokenizers.normalization import comparable_text
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 TEXT_FEATURES = ("inputs", "targets")
+ATTRIBUTE_FEATURE = "attribute"
 UNCUT = dict.fromkeys(TEXT_FEATURES, 2**31 - 1)  # Lengths that no text reaches.
 TaskOrName = Union[str, seqio.Task, seqio.Mixture]
 
 
 def registered_names() -> list[str]:
+    """The names of all registered Tasks and Mixtures."""
     return sorted({*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()})
 
 
-def find_provider(mixture_or_task: Any) -> Any:
-    """Takes a registered name, or a seqio Task or Mixture itself."""
+def find_provider(mixture_or_task: TaskOrName) -> seqio.Task | seqio.Mixture:
+    """The seqio Task or Mixture of a registered name. One that is given itself is returned as it is."""
     if isinstance(mixture_or_task, (seqio.Task, seqio.Mixture)):
         return mixture_or_task
     names = registered_names()
@@ -46,12 +48,18 @@ def find_provider(mixture_or_task: Any) -> Any:
 
 
 class TaskSet:
-    """The Tasks of a Task or Mixture that have `split`."""
+    """One split of a Task or Mixture: the member Tasks that have it, and their rates.
+
+    Attributes:
+        provider: The seqio Task or Mixture.
+        was_named: Whether it was given by its registered name.
+    """
 
     is_shuffled = False  # Whether every Task is known to shuffle all its rows by the seed.
 
-    def __init__(self, mixture_or_task: Any, split: str, quiet: bool = False):
-        self.provider, self.split = find_provider(mixture_or_task), split
+    def __init__(self, mixture_or_task: TaskOrName, split: str, quiet: bool = False):
+        self.provider = find_provider(mixture_or_task)
+        self.split = split
         self.name: str = self.provider.name
         self.was_named = isinstance(mixture_or_task, str)
         members = seqio.get_subtasks(self.provider)
@@ -68,38 +76,41 @@ class TaskSet:
                 raise UserError(f"The Task {task.name!r} has no 'targets'. Add that to its output_features.")
 
     @property
-    def members(self) -> list[Any]:
+    def members(self) -> list[seqio.Task]:
+        """The Tasks as they were registered."""
         return list(self._members.values())
 
     def check_files(self) -> None:
         """Reads all of a user's own splits, so that a broken validation file shows before training."""
         for task in self.members:
-            if _is_users_own(task):
+            if _is_user_task(task):
                 task.source.check()
 
     def fingerprints(self) -> dict[str, str]:
         """For each Task that training draws from, a value that changes with its data."""
-        found = {}
-        for task in (task for task, rate in zip(self._members.values(), self.rates) if rate):
-            with reading_errors(task.name, self.split):
-                found[task.name] = _fingerprint(task, self.split)
-        return found
+        fingerprints = {}
+        for task, rate in zip(self.members, self.rates):
+            if rate:
+                with reading_errors(task.name, self.split):
+                    fingerprints[task.name] = _fingerprint(task, self.split)
+        return fingerprints
 
     def own_vocabulary(self) -> Vocabulary | None:
         """The vocabulary that the Tasks were written for, unless they take the model's."""
         vocabularies = (task.output_features["targets"].vocabulary for task in self._members.values())
         return next((from_seqio(own) for own in vocabularies if not isinstance(own, ModelsOwnVocabulary)), None)
 
-    def tasks(self, vocabulary: Vocabulary) -> list[Any]:
-        """Copies that tokenize for the model, and that accept a seed."""
-        return [_prepared(task, vocabulary) for task in self._members.values()]
+    def tasks(self, vocabulary: Vocabulary) -> list[seqio.Task]:
+        """Copies of the Tasks that tokenize with `vocabulary`, and that accept a seed."""
+        return [_prepare_task(task, vocabulary) for task in self._members.values()]
 
-    def drawn_tasks(self, vocabulary: Vocabulary) -> list[tuple[Any, float]]:
+    def drawn_tasks(self, vocabulary: Vocabulary) -> list[tuple[seqio.Task, float]]:
         """Those of `tasks` that training draws from, each with its share of the examples."""
         return [(task, rate) for task, rate in zip(self.tasks(vocabulary), self.rates) if rate]
 
     @functools.cached_property
     def rates(self) -> list[float]:
+        """Each member's share of the examples. They sum to 1."""
         if isinstance(self.provider, seqio.Task):
             return [1.0]
         with quiet_seqio():
@@ -108,17 +119,18 @@ class TaskSet:
             raise UserError(f"The Mixture {self.name!r} has the rates {rates}. Make one positive, and none negative.")
         return [rate / sum(rates) for rate in rates]
 
-    def custom_sample_fn(self) -> Callable[..., Any] | None:
+    def custom_sample_fn(self) -> internals.SampleFn | None:
         """The Mixture's way of drawing from its Tasks, if it isn't seqio's usual one."""
         return internals.custom_sample_fn(self.provider)
 
 
-def is_cached(task: Any) -> bool:
+def is_cached(task: seqio.Task) -> bool:
+    """Whether the Task is read from seqio's offline cache."""
     with quiet_seqio():
         return bool(task.requires_caching or (task.supports_caching and task.cache_dir))
 
 
-def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any) -> Any:
+def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int], **options: Any) -> tf.data.Dataset:
     """`task.get_dataset`, from the offline cache if the Task has one."""
     if isinstance(task.source, UserSource):
         pairs = cut_pairs(task, split, lengths)
@@ -133,7 +145,7 @@ def read_task(task: Any, split: str, lengths: Mapping[str, int], **options: Any)
     return dataset.with_options(no_prefetch)
 
 
-def cut_pairs(task: Any, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
+def cut_pairs(task: seqio.Task, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
     """The `pairs` of a Task's source, in which a templated input that is too long has been shortened by its fields."""
     if not isinstance(task.source, UserSource) or lengths["inputs"] == UNCUT["inputs"]:
         return task.source.pairs(split)
@@ -143,7 +155,7 @@ def cut_pairs(task: Any, split: str, lengths: Mapping[str, int]) -> Sequence[Seq
 
 @contextlib.contextmanager
 def reading_errors(name: str, split: str) -> Iterator[None]:
-    """Says which Task is at fault when its files or preprocessors fail."""
+    """Turns a failure of a Task's files or preprocessors into a `UserError` that names the Task."""
     try:
         yield
     except UserError:
@@ -157,20 +169,32 @@ def reading_errors(name: str, split: str) -> Iterator[None]:
         ) from error
 
 
-def is_benchmark(task: Any) -> bool:
+def is_benchmark(task: seqio.Task) -> bool:
     """Whether it is a built-in benchmark, whose figures depend on the published vocabulary and lengths."""
     return getattr(task.source, "is_benchmark", False)
 
 
-def known_size(task: Any, split: str) -> int | None:
-    """The rows in a Task's source, if it says."""
+def known_size(task: seqio.Task, split: str) -> int | None:
+    """The number of rows in a split of a Task's source, if the source states it."""
     with contextlib.suppress(KeyError):
         return task.num_input_examples(split) or None
     return None
 
 
-def _fingerprint(task: Any, split: str) -> str:
-    """As much of a change as shows without reading much."""
+def repeats_forever(dataset: tf.data.Dataset) -> bool:
+    """Whether TensorFlow knows that it never ends. Of a generator it knows nothing."""
+    return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+
+def has_tokens(dataset: tf.data.Dataset) -> bool:
+    """Whether its inputs or targets have been tokenized."""
+    spec = dataset.element_spec
+    texts = [spec[name] for name in TEXT_FEATURES if isinstance(spec, Mapping) and name in spec]
+    return any(text.dtype.is_integer and text.shape.rank != 0 for text in texts)
+
+
+def _fingerprint(task: seqio.Task, split: str) -> str:
+    """A hash of as much of a Task's data as can be had without reading much."""
     source = task.source
     facts: list[Any] = [known_size(task, split)]
     if hasattr(source, "pairs"):
@@ -185,7 +209,7 @@ def _fingerprint(task: Any, split: str) -> str:
 
 
 def to_example(features: Mapping[str, Any]) -> Example:
-    """A Task without inputs, such as a language model's, gets a lone EOS to attend to."""
+    """An `Example` from seqio's features. A Task without inputs, such as a language model's, gets a lone EOS."""
     inputs, targets = features.get("inputs", ()), features["targets"]
     if not len(targets):
         targets = np.array([PAD_ID])
@@ -197,23 +221,24 @@ def empty_split_error(name: str, split: str) -> UserError:
     return UserError(f"The {split!r} split of {name!r} has no examples. Check its files and its preprocessors.")
 
 
-def _has_split(task: Any, split: str) -> bool:
+def _has_split(task: seqio.Task, split: str) -> bool:
     if isinstance(task.source, seqio.TfdsDataSource):  # TFDS also takes slices, such as "train[:10%]".
         split = split.partition("[")[0]
     return split in task.splits
 
 
-def current_task(task: Any) -> Any:
-    """A Mixture holds on to its Task objects, even after `add_task` has replaced one."""
-    replaceable = _is_users_own(task) and task.name in seqio.TaskRegistry.names()
+def current_task(task: seqio.Task) -> seqio.Task:
+    """The Task that now has this one's name. A Mixture keeps its Tasks, even after `add_task` has replaced one."""
+    replaceable = _is_user_task(task) and task.name in seqio.TaskRegistry.names()
     return seqio.TaskRegistry.get(task.name) if replaceable else task
 
 
-def _is_users_own(task: Any) -> bool:
+def _is_user_task(task: seqio.Task) -> bool:
     return isinstance(task.source, CheckedSource)
 
 
-def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
+def _prepare_task(original: seqio.Task, vocabulary: Vocabulary) -> seqio.Task:
+    """A copy of the Task that tokenizes with `vocabulary`, and whose source accepts a seed."""
     features = dict(original.output_features)
     for name, feature in original.output_features.items():
         own = getattr(feature, "vocabulary", None)
@@ -230,15 +255,15 @@ def _prepared(original: Any, vocabulary: Vocabulary) -> Any:
         task = internals.with_postprocessor(task, functools.partial(comparable_text, vocabulary=vocabulary))
     dataset_fn = internals.dataset_fn(task.source)
     if dataset_fn is not None and "seed" not in inspect.signature(dataset_fn).parameters:
-        task = internals.with_source(task, internals.with_dataset_fn(task.source, Unseeded(dataset_fn)))
+        task = internals.with_source(task, internals.with_dataset_fn(task.source, UnseededDatasetFn(dataset_fn)))
     return task
 
 
 @dataclasses.dataclass(frozen=True)
-class Unseeded:
-    """A `dataset_fn` that takes no seed. It can't shuffle repeatably, so that is left to `TaskOrder`."""
+class UnseededDatasetFn:
+    """Wraps a `dataset_fn` that takes no seed. It can't shuffle repeatably, so that is left to `TaskShuffler`."""
 
-    dataset_fn: Callable[..., Any]
+    dataset_fn: internals.DatasetFn
 
-    def __call__(self, split: str, shuffle_files: bool, seed: int | None = None) -> Any:
+    def __call__(self, split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
         return self.dataset_fn(split=split, shuffle_files=False)

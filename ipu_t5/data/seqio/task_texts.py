@@ -7,27 +7,52 @@ import contextlib
 import itertools
 import re
 from pathlib import Path
-from typing import Any, Generator, Iterator, Mapping, Sequence
+from typing import Generator, Iterator, Mapping, Sequence
 
 from ipu_t5.core.logging import progress_bar
-from ipu_t5.core.tensorflow import iterating, quiet_seqio, seqio, tf
+from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.task_set import TEXT_FEATURES, known_size, read_task, reading_errors
+from ipu_t5.data.seqio.task_set import TEXT_FEATURES, known_size, read_task, reading_errors, repeats_forever
 from ipu_t5.data.vocabularies import from_seqio
 
 _ONLY_TOKENIZES = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim]
 _TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
-_RUNS = 20  # A sample of a file is so many runs of rows, spread evenly, since files are often sorted.
+_SAMPLE_RUNS = 20  # A sample of a file is so many runs of rows, spread evenly, since files are often sorted.
 _ROWS_IN_A_PASSAGE = 50  # Roughly, for sizing a sample.
 ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
-_BATCH = 1000
+_BATCH_ROWS = 1000
+
+
+def is_finite(
+    task: seqio.Task, split: str, stages: Sequence[tf.data.Dataset] = (), trust_stated_size: bool = True
+) -> bool:
+    """Whether a Task's rows are known to end. Files do, but a function may make rows for ever.
+
+    Args:
+        task: The Task.
+        split: The split to be read.
+        stages: The source's dataset, and what each of some preprocessors makes of it. By default, only the source's.
+        trust_stated_size: Whether a function is taken to end if its source has `num_input_examples`.
+    """
+    is_function = isinstance(task.source, seqio.FunctionDataSource)
+    if is_function and not stages:
+        with reading_errors(task.name, split), quiet_seqio():
+            stages = [task.source.get_dataset(split=split, shuffle=False, seed=0)]
+    if any(map(repeats_forever, stages)):
+        return False
+    if not is_function or any(stage.cardinality() >= 0 for stage in stages):
+        return True
+    return trust_stated_size and known_size(task, split) is not None
 
 
 class TaskTexts:
-    """Iterates over (input, target) text: all of it, or with a `limit`, a sample."""
+    """An iterable of a split's (input, target) texts: all of them, or with a `limit`, a sample."""
 
-    def __init__(self, task: Any, split: str, lengths: Mapping[str, int], limit: int | None = None):
-        self._task, self._split, self._lengths, self._limit = task, split, lengths, limit
+    def __init__(self, task: seqio.Task, split: str, lengths: Mapping[str, int], limit: int | None = None):
+        self._task = task
+        self._split = split
+        self._lengths = lengths
+        self._limit = limit
         self.vocabulary = from_seqio(task.output_features["targets"].vocabulary)
         self.rows = known_size(task, split)
         self.is_sample = False  # Known once it has been read.
@@ -37,6 +62,7 @@ class TaskTexts:
 
     @property
     def subject(self) -> str:
+        """What was read, in words for a message."""
         return f"{'a sample of ' if self.is_sample else ''}the {self._split!r} split of {self._task.name!r}"
 
     def __iter__(self) -> Iterator[Sequence[str]]:
@@ -49,7 +75,7 @@ class TaskTexts:
         return self._with_progress(self._from_source() if self._is_direct else self._before_tokenizing())
 
     def originals(self) -> Iterator[Sequence[str]]:
-        """Stops at once if the Task keeps no original text."""
+        """The texts as they were before tokenizing. It stops at once if the Task keeps none."""
         return itertools.takewhile(lambda _: self.is_original, self)
 
     def passages(self) -> Iterator[str]:
@@ -64,10 +90,11 @@ class TaskTexts:
 
     @property
     def _is_direct(self) -> bool:
+        """Whether the source's pairs are the Task's texts, so that TensorFlow isn't needed to read them."""
         return hasattr(self._task.source, "pairs") and list(self._task.preprocessors) == _ONLY_TOKENIZES
 
     def _with_progress(self, pairs: Generator[Sequence[str], None, None]) -> Iterator[Sequence[str]]:
-        total = self.rows and min(self.rows, self._limit or self.rows)
+        total = min(self.rows, self._limit or self.rows) if self.rows else None
         with contextlib.closing(pairs):
             yield from progress_bar(iterable=pairs, total=total, desc=self._task.name, leave=False, delay=2)
 
@@ -77,18 +104,17 @@ class TaskTexts:
             yield from pairs
             return
         self.is_sample = True
-        for run in range(_RUNS):
-            stretch = range(run * len(pairs) // _RUNS, (run + 1) * len(pairs) // _RUNS)
-            yield from (pairs[index] for index in stretch[: (self._limit + run) // _RUNS])
+        for run in range(_SAMPLE_RUNS):
+            stretch = range(run * len(pairs) // _SAMPLE_RUNS, (run + 1) * len(pairs) // _SAMPLE_RUNS)
+            yield from (pairs[index] for index in stretch[: (self._limit + run) // _SAMPLE_RUNS])
 
     def _before_tokenizing(self) -> Generator[Sequence[str], None, None]:
-        task, steps = self._task, list(self._task.preprocessors)
+        task = self._task
+        steps = list(task.preprocessors)
         early = list(itertools.takewhile(lambda step: getattr(step, "func", step) not in _TOKENIZERS, steps))
-        # A function that doesn't say how many rows it makes may make them for ever.
-        may_be_endless = isinstance(task.source, seqio.FunctionDataSource)
-        most = self._limit or max(ENDLESS_ROWS, self.rows or 0)
+        max_rows = self._limit or max(ENDLESS_ROWS, self.rows or 0)
         if early == steps or task.requires_caching:  # Its text can be had only beside its tokens.
-            pairs = self._through_seqio(most if may_be_endless else self._limit)
+            pairs = self._through_seqio(max_rows if isinstance(task.source, seqio.FunctionDataSource) else self._limit)
             with contextlib.closing(pairs):
                 yield from itertools.takewhile(lambda _: self.is_original, pairs)
             return
@@ -96,28 +122,33 @@ class TaskTexts:
             stages = [task.source.get_dataset(split=self._split, shuffle=False, seed=0)]
             for step in early:
                 stages.append(internals.apply_preprocessor(task, step, stages[-1], self._lengths))
-            dataset, sizes = stages[-1], [int(stage.cardinality()) for stage in stages]
-        may_be_endless = (may_be_endless and max(sizes) < 0) or tf.data.INFINITE_CARDINALITY in sizes
-        dataset = dataset.take(most) if self._limit or (may_be_endless and sizes[-1] < 0) else dataset
+            dataset = stages[-1]
+            # `max_rows` already allows for a stated size, so nothing is lost by doubting it.
+            ends = dataset.cardinality() >= 0 or is_finite(task, self._split, stages, trust_stated_size=False)
+        if self._limit or not ends:
+            dataset = dataset.take(max_rows)
         specs = dataset.element_spec
         names = [name for name in TEXT_FEATURES if name in specs and specs[name].dtype == tf.string]
-        join = tf.autograph.experimental.do_not_convert(
-            lambda row: [tf.strings.reduce_join(row[n], separator=" ") if n in names else "" for n in TEXT_FEATURES]
-        )
-        with reading_errors(task.name, self._split), iterating(dataset.map(join).batch(_BATCH)) as batches:
+
+        @no_autograph
+        def join(row: Mapping[str, tf.Tensor]) -> list[tf.Tensor | str]:
+            return [tf.strings.reduce_join(row[name], separator=" ") if name in names else "" for name in TEXT_FEATURES]
+
+        with reading_errors(task.name, self._split), iterating(dataset.map(join).batch(_BATCH_ROWS)) as batches:
             for batch in batches:
                 yield from zip(*([text.decode(errors="replace") for text in side.numpy()] for side in batch))
 
     def _through_seqio(self, limit: int | None) -> Generator[Sequence[str], None, None]:
         with reading_errors(self._task.name, self._split):
             dataset = read_task(self._task, self._split, self._lengths, shuffle=False, seed=0, num_epochs=1)
-            limit = limit or (ENDLESS_ROWS if dataset.cardinality() == tf.data.INFINITE_CARDINALITY else None)
+            if not limit:
+                limit = ENDLESS_ROWS if repeats_forever(dataset) else None
             with iterating(dataset) as iterator:
                 for features in itertools.islice(iterator, limit):
                     yield [self._text(features, name) for name in TEXT_FEATURES]
                 self.is_sample = next(iterator, None) is not None
 
-    def _text(self, features: Mapping[str, Any], name: str) -> str:
+    def _text(self, features: Mapping[str, tf.Tensor], name: str) -> str:
         text = features[f"{name}_pretokenized"].numpy() if f"{name}_pretokenized" in features else None
         if isinstance(text, bytes):
             return text.decode(errors="replace")

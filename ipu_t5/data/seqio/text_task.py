@@ -1,87 +1,141 @@
-"""seqio Tasks over pairs of text, whose vocabulary is that of the model that reads them."""
+"""This library's seqio `DataSource`s, and the functions that register Tasks over them.
+
+A source holds pairs of text, plain text for an unsupervised objective, or a public data set. Its Task takes its
+vocabulary from the model that reads it.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Sequence
+import abc
+import functools
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
-from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.errors import NotFoundError, UserError, first_line
+from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.pairs import UserSplits
+from ipu_t5.data.passages import Passage, find_passages, find_text_files
+from ipu_t5.data.postprocessors import string_label_to_class_id, with_token_count
+from ipu_t5.data.prompts import Record, TextExample
+from ipu_t5.data.public_files import PublicSplit, SplitFiles
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.tables import Options, Request, RowCache
 from ipu_t5.data.tables.row_cache import BLOCK_ROWS, RowsOnDisk
-from ipu_t5.data.tables.splitting import shuffled
+from ipu_t5.data.tables.splitting import shuffled_indices
+from ipu_t5.data.user_splits import UserSplits
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.metrics import Metric
+from ipu_t5.metrics import Metric, token_loss
 
 ReadSplit = Callable[[str], Sequence[Sequence[str]]]
+Columns = Mapping[str, Union[tf.Tensor, tf.RaggedTensor]]
+PromptFn = Callable[[Record], Union[TextExample, Sequence[TextExample]]]
+
+_SAMPLED_PASSAGES = 64
 
 
-class PairSource(seqio.DataSource):
-    """`read(split)` returns (input, target) pairs. It is called only when they are needed."""
+class RowOrder(NamedTuple):
+    """Which rows of a split seqio asks for, and in what order."""
 
-    def __init__(self, splits: Iterable[str], read: ReadSplit):
-        super().__init__(splits)
-        self._read = read
+    shuffle: bool
+    seed: int | None
+    shard_info: seqio.ShardInfo | None
+
+    def shard(self, count: int) -> range:
+        """The indices of the shard's rows, of `count` in all."""
+        return range(self.shard_info.index, count, self.shard_info.num_shards) if self.shard_info else range(count)
+
+    def indices(self, count: int) -> np.ndarray:
+        """The shard's indices, in the order to read them.
+
+        All are shuffled: seqio's buffer alone would leave a file that is sorted by label mostly sorted.
+        """
+        shard = self.shard(count)
+        indices = np.arange(shard.start, shard.stop, shard.step)
+        return np.random.default_rng(self.seed).permutation(indices) if self.shuffle else indices
+
+
+class RandomAccessSource(seqio.DataSource):
+    """A source whose rows can be fetched by index, so that it can shard and shuffle a whole split."""
 
     @property
     def supports_arbitrary_sharding(self) -> bool:
         return True
 
-    def pairs(self, split: str) -> Sequence[Sequence[str]]:
-        return self._read(split)
-
     def list_shards(self, split: str) -> Sequence[str]:
         return [split]
+
+    def get_dataset(
+        self,
+        split: str = "train",
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard_info: seqio.ShardInfo | None = None,
+        **_: Any,
+    ) -> tf.data.Dataset:
+        return self._dataset(split, RowOrder(shuffle, seed, shard_info))
+
+    @abc.abstractmethod
+    def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
+        """The split's rows, in that order."""
+
+
+class PairSource(RandomAccessSource):
+    """A source of (input, target) pairs of text. `read(split)` returns them, when they are needed."""
+
+    def __init__(self, splits: Iterable[str], read: ReadSplit):
+        super().__init__(splits)
+        self._read = read
+
+    def pairs(self, split: str) -> Sequence[Sequence[str]]:
+        return self._read(split)
 
     def num_input_examples(self, split: str) -> int:
         return len(self._read(split))
 
-    def get_dataset(
-        self, split: str = "train", shuffle: bool = True, seed: int | None = None, shard_info: Any = None, **_: Any
-    ) -> Any:
-        rows = self._read(split)
-        if isinstance(rows, RowsOnDisk):
-            share = range(shard_info.index, len(rows), shard_info.num_shards) if shard_info else range(len(rows))
-            return _streamed(rows, share, shuffle, seed)
-        pairs = np.array(rows, dtype=object).reshape(-1, 2)
-        if shard_info:
-            pairs = pairs[shard_info.index :: shard_info.num_shards]
-        if shuffle:  # All of it: seqio's buffer alone would leave a file that is sorted by label mostly sorted.
-            pairs = pairs[np.random.default_rng(seed).permutation(len(pairs))]
-        inputs, targets = (tf.constant(column, tf.string) for column in pairs.T)
-        return tf.data.Dataset.from_tensor_slices({"inputs": inputs, "targets": targets})
+    def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
+        return _pairs_dataset(self._read(split), order)
 
 
-def _streamed(pairs: RowsOnDisk, share: range, shuffle: bool, seed: int | None) -> Any:
+def _pairs_dataset(pairs: Sequence[Sequence[str]], order: RowOrder) -> tf.data.Dataset:
+    if isinstance(pairs, RowsOnDisk):
+        return _streamed_dataset(pairs, order)
+    ordered = np.array(pairs, dtype=object).reshape(-1, 2)[order.indices(len(pairs))]
+    inputs, targets = (tf.constant(column, tf.string) for column in ordered.T)
+    return tf.data.Dataset.from_tensor_slices({"inputs": inputs, "targets": targets})
+
+
+def _streamed_dataset(pairs: RowsOnDisk, order: RowOrder) -> tf.data.Dataset:
     """Maps block numbers to rows. Unlike a generator's, such a pipeline's place can be saved and restored at once."""
-    order_seed = int(np.random.default_rng().integers(2**30)) if seed is None else int(seed)
+    shard = order.shard(len(pairs))
+    seed = int(np.random.default_rng().integers(2**30)) if order.seed is None else int(order.seed)
 
     def read_block(start: int) -> np.ndarray:
-        positions = np.arange(start, min(start + BLOCK_ROWS, len(share)))
-        if shuffle:
-            positions = shuffled(positions, len(share), order_seed)
-        rows = pairs.take(share.start + share.step * positions)
+        positions = np.arange(start, min(start + BLOCK_ROWS, len(shard)))
+        if order.shuffle:
+            positions = shuffled_indices(positions, len(shard), seed)
+        rows = pairs.take(shard.start + shard.step * positions)
         return np.array([[text.encode() for text in row] for row in rows], dtype=object)
 
-    def features(start: Any) -> dict[str, Any]:
+    def features(start: tf.Tensor) -> dict[str, tf.Tensor]:
         block = tf.ensure_shape(tf.numpy_function(read_block, [start], tf.string, stateful=False), [None, 2])
         return {"inputs": block[:, 0], "targets": block[:, 1]}
 
-    return tf.data.Dataset.range(0, len(share), BLOCK_ROWS).map(features).unbatch()
+    return tf.data.Dataset.range(0, len(shard), BLOCK_ROWS).map(features).unbatch()
 
 
 class CheckedSource(PairSource):
-    """One that a user may register again, and whose splits are all read before training."""
+    """A source of a user's own data: it may be registered again, and all its splits are read before training."""
 
     def check(self) -> None:
+        """Reads every split, so that a broken file shows at once."""
         for split in self.splits:
             self._read(split)
 
 
 class UserSource(CheckedSource):
-    """The files and lists that were given to `add_task`."""
+    """The source of the files and lists that were given to `add_task`."""
 
     def __init__(self, splits: UserSplits):
         super().__init__(splits.names, splits.pairs)
@@ -92,19 +146,19 @@ class UserSource(CheckedSource):
         return self.user_splits.arguments()
 
 
-def with_pairs(task: Any, read: ReadSplit) -> Any:
-    """A copy of a Task whose source has `pairs`, which reads these instead."""
+def with_pairs(task: seqio.Task, read: ReadSplit) -> seqio.Task:
+    """A copy of the Task that takes its pairs from `read`."""
     return internals.with_source(task, PairSource(task.splits, read))
 
 
 def register_text_task(
     name: str,
-    source: Any,
+    source: seqio.DataSource,
     metrics: Sequence[Metric],
     postprocess: Callable[..., Any] | None = None,
-    after_tokenizing: Sequence[Callable[..., Any]] = (),
-) -> Any:
-    """Registers a Task, in place of any Task or Mixture of that name."""
+    after_tokenizing: Sequence[internals.Preprocessor] = (),
+) -> seqio.Task:
+    """Registers a Task that tokenizes with the model's vocabulary, in place of any Task or Mixture of that name."""
     feature = seqio.Feature(ModelsOwnVocabulary())
     try:
         task = seqio.Task(
@@ -125,4 +179,209 @@ def register_text_task(
 
 
 def is_registered(name: str) -> bool:
+    """Whether a Task or a Mixture has this name."""
     return name in seqio.TaskRegistry.names() or name in seqio.MixtureRegistry.names()
+
+
+class CorpusSource(RandomAccessSource):
+    """A source of passages of plain text, which are read from disk as they are needed.
+
+    `paths(split)` gives files, globs or folders. A `validation_fraction` of the training passages, evenly spread,
+    are held out as the validation split. How many examples a split makes depends on the vocabulary and the sequence
+    length, so `num_input_examples` is None: `estimate_examples` takes those into account.
+    """
+
+    def __init__(self, splits: Iterable[str], paths: Callable[[str], Sequence[Path]], validation_fraction: float = 0):
+        super().__init__([*splits, "validation"] if validation_fraction else splits)
+        self._paths = paths
+        self._fraction = validation_fraction
+
+    def is_available_offline(self, split: str) -> bool:
+        try:
+            return bool(self._files(split))
+        except NotFoundError:
+            return False
+
+    def passages(self, split: str) -> list[Passage]:
+        passages = find_passages(self._files(split))
+        if not self._fraction or split not in ("train", "validation"):
+            return passages
+        count = max(1, round(len(passages) * self._fraction))
+        held_out = {(2 * index + 1) * len(passages) // (2 * count) for index in range(count)}
+        return [passage for index, passage in enumerate(passages) if (index in held_out) == (split == "validation")]
+
+    def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
+        passages = self.passages(split)
+        return _passages_dataset([passages[index] for index in order.indices(len(passages))])
+
+    def _files(self, split: str) -> list[Path]:
+        return find_text_files(self._paths("train" if self._fraction and split == "validation" else split))
+
+
+def register_corpus_task(name: str, source: CorpusSource, objective: internals.Preprocessor) -> seqio.Task:
+    """Registers an unsupervised Task, in place of any Task or Mixture of that name."""
+    return register_text_task(name, source, [token_loss], with_token_count, after_tokenizing=[objective])
+
+
+def estimate_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | None) -> int:
+    """Estimates the examples in an unsupervised Task's split, from a sample of its passages, scaled by bytes."""
+    passages = task.source.passages(split)
+    if not passages:
+        return 0
+    sample = passages[:: max(1, len(passages) // _SAMPLED_PASSAGES)]
+    made = sum(1 for _ in task.preprocess_postcache(_passages_dataset(sample), lengths, seed=0))
+    return round(made * _total_bytes(passages) / _total_bytes(sample))
+
+
+def _total_bytes(passages: Sequence[Passage]) -> int:
+    return sum(passage.stop - passage.start for passage in passages)
+
+
+def _passages_dataset(passages: Sequence[Passage]) -> tf.data.Dataset:
+    """Reads the passages with TensorFlow's own operations, since an iterator over a Python generator can't be saved."""
+
+    def read(file: tf.Tensor, span: tf.Tensor) -> tf.data.Dataset:
+        start, stop, size = tf.unstack(span)
+        return tf.data.FixedLengthRecordDataset(file, stop - start, start, size - stop, buffer_size=stop - start)
+
+    files = tf.constant([passage.file for passage in passages], tf.string)
+    spans = np.array([passage[1:] for passage in passages], np.int64).reshape(-1, 3)
+    texts = tf.data.Dataset.from_tensor_slices((files, spans)).flat_map(read)
+    return texts.map(lambda text: {"targets": tf.strings.regex_replace(text, "\r\n?", "\n")})
+
+
+class PublicSource(RandomAccessSource):
+    """The source of a public data set. It reads a split when it is first needed, and keeps it until its files change.
+
+    Args:
+        locations: Where each split's files are.
+        prompt: Makes a record into an example, or into a list of them.
+        label_words: A classification Task's possible targets, in class order. Other Tasks have none.
+        training_prompt: Stands in for `prompt` on the training split.
+    """
+
+    is_benchmark = True
+
+    def __init__(
+        self,
+        locations: Mapping[str, PublicSplit],
+        prompt: PromptFn,
+        label_words: Sequence[str] = (),
+        training_prompt: PromptFn | None = None,
+    ):
+        super().__init__(locations)
+        self._locations = locations
+        self.label_words = tuple(label_words)
+        self._prompts = {**dict.fromkeys(locations, prompt), "train": training_prompt or prompt}
+        self._loaded: dict[str, tuple[str, Any]] = {}
+
+    def is_available_offline(self, split: str) -> bool:
+        return self._locations[split].is_available_offline()
+
+    def num_input_examples(self, split: str) -> int:
+        return len(self._columns(split)["inputs"])
+
+    def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
+        columns = self._columns(split)
+        indices = tf.data.Dataset.from_tensor_slices(order.indices(len(columns["inputs"])))
+        return indices.map(functools.partial(_gather_row, columns))
+
+    def _columns(self, split: str) -> Columns:
+        files = self._locations[split].find()
+        version = files.version()
+        if split not in self._loaded or self._loaded[split][0] != version:
+            self._loaded[split] = version, _to_columns(list(self._examples(split, files)))
+        return self._loaded[split][1]
+
+    def _examples(self, split: str, files: SplitFiles) -> Iterator[TextExample]:
+        published_rows = self._locations[split].published_rows
+        file = files.paths[0]
+        rows = 0
+        is_empty = True
+        try:
+            for record in files.read(*files.paths):
+                made = self._prompts[split](record)
+                for example in [made] if isinstance(made, dict) else made:
+                    is_empty = False
+                    yield example
+                rows += 1
+        except UserError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+            raise UserError(
+                f"{file}, row {rows + 1} isn't in this data set's layout: {cause}. Use the file as it was published."
+            ) from error
+        if is_empty:
+            raise UserError(f"{file} has no examples. Use the file as it was published.")
+        if published_rows not in (None, rows):
+            log.warning(
+                f"{file} has {rows:,} rows where the published split has {published_rows:,}, "
+                "so results can't be compared with published ones."
+            )
+
+
+class LargePublicSource(PublicSource):
+    """The source of a public data set that may not fit in memory, which is indexed on disk as a user's large file is.
+
+    Examples have only inputs and targets. `name` keeps the index apart from others made of the same files.
+    """
+
+    def __init__(self, name: str, locations: Mapping[str, PublicSplit], prompt: PromptFn):
+        super().__init__(locations, prompt)
+        self._name = name
+
+    def num_input_examples(self, split: str) -> int:
+        return len(self.pairs(split))
+
+    def pairs(self, split: str) -> Sequence[Sequence[str]]:
+        files = self._locations[split].find()
+        version = files.version()
+        if split not in self._loaded or self._loaded[split][0] != version:
+            rows = ((example["inputs"], example["targets"]) for example in self._examples(split, files))
+            request = Request({"inputs": None, "targets": None}, Options())
+            cache = RowCache([self._name, *files.paths], request, f"The {split!r} split of {self._name!r}")
+            self._loaded[split] = version, cache.keep(rows, version)
+        return self._loaded[split][1]
+
+    def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
+        return _pairs_dataset(self.pairs(split), order)
+
+
+def register_public_task(
+    names: Sequence[str],
+    source: PublicSource,
+    metrics: Sequence[Metric],
+    postprocess: Callable[..., Any] | None = None,
+) -> None:
+    """Registers the Task under each of the names that is free. Label words become class indices by default."""
+    if postprocess is None and source.label_words:
+        postprocess = functools.partial(string_label_to_class_id, label_classes=source.label_words)
+    for name in names:
+        if not is_registered(name):
+            register_text_task(name, source, [_if_labelled(metric) for metric in metrics], postprocess)
+
+
+def _if_labelled(metric: Metric) -> Metric:
+    """Wraps a metric so that it gives nothing for unlabelled targets. Most test splits withhold their labels."""
+
+    @functools.wraps(metric)
+    def guarded(targets: Sequence[Any], predictions: Sequence[Any]) -> Mapping[str, Any]:
+        values = (target["value"] if isinstance(target, dict) else target for target in targets)
+        return {} if any(value in (-1, []) for value in values) else metric(targets, predictions)
+
+    return guarded
+
+
+def _to_columns(examples: Sequence[TextExample]) -> Columns:
+    columns = {name: [example[name] for example in examples] for name in examples[0]}
+    return {name: _ragged(rows) if isinstance(rows[0], list) else tf.constant(rows) for name, rows in columns.items()}
+
+
+def _ragged(rows: Sequence[Sequence[str]]) -> tf.RaggedTensor:
+    texts = tf.constant([text for row in rows for text in row], tf.string)
+    return tf.RaggedTensor.from_row_lengths(texts, [len(row) for row in rows])
+
+
+def _gather_row(columns: Columns, index: tf.Tensor) -> dict[str, tf.Tensor]:
+    return {name: tf.gather(column, index) for name, column in columns.items()}

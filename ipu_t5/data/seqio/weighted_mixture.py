@@ -1,4 +1,4 @@
-"""The seqio Mixture that `add_mixture` makes."""
+"""Mixing rates: the seqio Mixture that `add_mixture` makes, and counting a Task's examples for it."""
 
 from __future__ import annotations
 
@@ -11,35 +11,45 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.corpus_task import CorpusSource, estimate_examples
-from ipu_t5.data.seqio.task_set import current_task, find_provider, reading_errors
+from ipu_t5.data.seqio.task_set import TaskOrName, current_task, find_provider, is_cached, reading_errors
+from ipu_t5.data.seqio.text_task import CorpusSource, estimate_examples
 
 
 class WeightedMixture(internals.LazyRateMixture):
-    """Members are (Task or Mixture, weight) pairs. A weight of None is counted, when a rate is asked for."""
+    """A Mixture whose rates are min(weight, maximum) ** (1 / temperature).
+
+    Members are (Task or Mixture, weight) pairs. A weight of None stands for the member's training examples, which are
+    counted only when a rate is asked for, so that registering reads no data.
+    """
 
     def __init__(
-        self, name: str, members: Sequence[tuple[Any, float | None]], temperature: float, maximum: float | None
+        self,
+        name: str,
+        members: Sequence[tuple[seqio.Task | seqio.Mixture, float | None]],
+        temperature: float,
+        maximum: float | None,
     ):
-        self._members, self._temperature, self._maximum = members, temperature, maximum
+        self._members = members
+        self._temperature = temperature
+        self._maximum = maximum
         super().__init__(name, [(member, functools.partial(self._rate, weight)) for member, weight in members])
 
     @property
     def recipe(self) -> tuple[str, dict[str, Any]]:
-        """For the run's record: the call that makes this Mixture again."""
+        """The call that makes this Mixture again, for the run's record."""
         members = [(_latest(member), weight) for member, weight in self._members]
         tasks = [member if weight is None else (member, weight) for member, weight in members]
         temperature = min(self._temperature, 1e30)  # gin can't write infinity, and this gives the same shares.
         return "add_mixture", {"name": self.name, "tasks": tasks, "temperature": temperature, "maximum": self._maximum}
 
-    def _rate(self, weight: float | None, member: Any) -> float:
-        capped = min(_size(member) if weight is None else weight, self._maximum or math.inf)
+    def _rate(self, weight: float | None, member: seqio.Task | seqio.Mixture) -> float:
+        capped = min(_training_size(member) if weight is None else weight, self._maximum or math.inf)
         return capped ** (1 / self._temperature) if capped else 0.0
 
 
 def register_mixture(
-    name: str, entries: Sequence[tuple[Any, float | None]], temperature: float, maximum: float | None
-) -> Any:
+    name: str, entries: Sequence[tuple[TaskOrName, float | None]], temperature: float, maximum: float | None
+) -> seqio.Mixture:
     """Registers a Mixture, in place of any Task or Mixture of that name."""
     members = [(find_provider(member), weight) for member, weight in entries]
     names = [member.name for member, _ in members]
@@ -59,33 +69,33 @@ def register_mixture(
     return mixture
 
 
-def _size(member: Any) -> int:
+def _training_size(member: seqio.Task | seqio.Mixture) -> int:
     if isinstance(member, seqio.Mixture):
-        return sum(_size(task) for task in member.tasks if member.get_rate(task))
+        return sum(_training_size(task) for task in member.tasks if member.get_rate(task))
     return count_examples(_latest(member), "train")
 
 
-def _latest(member: Any) -> Any:
+def _latest(member: seqio.Task | seqio.Mixture) -> seqio.Task | seqio.Mixture:
     return member if isinstance(member, seqio.Mixture) else current_task(member)
 
 
-def count_examples(task: Any, split: str, lengths: Mapping[str, int] | None = None) -> int:
+def count_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | None = None) -> int:
     """The rows in one epoch, or 0 without that split. For plain text it is an estimate, by default at length 512."""
     if split not in task.splits:
         return 0
     with reading_errors(task.name, split), quiet_seqio():
         if isinstance(task.source, CorpusSource):
             return estimate_examples(task, split, lengths)
-        if task.requires_caching or (task.supports_caching and task.cache_dir):
+        if is_cached(task):
             return int(task.get_cached_stats(split)["examples"])
         with contextlib.suppress(KeyError):  # It was given the sizes of other splits only.
             if (stated := task.num_input_examples(split)) is not None:
                 return int(stated)
-        return _read_through(task, split)
+        return _count_by_reading(task, split)
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_through(task: Any, split: str) -> int:
+def _count_by_reading(task: seqio.Task, split: str) -> int:
     dataset = task.source.get_dataset(split=split, shuffle=False)
     count = int(dataset.cardinality())
     if count == tf.data.INFINITE_CARDINALITY:

@@ -1,7 +1,7 @@
-"""The one reader of users' data. It loads neither seqio nor TensorFlow.
+"""The reader of users' data: CSV, TSV, JSON, Parquet, Excel, lists and frames. It loads neither seqio nor TensorFlow.
 
-A source (`sources`) is opened by its format's module as a `Table`, from which `selection` makes the texts that a
-`Request` asks for. `store` keeps them, in memory or on disk, for reading in any order.
+`sources.py` has the format's module open a source as a `Table`, from which `columns.py` makes the texts that a
+`Request` asks for. `row_cache.py` keeps them, in memory or on disk, for reading in any order.
 """
 
 from ipu_t5.data.tables.row_cache import RowCache

@@ -1,4 +1,4 @@
-"""CSV and TSV, and lines of plain text."""
+"""Reading CSV and TSV files, and lines of plain text. It detects the separator and the quoting."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from typing import Any, Iterable, Iterator
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.headers import grid_table, has_names
-from ipu_t5.data.tables.table import HEAD_ROWS, MAX_CELL_CHARACTERS, NumberedCells, Request, Table, counted
+from ipu_t5.data.tables.table import HEAD_ROWS, MAX_CELL_CHARACTERS, NumberedCells, Request, Table, pluralize
 from ipu_t5.data.tables.templates import Template
 
 _SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?\s*')  # Excel's own way to be told.
 
 
-def delimited_table(file: File, request: Request, usual: str) -> Table:
-    """`usual` is the separator that the file's name suggests."""
+def delimited_table(file: File, request: Request, default_separator: str) -> Table:
+    """Opens a CSV or TSV file. `default_separator` is the one that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     head = list(itertools.islice(file.lines(), HEAD_ROWS))
     declared = _SEPARATOR_LINE.fullmatch(head[0]) if head else None
-    separator = request.options.separator or (declared[1] if declared else _separator(file, head, request, usual))
-    quoting = request.options.quoting or (quoting_of(file, request) if separator == "\t" else "excel")
+    separator = request.options.separator or (
+        declared[1] if declared else _detect_separator(file, head, request, default_separator)
+    )
+    quoting = request.options.quoting or (_detect_quoting(file, request) if separator == "\t" else "excel")
     lines: Iterable[str] = file.lines()
     if declared:
         lines = itertools.chain(["\n"], itertools.islice(lines, 1, None))
@@ -45,7 +47,7 @@ def delimited_table(file: File, request: Request, usual: str) -> Table:
 
 
 def lines_table(file: File, request: Request) -> Table:
-    """One column, or those of `pattern`."""
+    """Opens a file with a text on each line: as one column, or as those of the option `pattern`."""
     pattern = request.options.pattern or "{text}"
     template = Template(pattern, "pattern")
     if template.fields == [pattern] or not all(template.literals[1:-1]):
@@ -65,8 +67,8 @@ def lines_table(file: File, request: Request) -> Table:
     return Table(file.name, "line", [str(field) for field in template.fields], rows())
 
 
-def _separator(file: File, head: list[str], request: Request, usual: str) -> str:
-    samples = {separator: _sample(head, separator) for separator in (usual, *_SEPARATORS)}
+def _detect_separator(file: File, head: list[str], request: Request, default_separator: str) -> str:
+    samples = {separator: _sample(head, separator) for separator in (default_separator, *_SEPARATORS)}
     if request.names and request.options.header is not False:
         for separator, rows in samples.items():
             if any(has_names(cells, request.names) for cells in rows):
@@ -74,8 +76,8 @@ def _separator(file: File, head: list[str], request: Request, usual: str) -> str
     evenness = {separator: _evenness(rows) for separator, rows in samples.items()}
     best = max(evenness, key=evenness.__getitem__)
     # Commas are common in prose, so a file that should have tabs isn't split at them on a hunch.
-    if (usual == "\t" and not request.names) or evenness[best] <= 0.5:
-        return usual
+    if (default_separator == "\t" and not request.names) or evenness[best] <= 0.5:
+        return default_separator
     if best == "," and evenness[";"] == evenness[best]:
         raise UserError(f"{file.name} splits as evenly at ',' as at ';'. Say which, as in separator=';'.")
     return "\t" if evenness["\t"] == evenness[best] else best
@@ -107,13 +109,16 @@ def _quoted_rows(
     name: str, lines: Iterable[str], separator: str, is_padded: bool, request: Request
 ) -> Iterator[NumberedCells]:
     seen: list[str] = []
-    reader = csv.reader(remembering(lines, seen), delimiter=separator, skipinitialspace=is_padded, strict=True)
-    number, is_in_doubt = 1, request.options.quoting is None
-    merges, first_merge = 0, ""
+    reader = csv.reader(_record_lines(lines, seen), delimiter=separator, skipinitialspace=is_padded, strict=True)
+    number = 1
+    is_in_doubt = request.options.quoting is None
+    merges = 0
+    first_merge = ""
     try:
         for cells in reader:
-            if is_in_doubt and len(seen) > 1 and looks_merged(seen, cells, separator):
-                merges, first_merge = merges + 1, first_merge or f"lines {number} to {reader.line_num}"
+            if is_in_doubt and len(seen) > 1 and _looks_merged(seen, cells, separator):
+                merges += 1
+                first_merge = first_merge or f"lines {number} to {reader.line_num}"
             yield number, cells
             number += len(seen)
             seen.clear()
@@ -127,19 +132,21 @@ def _quoted_rows(
     if merges:
         request.note(
             f"{name}, {first_merge}: quotes join these into one row, though they could be several. "
-            f"The file has {counted(merges, 'such row')}. "
+            f"The file has {pluralize(merges, 'such row')}. "
             "Set quoting='excel' if that is right, or quoting='none' if the quotes are text."
         )
 
 
-def quoting_of(file: File, request: Request) -> str:
-    """Quotes wrap cells only if a program that writes them so could have written the whole file."""
+def _detect_quoting(file: File, request: Request) -> str:
+    """The quoting: "excel" only if a program that wraps cells in quotes could have written the whole file."""
     if not file.has_quotes():
         return "none"
     first = 0  # The first line where the choice matters.
     held: set[str] = set()  # Which of the characters that call for quotes have been seen inside them.
     tabs_in_a_line: set[int] = set()
-    stray, every_row, all_have_commas = False, True, True
+    stray = False
+    every_row = True
+    all_have_commas = True
     try:
         for number, lines, cells in _records(file.lines()):
             wrapped, bare = _wrapped_and_bare("".join(lines), cells)
@@ -165,13 +172,13 @@ def quoting_of(file: File, request: Request) -> str:
     return "none"
 
 
-def looks_merged(lines: list[str], cells: list[str], separator: str) -> bool:
+def _looks_merged(lines: list[str], cells: list[str], separator: str) -> bool:
     """Whether several lines of a row have the separators to be rows, as when two stray quotes happen to pair up."""
     return sum(line.count(separator) >= len(cells) - 1 for line in lines if line.strip()) > 1
 
 
-def remembering(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
-    """`csv` doesn't show the text that a row came from."""
+def _record_lines(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
+    """Yields the lines and appends each to `seen`, since `csv` doesn't show the text that a row came from."""
     for line in lines:
         seen.append(line)
         yield line
@@ -179,7 +186,7 @@ def remembering(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
 
 def _records(lines: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
     seen: list[str] = []
-    reader = csv.reader(remembering(lines, seen), delimiter="\t", strict=True)
+    reader = csv.reader(_record_lines(lines, seen), delimiter="\t", strict=True)
     for cells in reader:
         if any(cells):
             yield reader.line_num - len(seen) + 1, seen, cells
@@ -189,7 +196,8 @@ def _records(lines: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]
 def _wrapped_and_bare(text: str, cells: list[str]) -> tuple[list[str], list[str]]:
     if '"' not in text:
         return [], cells
-    wrapped, bare, start = [], [], 0
+    wrapped, bare = [], []
+    start = 0
     for cell in cells:
         if text.startswith('"', start):
             wrapped.append(cell)

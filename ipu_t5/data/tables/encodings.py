@@ -1,4 +1,4 @@
-"""A file's bytes and lines, whatever its compression and encoding."""
+"""Opening a file as bytes or lines, detecting its compression and its text encoding."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any, Iterator
 
 from ipu_t5.core.errors import UserError, first_line
-from ipu_t5.data.tables.table import MAX_LINE_CHARACTERS, Request, counted
+from ipu_t5.data.tables.table import MAX_LINE_CHARACTERS, Request, pluralize
 
-_CHUNK = 1 << 20
-_MARKS = {
+_CHUNK_BYTES = 1 << 20
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, which it begins with.
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -30,10 +30,12 @@ _OTHER_SCRIPT = re.compile("[\udcc0-\udcff][\udc80-\udcff]{3}")
 
 
 class File:
-    """Can be read any number of times, even if it is a pipe."""
+    """A user's file, perhaps gzipped. It can be read any number of times, even if it is a pipe."""
 
     def __init__(self, path: Path, request: Request):
-        self.name, self._path, self._request = str(path), path, request
+        self.name = str(path)
+        self._path = path
+        self._request = request
         self.suffix = Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
         self._piped = None if path.is_file() else path.read_bytes()
 
@@ -50,25 +52,27 @@ class File:
 
     @functools.cached_property
     def start(self) -> bytes:
+        """The first bytes, by which its format is told."""
         with self.open() as stream:
             return stream.read(4096)
 
     def texts(self) -> Iterator[str]:
-        """One for each line. Among LFs a lone CR ends no line, since that would shift every later text."""
+        """Each line, stripped. Among LFs a lone CR ends no line, since that would shift every later text."""
         has_lf = any(line.endswith("\n") for line in self.lines(newline=""))
         count, first = 0, 0
         for number, text in enumerate(map(str.strip, self.lines("\n" if has_lf else None)), start=1):
             if "\r" in text:
-                count, first = count + 1, first or number
+                count += 1
+                first = first or number
             yield text
         if count:
             self._request.note(
-                f"{self.name}: kept a carriage return (CR) as text in {counted(count, 'line')}, the first at line "
+                f"{self.name}: kept a carriage return (CR) as text in {pluralize(count, 'line')}, the first at line "
                 f"{first}. If it should end a line, save the file with one kind of line end."
             )
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
-        """Each ends in "\\n", however the file ends it, except perhaps the last. `newline` is as for `open`."""
+        """The decoded lines. Each but the last ends in "\\n", however the file ends it. `newline` is as for `open`."""
         encoding = self._encoding
         try:
             yield from self._lines(encoding, "strict", newline)
@@ -85,7 +89,7 @@ class File:
 
     def _chunks(self) -> Iterator[bytes]:
         with self.open() as stream:
-            yield from iter(lambda: stream.read(_CHUNK), b"")
+            yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
 
     def _lines(self, encoding: str, errors: str, newline: str | None = None) -> Iterator[str]:
         with self.open() as stream, io.TextIOWrapper(stream, encoding, errors, newline) as text:
@@ -104,7 +108,7 @@ class File:
 
     @functools.cached_property
     def _encoding(self) -> str:
-        marked = next((name for mark, name in _MARKS.items() if self.start.startswith(mark)), None)
+        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if self.start.startswith(mark)), None)
         if stated := self._request.options.encoding or marked:
             return stated
         even, odd = self.start[::2].count(0), self.start[1::2].count(0)
@@ -119,8 +123,9 @@ class File:
         return "utf-8"
 
     def _check_windows_1252(self) -> None:
-        """Nearly any bytes are valid in it, so it is assumed only where nothing speaks against it."""
-        place, sample, has_utf8, has_other_script = "", "", False, False
+        """Raises if anything speaks against Windows-1252, in which nearly any bytes are valid."""
+        place = sample = ""
+        has_utf8 = has_other_script = False
         for number, line in enumerate(self._lines("utf-8", "surrogateescape"), 1):
             if line.isascii():
                 continue

@@ -1,4 +1,4 @@
-"""Excel's workbooks."""
+"""Reading Excel workbooks (xlsx)."""
 
 from __future__ import annotations
 
@@ -8,19 +8,23 @@ import re
 import warnings
 import zipfile
 import zlib
-from typing import Any, Iterator
+from typing import IO, TYPE_CHECKING, Any, Iterator
 
 from ipu_t5.core.errors import UserError, did_you_mean, first_line
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.headers import grid_table, has_names
 from ipu_t5.data.tables.table import HEAD_ROWS, NumberedCells, Request, Table
 
+if TYPE_CHECKING:
+    import openpyxl
+
 _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 # openpyxl has no error of its own. SyntaxError is the XML parsers'.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError)
+_DAMAGED_FILE_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError)
 
 
 def workbook_table(file: File, request: Request) -> Table:
+    """Opens one sheet of a workbook."""
     grid = Table(file.name, "row", (), _rows(file, request))
     return grid_table(grid, request, "cells", "Name that column in the header, or clear the cell.", is_ragged=True)
 
@@ -41,11 +45,11 @@ def _rows(file: File, request: Request) -> Iterator[NumberedCells]:
                 yield number, [_as_shown(cell.value, cell.number_format) for cell in row]
         except UserError:
             raise
-        except _DAMAGE as error:
+        except _DAMAGED_FILE_ERRORS as error:
             raise UserError(f"Can't read {file.name} as xlsx: {first_line(error)}. Save it as xlsx or CSV.") from None
 
 
-def _load(stream: Any, data_only: bool) -> Any:
+def _load(stream: IO[bytes], data_only: bool) -> openpyxl.Workbook:
     import openpyxl
 
     with warnings.catch_warnings():
@@ -58,8 +62,9 @@ def _cells(sheet: Any) -> Any:
     return sheet.iter_rows()
 
 
-def _sheet_title(workbook: Any, name: str, request: Request) -> str:
-    wanted, titles = request.options.sheet, workbook.sheetnames
+def _sheet_title(workbook: openpyxl.Workbook, name: str, request: Request) -> str:
+    wanted = request.options.sheet
+    titles = workbook.sheetnames
     if wanted and wanted not in titles:
         raise UserError(f"{name} has no sheet {wanted!r}. Use one of {titles}.{did_you_mean(wanted, titles)}")
     if wanted:
@@ -78,8 +83,8 @@ def _has_names(sheet: Any, names: list[str]) -> bool:
     return any(has_names([str(value) for value in row], names) for row in rows)
 
 
-def _as_shown(value: Any, number_format: str | None) -> str:
-    """Excel keeps 007 and 1.0 as numbers, and what was typed only in their format."""
+def _as_shown(value: object, number_format: str | None) -> str:
+    """A cell as Excel shows it. It keeps 007 and 1.0 as numbers, and what was typed only in their format."""
     if value is None:
         return ""
     if isinstance(value, str):
@@ -93,7 +98,8 @@ def _as_shown(value: Any, number_format: str | None) -> str:
     digits = f"{value:.15g}" if isinstance(value, float) else str(value)  # Excel's own precision.
     if not (plain := _PLAIN_FORMAT.fullmatch(number_format or "")):
         return f"{decimal.Decimal(digits):f}"
-    whole, places, percent = len(plain[1]), len(plain[2] or ""), plain[3]
+    whole, places = len(plain[1]), len(plain[2] or "")
+    percent = plain[3]
     with decimal.localcontext(decimal.Context(rounding=decimal.ROUND_HALF_UP)):
         shown = f"{decimal.Decimal(digits) * (100 if percent else 1):.{places}f}"
     return shown.zfill(whole + bool(places) + places + (value < 0)) + percent

@@ -8,8 +8,8 @@ import re
 from typing import Iterator, Sequence
 
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.tables.columns import is_usual_name, positions
-from ipu_t5.data.tables.table import HEAD_ROWS, NumberedCells, Request, Table, counted, peek
+from ipu_t5.data.tables.columns import column_positions, is_common_name
+from ipu_t5.data.tables.table import HEAD_ROWS, NumberedCells, Request, Table, peek, pluralize
 
 _NAME = re.compile(r"[^\W\d]\w{0,24}([ .-]\w{1,24}){0,2}")
 _SHORT_PHRASE = re.compile(r"(?=.*[^\W\d]).{0,39}[^.!]")  # Such as "Input (English)", but not a number or a sentence.
@@ -21,7 +21,10 @@ _TITLE_ROWS = 10  # How far down a header is looked for, when no name says what 
 
 
 def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragged: bool = False) -> Table:
-    """`fields` and `remedy` word the error for a row of the wrong width. A ragged grid omits a row's last blanks."""
+    """The table in a grid of cells, with its header as the columns' names and every row at its width.
+
+    `fields` and `remedy` word the error for a row of the wrong width. A ragged grid omits a row's last blanks.
+    """
     given = request.options.header
     head, rows = peek(grid.rows, HEAD_ROWS + (given if isinstance(given, int) else 0))
     head = [(number, cells) for number, cells in head if _width(cells)]
@@ -29,7 +32,8 @@ def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragge
         head, rows = peek(row for row in rows if _width(row[1]))
     header = _header(grid, head, request) if head else None
     if header:
-        start, columns = header[0], [cell.strip() for cell in header[1][: _width(header[1])]]
+        start = header[0]
+        columns = [cell.strip() for cell in header[1][: _width(header[1])]]
         titles = [number for number, _ in head if number < start]
         if titles and type(given) is not int:
             request.note(
@@ -45,10 +49,17 @@ def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragge
     shortest = min(map(len, whole), default=len(columns))
     ends = [_width(cells) < len(columns) for cells in whole if len(cells) == shortest]
     last_is_sparse = not is_ragged and sum(ends) * 2 >= max(len(ends), 1)
-    sure_length = min(shortest, len(header[1])) if header else len(given) if isinstance(given, list) else shortest
+    if header:
+        sure_length = min(shortest, len(header[1]))
+    elif isinstance(given, list):
+        sure_length = len(given)
+    else:
+        sure_length = shortest
 
     def body() -> Iterator[NumberedCells]:
-        width, blanks, longer, first_longer = len(columns), [], 0, 0
+        width = len(columns)
+        blanks = []
+        longer = first_longer = 0
         repeat = header[1] if header and width > 1 and not request.keep_blank_rows else None
         for number, cells in itertools.dropwhile(lambda row: row[0] <= start, rows):
             if not "".join(cells).strip():
@@ -60,16 +71,17 @@ def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragge
                 yield from blanks
                 blanks.clear()
                 if len(cells) > sure_length:
-                    longer, first_longer = longer + 1, first_longer or number
-                yield number, cells if len(cells) == width else fitted(number, cells, width)
+                    longer += 1
+                    first_longer = first_longer or number
+                yield number, cells if len(cells) == width else fit_to_width(number, cells, width)
         if longer and not is_ragged and not request.options.quoting:
             request.note(
-                f"{grid.name}: ignored a separator too many at the end of {counted(longer, 'row')}, the first at "
+                f"{grid.name}: ignored a separator too many at the end of {pluralize(longer, 'row')}, the first at "
                 f"{grid.unit} {first_longer}. If it comes of one inside a cell, wrap that cell in quotes. "
                 "If not, set quoting to confirm that."
             )
 
-    def fitted(number: int, cells: Sequence[str], width: int) -> Sequence[str]:
+    def fit_to_width(number: int, cells: Sequence[str], width: int) -> Sequence[str]:
         if last_is_sparse and len(cells) > shortest and _width(cells) == width:
             raise UserError(
                 f"{grid.name}, {grid.unit} {number}: expected {shortest} {fields}, found {len(cells)}: "
@@ -86,7 +98,8 @@ def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragge
 
 
 def has_names(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return all(positions(name, cells) for name in names)
+    """Whether a row has all these names, and so could be the header."""
+    return all(column_positions(name, cells) for name in names)
 
 
 def _header(grid: Table, head: list[NumberedCells], request: Request) -> NumberedCells | None:
@@ -103,7 +116,7 @@ def _header(grid: Table, head: list[NumberedCells], request: Request) -> Numbere
     first = next(row for row in head if _width(row[1]) > 1 or not is_wide)
     if request.names:
         # If no row has them all, the nearest lets the error list the names that there are.
-        return max([first, *head], key=lambda row: sum(bool(positions(name, row[1])) for name in request.names))
+        return max([first, *head], key=lambda row: sum(bool(column_positions(name, row[1])) for name in request.names))
     return first if given else _guessed_header(grid, head, first, request)
 
 
@@ -115,13 +128,13 @@ def _guessed_header(
     # A label comes up again in its column, and a name doesn't.
     recurs = any(a == b and a.strip() for _, other in head if other != cells for a, b in zip(cells, other))
     place = f"{grid.name}, {grid.unit} {number}: took {names!r:.100}"
-    usual = len({name for name in names if is_usual_name(name)})
+    usual = len({name for name in names if is_common_name(name)})
     is_plain = not recurs and all(map(_NAME.fullmatch, names))
     if usual * 2 >= len(names) and (is_plain or usual == len(names) > 1 or (usual > 1 and not recurs)):
         request.note(f"{place} for a header. Set header=True to confirm that, or header=False if it is an example.")
         return first
     for lower, other in head[1:_TITLE_ROWS]:
-        if _width(other) > 1 and all(map(is_usual_name, other[: _width(other)])):
+        if _width(other) > 1 and all(map(is_common_name, other[: _width(other)])):
             raise UserError(
                 f"{grid.name}, {grid.unit} {lower} looks like a header, but has rows above it. "
                 f"Set header={lower} to leave those out, or header=False if all are examples."
@@ -134,7 +147,7 @@ def _guessed_header(
 
 
 def _could_be_names(names: list[str]) -> bool:
-    """Long ones count only beside a plain name, since a pair of headlines is more likely an example."""
+    """Whether cells could be a header. Long ones count only beside a plain name: two headlines may be an example."""
     others = [name for name in names if not (_SHORT_PHRASE.fullmatch(name) or _ABBREVIATION.fullmatch(name))]
     return not others or (all(map(_LONG_NAME.fullmatch, others)) and any(map(_NAME.fullmatch, names)))
 
@@ -146,15 +159,16 @@ def _stands_out(column: Sequence[str]) -> bool:
     if top in counts or not any(map(str.isalpha, top)):
         return False
     are_labels = sum(counts.values()) >= _ENOUGH_LABELS and min(counts.values()) > 1
-    return is_usual_name(top) or are_labels or (bool(counts) and all(map(_NUMBER.fullmatch, counts)))
+    return is_common_name(top) or are_labels or (bool(counts) and all(map(_NUMBER.fullmatch, counts)))
 
 
 def _usual_width(head: list[NumberedCells], request: Request, is_ragged: bool) -> int:
-    """That of most rows, less any last columns that are empty throughout."""
+    """The width of most rows, less any last columns that are empty throughout."""
     usual = collections.Counter(len(cells) for _, cells in head).most_common(1)
     widths = [_width(cells) for _, cells in head if is_ragged or len(cells) == usual[0][0]]
     return max([*widths, min(len(request.columns), 2)])
 
 
 def _width(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that isn't blank."""
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)

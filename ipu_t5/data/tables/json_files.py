@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, each of which is often saved under the other's name."""
+"""Reading JSON and JSON Lines, each of which is often saved under the other's name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ipu_t5.data.tables.table import MAX_JSON_CHARACTERS, MAX_NESTING, Request, 
 
 
 class _Object(dict):
-    """Its booleans read as JSON spells them."""
+    """A JSON object that refuses a repeated key, and whose booleans read as JSON spells them."""
 
     def __init__(self, pairs: list[tuple[str, Any]]):
         super().__init__((key, _as_typed(value)) for key, value in pairs)
@@ -32,6 +32,7 @@ _DECODER = json.JSONDecoder(
 
 
 def json_table(file: File, request: Request, is_named_lines: bool) -> Table:
+    """Opens a JSON or JSON Lines file, going by its content where that belies its name."""
     head, _ = peek((line.strip() for line in file.lines() if line.strip()), 2)
     if not head or (len(head) == 2 and _is_whole(head[0])) or (is_named_lines and not _opens_document(head[0])):
         return records_table(file.name, "line", _lines(file), request)
@@ -57,7 +58,8 @@ def _is_whole(line: str) -> bool:
 
 
 def _whole_text(file: File) -> str:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in file.lines():
         lines.append(line)
         size += len(line)

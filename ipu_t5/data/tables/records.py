@@ -1,9 +1,9 @@
-"""Rows that are already values: lists, frames, datasets and Parquet."""
+"""Reading rows that are already values: lists, pandas frames, Hugging Face datasets and Parquet files."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.data.tables.encodings import File
@@ -14,7 +14,7 @@ _BATCH_ROWS = 1024
 
 
 def records_table(name: str, unit: str, records: Iterable[tuple[int, Any]], request: Request) -> Table:
-    """Takes numbered dicts, tuples or lone texts. The first few say what the columns are."""
+    """A table of numbered dicts, tuples or lone texts. The first few say what the columns are."""
     head, records = peek(records)
     sample = [record for _, record in head if record is not BLANK]
     keys = list(dict.fromkeys(key for record in sample if isinstance(record, Mapping) for key in record))
@@ -41,17 +41,18 @@ def records_table(name: str, unit: str, records: Iterable[tuple[int, Any]], requ
     return Table(name, unit, columns, rows())
 
 
-def is_frame(source: Any) -> bool:
-    """By its looks, since pandas needn't be installed."""
+def is_frame(source: object) -> bool:
+    """Whether it looks like a pandas frame. pandas needn't be installed."""
     return hasattr(source, "itertuples") and hasattr(source, "columns")
 
 
-def is_dataset(source: Any) -> bool:
-    """Hugging Face's, which may be larger than memory."""
+def is_dataset(source: object) -> bool:
+    """Whether it looks like a Hugging Face dataset, which may be larger than memory."""
     return hasattr(source, "_fingerprint") and hasattr(source, "column_names")
 
 
 def frame_table(name: str, frame: Any) -> Table:
+    """A pandas frame as a table."""
     # By column, since `itertuples` would widen a float32's 0.1 to 0.10000000149011612.
     columns = [[None if gap else cell for cell, gap in zip(each.array, each.isna())] for _, each in frame.items()]
     values = zip(*columns)
@@ -59,12 +60,14 @@ def frame_table(name: str, frame: Any) -> Table:
 
 
 def dataset_table(name: str, dataset: Any) -> Table:
+    """A Hugging Face dataset as a table, read in batches."""
     batches = dataset.with_format(None).iter(_BATCH_ROWS)
     rows = (zip(*(batch[column] for column in dataset.column_names)) for batch in batches)
     return Table(name, "row", dataset.column_names, enumerate(itertools.chain.from_iterable(rows), start=1))
 
 
 def parquet_table(file: File) -> Table:
+    """Opens a Parquet file, which is read in batches."""
     import pyarrow.parquet
 
     def names_then_rows() -> Iterator[Any]:
@@ -86,6 +89,6 @@ def parquet_table(file: File) -> Table:
     return Table(file.name, "row", next(rows), enumerate(rows, start=1))
 
 
-def _cells(record: Any) -> Any:
+def _cells(record: Any) -> Sequence[Any]:
     is_one_value = isinstance(record, (str, bytes, Mapping)) or not hasattr(record, "__len__")
     return [record] if is_one_value else list(record)

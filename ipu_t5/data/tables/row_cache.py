@@ -10,15 +10,19 @@ import os
 import threading
 import weakref
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ipu_t5.core.atomic_files import atomic_file
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.data.tables.records import is_dataset
 from ipu_t5.data.tables.sources import files_of, is_on_disk, read_rows
 from ipu_t5.data.tables.table import Request, Row
+
+if TYPE_CHECKING:
+    import sqlite3
 
 CACHE_VARIABLE = "IPU_T5_CACHE_DIR"
 MEMORY_LIMIT = 64_000_000  # Bytes of rows, roughly, beyond which they go to disk.
@@ -28,10 +32,11 @@ _INDEX_VERSION = 2  # Raise it whenever the same file and options would give oth
 
 
 class RowsOnDisk(Sequence[Row]):
-    """`take(positions)` fetches many rows at once."""
+    """A sequence of rows that are fetched when asked for. `take(positions)` fetches many at once."""
 
     def __init__(self, count: int, take: Callable[[np.ndarray], list[Row]]):
-        self._count, self.take = count, take
+        self._count = count
+        self.take = take
 
     def __len__(self) -> int:
         return self._count
@@ -48,15 +53,18 @@ class RowsOnDisk(Sequence[Row]):
 
 
 def take(rows: Sequence[Row], positions: np.ndarray) -> list[Row]:
+    """The rows at `positions`, whether in memory or on disk."""
     return rows.take(positions) if isinstance(rows, RowsOnDisk) else [rows[position] for position in positions]
 
 
 class RowCache:
-    """Reads a `settled` source when first asked, and again whenever its files have changed."""
+    """The rows of a source from `resolve_source`, read when first asked for, and again whenever its files change."""
 
     def __init__(self, source: Any, request: Request, name: str):
-        self._source, self._request, self._name = source, request, name
-        self._kept: tuple[Any, Sequence[Row]] | None = None
+        self._source = source
+        self._request = request
+        self._name = name
+        self._kept: tuple[str | None, Sequence[Row]] | None = None
 
     def rows(self) -> Sequence[Row]:
         version = self._version()
@@ -67,7 +75,7 @@ class RowCache:
         return self._kept[1]
 
     def _version(self) -> str | None:
-        """None for what is in memory already."""
+        """A value that changes with the source's content, or None for what is in memory already."""
         if is_dataset(self._source):
             return self._source._fingerprint
         if not is_on_disk(self._source):
@@ -76,13 +84,15 @@ class RowCache:
         return _digest([(str(file), state.st_size, state.st_mtime_ns) for file, state in states])
 
     def keep(self, rows: Iterator[Row], version: str) -> Sequence[Row]:
+        """Stores `rows`, in memory or if they are many on disk. If this `version` is on disk already, it reads none."""
         # Named without the files' version, so that an edited file's index replaces its old one.
         source = version if is_dataset(self._source) else self._source
         name = _digest([_INDEX_VERSION, source, self._request.columns, self._request.options.given()])
         index = _Index(_cache_folder() / f"{name}.sqlite", version, self._request)
         if indexed := index.open():
             return indexed
-        head, size = [], 0
+        head = []
+        size = 0
         for row in rows:
             head.append(row)
             size += sum(map(len, row)) + _ROW_OVERHEAD
@@ -95,17 +105,20 @@ class _Index:
     """A copy of the texts in SQLite, which finds any row by its number, whatever the source's format."""
 
     def __init__(self, path: Path, version: str, request: Request):
-        self._path, self._version, self._request = path, version, request
+        self._path = path
+        self._version = version
+        self._request = request
 
     def open(self) -> RowsOnDisk | None:
-        """None if it is absent, out of date or damaged."""
+        """The indexed rows, or None if the index is absent, out of date or damaged."""
         if not os.path.isfile(self._path):  # noqa: PTH113
             return None
         import sqlite3
 
         try:
             database = sqlite3.connect(f"{self._path.as_uri()}?immutable=1", uri=True, check_same_thread=False)
-            weakref.finalize(lock := threading.Lock(), database.close).atexit = False
+            lock = threading.Lock()
+            weakref.finalize(lock, database.close).atexit = False
             version, count, notes = database.execute("SELECT * FROM about").fetchone()
         except sqlite3.Error:
             return None
@@ -126,20 +139,14 @@ class _Index:
 
         import filelock
 
-        partial = self._path.with_suffix(".incomplete")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with filelock.FileLock(self._path.with_suffix(".lock")):  # Every process of a distributed run gets here.
                 if indexed := self.open():
                     return indexed
                 log.info(f"{name} is large. Indexing it once, into {self._path}")
-                partial.unlink(missing_ok=True)
-                try:
-                    with contextlib.closing(sqlite3.connect(partial)) as database:
-                        self._write(database, rows)
-                    partial.replace(self._path)
-                finally:
-                    partial.unlink(missing_ok=True)
+                with atomic_file(self._path) as temporary, contextlib.closing(sqlite3.connect(temporary)) as database:
+                    self._write(database, rows)
                 indexed = self.open()
         except (OSError, sqlite3.Error) as error:
             raise UserError(
@@ -149,7 +156,7 @@ class _Index:
         assert indexed is not None
         return indexed
 
-    def _write(self, database: Any, rows: Iterable[Row]) -> None:
+    def _write(self, database: sqlite3.Connection, rows: Iterable[Row]) -> None:
         columns = [f"text{number}" for number in range(len(self._request.columns))]
         database.execute("PRAGMA journal_mode = OFF")  # The rename is what makes it atomic.
         database.execute(f"CREATE TABLE texts ({', '.join(columns)})")

@@ -1,4 +1,4 @@
-"""The kinds of source, and which module reads each."""
+"""Sources of rows, such as files, globs, lists and frames: finding their files, and choosing each one's reader."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.data.tables import records
-from ipu_t5.data.tables.columns import select
+from ipu_t5.data.tables.columns import select_rows
 from ipu_t5.data.tables.csv_files import delimited_table, lines_table
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.excel_files import workbook_table
@@ -28,7 +28,7 @@ _ENDED = object()
 
 
 def resolve_source(source: Any, lists_name_files: bool = True) -> Any:
-    """Fixes what a source means now, so that a later `chdir` or a spent iterator can't change it."""
+    """A source with its paths made absolute and its iterators read, so that a later `chdir` can't change it."""
     if isinstance(source, (str, os.PathLike)):
         return local_path(source).absolute()
     if records.is_dataset(source):
@@ -47,13 +47,14 @@ def resolve_source(source: Any, lists_name_files: bool = True) -> Any:
 
 
 def is_on_disk(source: Any) -> bool:
+    """Whether a resolved source is only files."""
     if isinstance(source, (dict, list)):
         return bool(source) and all(map(is_on_disk, source.values() if isinstance(source, dict) else source))
     return isinstance(source, Path)
 
 
 def files_of(source: Any) -> list[Path]:
-    """Takes a source that is on disk."""
+    """The files of a resolved source that is on disk, with its globs expanded."""
     if not isinstance(source, Path):
         return [file for part in (source.values() if isinstance(source, dict) else source) for file in files_of(part)]
     # Unlike pathlib, os.path doesn't fail on a name that is too long, or in a forbidden folder.
@@ -77,7 +78,7 @@ def files_of(source: Any) -> list[Path]:
 def read_rows(source: Any, request: Request, name: str) -> Iterator[Row]:
     """Streams the texts of a resolved source. Errors use `name` for one that isn't a file."""
     for table in _tables(source, request, name):
-        yield from select(table, request)
+        yield from select_rows(table, request)
 
 
 def holds_plain_texts(source: Any, options: Options) -> bool:
@@ -85,7 +86,7 @@ def holds_plain_texts(source: Any, options: Options) -> bool:
     if not is_on_disk(source):
         return isinstance(source, list) and all(isinstance(item, str) for item in source)
     request = Request({"inputs": None}, options, quiet=True)
-    are_lines = (_format(File(path, request), request) == "lines" for path in files_of(source))
+    are_lines = (_detect_format(File(path, request), request) == "lines" for path in files_of(source))
     return not isinstance(source, dict) and not options.pattern and all(are_lines)
 
 
@@ -104,7 +105,7 @@ def _tables(source: Any, request: Request, name: str) -> Iterator[Table]:
 
 
 def _file_table(file: File, request: Request) -> Table:
-    kind = _format(file, request)
+    kind = _detect_format(file, request)
     if kind == "parquet":
         return records.parquet_table(file)
     if kind == "xlsx":
@@ -113,10 +114,10 @@ def _file_table(file: File, request: Request) -> Table:
         return json_table(file, request, is_named_lines=kind == "jsonl")
     if kind == "lines":
         return lines_table(file, request)
-    return delimited_table(file, request, usual="," if kind == "csv" else "\t")
+    return delimited_table(file, request, default_separator="," if kind == "csv" else "\t")
 
 
-def _format(file: File, request: Request) -> str:
+def _detect_format(file: File, request: Request) -> str:
     options = request.options
     for signature, kind in _UNREADABLE.items():
         if file.start.startswith(signature):
@@ -131,7 +132,7 @@ def _format(file: File, request: Request) -> str:
 
 
 def _side_by_side(columns: Mapping[str, Any], request: Request, name: str) -> Iterator[NumberedCells]:
-    """Each column is a list, or a file with a line for each row."""
+    """Joins line-aligned columns into rows. Each is a list, or a file with a line for each row."""
 
     def values(column: Any) -> Iterable[Any]:
         if not is_on_disk(column):

@@ -1,4 +1,4 @@
-"""What the reader of every format is asked, the options that a user can give it, and what it answers."""
+"""The types that every format's reader shares: the user's `Options`, a `Request` for columns, and a `Table`."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ _MAX_NOTES = 10
 
 @dataclasses.dataclass
 class Options:
-    """None leaves a choice to the reader.
+    """How to read a file. Each option that is None is detected from the file.
 
-    Attributes:
-        format: One of `FORMATS`.
-        encoding: Any that Python knows, such as "shift_jis".
-        separator: The character between cells.
+    Args:
+        format: "csv", "tsv", "jsonl", "json", "parquet", "xlsx", or "lines" for a text on each line.
+        encoding: Any text encoding that Python knows, such as "shift_jis".
+        separator: The character between cells, or "tab".
         quoting: "excel" if quotes wrap cells, or "none" if they are ordinary text.
         header: True, False, the header's line number, or a list of names for a file without one.
         pattern: The shape of each line, such as "{label}: {text}", which also names its columns.
@@ -52,6 +52,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Options:
+        """Options from a call's keywords. An unknown one is refused with a suggestion."""
         names = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
             if name not in names:
@@ -72,18 +73,22 @@ class Options:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"There is no encoding {self.encoding!r}. Use a name such as 'cp1252'.") from None
-        self.header = _header(self.header)
+        self.header = _parse_header(self.header)
 
     def given(self) -> dict[str, Any]:
+        """The options that aren't None."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-def _header(value: Any) -> bool | int | list[str] | None:
+def _parse_header(value: Any) -> bool | int | list[str] | None:
     if isinstance(value, str):  # As the command line gives it.
         words = {"true": True, "yes": True, "false": False, "no": False, "none": False}
-        value = (
-            int(value) if value.isdecimal() else value.split(",") if "," in value else words.get(value.lower(), value)
-        )
+        if value.isdecimal():
+            value = int(value)
+        elif "," in value:
+            value = value.split(",")
+        else:
+            value = words.get(value.lower(), value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, (list, tuple)) and value and all(isinstance(name, str) for name in value):
@@ -92,7 +97,7 @@ def _header(value: Any) -> bool | int | list[str] | None:
 
 
 class Table(NamedTuple):
-    """Each row has a cell for each column, or none at all if it is blank."""
+    """A source's columns and numbered rows. Each row has a cell for each column, or none at all if it is blank."""
 
     name: str
     unit: str  # What the rows' numbers count, such as "line".
@@ -109,21 +114,26 @@ class Request:
     def __init__(
         self, columns: Mapping[str, Column | None], options: Options, keep_blank_rows: bool = False, quiet: bool = False
     ):
-        self.columns, self.options, self.keep_blank_rows, self._quiet = columns, options, keep_blank_rows, quiet
+        self.columns = columns
+        self.options = options
+        self.keep_blank_rows = keep_blank_rows
+        self._quiet = quiet
         self.templates = {role: Template(column, role) for role, column in columns.items() if column is not None}
         self.fields = [field for template in self.templates.values() for field in template.fields]
         self.names = [str(field) for field in self.fields if not is_position(field)]
         self.notes: list[str] = []
 
     def note(self, message: str) -> None:
-        """Says what was assumed or left out. A glob may have the same to say of a thousand files."""
+        """Warns of what was assumed or left out, up to a limit: a glob may have the same to say of a thousand files."""
         self.notes.append(message)
         if len(self.notes) <= _MAX_NOTES and not self._quiet:
-            log.warning(message + (" Further notes on this source aren't shown." * (len(self.notes) == _MAX_NOTES)))
+            is_last = len(self.notes) == _MAX_NOTES
+            log.warning(f"{message} Further notes on this source aren't shown." if is_last else message)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def pluralize(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "2 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def peek(items: Iterable[T], count: int = HEAD_ROWS) -> tuple[list[T], Iterator[T]]:

@@ -1,4 +1,4 @@
-"""How a user names the text wanted from each row: a position, a column's name, or a template."""
+"""Templates such as "summarize: {article}", by which a user names the text wanted from each row."""
 
 from __future__ import annotations
 
@@ -16,7 +16,13 @@ _BETWEEN_CELLS = "\x1f\0\x1f"
 
 
 class Template:
-    """`literals` are the texts before, between and after `fields`. A lone name or position `is_column`."""
+    """A template such as "summarize: {article}", or a lone column's name or position.
+
+    Attributes:
+        fields: The names or positions in braces.
+        literals: The texts before, between and after them.
+        is_column: Whether it is a lone name or position.
+    """
 
     def __init__(self, column: Column, role: str):
         if not isinstance(column, str):
@@ -34,11 +40,12 @@ class Template:
 
     @property
     def has_one_field(self) -> bool:
-        """Perhaps in several places."""
+        """Whether it has only one field, perhaps in several places."""
         return len(set(self.fields)) == 1
 
     @property
     def names_one_column(self) -> bool:
+        """Whether it has only one field, and that is a name and not a position."""
         return self.has_one_field and not is_position(self.fields[0])
 
     @property
@@ -47,9 +54,10 @@ class Template:
         return len(self.fields) == 1 and not self.literals[-1].strip()
 
     def fill(self, cells: Sequence[str]) -> FilledText:
-        """Takes a cell for each of `fields`."""
+        """The text, given a cell for each of `fields`."""
         text = FilledText("".join(literal + cell for literal, cell in zip(self.literals, [*cells, ""])))
-        text.template, text.cells = self, cells
+        text.template = self
+        text.cells = cells
         return text
 
     def cells_only(self) -> Column:
@@ -57,6 +65,7 @@ class Template:
         return self._column if self.is_column else _BETWEEN_CELLS.join(f"{{{field}}}" for field in self.fields)
 
     def split_cells(self, text: str) -> list[str]:
+        """The cells of a text that was made from `cells_only`."""
         return text.split(_BETWEEN_CELLS, len(self.fields) - 1)
 
     def fitted(self, text: str) -> FilledText | None:
@@ -73,23 +82,25 @@ class Template:
         Cutting keeps the start of each field, so a last field survives even if an earlier one has the template's words.
         """
         first, *between, last = self.literals
-        cells, rest = [], text[len(first) : len(text) - len(last)]
+        cells = []
+        rest = text[len(first) : len(text) - len(last)]
         for literal in reversed(between):
             rest, _, cell = rest.rpartition(literal) if literal else (rest, "", "")
             cells.append(cell)
         return [rest, *reversed(cells)]
 
     def format_string(self, slots: list[int]) -> str:
-        """For `str.format`, which makes one pass, so that braces in a cell stay text."""
+        """The template in `str.format`'s syntax. That makes one pass, so braces in a cell stay text."""
         first, *others = (literal.replace("{", "{{").replace("}", "}}") for literal in self.literals)
         return first + "".join(f"{{{slot}}}{literal}" for slot, literal in zip(slots, others))
 
     def match(self, line: str) -> list[str] | None:
-        """The reverse of filling it in. Each field ends where the next literal first occurs."""
+        """The cells that would fill it to make `line`, or None. Each ends where the next literal first occurs."""
         first, *between, last = self.literals
         if len(line) < len(first) + len(last) or not line.startswith(first) or not line.endswith(last):
             return None
-        cells, rest = [], line[len(first) : len(line) - len(last)]
+        cells = []
+        rest = line[len(first) : len(line) - len(last)]
         for literal in between:
             cell, found, rest = rest.partition(literal) if literal else ("", "adjacent", rest)
             if not found:
@@ -106,5 +117,5 @@ class FilledText(str):
 
 
 def is_position(field: Column) -> bool:
-    """Templates and the command line can only spell a position as text."""
+    """Whether a field is a column's position. Templates and the command line can only spell one as text."""
     return isinstance(field, int) or field.isdecimal()

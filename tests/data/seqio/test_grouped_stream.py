@@ -1,9 +1,8 @@
-"""group_by_attribute."""
+"""`group_by_attribute`: batches of one attribute each, which take turns."""
 
 import collections
-import contextlib
+import functools
 import itertools
-import json
 
 import pytest
 import seqio
@@ -11,38 +10,27 @@ import tensorflow as tf
 import torch
 
 import ipu_t5
-from ipu_t5.checkpoints.locate import locate_vocabulary
 from ipu_t5.checkpoints.weights import read_weights
 from ipu_t5.cli import main
-from ipu_t5.core.lengths import BatchShape
-from ipu_t5.data.seqio import reader
-from ipu_t5.data.seqio.grouped_stream import GroupedStream
-from ipu_t5.data.seqio.task_set import TaskSet
+from ipu_t5.data.seqio import task_reader
 from tests import attribute_tasks, seqio_tasks
 from tests.attribute_tasks import MARKS
 
 
 @pytest.fixture
-def vocabulary(pieces):
-    return locate_vocabulary(pieces)
+def open_stream(open_stream):
+    return functools.partial(open_stream, size=4, grouping=True)
 
 
-@pytest.fixture
-def draw(vocabulary):
-    def batches(task, count, grouping=True, pack=False, saved=None, folder=None):
-        rows = BatchShape(4, {"inputs": 16, "targets": 16}, pack)
-        with contextlib.closing(GroupedStream(TaskSet(task, "train"), vocabulary, rows, 0, grouping)) as stream:
-            stream.start(0, saved, folder)
-            return list(itertools.islice(stream, count)), folder and json.loads(json.dumps(stream.save(folder)))
-
-    return batches
+def take(stream, steps):
+    return list(itertools.islice(stream, steps))
 
 
 def contents(batches):
     return [(batch.attribute, [example.inputs.tolist() for example in batch.examples]) for batch in batches]
 
 
-def test_a_rare_attribute_takes_equal_turns_and_the_source_is_read_once(draw, vocabulary):
+def test_a_rare_attribute_takes_equal_turns_and_the_source_is_read_once(open_stream, vocabulary):
     seen = tf.Variable(0)
 
     @seqio.map_over_dataset
@@ -50,37 +38,38 @@ def test_a_rare_attribute_takes_equal_turns_and_the_source_is_read_once(draw, vo
         with tf.control_dependencies([seen.assign_add(1)]):
             return {**features, "inputs": tf.identity(features["inputs"])}
 
-    task = attribute_tasks.register("uneven", {"loud": 2000, "rare": 2, "calm": 300}, before=[count])
-    batches, _ = draw(task, 30, pack=True)
-    assert [batch.attribute for batch in batches] == ["calm", "loud", "rare"] * 10
+    task = attribute_tasks.register("uneven", {"loud": 300, "rare": 2, "calm": 40}, before=[count])
+    batches = take(open_stream(task, pack=True), 9)
+    assert [batch.attribute for batch in batches] == ["calm", "loud", "rare"] * 3
     for attribute, inputs in contents(batches):
         assert len(inputs) > 4 and {vocabulary.decode(tokens).split()[0] for tokens in inputs} == {MARKS[attribute]}
     assert len({tuple(tokens) for _, inputs in contents(batches[2::3]) for tokens in inputs}) == 2
-    assert int(seen) == 2302
+    assert int(seen) == 342
 
 
 @pytest.mark.parametrize(("grouping", "expected"), [("proportional", {0: 18, 7: 6}), ({0: 1, 7: 5}, {0: 4, 7: 20})])
-def test_turns_follow_sizes_or_weights(draw, grouping, expected):
-    batches, _ = draw(attribute_tasks.register("numbered", {0: 270, 7: 90}), 24, grouping)
+def test_turns_follow_sizes_or_weights(open_stream, grouping, expected):
+    task = attribute_tasks.register("numbered", {0: 90, 7: 30})
+    batches = take(open_stream(task, size=1, grouping=grouping), 24)
     assert collections.Counter(batch.attribute for batch in batches) == expected
     assert {batch.attribute for batch in batches[:2]} == {0, 7}
 
 
-def test_a_mixture_pools_each_attribute_at_its_rates(draw):
+def test_a_mixture_pools_each_attribute_at_its_rates(open_stream):
     first = attribute_tasks.register("first", {"calm": 70, "loud": 70})
     second = attribute_tasks.register("second", {"loud": 70})
     mixture = seqio_tasks.mixture("both", [(first.name, 1), (second.name, 1)])
-    batches, _ = draw(mixture, 20, "proportional")
+    batches = take(open_stream(mixture, size=1, grouping="proportional"), 20)
     assert collections.Counter(batch.attribute for batch in batches) == {"calm": 5, "loud": 15}
 
 
-def test_noise_is_fresh_each_time_that_a_row_is_repeated(draw):
+def test_noise_is_fresh_each_time_that_a_row_is_repeated(open_stream):
     task = attribute_tasks.register("noisy", {"rare": 1}, after=[seqio_tasks.mask_some_inputs])
-    batches, _ = draw(task, 5)
+    batches = take(open_stream(task), 5)
     assert len({tuple(tokens) for _, inputs in contents(batches) for tokens in inputs}) > 3
 
 
-def test_an_attribute_may_come_after_tokenizing(draw):
+def test_an_attribute_may_come_after_tokenizing(open_stream):
     @seqio.map_over_dataset
     def by_length(features):
         return {**features, "attribute": [tf.size(features["targets"]) > 1]}
@@ -89,17 +78,19 @@ def test_an_attribute_may_come_after_tokenizing(draw):
     def forget(features):
         return {name: features[name] for name in ("inputs", "targets")}
 
-    batches, _ = draw(attribute_tasks.register("late", {"calm": 40}, before=[forget], after=[by_length]), 4)
+    task = attribute_tasks.register("late", {"calm": 40}, before=[forget], after=[by_length])
+    batches = take(open_stream(task), 4)
     assert [{len(e.targets) > 2 for e in batch.examples} for batch in batches] == [{False}, {True}] * 2
 
 
-def test_a_saved_iterator_resumes_exactly(draw, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 3)
+def test_a_saved_iterator_resumes_exactly(open_stream, tmp_path, monkeypatch):
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 3)
     task = attribute_tasks.register("long", {0: 300, 7: 90}, after=[seqio_tasks.mask_some_inputs])
-    _, saved = draw(task, 5, pack=True, folder=tmp_path)
+    stream = open_stream(task, pack=True)
+    take(stream, 5)
+    saved = stream.save(tmp_path)
     assert saved["groups"][0]["position"]["readers"]["long"]["has_iterator"]
-    resumed, _ = draw(task, 5, pack=True, saved=saved, folder=tmp_path)
-    assert contents(resumed) == contents(draw(task, 10, pack=True)[0][5:])
+    assert contents(take(open_stream(task, saved, pack=True), 5)) == contents(take(stream, 5))
 
 
 def test_a_run_reports_attributes_and_resumes_from_the_command_line(make_model, tmp_path, capsys):

@@ -1,37 +1,15 @@
-"""The order, mixing and packing of training examples, and returning to a position."""
+"""The order and mixing of training examples, and returning to a position."""
 
 import collections
-import contextlib
 import itertools
-import json
 
 import pytest
 import seqio
 import tensorflow as tf
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ipu_t5
-from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece
-from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.data.packing import pack_rows
-from ipu_t5.data.seqio import reader, task_order
-from ipu_t5.data.seqio.stream import TrainingStream
-from ipu_t5.data.seqio.task_set import TaskSet
+from ipu_t5.data.seqio import shuffling, task_reader
 from tests import seqio_tasks, tiny
-
-
-@pytest.fixture
-def open_stream(pieces, tmp_path):
-    def open_at(name, saved=None, size=10, pack=False, seed=0, length=16):
-        rows = BatchShape(size, {"inputs": length, "targets": length}, pack)
-        stream = TrainingStream(TaskSet(name, "train"), read_sentencepiece(pieces), rows, seed)
-        streams.callback(stream.close)
-        stream.start(0, json.loads(json.dumps(saved)), tmp_path)
-        return stream
-
-    with contextlib.ExitStack() as streams:
-        yield open_at
 
 
 def take(stream, steps):
@@ -53,8 +31,7 @@ def generated(pieces):
     return seqio_tasks.register("generated", source, seqio_tasks.t5_style(pieces), shuffle_buffer_size=None).name
 
 
-def test_the_first_epoch_has_every_example_once_in_an_order_set_by_the_seed(open_stream, task, pieces):
-    vocabulary = read_sentencepiece(pieces)
+def test_the_first_epoch_has_every_example_once_in_an_order_set_by_the_seed(open_stream, task, vocabulary):
     epoch = take(open_stream(task), 20)
     assert sorted(tuple(map(vocabulary.decode, pair)) for pair in epoch) == sorted(tiny.pairs(200))
     assert epoch == take(open_stream(task, size=50), 4) != take(open_stream(task, seed=1), 20)
@@ -65,7 +42,7 @@ def test_the_first_epoch_has_every_example_once_in_an_order_set_by_the_seed(open
 @pytest.mark.slow
 @pytest.mark.host
 def test_a_saved_position_continues_exactly(open_stream, tmp_path, request, monkeypatch, capsys, kind, steps):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
     name = request.getfixturevalue(kind)
     stream = open_stream(name)
     take(stream, steps)
@@ -78,7 +55,7 @@ def test_a_saved_position_continues_exactly(open_stream, tmp_path, request, monk
 
 
 def test_resuming_late_reads_no_more_than_one_pass_again(open_stream, pieces, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 10)
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 10)
     reads = []
 
     def counted(dataset):
@@ -99,7 +76,7 @@ def test_resuming_late_reads_no_more_than_one_pass_again(open_stream, pieces, tm
 
 
 def test_a_damaged_iterator_file_falls_back_to_replaying(open_stream, task, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
     stream = open_stream(task)
     take(stream, 9)
     saved = stream.save(tmp_path)
@@ -107,14 +84,14 @@ def test_a_damaged_iterator_file_falls_back_to_replaying(open_stream, task, tmp_
     assert take(open_stream(task, saved), 5) == take(stream, 5)
 
 
-def test_resuming_on_changed_data_reads_none_of_the_old(open_stream, pieces, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
+def test_resuming_on_changed_data_reads_none_of_the_old(open_stream, vocabulary, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
     ipu_t5.add_task("edited", {"train": [("red", "red")] * 400})
     stream = open_stream("edited", pack=True)
     take(stream, 1)
     saved = stream.save(tmp_path)
     ipu_t5.add_task("edited", {"train": [("cat", "cat")] * 400})
-    assert {read_sentencepiece(pieces).decode(inputs) for inputs, _ in take(open_stream("edited", saved), 3)} == {"cat"}
+    assert {vocabulary.decode(inputs) for inputs, _ in take(open_stream("edited", saved), 3)} == {"cat"}
     assert "The data of 'edited' has changed" in capsys.readouterr().err
 
 
@@ -125,20 +102,19 @@ def test_resuming_with_shorter_lengths_cuts_what_was_left_over(open_stream, task
     assert {len(inputs) for inputs, _ in shorter} == {2}
 
 
-def test_nested_mixtures_are_drawn_at_their_rates(open_stream, pieces):
+def test_nested_mixtures_are_drawn_at_their_rates(open_stream, vocabulary):
     for word in ("red", "green", "blue", "cat"):
         ipu_t5.add_task(word, {"train": [(word, word)] * 50})
     seqio_tasks.mixture("inner", [("red", 3), ("green", 1), ("cat", 0)])
     seqio_tasks.mixture("outer", [("inner", 4), ("blue", 1)])
     ipu_t5.add_task("blue", {"train": [("dog", "dog")]})  # Replaced after the Mixture was made.
-    decode = read_sentencepiece(pieces).decode
-    counts = collections.Counter(decode(inputs) for inputs, _ in take(open_stream("outer"), 200))
+    counts = collections.Counter(vocabulary.decode(inputs) for inputs, _ in take(open_stream("outer"), 200))
     assert {word: n / 2000 for word, n in counts.items()} == pytest.approx(
         {"red": 0.6, "green": 0.2, "dog": 0.2}, abs=0.03
     )
 
 
-def test_a_mixtures_own_sample_fn_is_used(open_stream, pieces, tmp_path):
+def test_a_mixtures_own_sample_fn_is_used(open_stream, vocabulary, tmp_path):
     def in_turn(datasets, rates, seed):
         return tf.data.Dataset.choose_from_datasets(datasets, tf.data.Dataset.range(2).repeat())
 
@@ -147,7 +123,7 @@ def test_a_mixtures_own_sample_fn_is_used(open_stream, pieces, tmp_path):
     seqio_tasks.mixture("turns", ["blue", "red"], default_rate=1, sample_fn=in_turn)
     stream = open_stream("turns", size=3)
     examples = take(stream, 1) + take(open_stream("turns", stream.save(tmp_path), size=3), 1)
-    assert [read_sentencepiece(pieces).decode(inputs) for inputs, _ in examples] == ["blue", "red"] * 3
+    assert [vocabulary.decode(inputs) for inputs, _ in examples] == ["blue", "red"] * 3
 
 
 def test_a_task_without_inputs_trains(make_model):
@@ -160,21 +136,8 @@ def test_a_task_without_inputs_trains(make_model):
     assert record["tokens"] == 4 * 5
 
 
-@given(lengths=st.lists(st.tuples(st.integers(1, 12), st.integers(1, 8)), min_size=1), rows=st.integers(1, 5))
-def test_packing_fills_rows_without_losing_or_overflowing(lengths, rows):
-    read = []
-    examples = (read.append(tiny.example(*pair)) or read[-1] for pair in itertools.cycle(lengths))
-    packed, left_over = pack_rows(examples, rows, Lengths(12, 8))
-    assert len(packed) == rows and left_over is read[-1]
-    assert sorted(map(id, itertools.chain(*packed))) == sorted(map(id, read[:-1]))
-    for row in packed:
-        inputs, targets = sum(len(e.inputs) for e in row), sum(len(e.targets) for e in row)
-        assert inputs <= 12 and targets <= 8
-        assert inputs + len(left_over.inputs) > 12 or targets + len(left_over.targets) > 8
-
-
 def test_closing_a_half_read_stream_stops_its_python_generator(open_stream, pieces, monkeypatch):
-    monkeypatch.setattr(task_order, "PYTHON_WINDOW", task_order.PYTHON_WINDOW._replace(rows=500))
+    monkeypatch.setattr(shuffling, "PYTHON_WINDOW", shuffling.PYTHON_WINDOW._replace(rows=500))
     events = []
 
     def dataset_fn(split, shuffle_files):

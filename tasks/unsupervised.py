@@ -8,8 +8,7 @@ from ipu_t5.core.errors import NotFoundError
 from ipu_t5.data import public_files
 from ipu_t5.data.add_task import OBJECTIVES
 from ipu_t5.data.seqio import denoising
-from ipu_t5.data.seqio.corpus_task import CorpusSource, register_corpus_task
-from ipu_t5.data.seqio.text_task import is_registered
+from ipu_t5.data.seqio.text_task import CorpusSource, is_registered, register_corpus_task
 
 _VALIDATION_FRACTION = 0.02
 
@@ -17,15 +16,15 @@ _VALIDATION_FRACTION = 0.02
 def register() -> None:
     for objective in OBJECTIVES:
         if not is_registered(name := f"text_{objective}"):
-            source = CorpusSource(["train"], _places, _VALIDATION_FRACTION)
+            source = CorpusSource(["train"], _paths, _VALIDATION_FRACTION)
             register_corpus_task(name, source, getattr(denoising, objective))
 
 
-def _places(split: str) -> list[Path]:
+def _paths(split: str) -> list[Path]:
     folder = public_files.data_dir()
     if not folder or not (folder / "text").is_dir():
         raise NotFoundError(
-            f"Found no folder text/ under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"SplitFiles no folder text/ under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put .txt files there, or name your own with ipu_t5.add_unsupervised_task."
         )
     return [folder / "text"]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import random
@@ -11,25 +12,22 @@ import pytest
 import seqio
 import tensorflow as tf
 
-from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.data.seqio import reader, task_order
-from ipu_t5.data.seqio.grouped_stream import GroupedStream
-from ipu_t5.data.seqio.stream import TrainingStream
-from ipu_t5.data.seqio.task_set import TaskSet
-from ipu_t5.data.seqio.window_shuffle import WindowShuffle, WindowSize
+from ipu_t5.data.seqio import shuffling, task_reader
+from ipu_t5.data.seqio.shuffling import WindowShuffle, WindowSize
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 from tests import seqio_tasks
 
-# A buffer of 20 stands to these rows as seqio's 1,000 does to 60,000.
-PAIRS = [(str(number), "abc"[number // 400]) for number in range(1200)]
+# A buffer of 5 stands to these rows as seqio's 1,000 does to 60,000.
+PAIRS = [(str(number), "abc"[number // 100]) for number in range(300)]
+BUFFER = 5
 LINES = ["\t".join(pair) for pair in PAIRS]
 LENGTHS = {"inputs": 8, "targets": 8}
 VOCABULARY = ByteVocabulary()
 
 
 def register(source, name="sorted", **options):
-    return seqio_tasks.register(name, source, seqio.ByteVocabulary(), **{"shuffle_buffer_size": 20, **options})
+    return seqio_tasks.register(name, source, seqio.ByteVocabulary(), **{"shuffle_buffer_size": BUFFER, **options})
 
 
 def slices(pairs=PAIRS):
@@ -99,15 +97,15 @@ def subclass(folder):
             return super().get_dataset(*arguments, **options).filter(lambda row: row["inputs_pretokenized"] != "x")
 
     task = function_task(lambda split, shuffle_files: slices([("x", "x"), *PAIRS]))
-    return Filtered(task.name, task.source, task.output_features, task.preprocessors, shuffle_buffer_size=20)
+    return Filtered(task.name, task.source, task.output_features, task.preprocessors, shuffle_buffer_size=BUFFER)
 
 
 SORTED = {
     "no seed": lambda _: function_task(lambda split, shuffle_files: slices()),
-    "always shuffles, with no seed": lambda _: function_task(lambda split, shuffle_files: slices().shuffle(1200)),
+    "always shuffles, with no seed": lambda _: function_task(lambda split, shuffle_files: slices().shuffle(300)),
     "ignores shuffle_files": lambda _: function_task(lambda split, shuffle_files, seed=None: slices()),
-    "ignores its seed": lambda _: function_task(lambda split, shuffle_files, seed=None: slices().shuffle(1200)),
-    "small shuffle": lambda _: function_task(lambda split, shuffle_files, seed=None: slices().shuffle(99, seed)),
+    "ignores its seed": lambda _: function_task(lambda split, shuffle_files, seed=None: slices().shuffle(300)),
+    "small shuffle": lambda _: function_task(lambda split, shuffle_files, seed=None: slices().shuffle(25, seed)),
     "generator": lambda _: function_task(lambda split, shuffle_files: generated(lambda: PAIRS)),
     "header skipped by a preprocessor": lambda folder: lines_task(
         folder, ["x\ty", *LINES], [lambda rows: rows.skip(1)]
@@ -120,16 +118,14 @@ SORTED = {
 
 
 @pytest.fixture
-def open_stream(tmp_path):
-    def open_at(task, saved=None, seed=0, grouping=None):
-        arguments = TaskSet(task, "train"), VOCABULARY, BatchShape(100, LENGTHS, False), seed
-        stream = GroupedStream(*arguments, grouping) if grouping else TrainingStream(*arguments)
-        streams.callback(stream.close)
-        stream.start(0, json.loads(json.dumps(saved)), tmp_path)
-        return stream
+def vocabulary():
+    return VOCABULARY
 
-    with contextlib.ExitStack() as streams:
-        yield open_at
+
+@pytest.fixture
+def open_stream(open_stream):
+    """An epoch of PAIRS is 12 steps."""
+    return functools.partial(open_stream, size=25, length=8)
 
 
 def take(stream, steps):
@@ -138,16 +134,16 @@ def take(stream, steps):
 
 
 def assert_mixed(pairs):
-    for start in range(0, len(pairs), 300):
-        counts = collections.Counter(label for _, label in pairs[start : start + 300])
-        assert all(65 < counts[label] < 135 for label in "abc"), counts
+    for start in range(0, len(pairs), 75):
+        counts = collections.Counter(label for _, label in pairs[start : start + 75])
+        assert all(12 < counts[label] < 38 for label in "abc"), counts
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
     for name in ("WINDOW", "PYTHON_WINDOW"):
-        monkeypatch.setattr(task_order, name, WindowSize(512, 10**9))
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
+        monkeypatch.setattr(shuffling, name, WindowSize(512, 10**9))
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
 
 
 @pytest.mark.parametrize("kind", SORTED)
@@ -157,8 +153,8 @@ def test_sorted_rows_are_shuffled_by_the_seed_alone(open_stream, tmp_path, kind)
     saved = stream.save(tmp_path)
     first = take(stream, 3)
     assert_mixed(first)
-    assert len(set(first) & set(PAIRS)) == 300
-    assert take(open_stream(task, saved), 1) == first[:100]
+    assert len(set(first) & set(PAIRS)) == 75
+    assert take(open_stream(task, saved), 1) == first[:25]
 
 
 @pytest.mark.slow
@@ -167,9 +163,9 @@ def test_each_seed_and_each_epoch_has_its_own_order(open_stream, tmp_path):
     task = lines_task(tmp_path)
     two_epochs = take(open_stream(task), 15)
     assert_mixed(two_epochs)
-    assert sorted(two_epochs[:1200]) == sorted(PAIRS)
-    assert two_epochs[:100] != two_epochs[1200:1300]
-    assert two_epochs[:100] != take(open_stream(task, seed=1), 1)
+    assert sorted(two_epochs[:300]) == sorted(PAIRS)
+    assert two_epochs[:25] != two_epochs[300:325]
+    assert two_epochs[:25] != take(open_stream(task, seed=1), 1)
 
 
 @pytest.mark.slow
@@ -178,8 +174,8 @@ def test_a_mixtures_tasks_are_shuffled(open_stream, tmp_path, monkeypatch, own_s
     def in_turn(datasets, rates, seed):
         return tf.data.Dataset.choose_from_datasets(datasets, tf.data.Dataset.range(2).repeat())
 
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
-    monkeypatch.setattr(task_order, "REPLAY_LIMIT", 50)
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 12)
+    monkeypatch.setattr(shuffling, "REPLAY_LIMIT", 12)
     members = [lines_task(tmp_path).name, function_task(lambda split, shuffle_files: slices(), name="other").name]
     mixture = seqio_tasks.mixture("both", members, default_rate=1, **({"sample_fn": in_turn} if own_sample_fn else {}))
     stream = open_stream(mixture)
@@ -201,12 +197,12 @@ def test_a_grouped_stream_depends_on_the_seed_alone(open_stream):
 @pytest.mark.parametrize("kind", ["shuffles all", "fits its buffer", "no buffer"])
 def test_a_task_that_needs_no_help_keeps_seqios_order(open_stream, kind):
     def dataset_fn(split, shuffle_files, seed=None):
-        return slices().shuffle(1200, seed) if shuffle_files and kind == "shuffles all" else slices()
+        return slices().shuffle(300, seed) if shuffle_files and kind == "shuffles all" else slices()
 
-    buffer = {"shuffles all": 20, "fits its buffer": 1200, "no buffer": None}[kind]
+    buffer = {"shuffles all": BUFFER, "fits its buffer": 300, "no buffer": None}[kind]
     task = function_task(dataset_fn, shuffle_buffer_size=buffer)
     seed = derive_seed(derive_seed(0, "data", 0), task.name, 0)
-    in_seqio = task.get_dataset(LENGTHS, "train", shuffle=buffer is not None, seed=seed).take(200).as_numpy_iterator()
+    in_seqio = task.get_dataset(LENGTHS, "train", shuffle=buffer is not None, seed=seed).take(50).as_numpy_iterator()
     assert [x for x, _ in take(open_stream(task), 2)] == [row["inputs_pretokenized"].decode() for row in in_seqio]
 
 
@@ -215,18 +211,22 @@ def test_a_task_that_needs_no_help_keeps_seqios_order(open_stream, kind):
 @pytest.mark.usefixtures("small_windows")
 @pytest.mark.parametrize("kind", ["file", "generator", "damaged"])
 def test_a_long_source_resumes_in_a_later_window(open_stream, tmp_path, monkeypatch, kind):
-    task = SORTED["generator"](tmp_path) if kind == "generator" else lines_task(tmp_path)
-    stream = open_stream(task)
+    pairs = [(str(number), "a") for number in range(1200)]
+    if kind == "generator":
+        task = function_task(lambda split, shuffle_files: generated(lambda: pairs))
+    else:
+        task = lines_task(tmp_path, map("\t".join, pairs))
+    stream = open_stream(task, size=100)
     first = take(stream, 6)
     saved = stream.save(tmp_path)
     rest = take(stream, 8)
-    assert sorted(first[:512]) == sorted(PAIRS[:512]) and sorted(first + rest[:600]) == sorted(PAIRS)
+    assert sorted(first[:512]) == sorted(pairs[:512]) and sorted(first + rest[:600]) == sorted(pairs)
     assert bool(list(tmp_path.glob("data_iterator_source*"))) == (kind != "generator")
     if kind == "damaged":
         next(tmp_path.glob("data_iterator_source*.data*")).write_bytes(b"")
     loaded, load = [], WindowShuffle._load
     monkeypatch.setattr(WindowShuffle, "_load", lambda self: loaded.append(self._stop) or load(self))
-    assert take(open_stream(task, saved), 8) == rest
+    assert take(open_stream(task, saved, size=100), 8) == rest
     assert loaded[0] == 2  # Blocks of 256 rows: the first window wasn't shuffled again.
 
 
@@ -239,14 +239,14 @@ def test_an_endless_source_is_read_a_window_at_a_time(open_stream):
             numbers.append(number)
             yield str(number), "a"
 
-    rows = take(open_stream(function_task(lambda split, shuffle_files: generated(endless))), 1)
+    rows = take(open_stream(function_task(lambda split, shuffle_files: generated(endless)), size=100), 1)
     assert 400 < max(int(x) for x, _ in rows) < 512 and max(numbers) < 1600
 
 
 def test_a_checkpoint_does_not_hold_the_window(open_stream, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 50)
-    lines = [f"{number:0100}\ta" for number in range(30_000)]
-    stream = open_stream(lines_task(tmp_path, lines, shuffle_buffer_size=1000))
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
+    lines = [f"{number:0100}\ta" for number in range(6000)]
+    stream = open_stream(lines_task(tmp_path, lines, shuffle_buffer_size=1000), size=100)
     take(stream, 1)
     stream.save(tmp_path)
     # Less than seqio's own buffer would take.
@@ -270,5 +270,5 @@ def test_rows_of_any_structure_come_back_whole():
     def listed(dataset):
         return sorted((text.numpy(), x["ragged"].to_list(), np.float32(x["real"])) for text, x in dataset)
 
-    with contextlib.closing(WindowShuffle(rows, task_order.WINDOW, 0)) as shuffle:
+    with contextlib.closing(WindowShuffle(rows, shuffling.WINDOW, 0)) as shuffle:
         assert listed(shuffle.dataset()) == listed(rows)

@@ -7,7 +7,7 @@ import pytest
 import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio import reader
+from ipu_t5.data.seqio import task_reader
 from ipu_t5.data.seqio.task_set import TaskSet, read_task
 from ipu_t5.data.tables import row_cache
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary
@@ -53,7 +53,7 @@ def test_a_sorted_file_is_shuffled_globally(file):
 
 
 @pytest.mark.usefixtures("either_store")
-def test_a_validation_split_is_carved_by_seed(file):
+def test_a_validation_split_is_held_out_by_seed(file):
     source = source_of(file, validation_size=0.1)
     kept, held = list(source.pairs("train")), list(source.pairs("validation"))
     assert len(held) == 400 and sorted(kept + held) == sorted(SORTED)
@@ -99,14 +99,14 @@ def test_a_cache_that_cannot_be_written(file, cache):
 
 @pytest.mark.usefixtures("small_memory")
 def test_resuming_deep_in_a_streamed_file_replays_nothing(file, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(reader, "REPLAY_LIMIT", 100)
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 100)
 
     def new_reader():
         source_of(file)
         (task,) = TaskSet("file", "train").tasks(ByteVocabulary())
         task._shuffle_buffer_size = 20
         lengths = {"inputs": 9, "targets": 9}
-        return reader.Reader(
+        return task_reader.TaskReader(
             "file", "train", lambda seed, epochs: read_task(task, "train", lengths, seed=seed, num_epochs=epochs), 0
         )
 

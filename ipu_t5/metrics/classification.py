@@ -1,4 +1,4 @@
-"""Metrics for classes and numbers."""
+"""Metrics for classification and regression: accuracy, F1 and correlations."""
 
 from __future__ import annotations
 
@@ -10,21 +10,42 @@ from ipu_t5.core.logging import log
 
 
 def accuracy(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """Exact match."""
+    """The share of predictions that equal their targets, as `accuracy`.
+
+    Args:
+        targets: The right answer for each example: text, a class index or any other value.
+        predictions: The model's answer for each example, in the same form.
+    """
     return {"accuracy": 100 * float(sum(target == found for target, found in zip(targets, predictions))) / len(targets)}
 
 
 def sequence_accuracy(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
+    """The same score as `accuracy`, under the name `sequence_accuracy`.
+
+    Args:
+        targets: The right answer for each example: text, a class index or any other value.
+        predictions: The model's answer for each example, in the same form.
+    """
     return {"sequence_accuracy": accuracy(targets, predictions)["accuracy"]}
 
 
 def all_match(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """All or nothing."""
+    """100 if every prediction equals its target and otherwise 0, as `exact_match`.
+
+    Args:
+        targets: The right answer for each example: text, a class index or any other value.
+        predictions: The model's answer for each example, in the same form.
+    """
     return {"exact_match": 100.0 * (list(targets) == list(predictions))}
 
 
 def f1_score_with_invalid(targets: Sequence[int], predictions: Sequence[int]) -> dict[str, float]:
-    """F1 of class 1. A prediction that is neither 0 nor 1 counts as the wrong class."""
+    """The F1 of class 1, as `f1`.
+
+    Args:
+        targets: 0 or 1 for each example.
+        predictions: The predicted classes. One that is neither 0 nor 1 counts as the wrong class.
+    """
     from sklearn.metrics import f1_score
 
     valid = [found if found in (0, 1) else 1 - target for target, found in zip(targets, predictions)]
@@ -32,11 +53,22 @@ def f1_score_with_invalid(targets: Sequence[int], predictions: Sequence[int]) ->
 
 
 def macro_f1(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """The mean F1 of the classes among the targets. Any other text is a miss, not a class of its own."""
+    """The mean F1 of the classes among the targets, as `macro_f1`.
+
+    Args:
+        targets: The right class for each example, as text or an index.
+        predictions: The predicted classes. One that no target has is a miss, not a class of its own.
+    """
     return {"macro_f1": _mean_f1(targets, predictions, sorted(set(targets)))}
 
 
 def mean_multiclass_f1(num_classes: int) -> Callable[..., dict[str, float]]:
+    """Makes a metric: the mean F1 of class indices, as `mean_3class_f1` for three classes.
+
+    Args:
+        num_classes: The classes are 0 to `num_classes` - 1. Any other prediction is a miss.
+    """
+
     def mean_f1(targets: Sequence[int], predictions: Sequence[int]) -> dict[str, float]:
         return {f"mean_{num_classes}class_f1": _mean_f1(targets, predictions, list(range(num_classes)))}
 
@@ -44,27 +76,43 @@ def mean_multiclass_f1(num_classes: int) -> Callable[..., dict[str, float]]:
 
 
 def matthews_corrcoef(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
+    """Matthews' correlation, as `matthews_corrcoef`. If either side is constant, it is 0.
+
+    Args:
+        targets: The right class for each example, as text or an index.
+        predictions: The predicted class for each example, in the same form.
+    """
     import sklearn.metrics
 
     return _correlation("matthews_corrcoef", sklearn.metrics.matthews_corrcoef, targets, predictions)
 
 
 def pearson_corrcoef(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """Takes numbers, or text. A prediction that isn't a number counts as -1."""
+    """Pearson's correlation, as `pearson_corrcoef`. If either side is constant, it is 0.
+
+    Args:
+        targets: The right number for each example, or text that spells it.
+        predictions: The predicted numbers, likewise. Text that isn't a number counts as -1.
+    """
     from scipy.stats import pearsonr
 
     return _correlation("pearson_corrcoef", lambda x, y: pearsonr(x, y)[0], *_numbers(targets, predictions))
 
 
 def spearman_corrcoef(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """Takes what `pearson_corrcoef` does."""
+    """Spearman's rank correlation, as `spearman_corrcoef`. If either side is constant, it is 0.
+
+    Args:
+        targets: The right number for each example, or text that spells it.
+        predictions: The predicted numbers, likewise. Text that isn't a number counts as -1.
+    """
     from scipy.stats import spearmanr
 
     return _correlation("spearman_corrcoef", lambda x, y: spearmanr(x, y)[0], *_numbers(targets, predictions))
 
 
 def finite_number(value: Any, default: float) -> float:
-    """Python reads "nan" and "infinity" as numbers, and one such prediction would spoil a whole correlation."""
+    """The value as a finite float, or `default`. One prediction of "nan" would spoil a whole correlation."""
     try:
         number = float(value)
     except ValueError:
@@ -88,7 +136,7 @@ def _numbers(targets: Sequence[Any], predictions: Sequence[Any]) -> tuple[list[f
 def _correlation(
     name: str, compute: Callable[..., Any], targets: Sequence[Any], predictions: Sequence[Any]
 ) -> dict[str, float]:
-    """With a constant side the formula is 0/0. NaN isn't JSON and can't be ranked, so that gives 0, which is chance."""
+    """A correlation, or 0, which is chance, if a side is constant. That gives NaN, which isn't JSON and has no rank."""
     for side, values in (("prediction", predictions), ("target", targets)):
         if len(set(values)) == 1:
             log.warning(f"Every {side} is the same, so {name} is undefined. It is reported as 0.")

@@ -1,4 +1,4 @@
-"""An endless, seeded supply of one Task's examples, which can return to any position."""
+"""Reading one Task's examples without end, from a position that can be saved and restored."""
 
 from __future__ import annotations
 
@@ -17,22 +17,28 @@ from ipu_t5.data.seqio.task_set import TEXT_FEATURES, empty_split_error, reading
 # epochs in one; and up to this far into a pass, replaying is simpler than keeping TensorFlow's iterator.
 REPLAY_LIMIT = 5000
 
-OpenDataset = Callable[[int, int], Any]  # (seed, epochs) -> tf.data.Dataset
+OpenDataset = Callable[[int, int], tf.data.Dataset]  # Takes a seed and a number of epochs.
 
 
-class Reader:
-    """Reads in passes, each with its own seed, so that a position is just a pass and an offset.
+class TaskReader:
+    """An endless, resumable iterator over one Task's examples.
 
-    Returning to one replays at most a pass, however long the run has been. Deep in a long pass even that is
-    avoided, by saving TensorFlow's iterator, unless the source is a Python generator.
+    It reads in passes, each with its own seed, so that a position is just a pass and an offset. Returning to one
+    replays at most a pass, however long the run has been. Deep in a long pass even that is avoided, by saving
+    TensorFlow's iterator, unless the source is a Python generator.
     """
 
     def __init__(self, name: str, split: str, open_dataset: OpenDataset, seed: int):
-        self.name, self._split, self._open_dataset, self._seed = name, split, open_dataset, seed
-        self._pass, self._epochs, self._offset = 0, 1, 0
+        self.name = name
+        self._split = split
+        self._open_dataset = open_dataset
+        self._seed = seed
+        self._pass = 0
+        self._epochs = 1  # In this pass.
+        self._offset = 0  # The examples read of this pass.
         self.examples_read = 0
         self.epoch_size: int | None = None  # Known once a pass has ended.
-        self._iterator: Any = None
+        self._iterator: tf.data.Iterator | None = None
         self._open_iterators = contextlib.ExitStack()
         self._ahead: list[Example] = []
         self._can_save_iterator = True
@@ -57,9 +63,12 @@ class Reader:
         return {**position, "examples_read": self.examples_read, "epoch_size": self.epoch_size}
 
     def restore(self, position: Mapping[str, Any], prefix: Path | None) -> None:
-        """Without a `prefix`, any saved iterator is passed over."""
-        self._pass, self._epochs, self._offset = position["pass"], position["epochs"], position["offset"]
-        self.examples_read, self.epoch_size = position["examples_read"], position["epoch_size"]
+        """Returns to a position that `save` gave. Without a `prefix`, any saved iterator is passed over."""
+        self._pass = position["pass"]
+        self._epochs = position["epochs"]
+        self._offset = position["offset"]
+        self.examples_read = position["examples_read"]
+        self.epoch_size = position["epoch_size"]
         if prefix and position["has_iterator"]:
             with reading_errors(self.name, self._split):
                 iterator = self._open_iterators.enter_context(iterating(self._dataset()))
@@ -67,7 +76,8 @@ class Reader:
                 self._iterator = iterator
 
     def start_next_pass(self) -> None:
-        self._pass, self._offset = self._pass + 1, 0
+        self._pass += 1
+        self._offset = 0
         self.close()
 
     def close(self) -> None:
@@ -76,7 +86,7 @@ class Reader:
 
     def _read(self) -> Example:
         with reading_errors(self.name, self._split):
-            while (features := next(self._started(), None)) is None:
+            while (features := next(self._open_iterator(), None)) is None:
                 if self._offset == 0:
                     raise empty_split_error(self.name, self._split)
                 self.epoch_size = max(1, self._offset // self._epochs)
@@ -84,7 +94,7 @@ class Reader:
                 self.start_next_pass()
         return to_example({name: features[name].numpy() for name in TEXT_FEATURES if name in features})
 
-    def _started(self) -> Any:
+    def _open_iterator(self) -> tf.data.Iterator:
         if self._iterator is None:
             if self._offset > REPLAY_LIMIT:
                 log.info(f"Replaying {self._offset:,} examples of {self.name!r} to find the place.")
@@ -95,16 +105,16 @@ class Reader:
             self._iterator = iterator
         return self._iterator
 
-    def _dataset(self) -> Any:
-        return repeatable(self._open_dataset(derive_seed(self._seed, self.name, self._pass), self._epochs))
+    def _dataset(self) -> tf.data.Dataset:
+        return with_checkpoint_options(self._open_dataset(derive_seed(self._seed, self.name, self._pass), self._epochs))
 
     def _write_iterator(self, prefix: Path) -> bool:
-        self._can_save_iterator = write_iterator(self._started(), prefix)
+        self._can_save_iterator = write_iterator(self._open_iterator(), prefix)
         return self._can_save_iterator
 
 
-def repeatable(dataset: Any) -> Any:
-    """With the options that let its iterator be saved, and go on in the same order."""
+def with_checkpoint_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The dataset, with the options that let its iterator be saved, and go on in the same order."""
     options = tf.data.Options()
     options.deterministic = True
     # The SentencePiece op counts as stateful, though it only holds the vocabulary.
@@ -112,19 +122,22 @@ def repeatable(dataset: Any) -> Any:
     return dataset.with_options(options)
 
 
-def write_iterator(iterator: Any, prefix: Path) -> bool:
-    """False, leaving no file, if TensorFlow can't save it."""
+def write_iterator(iterator: tf.data.Iterator, prefix: Path) -> bool:
+    """Saves an iterator's state. Returns False, and leaves no file, if TensorFlow can't."""
     try:
         tf.train.Checkpoint(iterator=iterator).write(str(prefix))
     except tf.errors.OpError:
         for partial in prefix.parent.glob(f"{prefix.name}[._]*"):
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
         return False
     return True
 
 
-def read_iterator(iterator: Any, prefix: Path) -> bool:
-    """False if the files are missing, damaged or of other data. The iterator is then of no use."""
+def read_iterator(iterator: tf.data.Iterator, prefix: Path) -> bool:
+    """Restores an iterator's state. Returns False, with the iterator spoilt, if the files are missing or don't fit."""
     try:
         tf.train.Checkpoint(iterator=iterator).read(str(prefix)).assert_consumed()
     except (tf.errors.OpError, IndexError, AssertionError):
