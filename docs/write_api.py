@@ -1,15 +1,21 @@
-"""Writes docs/api.md from the library's signatures and docstrings. `make api` runs it."""
+"""Writes docs/api.md from the library's signatures and docstrings. `make api` runs it.
+
+It fails if a public name has no docstring, or has an argument that no docstring explains.
+"""
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 import re
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import docstring_parser
 
 import ipu_t5
+from ipu_t5 import metrics
 from ipu_t5.cli.arguments import make_parser
 
 PAGE = Path(__file__).with_name("api.md")
@@ -19,73 +25,218 @@ INTRODUCTION = """\
 
 <!-- `make api` writes this page from the docstrings. Change those, and run it. -->
 
-Every name in `ipu_t5`, and the [commands](#commands). [Tasks](tasks.md#metrics) lists the metrics,
-[Training](training.md#schedules) the schedules, and [IPUTrainer](trainer.md) covers `ipu_t5.trainer`."""
+Every public name, written without its leading `ipu_t5.`, and the [commands](#commands). A default of `...` means that
+the argument is left out, which differs from None. A type that has no entry here, such as `BatchSize`, stands for the
+values that the argument's meaning lists."""
 
-# Of the other classes, the methods are for the library to call.
-WITH_METHODS = ("Model", "Callback", "TrainingRun", "IPUConfig")
+STABILITY = """\
+## What is stable
+
+- The Python names on this page, with their arguments, and the [T5 library's](migrating.md#names) in `compat.t5`.
+- The commands and their flags, gin's selectors, and the names of the bundled gin files and the built-in Tasks.
+- Stored formats: a release opens and resumes an earlier one's [runs](checkpoints.md#format).
+
+A release may add names and arguments, and may change a default. The [changelog](../CHANGELOG.md) lists each change of
+behaviour, with what to do about it. `tests/release/` holds a release's names, flags and runs, and every later release
+must pass against them.
+
+Everything else may change: other modules and names, and the wording of messages. That includes the types that a
+subclass of `Estimator` or `Objective` is handed, such as `Workload` and `Batch`."""
+
+# The public modules, each with its public names. None means its `__all__`.
+MODULES = {
+    "compat": None,
+    "data.tables": ("Options",),
+    "data.vocabularies": ("ModelsOwnVocabulary",),
+    "metrics": [name for name in metrics.__all__ if name not in ("Metric", "as_metrics", "metric_name")],
+    "schedules": ("Noam", "TruncatedRsqrt", "LinearWarmup", "LinearDecay", "LinearDecayRate"),
+    "trainer": None,
+}
+
+# The classes whose methods users call or override, each with those methods. None means all without an underscore.
+METHODS = {
+    "Model": None,
+    "Callback": None,
+    "TrainingRun": None,
+    "Objective": ("prepare", "rows_per_row"),
+    "Estimator": None,
+    "IPUConfig": ("from_pretrained", "from_dict", "save_pretrained", "as_given", "batch_size_factor"),
+    "trainer.IPUConfig": ("update", "update_from_string"),
+    "trainer.IPUTrainer": (
+        "train",
+        "evaluate",
+        "predict",
+        "save_model",
+        "log_metrics",
+        "save_metrics",
+        "create_model_card",
+    ),
+    "trainer.IPUSeq2SeqTrainer": ("evaluate", "predict"),
+}
+
+# Their arguments are Transformers' and optimum-graphcore's, so only those that differ need explaining.
+FOLLOWING_TRANSFORMERS = ("trainer.IPU",)
+
+
+class Entry(NamedTuple):
+    """A public module, class, function or property, and the module or class that it belongs to."""
+
+    name: str
+    thing: object
+    owner: object = None
 
 
 def page():
-    names = sorted(ipu_t5.__all__, key=lambda name: (name != "Model", name.lower()))
-    contents = wrapped(", ".join(f"[`{name}`](#{name.lower()})" for name in names))
-    entries = [part for name in names for part in entry(name, getattr(ipu_t5, name), "##")]
-    return "\n\n".join([INTRODUCTION, contents, *entries, *commands()]) + "\n"
+    sections = top_level()
+    entries = [each for section in sections for each in with_members(section)]
+    if problems := [problem for entry in entries for problem in undocumented(entry)]:
+        raise SystemExit("Add these to the docstrings, and run `make api` again:\n" + "\n".join(problems))
+    contents = wrapped(", ".join(f"[`{each.name}`](#{each.name.lower().replace('.', '')})" for each in sections))
+    parts = [part for entry in entries for part in markdown(entry)]
+    return "\n\n".join([INTRODUCTION, contents, STABILITY, *parts, *commands()]) + "\n"
 
 
-def entry(name, thing, level):
-    yield f"{level} `{name}`"
-    if inspect.isfunction(thing) or (inspect.isclass(thing) and has_own_arguments(thing)):
-        yield signature(name, thing)
-    yield from description(thing)
-    if inspect.ismodule(thing):
-        members = {each: getattr(thing, each) for each in thing.__all__}
+def top_level():
+    """`Model`, the package's other names, and then the modules."""
+    names = sorted(set(ipu_t5.__all__) - set(MODULES), key=lambda name: (name != "Model", name.lower()))
+    entries = [Entry(name, getattr(ipu_t5, name)) for name in names]
+    for name, members in MODULES.items():
+        module = importlib.import_module(f"ipu_t5.{name}")
+        if "." in name:  # An internal module, of which only these names are public.
+            entries += [Entry(f"{name}.{member}", getattr(module, member)) for member in members]
+        else:
+            entries.append(Entry(name, module))
+    return entries
+
+
+def with_members(entry):
+    yield entry
+    if inspect.ismodule(entry.thing):
+        names = MODULES[entry.name] or entry.thing.__all__
+        members = {name: getattr(entry.thing, name) for name in names}
+    elif entry.name in METHODS:
+        names = METHODS[entry.name] or [name for name in vars(entry.thing) if not name.startswith("_")]
+        members = {name: inspect.getattr_static(entry.thing, name) for name in names}
     else:
-        members = vars(thing) if name in WITH_METHODS else {}
-    for member, value in members.items():
-        function = getattr(value, "__func__", value)
-        if inspect.isfunction(function) and function.__doc__ and not member.startswith("_"):
-            yield from entry(f"{name}.{member}", function, "###")
+        return
+    for name, value in members.items():
+        member = getattr(value, "__func__", value)  # Of a class method.
+        if inspect.isfunction(member) or inspect.isclass(member) or isinstance(member, property):
+            yield from with_members(Entry(f"{entry.name}.{name}", member, entry.thing))
 
 
-def has_own_arguments(kind):
-    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or "__init__" in vars(kind)
+def undocumented(entry):
+    """What an entry's docstrings lack. An argument is explained under `Args:`, or named in backticks.
+
+    The backticks may be in its class's or module's docstring, for an argument that all the members take.
+    """
+    if not docstring(entry.thing):
+        yield f"{entry.name} has no docstring."
+    elif not entry.name.startswith(FOLLOWING_TRANSFORMERS):
+        prose = docstring(entry.thing) + docstring(entry.owner)
+        names = [each.name for each in parameters(entry.thing)]
+        if missing := [name for name in names if name not in meanings(entry.thing) and f"`{name}`" not in prose]:
+            yield f"{entry.name} doesn't explain {', '.join(missing)}."
+
+
+def markdown(entry):
+    yield f"{'###' if entry.owner else '##'} `{entry.name}`"
+    if is_arguments_class(entry.thing):
+        yield from description(entry.thing)
+        yield from training_arguments(entry.thing)
+        return
+    if isinstance(entry.thing, property):
+        yield f"```text\n{entry.name}: {annotation(inspect.signature(entry.thing.fget).return_annotation)}\n```"
+    elif inspect.isfunction(entry.thing) or parameters(entry.thing):
+        yield signature(entry.name, entry.thing)
+    yield from description(entry.thing)
+
+
+def docstring(thing):
+    text = inspect.cleandoc(thing.__doc__ or "") if thing else ""
+    is_made_up = inspect.isclass(thing) and text.startswith(f"{thing.__name__}(")  # As dataclasses do.
+    return "" if is_made_up else text
+
+
+def parsed(thing):
+    return docstring_parser.parse(docstring(thing), docstring_parser.DocstringStyle.GOOGLE)
+
+
+def meanings(thing):
+    """What `Args:` says of each argument. A class takes those of its bases that it doesn't explain itself."""
+    bases = reversed(thing.__mro__[1:]) if inspect.isclass(thing) else []
+    sources = [*(base for base in bases if base.__module__.startswith("ipu_t5.")), thing]
+    return {each.arg_name.lstrip("*"): each.description for source in sources for each in parsed(source).params}
+
+
+def parameters(thing):
+    """Those of a function, or of a class's own constructor."""
+    if inspect.isfunction(thing):
+        function = thing
+    elif inspect.isclass(thing) and hasattr(thing, "_fields"):
+        function = thing.__new__
+    elif inspect.isclass(thing) and "__init__" in vars(thing):
+        function = thing.__init__
+    else:
+        return []
+    return [
+        each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls", "_cls")
+    ]
 
 
 def signature(name, thing):
-    """Without annotations, which are long, and which Pythons print differently."""
-    function = (thing.__new__ if hasattr(thing, "_fields") else thing.__init__) if inspect.isclass(thing) else thing
+    """On one line if it fits, and otherwise with a line for each argument."""
     fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
     factories = {field.name: field.default_factory for field in fields if callable(field.default_factory)}
-    plain = [
-        each.replace(annotation=each.empty, default=Made(factories[key]) if key in factories else each.default)
-        for key, each in inspect.signature(function).parameters.items()
-        if key not in ("self", "cls", "_cls")
-    ]
-    return wrapped(f"`{name}{inspect.Signature(plain)}`")
+    written, is_after_star = [], False
+    for each in parameters(thing):
+        if each.kind is each.KEYWORD_ONLY and not is_after_star:
+            written.append("*")
+        is_after_star = each.kind in (each.VAR_POSITIONAL, each.KEYWORD_ONLY)
+        text = starred(each) if each.annotation is each.empty else f"{starred(each)}: {annotation(each.annotation)}"
+        default = factories[each.name]() if each.name in factories else each.default
+        written.append(text if default is each.empty else f"{text} = {default!r}")
+    returns = f" -> {annotation(inspect.signature(thing).return_annotation)}" if inspect.isfunction(thing) else ""
+    text = f"{name}({', '.join(written)}){returns}"
+    if len(text) > WIDTH:
+        text = "\n".join([f"{name}(", *(f"    {each}," for each in written), f"){returns}"])
+    return f"```text\n{text}\n```"
 
 
-class Made:
-    """A default that a dataclass makes afresh each time."""
+def starred(parameter):
+    stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}
+    return stars.get(parameter.kind, "") + parameter.name
 
-    def __init__(self, factory):
-        self._factory = factory
 
-    def __repr__(self):
-        value = self._factory()
-        return f"{type(value).__name__}()" if dataclasses.is_dataclass(value) else repr(value)
+def annotation(value):
+    """As the source has it. The modules postpone their annotations, so every Python gives the same text."""
+    return getattr(value, "__forward_arg__", value)  # A NamedTuple wraps its own.
 
 
 def description(thing):
-    text = inspect.cleandoc(thing.__doc__ or "")
-    if not text or text.startswith(f"{thing.__name__}("):  # The latter is what dataclasses make up.
-        return
-    parsed = docstring_parser.parse(text, docstring_parser.DocstringStyle.GOOGLE)
-    yield from (wrapped(escaped(paragraph)) for paragraph in re.split(r"\n\s*\n", parsed.description.strip()))
-    if parsed.params:
-        yield table(("Name", "Meaning"), [(f"`{each.arg_name}`", each.description) for each in parsed.params])
-    if returns := re.search(r"^Returns:\n((?: .*\n?)+)", text, re.MULTILINE):  # The parser takes "x: y" for a type.
+    yield from (wrapped(escaped(paragraph)) for paragraph in re.split(r"\n\s*\n", parsed(thing).description.strip()))
+    known = meanings(thing)
+    if rows := [(f"`{starred(each)}`", known[each.name]) for each in parameters(thing) if each.name in known]:
+        yield table(("Argument", "Meaning"), rows)
+    # The parser would take "x: y" for a type.
+    if returns := re.search(r"^Returns:\n((?: .*\n?)+)", docstring(thing), re.MULTILINE):
         yield wrapped(f"**Returns.** {escaped(returns[1])}")
+
+
+def is_arguments_class(thing):
+    return inspect.isclass(thing) and thing.__name__.endswith("TrainingArguments")
+
+
+def training_arguments(kind):
+    """The supported fields that `kind` adds, with the help of their flags. docs/trainer.md lists the others."""
+    adds = [base for base in kind.__bases__ if base.__name__ in ("SupportedArguments", "GenerationArguments")]
+    (fields,) = map(dataclasses.fields, adds)
+    helped = [field for field in fields if "help" in field.metadata]
+    rows = [(f"`{field.name}`", f"`{field.default!r}`", field.metadata["help"]) for field in helped]
+    if rows:
+        yield table(("Argument", "Default", "Meaning"), rows)
+    if others := [f"`{field.name}={field.default!r}`" for field in fields if field not in helped]:
+        yield wrapped(f"These mean what they do in those libraries: {', '.join(others)}.")
 
 
 def commands():
