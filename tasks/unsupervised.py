@@ -6,18 +6,17 @@ from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.data import public_files
-from ipu_t5.data.add_task import OBJECTIVES
-from ipu_t5.data.seqio import denoising
+from ipu_t5.data.seqio.denoising import OBJECTIVE_PREPROCESSORS
 from ipu_t5.data.seqio.text_task import CorpusSource, is_registered, register_corpus_task
 
 _VALIDATION_FRACTION = 0.02
 
 
 def register() -> None:
-    for objective in OBJECTIVES:
+    for objective, preprocessor in OBJECTIVE_PREPROCESSORS.items():
         if not is_registered(name := f"text_{objective}"):
             source = CorpusSource(["train"], _paths, _VALIDATION_FRACTION)
-            register_corpus_task(name, source, getattr(denoising, objective))
+            register_corpus_task(name, source, preprocessor)
 
 
 def _paths(split: str) -> list[Path]:

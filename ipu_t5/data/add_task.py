@@ -15,7 +15,7 @@ from ipu_t5.tokenizers.normalization import comparable_text
 if TYPE_CHECKING:
     from ipu_t5.core.tensorflow import seqio
 
-OBJECTIVES = ("span_corruption", "prefix_lm", "iid_denoising")
+_OBJECTIVES = ("span_corruption", "prefix_lm", "iid_denoising")
 
 
 def add_task(
@@ -80,7 +80,7 @@ def add_unsupervised_task(
             "add_unsupervised_task takes a name and a dict of splits, "
             "as in add_unsupervised_task('mine', {'train': 'books/*.txt'})."
         )
-    noise = _noise_settings(check_choice("objective", objective, OBJECTIVES), noise_density, mean_noise_span_length)
+    noise = _noise_settings(check_choice("objective", objective, _OBJECTIVES), noise_density, mean_noise_span_length)
     fraction = check_float("validation_fraction", validation_fraction, below=1)
     if fraction and ("validation" in splits or "train" not in splits):
         raise UserError("validation_fraction makes 'validation' out of 'train'. Give a 'train' split, but not both.")
@@ -89,11 +89,11 @@ def add_unsupervised_task(
         for split, given in splits.items()
     }
 
-    from ipu_t5.data.seqio import denoising  # These load seqio.
+    from ipu_t5.data.seqio.denoising import OBJECTIVE_PREPROCESSORS  # These load seqio.
     from ipu_t5.data.seqio.text_task import CorpusSource, register_corpus_task
 
     source = CorpusSource(paths, paths.__getitem__, fraction)
-    task = register_corpus_task(name, source, functools.partial(getattr(denoising, objective), **noise))
+    task = register_corpus_task(name, source, functools.partial(OBJECTIVE_PREPROCESSORS[objective], **noise))
     settings = {
         "objective": objective,
         "noise_density": noise_density,

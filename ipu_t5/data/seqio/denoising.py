@@ -87,6 +87,13 @@ def prefix_lm(
     return _corrupt(segments, mask, lambda tokens, hidden: tf.boolean_mask(tokens, ~hidden))
 
 
+OBJECTIVE_PREPROCESSORS: Mapping[str, Callable[..., tf.data.Dataset]] = {
+    "span_corruption": span_corruption,
+    "prefix_lm": prefix_lm,
+    "iid_denoising": iid_denoising,
+}
+
+
 def select_random_chunk(
     dataset: tf.data.Dataset,
     max_length: int = _MAX_DOCUMENT_LENGTH,

@@ -1,3 +1,5 @@
+"""Reading CSV and TSV files, however they were saved."""
+
 import codecs
 import gzip
 

@@ -1,3 +1,5 @@
+"""Properties of the readers, on generated files."""
+
 import contextlib
 import csv
 import io

@@ -1,3 +1,5 @@
+"""Tasks over a file, whose rows are kept in memory or indexed on disk."""
+
 import collections
 import itertools
 

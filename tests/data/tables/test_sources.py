@@ -1,3 +1,5 @@
+"""Reading JSON, Parquet, Excel, lists, frames and line-aligned files."""
+
 import datetime
 import gzip
 import json
