@@ -21,6 +21,8 @@ from tests import seqio_tasks
 # A buffer of 5 stands to these rows as seqio's 1,000 does to 60,000.
 PAIRS = [(str(number), "abc"[number // 100]) for number in range(300)]
 BUFFER = 5
+MORE_PAIRS = [(str(number), "abc"[number // 400]) for number in range(1200)]  # Several blocks of a window.
+MORE_LINES = ["\t".join(pair) for pair in MORE_PAIRS]
 LINES = ["\t".join(pair) for pair in PAIRS]
 LENGTHS = {"inputs": 8, "targets": 8}
 VOCABULARY = ByteVocabulary()
@@ -133,10 +135,10 @@ def take(stream, steps):
     return [(VOCABULARY.decode(example.inputs), VOCABULARY.decode(example.targets)) for example in examples]
 
 
-def assert_mixed(pairs):
-    for start in range(0, len(pairs), 75):
-        counts = collections.Counter(label for _, label in pairs[start : start + 75])
-        assert all(12 < counts[label] < 38 for label in "abc"), counts
+def assert_mixed(pairs, span=75, slack=13):
+    for start in range(0, len(pairs), span):
+        counts = collections.Counter(label for _, label in pairs[start : start + span])
+        assert all(abs(counts[label] - span / 3) < slack for label in "abc"), counts
 
 
 @pytest.fixture
@@ -174,13 +176,15 @@ def test_a_mixtures_tasks_are_shuffled(open_stream, tmp_path, monkeypatch, own_s
     def in_turn(datasets, rates, seed):
         return tf.data.Dataset.choose_from_datasets(datasets, tf.data.Dataset.range(2).repeat())
 
-    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 12)
-    monkeypatch.setattr(shuffling, "REPLAY_LIMIT", 12)
-    members = [lines_task(tmp_path).name, function_task(lambda split, shuffle_files: slices(), name="other").name]
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
+    monkeypatch.setattr(shuffling, "REPLAY_LIMIT", 50)
+    other = function_task(lambda split, shuffle_files: slices(MORE_PAIRS), name="other")
+    members = [lines_task(tmp_path, MORE_LINES).name, other.name]
     mixture = seqio_tasks.mixture("both", members, default_rate=1, **({"sample_fn": in_turn} if own_sample_fn else {}))
-    stream = open_stream(mixture)
-    assert_mixed(take(stream, 27 if own_sample_fn else 3))  # Into a second epoch, and so a second window.
-    assert take(open_stream(mixture, stream.save(tmp_path)), 3) == take(stream, 3)
+    stream = open_stream(mixture, size=100)
+    steps = 27 if own_sample_fn else 3  # Into a second epoch, and so a second window.
+    assert_mixed(take(stream, steps), span=300, slack=35)
+    assert take(open_stream(mixture, stream.save(tmp_path), size=100), 3) == take(stream, 3)
 
 
 def test_a_grouped_stream_depends_on_the_seed_alone(open_stream):
@@ -211,16 +215,15 @@ def test_a_task_that_needs_no_help_keeps_seqios_order(open_stream, kind):
 @pytest.mark.usefixtures("small_windows")
 @pytest.mark.parametrize("kind", ["file", "generator", "damaged"])
 def test_a_long_source_resumes_in_a_later_window(open_stream, tmp_path, monkeypatch, kind):
-    pairs = [(str(number), "a") for number in range(1200)]
     if kind == "generator":
-        task = function_task(lambda split, shuffle_files: generated(lambda: pairs))
+        task = function_task(lambda split, shuffle_files: generated(lambda: MORE_PAIRS))
     else:
-        task = lines_task(tmp_path, map("\t".join, pairs))
+        task = lines_task(tmp_path, MORE_LINES)
     stream = open_stream(task, size=100)
     first = take(stream, 6)
     saved = stream.save(tmp_path)
     rest = take(stream, 8)
-    assert sorted(first[:512]) == sorted(pairs[:512]) and sorted(first + rest[:600]) == sorted(pairs)
+    assert sorted(first[:512]) == sorted(MORE_PAIRS[:512]) and sorted(first + rest[:600]) == sorted(MORE_PAIRS)
     assert bool(list(tmp_path.glob("data_iterator_source*"))) == (kind != "generator")
     if kind == "damaged":
         next(tmp_path.glob("data_iterator_source*.data*")).write_bytes(b"")
