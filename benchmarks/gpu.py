@@ -22,9 +22,10 @@ from torch.nn.utils.rnn import pad_sequence
 import ipu_t5
 from ipu_t5.core.batch import EOS_ID, PAD_ID, Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.t5 import T5
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import T5Workload
 
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 MODELS = {

@@ -131,7 +131,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
-    for module in ("ipu_t5.data.seqio.stream", "ipu_t5.tasks", "torch._dynamo"):  # Once, for all forks to share.
+    for module in (
+        "ipu_t5.data.seqio.training_stream",
+        "ipu_t5.tasks",
+        "torch._dynamo",
+    ):  # Once, for all forks to share.
         importlib.import_module(module)
     gc.freeze()
 

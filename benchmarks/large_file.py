@@ -36,8 +36,8 @@ def write_file(path: Path, rows: int) -> None:
 def run_stage(stage: str, folder: Path, batches: int) -> dict:
     import ipu_t5
     from ipu_t5.core.lengths import BatchShape
-    from ipu_t5.data.seqio.stream import TrainingStream
     from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.data.seqio.training_stream import TrainingStream
     from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 
     began = time.perf_counter()

@@ -45,7 +45,7 @@ def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Ste
     from ipu_t5.core.lengths import BatchShape, feature_lengths
     from ipu_t5.models.lora_adapters import with_lora
     from ipu_t5.optim.optimizers import as_optimizer
-    from ipu_t5.training.workload import T5Workload
+    from ipu_t5.training.objective import T5Workload
 
     def step(number: int, pairs: Pairs) -> int:
         batch = Batch([[Example(*(np.array([*vocabulary.encode(text), EOS_ID]) for text in pair))] for pair in pairs])

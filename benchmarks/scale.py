@@ -48,7 +48,7 @@ def memory(arguments: argparse.Namespace) -> dict[str, float]:
     from ipu_t5.checkpoints.weights import read_network, write_network
     from ipu_t5.core.batch import Batch, Example
     from ipu_t5.core.lengths import BatchShape
-    from ipu_t5.training.workload import T5Workload
+    from ipu_t5.training.objective import T5Workload
 
     def measure(optimizer: torch.optim.Optimizer, *_: object) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -89,8 +89,8 @@ def examples_a_second(arguments: argparse.Namespace) -> float:
     import ipu_t5.tasks
     from ipu_t5.checkpoints.locate import locate_vocabulary
     from ipu_t5.core.lengths import BatchShape
-    from ipu_t5.data.seqio.stream import TrainingStream
     from ipu_t5.data.seqio.task_set import TaskSet
+    from ipu_t5.data.seqio.training_stream import TrainingStream
 
     ipu_t5.tasks.register()
     rows = BatchShape(2048, {"inputs": 512, "targets": 114}, False)

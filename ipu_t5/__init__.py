@@ -21,9 +21,8 @@ if TYPE_CHECKING:
     from ipu_t5.attributes.cycle import Cycle
     from ipu_t5.attributes.infilling import Infilling
     from ipu_t5.attributes.judges import Judges
-    from ipu_t5.data.add_task import add_task, add_unsupervised_task
-    from ipu_t5.data.attribute_texts import add_attribute_task
-    from ipu_t5.data.checks.audit import TextPolicy
+    from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
+    from ipu_t5.data.checks.text_policy import TextPolicy
     from ipu_t5.decoding.options import Decoding
     from ipu_t5.estimators.distributed.estimator import DistributedEstimator
     from ipu_t5.estimators.interface import Estimator
@@ -31,14 +30,14 @@ if TYPE_CHECKING:
     from ipu_t5.estimators.ipu.estimator import IPUEstimator
     from ipu_t5.estimators.pytorch.estimator import TorchEstimator
     from ipu_t5.inference.inputs import read_texts
-    from ipu_t5.inference.text_model import Prediction
+    from ipu_t5.inference.prediction import Prediction
     from ipu_t5.model import Model
     from ipu_t5.models.architecture import Architecture
     from ipu_t5.nn.lora import LoRA
     from ipu_t5.optim.optimizers import LAMB, SGD, Adafactor, AdamW
     from ipu_t5.reports.web_page import write_report
+    from ipu_t5.training.add_mixture import add_mixture
     from ipu_t5.training.callbacks import Callback, TrainingRun
-    from ipu_t5.training.mixtures import add_mixture
     from ipu_t5.training.objective import Objective
     from ipu_t5.training.validation import Validation
 
@@ -94,14 +93,14 @@ _MODULE_OF = {
     "LoRA": "ipu_t5.nn.lora",
     "Model": "ipu_t5.model",
     "Objective": "ipu_t5.training.objective",
-    "Prediction": "ipu_t5.inference.text_model",
+    "Prediction": "ipu_t5.inference.prediction",
     "SGD": "ipu_t5.optim.optimizers",
-    "TextPolicy": "ipu_t5.data.checks.audit",
+    "TextPolicy": "ipu_t5.data.checks.text_policy",
     "TorchEstimator": "ipu_t5.estimators.pytorch.estimator",
     "TrainingRun": "ipu_t5.training.callbacks",
     "Validation": "ipu_t5.training.validation",
-    "add_attribute_task": "ipu_t5.data.attribute_texts",
-    "add_mixture": "ipu_t5.training.mixtures",
+    "add_attribute_task": "ipu_t5.data.add_task",
+    "add_mixture": "ipu_t5.training.add_mixture",
     "add_task": "ipu_t5.data.add_task",
     "add_unsupervised_task": "ipu_t5.data.add_task",
     "read_texts": "ipu_t5.inference.inputs",

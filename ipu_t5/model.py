@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 from ipu_t5.checkpoints.export import export_model, write_card
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
-from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.run_lock import RunLock
-from ipu_t5.checkpoints.sources import Weights, step_of
+from ipu_t5.checkpoints.sources import WeightSource, step_of
 from ipu_t5.config import plugins
 from ipu_t5.config.arguments import ModelArguments
 from ipu_t5.config.gin_internals import bound_arguments
@@ -32,38 +32,36 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.data.checks.audit import Auditor, TextPolicy
 from ipu_t5.data.checks.report import DataReport, check_tasks
-from ipu_t5.data.grouping import Attribute, Grouping
+from ipu_t5.data.checks.text_policy import Auditor, TextPolicy
+from ipu_t5.data.group_by_attribute import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import Decoding, SearchConfig, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks
-from ipu_t5.inference import outputs
-from ipu_t5.inference.checkpoint_reader import CheckpointReader, Contents
+from ipu_t5.inference import prediction
 from ipu_t5.inference.inputs import Inputs, Texts, paired_texts, read_texts
-from ipu_t5.inference.loading import ModelLoader, TaskVocabulary
-from ipu_t5.inference.text_model import TextModel
+from ipu_t5.inference.loading import CheckpointReader, LoadedCheckpoint, ModelLoader, TaskVocabulary
+from ipu_t5.inference.prediction import TextModel
 from ipu_t5.models.architecture import LORA
 from ipu_t5.models.lora_adapters import with_lora
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.reports.model_card import model_card
+from ipu_t5.reports.notebook_tables import Results
 from ipu_t5.reports.recorders import EvalRecorder, with_recorder
-from ipu_t5.reports.results import Results
 from ipu_t5.schedules import ScheduleSpec, as_schedule
 from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.early_stopping import PENDING_VALIDATION
 from ipu_t5.training.initial_state import load_initial_state, with_trainable_parameters
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import StepRecord
-from ipu_t5.training.objective import Objective
+from ipu_t5.training.objective import Objective, VariableFilter
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.task_metadata import lengths_to_check, with_inference_config
 from ipu_t5.training.validation import Validation
 from ipu_t5.training.vocabulary_repair import with_repaired_vocabulary
-from ipu_t5.training.workload import VariableFilter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -269,7 +267,7 @@ class Model:
         finetune_steps = check_int("finetune_steps", finetune_steps, minimum=0)
         tasks = open_tasks(mixture_or_task_name, split)
         initial = pretrained_model_dir
-        step = checked_step(pretrained_checkpoint_step)
+        step = check_step(pretrained_checkpoint_step)
         first_step = self._process_group.on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
         if first_step is None:
             pretrained = locate_checkpoint(pretrained_model_dir, step)
@@ -383,9 +381,9 @@ class Model:
             texts = given.for_model(model.config, inputs)
             search = SearchConfig.of(decoding, model.lengths.targets, count)
             predictions = model.predict(texts, search, self._arguments.sampling_seed(seed), attribute, strength)
-            results = outputs.shaped(predictions, as_lists=n_best is not None, with_scores=return_scores)
+            results = prediction.as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
             if prefix:
-                lines = outputs.as_lines(results, json_lines)
+                lines = prediction.as_lines(results, json_lines)
                 self._process_group.on_rank_zero(functools.partial(write_lines, Path(f"{prefix}-{model.step}"), lines))
                 log.info(f"Wrote {prefix}-{model.step}")
         return results
@@ -417,15 +415,15 @@ class Model:
         if inputs is not None and targets is not None and mixture_or_task_name is None:
             given = Inputs.of(inputs)
             candidates = read_texts(targets)
-            model = self._text_model(self._reader().one(checkpoint_steps))
+            model = self._text_model(self._reader().read(checkpoint_steps))
             scored = model.score_texts(*paired_texts(given.for_model(model.config, template), candidates))
         elif inputs is None and targets is None and mixture_or_task_name is not None:
             tasks = open_tasks(mixture_or_task_name, mixture_or_task_split)
-            scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).one(checkpoint_steps)), tasks)
+            scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps)), tasks)
         else:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
         if prefix:
-            self._process_group.on_rank_zero(lambda: outputs.write_scores(prefix, scored))
+            self._process_group.on_rank_zero(lambda: prediction.write_scores(prefix, scored))
         return scored.scores, scored.targets
 
     @configurable_method
@@ -448,7 +446,7 @@ class Model:
             **options: Any field of `Decoding`.
         """
         decoding = self._arguments.decoding(decoding, options)
-        source, state, attachments, config, vocabulary, network = self._reader().one(checkpoint_step)
+        source, state, attachments, config, vocabulary, network = self._reader().read(checkpoint_step)
         config = self._arguments.inference_config(config)
         search = SearchConfig.of(decoding, config.lengths.targets)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
@@ -536,7 +534,7 @@ class Model:
             )
             history = with_recorder(job, tasks, start).train(tasks, start, last_step, record)
             if history:
-                self._loader.keep(self._run.exactly(-1), start.network)
+                self._loader.keep(self._run.find(-1), start.network)
         return Results(history)
 
     def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, run_lock: RunLock) -> TrainingJob:
@@ -548,19 +546,19 @@ class Model:
 
     def _load_each(
         self,
-        sources: Iterable[Weights],
+        sources: Iterable[WeightSource],
         steps: CheckpointSteps,
         timeout: float | None = None,
         of_task: TaskVocabulary = lambda: None,
     ) -> Iterator[TextModel]:
         """Loads `sources`, which are the selection for `steps`, one at a time."""
-        contents = self._reader(of_task).each(sources, lambda: self._loader.select(steps, timeout))
+        contents = self._reader(of_task).read_each(sources, lambda: self._loader.select(steps, timeout))
         return map(self._text_model, contents)
 
     def _reader(self, of_task: TaskVocabulary = lambda: None) -> CheckpointReader:
         return CheckpointReader(self._loader, self._process_group, of_task)
 
-    def _text_model(self, contents: Contents) -> TextModel:
+    def _text_model(self, contents: LoadedCheckpoint) -> TextModel:
         source, _, attachments, config, vocabulary, network = contents
         self._log_device(self.estimator.for_inference().describe())
         make_predictor = functools.partial(self.estimator.predictor, network)

@@ -6,7 +6,7 @@ import datetime
 import random
 
 from ipu_t5 import metrics
-from ipu_t5.data.seqio.text_task import PairSource, is_registered, register_text_task
+from ipu_t5.data.seqio.data_sources import PairSource, is_registered, register_text_task
 
 NAME = "normalize_dates"
 _SPLITS = {"validation": slice(0, 200), "train": slice(200, 8200)}

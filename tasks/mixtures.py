@@ -9,7 +9,7 @@ from typing import Any, Mapping
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.text_task import PublicSource, is_registered
+from ipu_t5.data.seqio.data_sources import PublicSource, is_registered
 from ipu_t5.tasks import dpr
 
 

@@ -10,7 +10,7 @@ from typing import Iterator
 from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
-from ipu_t5.data.seqio.text_task import PublicSource, register_public_task
+from ipu_t5.data.seqio.data_sources import PublicSource, register_public_task
 
 
 def register() -> None:

@@ -10,7 +10,7 @@ from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.prompts import Record
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
-from ipu_t5.data.seqio.text_task import PublicSource, register_public_task
+from ipu_t5.data.seqio.data_sources import PublicSource, register_public_task
 
 _REPOSITORY = "aps/super_glue"
 _FILES = {"train": "train.jsonl", "validation": "val.jsonl", "test": "test.jsonl"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.data import public_files
-from ipu_t5.data.seqio.denoising import OBJECTIVE_PREPROCESSORS
-from ipu_t5.data.seqio.text_task import CorpusSource, is_registered, register_corpus_task
+from ipu_t5.data.seqio.data_sources import CorpusSource, is_registered, register_corpus_task
+from ipu_t5.data.seqio.span_denoising import OBJECTIVE_PREPROCESSORS
 
 _VALIDATION_FRACTION = 0.02
 
@@ -23,7 +23,7 @@ def _paths(split: str) -> list[Path]:
     folder = public_files.data_dir()
     if not folder or not (folder / "text").is_dir():
         raise NotFoundError(
-            f"SplitFiles no folder text/ under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"Found no folder text/ under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put .txt files there, or name your own with ipu_t5.add_unsupervised_task."
         )
     return [folder / "text"]

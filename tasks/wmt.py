@@ -11,7 +11,7 @@ from ipu_t5 import metrics
 from ipu_t5.core.errors import UserError
 from ipu_t5.data import prompts
 from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
-from ipu_t5.data.seqio.text_task import LargePublicSource, register_public_task
+from ipu_t5.data.seqio.data_sources import LargePublicSource, register_public_task
 
 # For each edition and language: the sets that TFDS, and so T5, takes for validation and for test.
 _HELD_OUT = {

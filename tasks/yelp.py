@@ -8,7 +8,7 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.data import public_files
 from ipu_t5.data.attribute_splits import References, Texts
 from ipu_t5.data.seqio.attribute_task import AttributeSource, register_attribute_task
-from ipu_t5.data.seqio.text_task import is_registered
+from ipu_t5.data.seqio.data_sources import is_registered
 from ipu_t5.data.text_files import read_lines
 
 NAME = "yelp"
@@ -65,7 +65,7 @@ def _paths(stem: str) -> list[Path]:
     folder = public_files.data_dir()
     if folder is None or not _has_files(stem):
         raise NotFoundError(
-            f"SplitFiles no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"Found no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put them there, from data/yelp in github.com/lijuncen/Sentiment-and-Style-Transfer."
         )
     return [folder / NAME / f"{stem}.{digit}" for digit in (0, 1)]

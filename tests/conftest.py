@@ -143,7 +143,7 @@ def always_sparse(monkeypatch):
     """Forces the sparse feed-forward, which a random network is too dense for. Returns a list, one item per use."""
     found = []
     build = sparse.ActiveNeurons.__init__
-    monkeypatch.setattr(sparse, "_MAX_FIRING", 1.0)
+    monkeypatch.setattr(sparse, "_MAX_ACTIVE_SHARE", 1.0)
     monkeypatch.setattr(sparse, "_MAX_THREADS", 10**6)
     monkeypatch.setattr(sparse.ActiveNeurons, "__init__", lambda *given: found.append(build(*given)))
     return found

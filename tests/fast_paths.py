@@ -11,14 +11,13 @@ from ipu_t5.core.batch import EOS_ID, Batch
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.t5 import T5
-from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import Objective, T5Workload
 from tests import tiny
 
 WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # Short targets use absorbed cross-attention.
 LABELLED = [tiny.example(inputs, targets) for inputs, targets in [(30, 2), (31, 3), (60, 1), (64, 4)]]
 SEARCHES = [{}, {"beam_size": 3, "n_best": 3}, {"temperature": 1.0, "n_best": 2}]
-needs_int8 = pytest.mark.skipif(not versions.cpu_packs_weights("int8"), reason="needs x86 and a recent torch")
+needs_int8 = pytest.mark.skipif(not versions.cpu_can_prepack("int8"), reason="needs x86 and a recent torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 UNEVEN = [tiny.example(*pair) for pair in [(5, 1), (30, 40), (2, 2), (9, 1), (17, 33), (4, 1), (12, 3), (25, 1)]]

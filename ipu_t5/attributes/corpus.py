@@ -12,7 +12,7 @@ import numpy as np
 from ipu_t5.attributes.lexicon import distinct_texts
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
-from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 T = TypeVar("T")

@@ -13,10 +13,11 @@ from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
 from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float, check_type
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.grouping import Attribute
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.interface import Predictor
-from ipu_t5.models.resizing import with_changes
+from ipu_t5.models.resizing import with_cae_changes
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
@@ -82,7 +83,7 @@ class Cycle(Recipe):
         return RewriterConfig(CYCLE, corpus.attributes, codes, corpus.usual_max_length(vocabulary), corpus.fingerprint)
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
-        return with_changes(network, self.cut_cross_attention, attributes if self.attribute_embedding else 0, seed)
+        return with_cae_changes(network, self.cut_cross_attention, attributes if self.attribute_embedding else 0, seed)
 
     def examples(
         self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator

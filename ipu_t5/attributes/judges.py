@@ -17,7 +17,7 @@ from ipu_t5.attributes.corpus import even_sample
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.logging import progress_bar
-from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.group_by_attribute import Attribute
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding

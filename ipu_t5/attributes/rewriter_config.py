@@ -11,7 +11,7 @@ from ipu_t5.attributes.lexicon import Lexicon
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, Attachments
 from ipu_t5.core.errors import UserError, did_you_mean, first_line
 from ipu_t5.core.logging import log
-from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.group_by_attribute import Attribute
 
 FORMAT_VERSION = 1
 INFILLING = "infilling"

@@ -31,9 +31,10 @@ from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.data.grouping import Attribute
-from ipu_t5.decoding import Prompt, SearchConfig
-from ipu_t5.inference.text_model import Prediction, TextModel
+from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
+from ipu_t5.inference.prediction import Prediction, TextModel
 
 _MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
 _SENTENCE_LENGTH = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.

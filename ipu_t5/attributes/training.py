@@ -19,7 +19,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.evaluation.evaluator import EvalSettings
-from ipu_t5.inference.text_model import TextModel
+from ipu_t5.inference.prediction import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob

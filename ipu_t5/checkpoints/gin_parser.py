@@ -14,8 +14,8 @@ from gin import config_parser
 
 from ipu_t5.core.errors import UserError, first_line
 
-CONFIG_FILE = "operative_config.gin"
-OURS_BESIDE_MESH = "ipu_t5_operative_config.gin"  # A run's own record, where Mesh's has the usual name.
+OPERATIVE_CONFIG_FILE = "operative_config.gin"
+OWN_OPERATIVE_CONFIG_FILE = "ipu_t5_operative_config.gin"  # A run's own record, where Mesh's has the usual name.
 
 
 class Unbound:
@@ -115,7 +115,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def statements(
+def parse_statements(
     text: str, source: str
 ) -> list[Binding | config_parser.ImportStatement | config_parser.IncludeStatement]:
     """Parses gin text into bindings, imports and includes. `source` names it in errors."""
@@ -147,7 +147,7 @@ def read_bindings(path: Path) -> Bindings:
     bindings = Bindings()
     if not path.is_file():
         return bindings
-    for statement in statements(read_text(path), str(path)):
+    for statement in parse_statements(read_text(path), str(path)):
         if isinstance(statement, Binding):
             bindings.add(statement)
     return bindings

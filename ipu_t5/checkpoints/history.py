@@ -16,7 +16,7 @@ from ipu_t5.core.atomic_files import atomic_append, atomic_write
 from ipu_t5.core.locks import file_lock
 from ipu_t5.core.logging import log
 
-Entry = Dict[str, Any]
+HistoryEntry = Dict[str, Any]
 
 METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.jsonl"
@@ -33,7 +33,7 @@ class _JsonLines:
 
     path: Path
 
-    def read(self, is_valid: Callable[[Entry], bool] = bool) -> list[Entry]:
+    def read(self, is_valid: Callable[[HistoryEntry], bool] = bool) -> list[HistoryEntry]:
         """The valid entries. It skips a last line that is still being written, and warns of any other bad line."""
         entries = []
         damaged = []
@@ -46,12 +46,12 @@ class _JsonLines:
             log.warning(f"Skipping {len(damaged)} damaged lines of {self.path}, of which line {damaged[0]} is first.")
         return entries
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[HistoryEntry]) -> None:
         if self._has_partial_line():
             self.drop(lambda entry: False)
         atomic_append(self.path, "".join(f"{json.dumps(entry, allow_nan=False)}\n" for entry in entries).encode())
 
-    def drop(self, is_stale: Callable[[Entry], bool]) -> None:
+    def drop(self, is_stale: Callable[[HistoryEntry], bool]) -> None:
         """Removes the stale entries, and a partial last line. Lines that someone else has put there are kept."""
         if self._has_partial_line() or any(entry and is_stale(entry) for _, entry in self._lines()):
             atomic_write(self.path, (line for line, entry in self._lines() if not (entry and is_stale(entry))))
@@ -63,7 +63,7 @@ class _JsonLines:
             file.seek(-1, os.SEEK_END)
             return file.read(1) != b"\n"
 
-    def _lines(self) -> Iterator[tuple[bytes, Entry | None]]:
+    def _lines(self) -> Iterator[tuple[bytes, HistoryEntry | None]]:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -75,7 +75,7 @@ class _JsonLines:
                     yield line + b"\n", entry
 
 
-def _parsed(line: bytes) -> Entry | None:
+def _parsed(line: bytes) -> HistoryEntry | None:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):
@@ -92,15 +92,15 @@ class History:
         self._settings = _JsonLines(folder / SETTINGS_FILE)
         self._reviews = _JsonLines(folder / REVIEWS_FILE)
 
-    def metrics(self) -> list[Entry]:
+    def metrics(self) -> list[HistoryEntry]:
         """Entries of the kinds "train", "validation" and "eval", in order of step."""
         return sorted(self._metrics.read(_is_valid), key=lambda entry: entry["step"])
 
-    def settings(self) -> list[Entry]:
+    def settings(self) -> list[HistoryEntry]:
         """An entry for each call to `train`. It describes the steps after its own, up to the next entry's."""
         return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _SETTINGS_KEYS))
 
-    def reviews(self) -> list[Entry]:
+    def reviews(self) -> list[HistoryEntry]:
         """An entry for each evaluation, with its worst examples."""
         return self._reviews.read(lambda entry: {"task", "split", "folder", "examples", "worst"} <= entry.keys())
 
@@ -126,23 +126,23 @@ class History:
             self._settings.drop(lambda entry: entry["step"] == step)
             self._settings.append([{"step": step, "time": _now(), **description}])
 
-    def add(self, entries: Sequence[Entry], may_repeat: bool = False) -> None:
+    def add(self, entries: Sequence[HistoryEntry], may_repeat: bool = False) -> None:
         """Records training and validation entries. Those that `may_repeat` earlier ones replace them."""
         with self._locked():
             self._add(entries, may_repeat, self.folder)
 
-    def add_eval(self, entry: Entry, review: Mapping[str, Any], summary_dir: Path) -> None:
+    def add_eval(self, entry: HistoryEntry, review: Mapping[str, Any], summary_dir: Path) -> None:
         """Records an evaluation. It replaces earlier results of the same one, except those on more examples."""
         inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
         name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
         entry = {**entry, "folder": name}
 
-        def is_same(other: Entry) -> bool:
+        def is_same(other: HistoryEntry) -> bool:
             return _identity(other) == _identity(entry)
 
         with self._locked():
-            if any(is_same(other) and coverage(other) > coverage(entry) for other in self.metrics()):
-                self._metrics.drop(lambda other: is_same(other) and coverage(other) <= coverage(entry))
+            if any(is_same(other) and examples_covered(other) > examples_covered(entry) for other in self.metrics()):
+                self._metrics.drop(lambda other: is_same(other) and examples_covered(other) <= examples_covered(entry))
                 self._metrics.append([entry])  # TensorBoard and the review have room for one, and keep the fuller.
                 return
             # The review comes first, since `rewind` finds the folders by them.
@@ -150,7 +150,7 @@ class History:
             self._reviews.append([{**{key: entry[key] for key in _IDENTITY_KEYS}, **review}])
             self._add([entry], True, summary_dir)
 
-    def _add(self, entries: Sequence[Entry], may_repeat: bool, events_folder: Path) -> None:
+    def _add(self, entries: Sequence[HistoryEntry], may_repeat: bool, events_folder: Path) -> None:
         if may_repeat:
             identities = set(map(_identity, entries))
             self._metrics.drop(lambda entry: _identity(entry) in identities)
@@ -161,13 +161,13 @@ class History:
         return file_lock(self.folder / _LOCK_FILE, _LOCK_SECONDS)
 
 
-def training_entry(record: Mapping[str, Any]) -> Entry:
+def training_entry(record: Mapping[str, Any]) -> HistoryEntry:
     """The entry for one step's record."""
     plain = {name: value if isinstance(value, str) else _number(value) for name, value in record.items()}
     return {"kind": "train", **plain, "time": _now()}
 
 
-def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
+def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> HistoryEntry:
     """The entry for a result of `eval`. Metrics that aren't numbers are left out, and undefined ones become None."""
     values = {name: value for name, value in result.items() if name != "step"}
     metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
@@ -176,7 +176,7 @@ def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> Entry:
     return {"kind": kind, "step": result["step"], "task": result["task"], "metrics": metrics, **details, "time": _now()}
 
 
-def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) -> None:
+def add_events(folder: Path, entries: Sequence[HistoryEntry], may_repeat: bool = True) -> None:
     """Writes entries for TensorBoard. Those that `may_repeat` earlier ones replace them."""
     events = EventFile(folder)
     rows = list(map(_scalars, entries))
@@ -187,16 +187,16 @@ def add_events(folder: Path, entries: Sequence[Entry], may_repeat: bool = True) 
         events.append(rows)
 
 
-def _identity(entry: Entry) -> str:
+def _identity(entry: HistoryEntry) -> str:
     return repr([entry.get(key) for key in _IDENTITY_KEYS])
 
 
-def coverage(entry: Entry) -> float:
+def examples_covered(entry: HistoryEntry) -> float:
     """The number of examples that a result is on, or infinity for a whole split."""
     return (entry.get("examples") or entry["max_examples"]) if entry.get("max_examples") else math.inf
 
 
-def _group_of_entry(entry: Entry) -> str:
+def _group_of_entry(entry: HistoryEntry) -> str:
     """The prefix of an entry's TensorBoard tags. The tags of one group and step are replaced together."""
     return "" if entry["kind"] == "train" else f"{entry['kind']}/{entry['task']}"
 
@@ -205,7 +205,7 @@ def _group_of_tag(tag: str) -> str:
     return "/".join(tag.split("/")[:2]) if tag.startswith(("validation/", "eval/")) else ""
 
 
-def _scalars(entry: Entry) -> Scalars:
+def _scalars(entry: HistoryEntry) -> Scalars:
     """An entry's values by TensorBoard tag. Where the T5 library has a tag, it is used."""
     if entry["kind"] == "train":
         values = {name: entry[name] for name in ("loss", "learning_rate")}
@@ -217,7 +217,7 @@ def _scalars(entry: Entry) -> Scalars:
     return entry["step"], {tag: value for tag, value in values.items() if value is not None}
 
 
-def _is_valid(entry: Entry) -> bool:
+def _is_valid(entry: HistoryEntry) -> bool:
     if entry.get("kind") == "train":
         values = [entry.get(name, "") for name in ("loss", "learning_rate", "examples", "tokens", "seconds")]
     elif entry.get("kind") in ("validation", "eval") and isinstance(entry.get("metrics"), dict):

@@ -30,7 +30,7 @@ def locate_checkpoint(source: PathLike, step: Step = UNSET) -> Checkpoint:
     if checkpoint is None:
         folder = _download_model(repository) if repository else _existing(source)
         if MeshAwareManager(folder).checkpoints():
-            return MeshAwareManager(folder).exactly(step)
+            return MeshAwareManager(folder).find(step)
         if not ((folder / weights.CONFIG_FILE).is_file() or weights.is_peft(folder)):
             check_shards_have_index(folder)
             raise NotFoundError(

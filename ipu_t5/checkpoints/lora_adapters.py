@@ -18,29 +18,29 @@ from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import meta_copy
 from ipu_t5.models.architecture import LORA, Architecture
-from ipu_t5.models.lora_adapters import attach, base_of, tunable
+from ipu_t5.models.lora_adapters import attach_adapters, base_of, tunable_parameters
 from ipu_t5.models.resizing import with_new_rows
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.lora import Base, LoRA
+from ipu_t5.nn.lora import BaseWeights, LoRA
 
 _FINGERPRINT = re.compile(r"sha256:([0-9a-f]{64})")
 _FIRST_NEW_ROW = "first_new_row"
 NEW_ROWS = ".new_rows.weight"  # Follows a table's name. Files have the rows' own values, with no scale.
 
 
-def identify_base(network: T5, name: object) -> Base:
+def identify_base(network: T5, name: object) -> BaseWeights:
     """Identifies a network's frozen weights. `name`, which the run began from, is kept only if it holds them."""
     own = fingerprint(network, dict(network.named_parameters()))
     if isinstance(name, str) and _is_permanent(name):
         _, tensors = weights.read_weights(locate.locate_checkpoint(name).folder)
         if fingerprint(network, tensors) == own:
-            return Base(name, own)
-    return Base(None, own)
+            return BaseWeights(name, own)
+    return BaseWeights(None, own)
 
 
 def fingerprint(network: T5, tensors: Mapping[str, Tensor]) -> str:
     """A hash of the `tensors` that `network` keeps frozen. It depends on their values, and not on the files' form."""
-    frozen = dict(network.named_parameters()).keys() & tensors.keys() - tunable(network).keys()
+    frozen = dict(network.named_parameters()).keys() & tensors.keys() - tunable_parameters(network).keys()
     return weights.digest_of({name: tensors[name] for name in frozen})
 
 
@@ -52,7 +52,7 @@ def write_adapter(folder: Path, network: T5, max_length: int) -> None:
         log.info(f"Keeping the frozen weights in {copy}, since no hub model or exported folder is known to have them.")
         with atomic_directory(copy) as staging:
             weights.write_network(staging, base_of(network), max_length)
-    tensors: dict[str, Tensor] = dict(tunable(network))
+    tensors: dict[str, Tensor] = dict(tunable_parameters(network))
     own: dict[str, Any] = {"lora": dataclasses.asdict(network.lora), "base": network.base._asdict()}
     for table, rows in network.new_rows.items():
         tensors[f"{table}{NEW_ROWS}"] = rows.values()
@@ -61,7 +61,7 @@ def write_adapter(folder: Path, network: T5, max_length: int) -> None:
     write_json(folder / weights.CONFIG_FILE, {**network.architecture.to_config(LORA), **own})
 
 
-def base_copy_folder(checkpoint: Path, base: Base) -> Path:
+def base_copy_folder(checkpoint: Path, base: BaseWeights) -> Path:
     """The folder of a run's own copy of its base. It is found from the checkpoint's, so that the run can be moved."""
     return checkpoint.resolve().parent / f"base-{base.fingerprint.partition(':')[2][:12]}"
 
@@ -76,7 +76,7 @@ def check_not_base_folder(folder: Path, network: T5) -> None:
 
 def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewhere: PathLike | None) -> T5:
     """Loads an adapter onto its base. `elsewhere` is where the base may be, if it has moved."""
-    lora, base = read_settings(folder)
+    lora, base = read_lora_settings(folder)
     architecture = weights.read_architecture(folder).with_dropout(dropout_rate)
     places = [base.name or str(base_copy_folder(folder, base))]
     if elsewhere is not None:
@@ -85,7 +85,7 @@ def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewher
     network = meta_copy(network) if defer else network
     network.base = base if place == places[0] else base._replace(name=place)
     missing, _ = weights.copy_weights(network, tensors, folder)
-    if lacking := set(missing) - set(tunable(network)):
+    if lacking := set(missing) - set(tunable_parameters(network)):
         raise UserError(f"{folder}'s config calls for {min(lacking)}, which its base lacks. Restore the config.")
     first_new_row = read_json(folder / weights.CONFIG_FILE).get(_FIRST_NEW_ROW)
     return load_adapter_tensors(network, weights.read_tensors(weights.weight_file(folder)), first_new_row, folder)
@@ -94,7 +94,7 @@ def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewher
 def load_adapter_tensors(network: T5, tensors: Mapping[str, Tensor], first_new_row: int | None, folder: Path) -> T5:
     """Loads the adapters' `tensors` into `network`, and returns it with any new rows that are among them."""
     rows = {} if first_new_row is None else {table: f"{table}{NEW_ROWS}" for table in network.tables}
-    expected = {*tunable(network), *rows.values()}
+    expected = {*tunable_parameters(network), *rows.values()}
     if mismatched := sorted(tensors.keys() ^ expected):
         problem = "lacks" if mismatched[0] in expected else "has no use for"
         raise UserError(
@@ -112,11 +112,11 @@ def _is_permanent(name: str) -> bool:
     return not (isinstance(source, MeshCheckpoint) or source.state() or weights.is_adapter(source.folder))
 
 
-def read_settings(folder: Path) -> tuple[LoRA, Base]:
+def read_lora_settings(folder: Path) -> tuple[LoRA, BaseWeights]:
     """An adapter checkpoint's LoRA settings, and its base."""
     config = read_json(folder / weights.CONFIG_FILE)
     try:
-        base = Base(**config["base"])
+        base = BaseWeights(**config["base"])
         if _FINGERPRINT.fullmatch(base.fingerprint) and isinstance(base.name, (str, type(None))):
             return LoRA(**{field.name: config["lora"][field.name] for field in dataclasses.fields(LoRA)}), base
     except (KeyError, TypeError):
@@ -128,7 +128,7 @@ def read_settings(folder: Path) -> tuple[LoRA, Base]:
 
 
 def _find_base(
-    folder: Path, architecture: Architecture, lora: LoRA, base: Base, places: Iterable[str]
+    folder: Path, architecture: Architecture, lora: LoRA, base: BaseWeights, places: Iterable[str]
 ) -> tuple[T5, Mapping[str, Tensor], str]:
     """An empty network, the base's tensors, and the place that had them."""
     problems = []
@@ -145,7 +145,7 @@ def _find_base(
         tied = base_architecture.tie_word_embeddings
         size = base_architecture.vocab_size  # New rows may have made the adapter's larger.
         network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
-        attach(network, lora)
+        attach_adapters(network, lora)
         if fingerprint(network, tensors) == base.fingerprint:
             return network, tensors, place
         problems.append(f"{place} has other weights than those it was trained on")

@@ -165,12 +165,12 @@ class CheckpointManager:
             f"Restore it, or give a step: {rest}-1 for the latest."
         )
 
-    def exactly(self, step: Step) -> Checkpoint:
+    def find(self, step: Step) -> Checkpoint:
         """The checkpoint at `step`, or for -1 the latest, or the "best".
 
         The default is the best, if validation chose one and has seen the latest. Otherwise it is the latest.
         """
-        if checked_step(step) == BEST:
+        if check_step(step) == BEST:
             return self.best()
         if step in (-1, UNSET) and (latest := self._latest_or_raise()):
             best_metric = BestMetric.of(latest.state()) if step is UNSET else None
@@ -192,7 +192,7 @@ class CheckpointManager:
                 )
             return list(filter(_is_usable, self.checkpoints()))
         wanted: Any = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
-        return sorted(set(map(self.exactly, wanted)), key=lambda checkpoint: checkpoint.step)
+        return sorted(set(map(self.find, wanted)), key=lambda checkpoint: checkpoint.step)
 
     def follow(self, timeout: float | None) -> Iterator[Checkpoint]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout` seconds."""
@@ -283,7 +283,7 @@ class CheckpointManager:
         return best_metric, max(scores, key=scores.__getitem__, default=None)
 
 
-def checked_step(step: object) -> Step:
+def check_step(step: object) -> Step:
     """Returns `step` if it is a `Step`, and otherwise raises."""
     if isinstance(step, str) and step != BEST:
         raise UserError(f"A checkpoint step must be a whole number, -1 (the latest) or 'best', not {step!r}.")

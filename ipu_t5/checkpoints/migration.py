@@ -12,7 +12,14 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, OURS_BESIDE_MESH, Bindings, Macro, Reference, read_bindings
+from ipu_t5.checkpoints.gin_parser import (
+    OPERATIVE_CONFIG_FILE,
+    OWN_OPERATIVE_CONFIG_FILE,
+    Bindings,
+    Macro,
+    Reference,
+    read_bindings,
+)
 from ipu_t5.core.errors import UserError
 
 _SAVED_AS_TEXT = ("optimizer", "objective", "learning_rate_schedule", "lora", "text_policy", "validation")
@@ -43,7 +50,7 @@ def from_format_1(state: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
 
 
 def _operative_config(run: Path) -> Bindings:
-    for path in (run / OURS_BESIDE_MESH, run / CONFIG_FILE):
+    for path in (run / OWN_OPERATIVE_CONFIG_FILE, run / OPERATIVE_CONFIG_FILE):
         with contextlib.suppress(OSError, UserError):
             return _parsed(path, path.stat().st_mtime_ns, path.stat().st_ino)
     return Bindings()

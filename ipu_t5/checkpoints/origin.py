@@ -21,14 +21,14 @@ Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step, weights a
 def new_origin(spec: PathLike | Architecture | None, initial: PathLike | None, first_step: int) -> dict[str, Any]:
     """Describes a new run's starting weights, from its `model_spec` and `init_checkpoint`."""
     origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": first_step}
-    if isinstance(name := name_of(origin), str):
+    if isinstance(name := origin_name(origin), str):
         origin["weights"] = digest(locate.locate_checkpoint(name))
         if run := _run_of(name):
             origin["source_run"] = _progress(run)
     return origin
 
 
-def name_of(origin: Origin) -> Any:
+def origin_name(origin: Origin) -> Any:
     """A hub name, a checkpoint's path, an architecture's settings for random weights, or None if it isn't known."""
     return origin.get("init_checkpoint") or origin.get("model_spec")
 
@@ -43,17 +43,17 @@ def began_from(origin: Origin, source: PathLike, step: Step = UNSET) -> bool:
 
     The run that they came from counts too, though it may since have trained on, or pruned them.
     """
-    name = name_of(origin)
+    name = origin_name(origin)
     if not isinstance(name, str):
         return False
     is_named_again = portable_name(source) in (name, _run_of(name)) and step in (UNSET, -1, BEST, origin["first_step"])
     if is_named_again and _name_is_enough(origin, source):
         return True
     given = digest(locate.locate_checkpoint(source, step))
-    return origin["weights"] == given if "weights" in origin else may_hold(name, given)
+    return origin["weights"] == given if "weights" in origin else may_have_weights(name, given)
 
 
-def may_hold(name: str, weights: str) -> bool:
+def may_have_weights(name: str, weights: str) -> bool:
     """Whether a recorded name has these weights. If it has gone, they are taken to have moved."""
     try:
         return digest(locate.locate_checkpoint(name)) == weights
@@ -77,7 +77,7 @@ def _name_is_enough(origin: Origin, source: PathLike) -> bool:
     if locate.hub_name(source) or "weights" not in origin or not local_path(source).exists():
         return True
     then = origin.get("source_run")
-    if not then or portable_name(source) != _run_of(name_of(origin)):
+    if not then or portable_name(source) != _run_of(origin_name(origin)):
         return False
     # The same run has trained on. One that was made again in its place would have had another loss.
     now = _progress(portable_name(source), then["step"])

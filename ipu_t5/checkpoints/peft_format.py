@@ -20,9 +20,9 @@ from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.models.architecture import PLAIN
-from ipu_t5.models.lora_adapters import adapted_names, merged, projection_names, tunable, with_lora
+from ipu_t5.models.lora_adapters import adapted_names, merged, projection_names, tunable_parameters, with_lora
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.lora import Base, LoRA
+from ipu_t5.nn.lora import BaseWeights, LoRA
 
 _FINGERPRINT_FILE = "base_fingerprint.json"  # Apart, since PEFT warns of any key that it doesn't know.
 FILES = (PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE, _FINGERPRINT_FILE)
@@ -82,7 +82,7 @@ def write_peft_adapter(folder: Path, network: T5, place: str, max_length: int) -
         log.info(f"The adapter's base is {place}, counting from its own folder. Move and share the two together.")
     tensors: dict[str, Tensor] = {
         "base_model.model.{}.lora_{}.weight".format(*name.split(".lora.")): parameter
-        for name, parameter in tunable(network).items()
+        for name, parameter in tunable_parameters(network).items()
         if ".lora." in name
     }
     config = {
@@ -160,7 +160,7 @@ def read_peft_adapter(folder: Path, dropout_rate: float | None, defer: bool) -> 
             f"{folder} was trained on other weights than those of {base.folder}. "
             f"Put its base back, or correct base_model_name_or_path in its {PEFT_CONFIG_FILE}."
         )
-    network.base = Base(locate.hub_name(_base_name(folder)) or str(base.folder.absolute()), found)
+    network.base = BaseWeights(locate.hub_name(_base_name(folder)) or str(base.folder.absolute()), found)
     return network
 
 

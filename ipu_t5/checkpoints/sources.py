@@ -21,19 +21,19 @@ from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.resizing import lengthen_tables
 from ipu_t5.models.t5 import T5
 
-Weights = Union[Checkpoint, Architecture]  # An architecture stands for its random initial weights.
+WeightSource = Union[Checkpoint, Architecture]  # An architecture stands for its random initial weights.
 
 
-def step_of(source: Weights) -> int:
+def step_of(source: WeightSource) -> int:
     return source.step if isinstance(source, Checkpoint) else 0
 
 
-def identity_of(source: Weights) -> Hashable:
+def cache_key(source: WeightSource) -> Hashable:
     """A cache key, which changes when the source's weights do."""
     return source.fingerprint() if isinstance(source, Checkpoint) else source
 
 
-def architecture_of(source: Weights) -> Architecture:
+def architecture_of(source: WeightSource) -> Architecture:
     """The source's architecture. For an adapter that is its base's, with any new embedding rows."""
     if isinstance(source, Architecture):
         return source
@@ -49,8 +49,8 @@ def vocabulary_folder(source: Checkpoint) -> Path:
     return source.folder if tokenizer_files.has_vocabulary(source.folder) else _base_if_peft(source).folder
 
 
-def network_of(
-    source: Weights, dropout_rate: float | None, seed: int, defer: bool = False, base: PathLike | None = None
+def network_from_source(
+    source: WeightSource, dropout_rate: float | None, seed: int, defer: bool = False, base: PathLike | None = None
 ) -> T5:
     """Loads or initializes the network.
 
@@ -75,7 +75,7 @@ def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:
     write(checkpoint, network, max_length)
 
 
-def overlay(network: T5, checkpoint: Checkpoint) -> None:
+def load_matching_weights(network: T5, checkpoint: Checkpoint) -> None:
     """Loads the weights that both have, and lists the others. The tables grow to a repaired checkpoint's size."""
     size = architecture_of(checkpoint).vocab_size
     if size > network.architecture.vocab_size and tokenizer_files.has_added_pieces(checkpoint.folder):
@@ -108,6 +108,6 @@ def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     if isinstance(checkpoint, MeshCheckpoint):
         return checkpoint.tensors()
     if weights.is_adapter(checkpoint.folder):
-        network = merged(network_of(checkpoint, None, seed=0, defer=True))
+        network = merged(network_from_source(checkpoint, None, seed=0, defer=True))
         return {name: value_of(parameter) for name, parameter in network.named_parameters()}
     return weights.read_weights(checkpoint.folder)[1]

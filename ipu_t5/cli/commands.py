@@ -27,9 +27,9 @@ from ipu_t5.config.registry import bindings_of
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import is_first_process, under_torchrun
-from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.inference.inputs import Inputs
-from ipu_t5.inference.outputs import as_line, as_lines
+from ipu_t5.inference.prediction import as_line, as_lines
 from ipu_t5.model import Model
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.training.run_settings import arguments_of

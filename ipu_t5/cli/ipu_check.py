@@ -13,7 +13,6 @@ from typing import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from ipu_t5.cli.arguments import add_check_flags  # noqa: F401
 from ipu_t5.config.gin_internals import using_bindings
 from ipu_t5.core import __version__
 from ipu_t5.core.batch import EOS_ID, Batch, Example
@@ -28,8 +27,7 @@ from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 from ipu_t5.optim.optimizers import AdamW
-from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import Objective, T5Workload
 
 _ARCHITECTURE = Architecture(vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_heads=4, num_layers=2, dropout_rate=0)
 _TEXTS = ("ipu", "poplar", "tile", "pipeline", "stage", "shard", "colossus", "bow")  # The task is to reverse them.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.manager import Checkpoint
-from ipu_t5.checkpoints.sources import Weights, network_of
+from ipu_t5.checkpoints.sources import WeightSource, network_from_source
 from ipu_t5.core.lengths import DEFAULT_LENGTH
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
@@ -20,7 +20,7 @@ from ipu_t5.models.t5 import T5
 class EditableModel:
     """A Transformers model with the weights of `source`, and the means to find what a script has changed in it."""
 
-    def __init__(self, source: Weights, device: str | None):
+    def __init__(self, source: WeightSource, device: str | None):
         import transformers
 
         self._folder = tempfile.TemporaryDirectory()  # Transformers may keep the file mapped.
@@ -29,10 +29,10 @@ class EditableModel:
         dtype = {"torch_dtype": torch.float32} if transformers.__version__.startswith("4.") else {}
         self.module = transformers.AutoModelForSeq2SeqLM.from_pretrained(self._folder.name, **dtype).to(device)
 
-    def load(self, source: Weights) -> None:
+    def load(self, source: WeightSource) -> None:
         self.module.load_state_dict(dict(load_network(source).named_parameters()), strict=False)  # The rest are tied.
 
-    def edited(self, source: Weights) -> T5 | None:
+    def edited(self, source: WeightSource) -> T5 | None:
         """`source` with the script's changes, or None if it has made none."""
         ours = load_network(source)
         theirs = self.module.state_dict()
@@ -47,9 +47,9 @@ class EditableModel:
         return (lambda name: name not in frozen) if frozen else None
 
 
-def load_network(source: Weights) -> T5:
+def load_network(source: WeightSource) -> T5:
     """Our network with these weights, LoRA merged in. Random weights are those that `Model` draws by default."""
-    return merged(network_of(source, dropout_rate=None, seed=0))
+    return merged(network_from_source(source, dropout_rate=None, seed=0))
 
 
 def has_weights(ours: T5, tensors: Mapping[str, Tensor]) -> bool:
@@ -57,7 +57,7 @@ def has_weights(ours: T5, tensors: Mapping[str, Tensor]) -> bool:
     return all(name in tensors and torch.equal(own, tensors[name].to(own)) for name, own in ours.named_parameters())
 
 
-def write_checkpoint(folder: Path, ours: T5, origin: Weights) -> None:
+def write_checkpoint(folder: Path, ours: T5, origin: WeightSource) -> None:
     """Writes a network, with the vocabulary of `origin` if that has one."""
     weights.write_network(folder, ours, DEFAULT_LENGTH)
     if isinstance(origin, Checkpoint) and (vocabulary := tokenizer_files.read_vocabulary(origin.folder)):

@@ -1,4 +1,4 @@
-"""The T5 library's token preprocessors: `data/seqio/denoising.py`, under that library's signatures and gin names."""
+"""The T5 library's token preprocessors: those of `data/seqio/span_denoising.py`, with its signatures and gin names."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import gin
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.seqio import denoising
+from ipu_t5.data.seqio import span_denoising
 from ipu_t5.data.vocabularies import from_seqio
 
 Features = Mapping[str, seqio.Feature]
@@ -19,7 +19,7 @@ Keys = Sequence[str]
 _REQUIRED: Any = gin.REQUIRED
 _configurable = gin.configurable(module="t5.data.preprocessors")
 
-iid_denoising = denoising.iid_denoising
+iid_denoising = span_denoising.iid_denoising
 
 
 def span_corruption(
@@ -40,7 +40,7 @@ def span_corruption(
         "targets": sequence_length["targets"],
     }
     vocabulary = output_features["targets"].vocabulary
-    corrupted = denoising.span_corruption(
+    corrupted = span_denoising.span_corruption(
         dataset,
         lengths,
         output_features,
@@ -56,7 +56,7 @@ def span_corruption(
 def prefix_lm(
     dataset: tf.data.Dataset, sequence_length: Lengths, output_features: Features, noise_density: float = 0.5
 ) -> tf.data.Dataset:
-    return denoising.prefix_lm(dataset, sequence_length, noise_density)
+    return span_denoising.prefix_lm(dataset, sequence_length, noise_density)
 
 
 @_configurable
@@ -94,14 +94,14 @@ def select_random_chunk(
         max_length = _length_without_eos(feature_key, sequence_length, output_features)
     keys, kept = _cut_and_kept(feature_key, additional_feature_keys, passthrough_feature_keys)
     filled = dataset.filter(lambda features: tf.size(features[feature_key]) > 0)
-    return denoising.select_random_chunk(filled, max_length, keys, kept, min_length, uniform_random_start)
+    return span_denoising.select_random_chunk(filled, max_length, keys, kept, min_length, uniform_random_start)
 
 
 @_configurable
 def reduce_concat_tokens(
     dataset: tf.data.Dataset, feature_key: str = "targets", batch_size: int = 128, **unused_kwargs: Any
 ) -> tf.data.Dataset:
-    return denoising.reduce_concat_tokens(dataset, batch_size, feature_key)
+    return span_denoising.reduce_concat_tokens(dataset, batch_size, feature_key)
 
 
 @_configurable
@@ -115,7 +115,7 @@ def split_tokens(
     **unused_kwargs: Any,
 ) -> tf.data.Dataset:
     keys, kept = _cut_and_kept(feature_key, additional_feature_keys, passthrough_feature_keys)
-    return denoising.split_tokens(dataset, max_tokens_per_segment, keys, kept, min_tokens_per_segment)
+    return span_denoising.split_tokens(dataset, max_tokens_per_segment, keys, kept, min_tokens_per_segment)
 
 
 @_configurable
@@ -141,7 +141,7 @@ def denoise(
 ) -> tf.data.Dataset:
     """Hides tokens by `noise_mask_fn`, and makes inputs and targets. With no `targets_fn`, they are the whole text."""
     vocabulary = output_features["targets"].vocabulary
-    corrupted = denoising.denoise(
+    corrupted = span_denoising.denoise(
         dataset,
         lambda length, seeds: noise_mask_fn(length, noise_density, seeds=seeds),
         lambda tokens, mask, seeds: inputs_fn(tokens, mask, vocabulary, seeds=seeds),
@@ -153,7 +153,7 @@ def denoise(
 
 @_configurable
 def iid_noise_mask(length: tf.Tensor, noise_density: float, seeds: tf.Tensor) -> tf.Tensor:
-    return denoising.iid_noise_mask(length, seeds, noise_density)
+    return span_denoising.iid_noise_mask(length, seeds, noise_density)
 
 
 @_configurable
@@ -167,7 +167,7 @@ def random_spans_noise_mask(
     """A mask of random spans. Without `random_roll`, it begins with a kept span and ends with a hidden one."""
     if not noise_density:
         return tf.zeros([length], tf.bool)
-    mask = denoising.random_spans_noise_mask(tf.maximum(length, 2), seeds, noise_density, mean_noise_span_length)
+    mask = span_denoising.random_spans_noise_mask(tf.maximum(length, 2), seeds, noise_density, mean_noise_span_length)
     if random_roll:
         (a, b), (c, d) = (tf.unstack(seed) for seed in seeds)
         mask = tf.roll(mask, tf.random.stateless_uniform([], (a + d, b - c), 0, tf.size(mask), tf.int32), axis=0)
@@ -178,14 +178,14 @@ def random_spans_noise_mask(
 def noise_span_to_unique_sentinel(
     tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
 ) -> tf.Tensor:
-    return denoising.noise_span_to_unique_sentinel(tokens, noise_mask, _sentinels(vocabulary))
+    return span_denoising.noise_span_to_unique_sentinel(tokens, noise_mask, _sentinels(vocabulary))
 
 
 @_configurable
 def nonnoise_span_to_unique_sentinel(
     tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
 ) -> tf.Tensor:
-    return denoising.noise_span_to_unique_sentinel(tokens, ~noise_mask, _sentinels(vocabulary))
+    return span_denoising.noise_span_to_unique_sentinel(tokens, ~noise_mask, _sentinels(vocabulary))
 
 
 @_configurable
@@ -219,7 +219,7 @@ def random_spans_helper(
     verbose: bool = False,
 ) -> tuple[int, int]:
     markers = extra_tokens_per_span_inputs, extra_tokens_per_span_targets
-    return denoising.random_spans_helper(inputs_length, noise_density, mean_noise_span_length, markers)
+    return span_denoising.random_spans_helper(inputs_length, noise_density, mean_noise_span_length, markers)
 
 
 @_configurable

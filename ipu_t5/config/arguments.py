@@ -14,7 +14,7 @@ from ipu_t5.config.registry import bindings_of, default_estimator, settings_clas
 from ipu_t5.core.checks import UNSET, check_int, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.decoding.options import Decoding, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import gin
 from gin import config_parser
 
-from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, OURS_BESIDE_MESH, read_text, statements
+from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE, OWN_OPERATIVE_CONFIG_FILE, parse_statements, read_text
 from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
@@ -97,8 +97,8 @@ def is_operative_config(path: Path) -> bool:
 
 def operative_config_path(folder: Path) -> Path:
     """Where a run's operative config goes. Mesh's file of the same name describes its checkpoints, and is kept."""
-    usual = folder / CONFIG_FILE
-    beside_meshs = folder / OURS_BESIDE_MESH
+    usual = folder / OPERATIVE_CONFIG_FILE
+    beside_meshs = folder / OWN_OPERATIVE_CONFIG_FILE
     if beside_meshs.exists():
         return beside_meshs
     if is_operative_config(usual):
@@ -125,8 +125,8 @@ def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -
     """A Task's name, or the call that makes it, if that can be written down."""
     if by_name and has_imports():
         return provider.name  # The file imports the user's modules, and they remain the Task's one definition.
-    if recipe := getattr(provider, "recipe", None):
-        return Call(*recipe)
+    if call := getattr(provider, "defining_call", None):
+        return Call(*call)
     describe = getattr(getattr(provider, "source", None), "arguments", None)
     arguments = describe() if callable(describe) else None
     metrics = [metric_name(metric) for metric in getattr(provider, "metric_fns", ())]
@@ -238,7 +238,7 @@ def _check_runs_no_code(text: str, path: Path) -> None:
 
     Importing the user's own modules, from outside the folder, is fine: that is how the file finds their Tasks.
     """
-    for statement in statements(text, str(path)):
+    for statement in parse_statements(text, str(path)):
         if isinstance(statement, config_parser.IncludeStatement):
             raise UserError(f"{path} includes another file, as no run's record does. Remove that line.")
         if not isinstance(statement, config_parser.ImportStatement):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, Attachments
 from ipu_t5.core.errors import UserError
 from ipu_t5.evaluation.evaluator import EvalSettings, Evaluator, TaskEvaluator
-from ipu_t5.inference.text_model import Rewriter
+from ipu_t5.inference.prediction import Rewriter
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob

@@ -19,9 +19,8 @@ from ipu_t5.config.gin_files import MODULE, gin_errors
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import under_torchrun
 from ipu_t5.core.torch_defaults import torch_defaults
-from ipu_t5.data.add_task import add_task, add_unsupervised_task
-from ipu_t5.data.attribute_texts import add_attribute_task
-from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
+from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
@@ -29,7 +28,7 @@ from ipu_t5.estimators.selection import best_estimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import OPTIMIZERS
-from ipu_t5.training.mixtures import add_mixture
+from ipu_t5.training.add_mixture import add_mixture
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Validation
 

@@ -12,7 +12,7 @@ import gin
 from gin import config_parser
 
 from ipu_t5 import schedules
-from ipu_t5.checkpoints.gin_parser import Binding, Macro, Reference, map_leaves, read_text, statements
+from ipu_t5.checkpoints.gin_parser import Binding, Macro, Reference, map_leaves, parse_statements, read_text
 from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, find_file, is_ours
 from ipu_t5.core.errors import UserError, did_you_mean
@@ -82,13 +82,13 @@ def _check_macro_used(macro: Binding, used: set[str]) -> None:
 
 
 def _parameter_bindings(parameters: Sequence[str]) -> list[Binding]:
-    return [each for text in parameters for each in statements(text, _PARAMETER) if isinstance(each, Binding)]
+    return [each for text in parameters for each in parse_statements(text, _PARAMETER) if isinstance(each, Binding)]
 
 
 def _file_bindings(file: str) -> Iterator[Binding]:
     """The bindings of a gin file and of those that it includes."""
     path = find_file(file)
-    parsed = statements(read_text(path), file) if path else []
+    parsed = parse_statements(read_text(path), file) if path else []
     imports = [each.module for each in parsed if isinstance(each, config_parser.ImportStatement)]
     is_dynamic = "__gin__.dynamic_registration" in imports  # Its names then have a meaning that only gin knows.
     for statement in parsed:

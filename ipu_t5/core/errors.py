@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from typing import Iterable
+import enum
+from typing import Iterable, Sequence
 
 
 class UserError(ValueError):
@@ -28,7 +29,7 @@ class NotFiniteError(UserError):
     finding = ""  # What isn't finite, and at which step.
 
     @classmethod
-    def unsaved(cls, finding: str) -> NotFiniteError:
+    def without_saving(cls, finding: str) -> NotFiniteError:
         """The error for a run that stops without saving. `finding` is such as "The loss at step 3 is nan"."""
         error = cls(
             f"{finding}, so training stopped without saving. "
@@ -47,3 +48,28 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Shortens another library's error for quoting in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class Remedy(enum.Enum):
+    """A change of settings whose names differ between front doors. Its value words it for an estimator's user."""
+
+    FLOAT16 = "precision='float16'"
+    SMALLER_BATCHES = "a smaller micro_batch_size, inference_batch_size, sequence_length or matmul_proportion"
+    MATCH_IPUS = "IPUEstimator's ipus to match it"
+    SIMULATE_IPUS = "target='ipu_model' to simulate IPUs on the CPU"
+    REHEARSE = "IPUEstimator(target='rehearsal') to try the settings without an IPU"
+
+
+class DeviceError(UserError):
+    """A device that is missing or too small."""
+
+    cause = ""  # Whole sentences.
+    remedies: Sequence[Remedy | str] = ()  # Alternatives, each of which can follow "Use".
+
+    @classmethod
+    def of(cls, cause: str, remedies: Sequence[Remedy | str]) -> DeviceError:
+        phrases = [remedy.value if isinstance(remedy, Remedy) else remedy for remedy in remedies]
+        error = cls(f"{cause} Use {' or '.join(phrases)}.")
+        error.cause = cause
+        error.remedies = remedies
+        return error

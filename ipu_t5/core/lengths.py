@@ -25,7 +25,7 @@ class Lengths(NamedTuple):
     def of(cls, feature_lengths: Mapping[str, int]) -> Lengths:
         return cls(feature_lengths["inputs"], feature_lengths["targets"])
 
-    def holding(self, longest: Lengths, subject: str) -> Lengths:
+    def grown_to_fit(self, longest: Lengths, subject: str) -> Lengths:
         """Returns lengths that fit the `longest` text of each side. `subject` names the texts, for the error.
 
         Each is doubled until it does, so that fixed shapes seldom change.

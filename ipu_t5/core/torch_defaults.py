@@ -23,6 +23,6 @@ def torch_defaults() -> Iterator[None]:
         if not torch.empty(0).is_cpu:  # Only then, since this context slows every operation.
             stack.enter_context(torch.device("cpu"))
         for kind in ("cpu", "cuda"):
-            if versions.autocast_type(torch.device(kind)):
+            if versions.autocast_dtype(torch.device(kind)):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield

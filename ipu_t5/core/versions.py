@@ -16,6 +16,7 @@ _TORCH = Version(torch.__version__).release[:2]
 # Before 2.6, a crafted file could run code despite `weights_only=True` (CVE-2025-32434).
 TORCH_LOADS_PICKLES_SAFELY = _TORCH >= (2, 6)
 TORCH_FUSES_ATTENTION = _TORCH >= (2, 1)  # With a bias, and without scaling the scores.
+TORCH_FUSES_ADAMW = _TORCH >= (2, 1)  # In 2.0, its `step` slot has another shape than the plain form's.
 # Lets other threads use the GPU during a recording.
 CUDA_GRAPH_OPTIONS: Mapping[str, Any] = {"capture_error_mode": "thread_local"} if _TORCH >= (2, 1) else {}
 
@@ -36,12 +37,12 @@ def _x86_features() -> Mapping[str, Any]:
     return features if features.get("avx2") and torch.backends.mkldnn.is_available() else {}
 
 
-def onednn_outruns_blas() -> bool:
+def onednn_is_faster() -> bool:
     """Whether oneDNN multiplies float32 faster than torch's default, MKL, which favours Intel's processors."""
     return "AMD" in _x86_features().get("cpu_name", "") and bool(torch.backends.mkldnn.enabled)
 
 
-def cpu_packs_weights(precision: str) -> bool:
+def cpu_can_prepack(precision: str) -> bool:
     """Whether oneDNN can prepack weights of this precision, and multiply by them natively."""
     natively = {"float32": True, "int8": True, "bfloat16": cpu_has_bfloat16()}
     return bool(_x86_features() and torch.backends.mkldnn.enabled and natively.get(precision))
@@ -52,12 +53,12 @@ def cpu_has_amx() -> bool:
     return bool(_x86_features().get("amx_tile"))
 
 
-def cpu_sums_int8_widely() -> bool:
+def cpu_has_vnni() -> bool:
     """Whether the processor sums int8 products in 32 bits, with VNNI or AMX."""
     return any(_x86_features().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
-def autocast_type(device: torch.device) -> torch.dtype | None:
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast uses on this device, or None when it is off."""
     if device.type not in ("cpu", "cuda"):
         return None
@@ -75,13 +76,6 @@ def without_cudnn_attention(device: torch.device) -> ContextManager[Any]:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def gradient_scaler(device: torch.device, enabled: bool) -> Any:
-    """Dynamic loss scaling for float16. When not `enabled`, its methods pass straight through."""
-    if _TORCH >= (2, 3):
-        return torch.amp.GradScaler(device.type, enabled=enabled)
-    return torch.cuda.amp.GradScaler(enabled=enabled)
 
 
 def check_float16(device: torch.device) -> None:

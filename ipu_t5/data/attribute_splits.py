@@ -8,7 +8,7 @@ import re
 from typing import Any, Dict, Hashable, List, Mapping, Optional, Protocol, Sequence, Tuple
 
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables import Column, Options, Request, Row, RowCache, Source, is_on_disk, resolve_source
 from ipu_t5.data.tables.splitting import train_test_split
 

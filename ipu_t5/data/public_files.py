@@ -111,7 +111,7 @@ class PublicSplit:
             else:
                 remedy = f"Put it in a folder, as {wanted}, and set {DATA_DIR_VARIABLE} to that folder"
             raise NotFoundError(
-                f"SplitFiles no {wanted} under {DATA_DIR_VARIABLE} ({folder or 'not set'}), and {error}. {remedy}."
+                f"Found no {wanted} under {DATA_DIR_VARIABLE} ({folder or 'not set'}), and {error}. {remedy}."
             ) from None
 
 

@@ -9,7 +9,7 @@ from ipu_t5.data.tables.templates import FilledText
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
-def shortened(text: FilledText, vocabulary: Vocabulary, length: int) -> str:
+def truncate_fields(text: FilledText, vocabulary: Vocabulary, length: int) -> str:
     """The text, in at most `length` tokens with EOS. Several long fields end up equally long."""
     excess = vocabulary.lengths([text])[0] - length
     if excess <= 0:

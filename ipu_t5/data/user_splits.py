@@ -11,7 +11,7 @@ from ipu_t5.data.tables import Column, Options, Request, Row, RowCache, Source, 
 from ipu_t5.data.tables.row_cache import RowsOnDisk, take
 from ipu_t5.data.tables.splitting import check_validation_size, train_test_split
 from ipu_t5.data.tables.templates import Template
-from ipu_t5.data.truncation import shortened
+from ipu_t5.data.truncation import truncate_fields
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
@@ -70,7 +70,7 @@ class UserSplits:
             # Only a long row needs its cells, for which the source is read a second time.
             with_cells = take(self._rows(split, cells_only=True), positions[long]) if len(long) else []
             for index, (cells, targets) in zip(long, with_cells):
-                rows[index] = shortened(template.fill(template.split_cells(cells)), vocabulary, length), targets
+                rows[index] = truncate_fields(template.fill(template.split_cells(cells)), vocabulary, length), targets
             return rows
 
         found: Sequence[Row] = RowsOnDisk(len(whole), take_shortened)

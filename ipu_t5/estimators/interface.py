@@ -57,7 +57,7 @@ class Workload(Protocol):
     def profile(self) -> ModelProfile:
         """What each stretch between the cut points costs, for planning a pipeline."""
 
-    def flat_parts(self, batch: Any, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
+    def flat_micro_batches(self, batch: Any, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         """Micro-batches without padding, of `max_rows` each, or if that is None, of about `max_bytes` at most."""
 
 
@@ -138,7 +138,7 @@ class Estimator(abc.ABC):
         """The processes that run this script together. The first call waits for them all."""
         return ProcessGroup()
 
-    def for_the_record(self) -> Estimator:
+    def for_checkpoint(self) -> Estimator:
         """The settings that a run keeps, and resumes with."""
         return self
 

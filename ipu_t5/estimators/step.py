@@ -109,10 +109,10 @@ class OptimizerStep:
         """
         loss, squared_norm = totals.tolist()  # The step's only wait for the device.
         if not math.isfinite(loss):
-            raise NotFiniteError.unsaved(f"The loss at step {step} is {loss}")
+            raise NotFiniteError.without_saving(f"The loss at step {step} is {loss}")
         has_overflowed = not math.isfinite(squared_norm)
         if has_overflowed and not self._scaler.can_back_off:
-            raise NotFiniteError.unsaved(f"The gradient at step {step} isn't finite")
+            raise NotFiniteError.without_saving(f"The gradient at step {step} isn't finite")
         if not has_overflowed:
             self._unscale_and_clip(math.sqrt(squared_norm) / self.loss_scale)
             for group in self._optimizer.param_groups:

@@ -10,12 +10,12 @@ from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.data.checks.audit import Audit
+from ipu_t5.data.checks.text_policy import Audit
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding import Hypothesis, SearchConfig
-from ipu_t5.decoding.options import Decoding
+from ipu_t5.decoding.options import Decoding, SearchConfig
+from ipu_t5.decoding.search import Hypothesis
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
-from ipu_t5.inference.text_model import Scores, TextModel
+from ipu_t5.inference.prediction import Scores, TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

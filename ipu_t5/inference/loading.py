@@ -1,29 +1,35 @@
-"""Loading a model: which weights and vocabulary it uses, given its run, its `model_spec` and what a call asks for."""
+"""Loading a model: choosing its weights and vocabulary, and reading them from a run that may be pruning."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
 
 from ipu_t5.checkpoints import locate, sources, tokenizer_files, weights
-from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index
-from ipu_t5.checkpoints.origin import began_from, digest, may_hold, name_of, portable_name
-from ipu_t5.checkpoints.sources import Weights, architecture_of, identity_of
+from ipu_t5.checkpoints.origin import began_from, digest, may_have_weights, origin_name, portable_name
+from ipu_t5.checkpoints.sources import WeightSource, architecture_of, cache_key, step_of
 from ipu_t5.core import hub
 from ipu_t5.core.checks import UNSET, PathLike, check_float
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import is_meta
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import transformers
+
 
 ModelSpec = Union[PathLike, Architecture, "transformers.PretrainedConfig", None]
 TaskVocabulary = Callable[[], Optional[Vocabulary]]  # Returns the Task's own, for a model that has none.
@@ -57,7 +63,7 @@ class ModelLoader:
             check_shards_have_index(self.run.path)
         return latest
 
-    def select(self, steps: CheckpointSteps, timeout: float | None = None) -> Iterable[Weights]:
+    def select(self, steps: CheckpointSteps, timeout: float | None = None) -> Iterable[WeightSource]:
         """The weights that inference should use: a list, unless `steps` is None and they are waited for."""
         if timeout is not None:
             check_float("timeout", timeout)
@@ -72,27 +78,27 @@ class ModelLoader:
         if steps not in (UNSET, -1, 0, "all", [-1], [0]):
             raise NotFoundError(f"{self.run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
         found = self.spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
-        if identity_of(found) not in self._networks:
+        if cache_key(found) not in self._networks:
             log.info(f"{self.run.path} has no checkpoint. Using model_spec's weights as step 0.")
         return [found]
 
-    def select_one(self, step: Step) -> Weights:
+    def select_one(self, step: Step) -> WeightSource:
         """As `select`, for a single step."""
-        return next(iter(self.select(checked_step(step))))
+        return next(iter(self.select(check_step(step))))
 
-    def network(self, source: Weights, dropout_rate: float | None = None) -> T5:
+    def network(self, source: WeightSource, dropout_rate: float | None = None) -> T5:
         """The network with these weights, loaded unless it is the one last used."""
-        key = identity_of(source)
+        key = cache_key(source)
         with _LOAD_LOCK:
             if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
-                self._networks[key] = sources.network_of(source, dropout_rate, self._seed, self._defer, base)
+                self._networks[key] = sources.network_from_source(source, dropout_rate, self._seed, self._defer, base)
             return self._networks[key]
 
-    def vocabulary(self, source: Weights, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
+    def vocabulary(self, source: WeightSource, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
         """The vocabulary that was given, or else the model's own, the Task's or T5's."""
-        key = identity_of(source)
+        key = cache_key(source)
         if key in self._vocabularies:
             return self._vocabularies[key]
         own = None
@@ -114,7 +120,7 @@ class ModelLoader:
             self._vocabularies = {key: vocabulary}
         return vocabulary
 
-    def training_weights(self) -> Weights:
+    def training_weights(self) -> WeightSource:
         """The weights that `train` would start from, given no `init_checkpoint`."""
         return self.latest() or self.spec_weights(self.model_spec or hub.T5_SMALL)
 
@@ -136,7 +142,7 @@ class ModelLoader:
 
     def keep(self, checkpoint: Checkpoint, network: T5) -> None:
         """Caches the network that training has just saved, to spare the next call from loading it."""
-        self._networks = {} if is_meta(network) else {identity_of(checkpoint): network}
+        self._networks = {} if is_meta(network) else {cache_key(checkpoint): network}
 
     def check_size(self, checkpoint: Checkpoint) -> None:
         """Refuses a checkpoint of another size than the `model_spec`, which is surely a mix-up."""
@@ -164,7 +170,7 @@ class ModelLoader:
         origin = latest.state().get("origin", {})
         saved_spec, init_checkpoint = origin.get("model_spec"), origin.get("init_checkpoint")
         goes_on_from_mesh = init_checkpoint and Path(init_checkpoint).parent == self.run.path
-        if spec is None or not name_of(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
+        if spec is None or not origin_name(origin) or goes_on_from_mesh or self._spec_is_the_run_folder():
             return
         if isinstance(spec, Architecture):  # To inference it gives only the size, which `check_size` has compared.
             began_pretrained = isinstance(saved_spec, str) and not init_checkpoint
@@ -176,7 +182,7 @@ class ModelLoader:
             raise self._other_weights_error(origin, spec, "To use this run, leave out model_spec")
 
     def _other_weights_error(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
-        name = name_of(origin)
+        name = origin_name(origin)
         if isinstance(name, str):
             began = f" ({name}, as it was then)"
         elif name:
@@ -191,14 +197,14 @@ class ModelLoader:
     def _spec_is_the_run_folder(self) -> bool:
         return isinstance(self.model_spec, (str, os.PathLike)) and portable_name(self.model_spec) == str(self.run.path)
 
-    def network_to_train(self, source: Weights, dropout_rate: float | None) -> T5:
+    def network_to_train(self, source: WeightSource, dropout_rate: float | None) -> T5:
         """A network for training to change, and that therefore no longer matches any file."""
         network = self.network(source, dropout_rate)
         self._networks.clear()
         return network
 
     @staticmethod
-    def spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> Weights:
+    def spec_weights(spec: PathLike | Architecture, step: Step = UNSET) -> WeightSource:
         """The weights that a `model_spec` names, as step 0."""
         if isinstance(spec, Architecture):
             return spec
@@ -224,7 +230,7 @@ def _is_origin_of_run(spec: PathLike, origin: Mapping[str, Any], trust_name: boo
     if (trust_name and portable_name(spec) == saved_spec) or began_from(origin, spec):
         return True
     was_laid_over = bool(origin.get("init_checkpoint")) and isinstance(saved_spec, str)
-    return was_laid_over and may_hold(str(saved_spec), digest(locate.locate_checkpoint(spec)))
+    return was_laid_over and may_have_weights(str(saved_spec), digest(locate.locate_checkpoint(spec)))
 
 
 def _as_spec(model_spec: ModelSpec) -> PathLike | Architecture | None:
@@ -235,7 +241,7 @@ def _as_spec(model_spec: ModelSpec) -> PathLike | Architecture | None:
     return Architecture.from_config(model_spec.to_dict())
 
 
-def _t5_vocabulary(source: Weights) -> Vocabulary:
+def _t5_vocabulary(source: WeightSource) -> Vocabulary:
     """T5's own vocabulary, for weights that come without one, provided that it can be theirs."""
     if isinstance(source, Checkpoint):
         if name := tokenizer_files.custom_vocabulary_name(source.folder):
@@ -256,3 +262,67 @@ def check_vocabulary_fits(vocabulary: Vocabulary, architecture: Architecture) ->
             f"The vocabulary (a {vocabulary}) doesn't fit the model's {architecture.vocab_size:,} embeddings. "
             f"Pass the model's own as vocabulary, or use a vocab_size of at least {vocabulary.size}."
         )
+
+
+class LoadedCheckpoint(NamedTuple):
+    """All that a call needs of a checkpoint, held in memory, since its folder may be pruned at any moment."""
+
+    source: WeightSource
+    state: dict[str, Any]
+    attachments: Attachments
+    inference: InferenceConfig
+    vocabulary: Vocabulary
+    network: T5
+
+
+@dataclass(frozen=True)
+class CheckpointReader:
+    """Loads checkpoints on every process, from a run whose trainer may prune them meanwhile."""
+
+    loader: ModelLoader
+    process_group: ProcessGroup
+    task_vocabulary: TaskVocabulary = lambda: None
+
+    def read(self, step: Step) -> LoadedCheckpoint:
+        """Loads the checkpoint of one step, which is chosen as for `eval`."""
+
+        def choose() -> list[WeightSource]:
+            return [self.process_group.on_rank_zero(lambda: self.loader.select_one(step))]
+
+        return next(self.read_each(choose(), choose))
+
+    def read_each(
+        self, chosen: Iterable[WeightSource], choose_again: Callable[[], Iterable[WeightSource]]
+    ) -> Iterator[LoadedCheckpoint]:
+        """Loads each of `chosen` in turn, skipping any that is pruned first. If all are, it calls `choose_again`."""
+        while True:
+            has_read = has_missed = False
+            for source in self.process_group.iterate_on_rank_zero(chosen):
+                loaded: list[LoadedCheckpoint] = []
+                if all(self.process_group.on_every_rank(functools.partial(self._read_into, loaded, source))):
+                    has_read = True
+                    yield loaded.pop()
+                else:
+                    has_missed = True
+                    log.warning(f"Passing over step {step_of(source)}, which was pruned before it could be read.")
+            if has_read or not has_missed:
+                return
+            chosen = choose_again()
+
+    def _read_into(self, loaded: list[LoadedCheckpoint], source: WeightSource) -> bool:
+        """Appends the checkpoint to `loaded`, or returns False if it has been pruned.
+
+        Pruning renames the whole folder first. So an error with the folder still there is a real one.
+        """
+        saved = source if isinstance(source, Checkpoint) else None
+        try:
+            # These may rightly be missing, so they come before the weights, which show if the folder has gone.
+            state = saved.state() if saved else {}
+            attachments = read_attachments(saved.folder) if saved else {}
+            config = InferenceConfig.of(source)
+            vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
+            loaded.append(LoadedCheckpoint(source, state, attachments, config, vocabulary, self.loader.network(source)))
+        except Exception:
+            if not (saved and saved.is_gone()):
+                raise
+        return bool(loaded)

@@ -81,7 +81,7 @@ def decoding_bytes(architecture: Architecture, inputs: int, outputs: int, beams:
     return _FLOAT32_BYTES * (inputs * a.d_model + _kv_cache_size(a, inputs) + caches + beams * a.vocab_size)
 
 
-def runs_within(costs: Sequence[int], limit: int) -> Iterator[slice]:
+def slices_within(costs: Sequence[int], limit: int) -> Iterator[slice]:
     """Cuts a sequence into slices that each cost at most `limit`. An item above the limit is a slice of its own."""
     start, total = 0, 0
     for index, cost in enumerate(costs):
@@ -132,7 +132,10 @@ def profile_of(network: T5, lengths: Lengths, prefix: str = "") -> ModelProfile:
         costs = (layer.multiplications, received, layer.activations, tokens * a.d_model, cache)
         modules = [module for module in network.cut_points if module.startswith(name)]
         first, *others = map(network.get_submodule, modules)
-        counts = [_count_parameters(first, *getattr(network, name).entrance), *map(_count_parameters, others)]
+        counts = [
+            _count_parameters(first, *getattr(network, name).conditioning_modules),
+            *map(_count_parameters, others),
+        ]
         return [
             LayerCost(prefix + module, name, count, trained, *costs)
             for module, (count, trained) in zip(modules, counts)

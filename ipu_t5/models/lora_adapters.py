@@ -1,4 +1,4 @@
-"""Adding LoRA adapters to a network, and merging them into its weights. Only `attach` works in place."""
+"""Adding LoRA adapters to a network, and merging them into its weights. Only `attach_adapters` works in place."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
     source = network if keeps_adapters else with_adapters_merged(network)
     adapted = T5(network.architecture)
     generator = torch.Generator().manual_seed(seed)
-    for adapter in attach(adapted, lora):
+    for adapter in attach_adapters(adapted, lora):
         adapter.reset_parameters(generator)
     adapted.share_weights(source)
     adapted.base = source.base
     return placed_like(adapted, network)
 
 
-def attach(network: T5, lora: LoRA) -> list[LoRALayer]:
+def attach_adapters(network: T5, lora: LoRA) -> list[LoRALayer]:
     """Adds empty adapters, in place."""
     projections = _projections(network)
     adapters = []
@@ -65,12 +65,12 @@ def adapted_names(network: T5) -> list[str]:
     return [name for name, projection in _projections(network).items() if projection.lora is not None]
 
 
-def tunable(network: T5) -> dict[str, nn.Parameter]:
+def tunable_parameters(network: T5) -> dict[str, nn.Parameter]:
     """The parameters that training may change. With LoRA, CAE-T5's are among them, since they start untrained."""
     if network.lora is None:
         return dict(network.named_parameters())
     adapters = [module for module in network.modules() if isinstance(module, (LoRALayer, NewRows))]
-    modules = [*adapters, *network.encoder.entrance, *network.decoder.entrance]
+    modules = [*adapters, *network.encoder.conditioning_modules, *network.decoder.conditioning_modules]
     trained = {parameter for module in modules for parameter in module.parameters()}
     return {name: parameter for name, parameter in network.named_parameters() if parameter in trained}
 

@@ -68,15 +68,15 @@ class TokenLoss(nn.Module):
         )
         return self._loss(hidden, decoder_target_tokens, decoder_loss_weights)
 
-    def of_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def from_hidden(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """From the decoder's output, [..., d_model], to each position's weighted loss."""
         return token_losses(self.network.logits(hidden), targets, self._z_loss, self._label_smoothing) * weights
 
     def _loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         if hidden.dim() == 3:
-            return self.of_hidden(hidden, targets, weights)
+            return self.from_hidden(hidden, targets, weights)
         return torch.cat(
-            [self.of_hidden(hidden[chunk], targets[chunk], weights[chunk]) for chunk in self._chunks(hidden)]
+            [self.from_hidden(hidden[chunk], targets[chunk], weights[chunk]) for chunk in self._chunks(hidden)]
         )
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
@@ -91,7 +91,7 @@ class SummedLoss(TokenLoss):
     """A `TokenLoss` that returns the sum, so that micro-batches, replicas and stages simply add up."""
 
     def _loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        dtype = versions.autocast_type(hidden.device) or self.network.lm_head.weight.dtype
+        dtype = versions.autocast_dtype(hidden.device) or self.network.lm_head.weight.dtype
         # In float16, a gradient taken before the loss is scaled would underflow.
         if hidden.dim() == 3 or dtype == torch.float16 or not torch.is_grad_enabled():
             return super()._loss(hidden, targets, weights).sum()

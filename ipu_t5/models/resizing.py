@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.meta_tensors import defer, is_meta, value_of
-from ipu_t5.models.lora_adapters import attach, placed_like, with_adapters_merged
+from ipu_t5.models.lora_adapters import attach_adapters, placed_like, with_adapters_merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import NewRows
 
@@ -51,13 +51,13 @@ def with_rows_for(network: T5, ids: range, unknown_id: int, seed: int) -> T5:
     return with_new_rows(network, start, values)
 
 
-def with_rows_apart(network: T5, ids: range, tables: Collection[str]) -> T5:
+def with_trainable_rows(network: T5, ids: range, tables: Collection[str]) -> T5:
     """A plain `network`, with the rows for `ids` of these `tables` as new rows, so that they can be trained alone."""
     values = {name: value_of(network.tables[name].weight)[ids.start : ids.stop] for name in tables}
     return with_new_rows(network, ids.start, values) if values else network
 
 
-def with_spare_rows(network: T5) -> T5:
+def with_padded_tables(network: T5) -> T5:
     """A plain `network`, with its tables padded to a multiple of 128 rows."""
     size = network.architecture.vocab_size
     padded = _resized(network, size)
@@ -82,12 +82,12 @@ def _resized(network: T5, vocab_size: int) -> T5:
     """A network that shares all the weights, and whose architecture alone has another `vocab_size`."""
     resized = T5(dataclasses.replace(network.architecture, vocab_size=vocab_size))
     if network.lora:
-        attach(resized, network.lora)
+        attach_adapters(resized, network.lora)
     resized.base = network.base
     return resized.share_weights(network)
 
 
-def with_changes(
+def with_cae_changes(
     network: T5, cut_cross_attention: bool | None = None, attribute_embeddings: int | None = None, seed: int = 0
 ) -> T5:
     """A network with CAE-T5's changes, which shares the weights that it keeps. None leaves a setting as it is."""

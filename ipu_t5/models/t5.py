@@ -13,7 +13,7 @@ from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention, AttentionBack
 from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, source_summaries
 from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
 from ipu_t5.nn.layouts import Flat, Layout
-from ipu_t5.nn.lora import Base, LoRA, NewRows
+from ipu_t5.nn.lora import BaseWeights, LoRA, NewRows
 
 
 def no_dropout(x: Tensor) -> Tensor:
@@ -106,8 +106,8 @@ class Stack(nn.Module):
         self.bottleneck = Bottleneck(d_model) if is_decoder and architecture.cut_cross_attention else None
 
     @property
-    def entrance(self) -> list[nn.Module]:
-        """CAE-T5's modules, which `enter` runs. A plain T5 has none."""
+    def conditioning_modules(self) -> list[nn.Module]:
+        """CAE-T5's modules, which `prepare_input` runs. A plain T5 has none."""
         return [module for module in (self.attribute_embedding, self.bottleneck) if module is not None]
 
     @property
@@ -119,12 +119,12 @@ class Stack(nn.Module):
         return self.get_submodule("block.0.layer.0.SelfAttention")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.enter(x, context)
+        x = self.prepare_input(x, context)
         for block in self.block:
             x = block(x, context)
         return context.dropout(self.final_layer_norm(x))
 
-    def enter(self, x: Tensor, context: Context) -> Tensor:
+    def prepare_input(self, x: Tensor, context: Context) -> Tensor:
         """From token embeddings to the first block's input: any conditioning, and then dropout."""
         if self.attribute_embedding is not None:
             x = self.attribute_embedding(x, context.conditions.attributes)
@@ -149,7 +149,7 @@ class T5(nn.Module):
         if architecture.tie_word_embeddings:
             self.lm_head.weight = self.shared.weight
         self.lora: LoRA | None = None  # With adapters: their settings, and what they are added to.
-        self.base: Base | None = None
+        self.base: BaseWeights | None = None
 
     @classmethod
     def random(cls, architecture: Architecture, seed: int) -> T5:

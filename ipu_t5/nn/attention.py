@@ -70,7 +70,7 @@ class Attention(nn.Module):
         self.k = Projection(d_model, d_attention, std=d_model**-0.5)
         self.v = Projection(d_model, d_attention, std=d_model**-0.5)
         self.o = OutputProjection(d_attention, d_model, std=d_attention**-0.5)
-        self.together: nn.Module | None = None  # In a copy for inference: q, k and v fused into one projection.
+        self.qkv: nn.Module | None = None  # In a copy for inference: q, k and v fused into one projection.
         self._head_shape = (num_heads, d_kv)
         self._dropout_rate = dropout_rate
 
@@ -88,8 +88,8 @@ class Attention(nn.Module):
 
     def queries_keys_and_values(self, x: Tensor, source: Tensor | None = None) -> tuple[Tensor, ...]:
         """All three projections, [..., heads, d_kv] each. The keys and values are those of `source`, or else of `x`."""
-        if self.together is not None:
-            return self.together(x).unflatten(-1, (3, *self._head_shape)).unbind(-3)
+        if self.qkv is not None:
+            return self.qkv(x).unflatten(-1, (3, *self._head_shape)).unbind(-3)
         keys, values = self.keys_and_values(x if source is None else source)
         return self.queries(x), keys, values
 

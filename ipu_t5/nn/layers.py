@@ -139,13 +139,13 @@ class FeedForward(nn.Module):
             self.wi = Projection(d_model, d_ff)
         self.wo = OutputProjection(d_ff, d_model)
         self.is_sparse = activation == "relu"  # Whether the kernel that skips zeros may run.
-        self.wo_by_neuron: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
+        self.wo_transposed: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         hidden = self.wi_0(x) if self._gated else self.wi(x)
         if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
-            if self.wo_by_neuron is not None:
-                return active.by_token.matmul(active.values, self.wo_by_neuron)
+            if self.wo_transposed is not None:
+                return active.by_token.matmul(active.values, self.wo_transposed)
             dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
             return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
         if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
@@ -164,6 +164,6 @@ class FeedForward(nn.Module):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
             return False
-        if self.wo_by_neuron is not None:
+        if self.wo_transposed is not None:
             return True
         return len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix

@@ -69,7 +69,7 @@ class LoRA:
         return [name for name in names if name in chosen]
 
 
-class Base(NamedTuple):
+class BaseWeights(NamedTuple):
     """The frozen weights that an adapter was trained on."""
 
     name: str | None  # A hub name or folder. None means that the run keeps a copy.

@@ -9,16 +9,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Iterable, Mapping
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
+from ipu_t5.core import versions
 from ipu_t5.core.checks import check_choice, check_float, check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.optim.adafactor import adafactor_update
 from ipu_t5.optim.multi_tensor import Chunk, MultiTensorOptimizer, ParameterGroup, Shards, stack
-
-# In 2.0, fused AdamW's `step` slot has another shape than the plain one's.
-_TORCH_FUSES_ADAMW = Version(torch.__version__).release[:2] >= (2, 1)
 
 
 class Optimizer(abc.ABC):
@@ -218,7 +215,9 @@ def _keep_steps_in_float32(optimizer: torch.optim.Optimizer, *_: object) -> None
 
 def _suits_fused_adamw(parameter: Tensor) -> bool:
     # The kernel needs each slot laid out like its parameter, and a restored slot is contiguous.
-    return _TORCH_FUSES_ADAMW and parameter.is_cuda and parameter.is_floating_point() and parameter.is_contiguous()
+    return (
+        versions.TORCH_FUSES_ADAMW and parameter.is_cuda and parameter.is_floating_point() and parameter.is_contiguous()
+    )
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 from safetensors import safe_open
 
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
-from ipu_t5.checkpoints.history import Entry, coverage
+from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
 from ipu_t5.checkpoints.manager import Checkpoint
-from ipu_t5.checkpoints.origin import name_of
-from ipu_t5.checkpoints.sources import Weights
+from ipu_t5.checkpoints.origin import origin_name
+from ipu_t5.checkpoints.sources import WeightSource
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json
-from ipu_t5.decoding import SearchConfig
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.architecture import LORA, PLAIN, Architecture
+from ipu_t5.reports.notebook_tables import format_value
 from ipu_t5.reports.recorders import library_versions
-from ipu_t5.reports.results import format_value
 from ipu_t5.reports.run_history import PathShortener, Phase, RunHistory, describe_decoding, describe_examples
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Ancestry:
 
 
 def model_card(
-    source: Weights,
+    source: WeightSource,
     state: dict[str, Any],
     spec: PathLike | Architecture | None,
     folder: Path,
@@ -92,7 +92,7 @@ def model_card(
     if isinstance(source, Checkpoint) and state:
         step = state["step"]
         run = RunHistory.read(source.folder.parent, source.folder.absolute().parent.name).until(step)
-        start = name_of(state.get("origin", {}))
+        start = origin_name(state.get("origin", {}))
     else:
         step = None
         run = RunHistory(folder.absolute().name, [], [], [], [])
@@ -133,7 +133,7 @@ def _ancestry(start: object) -> Ancestry:
         is_checkpoint = path.name.startswith("model.ckpt-")
         names.append(_code(f"{path.absolute().parent.name}/{path.name}" if is_checkpoint else path.absolute().name))
         try:
-            start = name_of(Checkpoint(path).state().get("origin", {}))
+            start = origin_name(Checkpoint(path).state().get("origin", {}))
         except (UserError, OSError):
             start = None
     if start is not None and not isinstance(start, (str, Path)):
@@ -178,18 +178,18 @@ def _rewriter_usage(folder: Path, attributes: Sequence[Any]) -> list[str]:
     return sections
 
 
-def _final_results(run: RunHistory, step: int | None) -> list[Entry]:
+def _final_results(run: RunHistory, step: int | None) -> list[HistoryEntry]:
     """The results of these very weights.
 
     There is one for each Task, split and metric: that on most examples, and then the last made.
     """
     entries = [entry for entry in run.results if entry["step"] == step and entry["metrics"]]
-    entries.sort(key=lambda entry: (coverage(entry), entry["kind"] == "eval", entry.get("time") or 0))
+    entries.sort(key=lambda entry: (examples_covered(entry), entry["kind"] == "eval", entry.get("time") or 0))
     best = {(entry["task"], entry.get("split"), name): entry for entry in entries for name in entry["metrics"]}
     return [{**entry, "metrics": {name: entry["metrics"][name]}} for (_, _, name), entry in best.items()]
 
 
-def _eval_results(results: Sequence[Entry]) -> list[EvalResult]:
+def _eval_results(results: Sequence[HistoryEntry]) -> list[EvalResult]:
     from huggingface_hub import EvalResult
 
     return [
@@ -207,7 +207,7 @@ def _eval_results(results: Sequence[Entry]) -> list[EvalResult]:
     ]
 
 
-def _results(results: Sequence[Entry], step: int | None) -> list[str]:
+def _results(results: Sequence[HistoryEntry], step: int | None) -> list[str]:
     if not results:
         return ["## Results", "These weights weren't evaluated before they were exported."]
     rows = [

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ipu_t5.checkpoints.history import Entry
+from ipu_t5.checkpoints.history import HistoryEntry
 from ipu_t5.core.checks import PathLike, check_writable_file
 from ipu_t5.core.errors import UserError
 from ipu_t5.reports.run_history import RunHistory, read_runs
@@ -101,7 +101,7 @@ def _curve(label: str, points: Sequence[tuple[int, float | None]], colour: int, 
     return Curve(label, steps, values, colour, kind)
 
 
-def _by_attribute(steps: Sequence[Entry]) -> dict[str, list[Entry]]:
+def _by_attribute(steps: Sequence[HistoryEntry]) -> dict[str, list[HistoryEntry]]:
     groups = collections.defaultdict(list)
     for entry in steps:
         if "attribute" in entry:
@@ -109,7 +109,7 @@ def _by_attribute(steps: Sequence[Entry]) -> dict[str, list[Entry]]:
     return dict(sorted(groups.items()))
 
 
-def _measurements(results: Sequence[Entry]) -> dict[tuple[str, str, str, str], list[tuple[int, float | None]]]:
+def _measurements(results: Sequence[HistoryEntry]) -> dict[tuple[str, str, str, str], list[tuple[int, float | None]]]:
     points = collections.defaultdict(list)
     for entry in sorted(results, key=lambda entry: entry["kind"] == "eval"):
         split = entry.get("split", "validation")

@@ -1,4 +1,4 @@
-"""Writing training, validation and evaluation into a run's history."""
+"""Writing training, validation and evaluation into a run's history, with the hyperparameters that a card shows."""
 
 from __future__ import annotations
 
@@ -19,10 +19,8 @@ from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.core import __version__
 from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
-from ipu_t5.decoding import SearchConfig
-from ipu_t5.decoding.options import changed_options
+from ipu_t5.decoding.options import SearchConfig, changed_options
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.reports.hyperparameters import Hyperparameters
 from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.loop import StepRecord
@@ -261,3 +259,33 @@ def _warmup_steps(schedule: Any, total: int) -> int | str:
         return int(schedule.warmup_steps)
     is_known = not callable(schedule) or isinstance(schedule, (schedules.LinearDecay, schedules.LinearDecayRate))
     return 0 if is_known else "set by the schedule"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hyperparameters:
+    """The hyperparameters of a model card, under optimum-graphcore's names and in its order.
+
+    None means that one doesn't apply. A size is text where an estimator chooses it anew for each batch.
+    """
+
+    learning_rate: float | None
+    train_batch_size: int | str
+    eval_batch_size: int | str
+    seed: int
+    distributed_type: str | None
+    gradient_accumulation_steps: int | str | None
+    total_train_batch_size: int
+    total_eval_batch_size: int | str
+    optimizer: str
+    lr_scheduler_type: str
+    lr_scheduler_warmup_ratio: float | None = None
+    lr_scheduler_warmup_steps: float | str | None = None
+    training_steps: int | None = None
+    num_epochs: float | None = None
+    training_precision: str | None = None
+    label_smoothing_factor: float | None = None
+
+    def listed(self) -> dict[str, Any]:
+        """Those that apply, by the names that a card shows."""
+        spelling = {"training_precision": "training precision"}
+        return {spelling.get(name, name): value for name, value in vars(self).items() if value is not None}

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ipu_t5.checkpoints.history import METRICS_FILE, Entry, History
+from ipu_t5.checkpoints.history import METRICS_FILE, History, HistoryEntry
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 
@@ -31,10 +31,10 @@ class RunHistory:
     """What a run has recorded: its steps, results, calls to `train` and error analyses."""
 
     name: str
-    steps: Sequence[Entry]
-    results: Sequence[Entry]  # Of validation and of `eval`, in order of step.
-    calls: Sequence[Entry]  # A description of each call to `train`.
-    error_analyses: Sequence[Entry]
+    steps: Sequence[HistoryEntry]
+    results: Sequence[HistoryEntry]  # Of validation and of `eval`, in order of step.
+    calls: Sequence[HistoryEntry]  # A description of each call to `train`.
+    error_analyses: Sequence[HistoryEntry]
 
     @classmethod
     def read(cls, folder: Path, name: str, paths: PathShortener | None = None) -> RunHistory:
@@ -82,8 +82,8 @@ class RunHistory:
 class Phase:
     """Consecutive steps that were made with the same settings and data."""
 
-    call: Entry
-    steps: Sequence[Entry]
+    call: HistoryEntry
+    steps: Sequence[HistoryEntry]
 
     @property
     def span(self) -> str:
@@ -111,13 +111,13 @@ def read_runs(model_dirs: PathLike | Sequence[PathLike]) -> list[RunHistory]:
     return runs
 
 
-def describe_decoding(result: Entry) -> str:
+def describe_decoding(result: HistoryEntry) -> str:
     """How an evaluation's outputs were made, and split for its metrics, in a few words."""
     tokenizers = (f"{name} {value}" for name, value in result.get("tokenizers", {}).items())
     return ", ".join(filter(None, [_describe_search(result), *tokenizers]))
 
 
-def _describe_search(result: Entry) -> str:
+def _describe_search(result: HistoryEntry) -> str:
     options = result.get("decoding")
     if not isinstance(options, dict):
         return ""
@@ -126,7 +126,7 @@ def _describe_search(result: Entry) -> str:
     return ", ".join(f"{name} {value}" for name, value in options.items() if name != "max_length") or "greedy"
 
 
-def describe_examples(result: Entry) -> str:
+def describe_examples(result: HistoryEntry) -> str:
     """How many examples an evaluation had, in words."""
     limit = result.get("max_examples")
     return str(result.get("examples") or (f"up to {limit}" if limit else "all"))
@@ -140,14 +140,14 @@ def _names(folders: Sequence[Path], paths: PathShortener) -> list[str]:
     return [str(Path(*folder.parts[-depth:])) for folder in folders]
 
 
-def _overall(result: Entry) -> Entry:
+def _overall(result: HistoryEntry) -> HistoryEntry:
     """Leaves out a breakdown, such as "formal_to_casual/accuracy", where there is a total, such as "accuracy"."""
     metrics = result["metrics"]
     is_part = {name for name in metrics if "/" in name and name.rpartition("/")[2] in metrics}
     return {**result, "metrics": {name: value for name, value in metrics.items() if name not in is_part}}
 
 
-def _phase_key(call: Entry) -> list[Any]:
+def _phase_key(call: HistoryEntry) -> list[Any]:
     """What a call must share with the one before to be in its phase."""
     shaping = {name: value for name, value in call["settings"].items() if name not in _BOOKKEEPING}
     return [shaping, call["data"], call["hyperparameters"], call.get("device")]

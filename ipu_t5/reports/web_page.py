@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from ipu_t5.checkpoints.history import Entry
-from ipu_t5.checkpoints.origin import name_of
+from ipu_t5.checkpoints.history import HistoryEntry
+from ipu_t5.checkpoints.origin import origin_name
 from ipu_t5.core.checks import PathLike, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
-from ipu_t5.reports.results import format_value
+from ipu_t5.reports.notebook_tables import format_value
 from ipu_t5.reports.run_history import RunHistory, describe_decoding, describe_examples, read_runs
 
 FILE_NAME = "report.html"
@@ -85,7 +85,7 @@ def _overview(run: RunHistory, colour: str) -> dict[str, Any]:
     facts = {}
     if run.calls:
         names = (str(call["data"].get("name")) for call in run.calls)
-        start = name_of(run.calls[-1]["origin"])
+        start = origin_name(run.calls[-1]["origin"])
         facts["Started from"] = start if isinstance(start, str) else "random weights"
         facts["Trained on"] = ", then ".join(dict.fromkeys(names))
         facts["Ran on"] = run.calls[-1].get("device", "")
@@ -121,12 +121,12 @@ def _results(runs: Sequence[RunHistory]) -> list[dict[str, Any]]:
     return tables
 
 
-def _latest_error_analyses(run: RunHistory) -> list[Entry]:
+def _latest_error_analyses(run: RunHistory) -> list[HistoryEntry]:
     """For each Task and split, the error analysis made last, since the best checkpoint may not be the newest.
 
     Of one step's, it is the one with most examples.
     """
-    chosen: dict[tuple[str, str], Entry] = {}
+    chosen: dict[tuple[str, str], HistoryEntry] = {}
     for analysis in filter(lambda analysis: analysis["examples"], run.error_analyses):
         key = (analysis["task"], analysis["split"])
         earlier = chosen.get(key)
@@ -167,7 +167,7 @@ def _split_by_argument(setting: Setting) -> list[Setting]:
     return [*differing, Setting(setting.name, [f"{kind}({common})"] * len(calls))] if differing else [setting]
 
 
-def _flat_settings(call: Entry) -> dict[str, str]:
+def _flat_settings(call: HistoryEntry) -> dict[str, str]:
     data = call["data"]
     values = {"task": data.get("name"), "split": data.get("split"), **call["settings"], "device": call.get("device")}
     values.pop("model_dir", None)

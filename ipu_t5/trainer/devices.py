@@ -9,11 +9,10 @@ from typing import Any, Callable, Iterator, Mapping, Union
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core.device_errors import DeviceError, Remedy
-from ipu_t5.core.errors import NotFiniteError, UserError
+from ipu_t5.core.errors import DeviceError, NotFiniteError, Remedy, UserError
 from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.ipu.poptorch_backend import ipu_is_present
-from ipu_t5.estimators.ipu.predictor import Compiled
+from ipu_t5.estimators.ipu.predictor import CompiledGraph
 from ipu_t5.estimators.ipu.trainer import free_ipus
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.estimators.pytorch.placement import Placement
@@ -73,7 +72,9 @@ class IPUDevice(IPUEstimator):
         finally:
             self._detach()
 
-    def compile_forward(self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]) -> Compiled:
+    def compile_forward(
+        self, module: nn.Module, features: Features, profile: Callable[[], ModelProfile]
+    ) -> CompiledGraph:
         """Compiles `module` for features of these shapes, unless that has been done."""
         key = (module, *((name, x.shape[1:], x.dtype) for name, x in features.items()))
         if key not in self._forward_programs:
@@ -82,11 +83,11 @@ class IPUDevice(IPUEstimator):
         return self._forward_programs[key]
 
     @property
-    def _forward_programs(self) -> dict[Any, Compiled]:
+    def _forward_programs(self) -> dict[Any, CompiledGraph]:
         return vars(self).setdefault("forwards", {})
 
     @property
-    def _attached(self) -> list[Compiled]:
+    def _attached(self) -> list[CompiledGraph]:
         return vars(self).setdefault("attached", [])
 
     def _detach(self) -> None:

@@ -239,7 +239,7 @@ class GenericWorkload:
     def profile(self) -> ModelProfile:
         return self._wrapper.profile(self._example)
 
-    def flat_parts(self, batch: CollatedBatch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
+    def flat_micro_batches(self, batch: CollatedBatch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
         size = max_rows or batch.num_examples
         for start in range(0, batch.num_examples, size):
             yield self._wrapper.features(take_rows(batch.features, slice(start, start + size)))

@@ -12,9 +12,9 @@ from ipu_t5.core import hub
 from ipu_t5.core.checks import PathLike, check_type
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.logging import log
+from ipu_t5.estimators.ipu import config
 from ipu_t5.estimators.ipu import config as estimator_config
-from ipu_t5.estimators.ipu import config_file
-from ipu_t5.estimators.planning.plan import reserved
+from ipu_t5.estimators.planning.plan import reserved_ipus
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "force_download", "local_files_only")
@@ -94,7 +94,7 @@ def _parse_value(text: str, default: Any) -> Any:
 
 def _download(repository: str, options: dict[str, Any]) -> Path:
     try:
-        return hub.download(repository, config_file.FILE_NAME, **options)
+        return hub.download(repository, config.FILE_NAME, **options)
     except NotFoundError as error:
         raise NotFoundError(
             f"{repository} isn't a local path, and {error}. "
@@ -118,7 +118,7 @@ def resolve_config(given: estimator_config.IPUConfig | None, args: IPUTrainingAr
     if not args.n_ipu:
         return config
     for prefix in ("", "inference_"):
-        width = reserved(getattr(config, f"{prefix}ipus_per_replica"))
+        width = reserved_ipus(getattr(config, f"{prefix}ipus_per_replica"))
         if args.n_ipu % width:
             raise UserError(f"A replica takes {width} IPUs, so n_ipu must be a multiple of that, not {args.n_ipu}.")
         if f"{prefix}replication_factor" not in changes:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import TrainerState
 from transformers.modelcard import TrainingSummary, parse_log_history
 
-from ipu_t5.reports.hyperparameters import Hyperparameters
+from ipu_t5.reports.recorders import Hyperparameters
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.ipu_config import IPUConfig
 from ipu_t5.trainer.saving import is_absolute_path, shorten_paths

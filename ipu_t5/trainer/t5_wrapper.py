@@ -29,8 +29,7 @@ from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice
 from ipu_t5.trainer.generation import generate_with_transformers, search_config, unsupported_options
 from ipu_t5.trainer.losses import CROSS_ENTROPY, IGNORE_INDEX
 from ipu_t5.trainer.model_wrapper import BatchScore
-from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import Objective, T5Workload
 
 _CLASS_NAMES = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
 _FEATURES = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")

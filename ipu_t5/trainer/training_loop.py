@@ -31,7 +31,7 @@ from ipu_t5.trainer.ipu_config import IPUConfig
 from ipu_t5.trainer.model_wrapper import ModelWrapper
 from ipu_t5.training.checkpointing import check_finite
 from ipu_t5.training.interrupts import Interrupts
-from ipu_t5.training.loop import Hook, StepRecord, run_loop
+from ipu_t5.training.loop import LoopHook, StepRecord, run_loop
 
 
 class LoopOwner(Protocol):
@@ -58,7 +58,7 @@ class _EpochStopped(Exception):
     """A callback has asked for the epoch, or all training, to end."""
 
 
-class TrainingLoop(Hook):
+class TrainingLoop(LoopHook):
     """One call to `train`. It runs `run_loop` once for each epoch, and is that loop's hook."""
 
     def __init__(
@@ -90,7 +90,7 @@ class TrainingLoop(Hook):
 
     def train(self) -> None:
         """Trains to the last step. A signal waits for a checkpoint, unless the arguments ask for none."""
-        with contextlib.nullcontext() if self._args.save_strategy == "no" else self._interrupts.held_back():
+        with contextlib.nullcontext() if self._args.save_strategy == "no" else self._interrupts.deferred_signals():
             self._train_epochs()
         self._interrupts.deliver()
 

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.training.loop import Hook, StepRecord
+from ipu_t5.training.loop import LoopHook, StepRecord
 
 
 @dataclass
@@ -101,7 +101,7 @@ def checked_callbacks(callbacks: object) -> tuple[Callback, ...]:
     return tuple(given)
 
 
-class CallbackHandler(Hook):
+class CallbackHandler(LoopHook):
     """The loop's hook that calls the callbacks on rank 0, and tells every process if one wants to stop."""
 
     def __init__(self, run: TrainingRun, callbacks: Sequence[Callback], process_group: ProcessGroup):

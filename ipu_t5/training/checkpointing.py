@@ -24,7 +24,7 @@ from ipu_t5.estimators.interface import Predictor, Trainer, TrainerState
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
 from ipu_t5.training.initial_state import InitialState
-from ipu_t5.training.loop import Hook, StepRecord
+from ipu_t5.training.loop import LoopHook, StepRecord
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.vocabulary_repair import optimizer_state_after_repair
 
@@ -42,7 +42,7 @@ _MAX_WEIGHT = 1e5  # Far beyond it, layer norms overflow to zeros, and the loss 
 
 
 @dataclass
-class CheckpointSaver(Hook):
+class CheckpointSaver(LoopHook):
     """The hook that saves at a new run's start, every `save_checkpoints_steps`, at each new best, and at the end."""
 
     checkpoints: CheckpointManager
@@ -122,7 +122,7 @@ def check_finite(step: int, weights: Iterable[torch.Tensor], optimizer: TrainerS
     """
     for subject, tensors in (("weights", weights), ("optimizer's averages", optimizer.tensors.values())):
         if not all(value_of(tensor).sum(dtype=torch.float32).isfinite() for tensor in tensors):
-            raise NotFiniteError.unsaved(f"The {subject} at step {step} aren't finite")
+            raise NotFiniteError.without_saving(f"The {subject} at step {step} aren't finite")
 
 
 def initial_trainer_state(initial: InitialState) -> TrainerState | None:
@@ -135,7 +135,7 @@ def initial_trainer_state(initial: InitialState) -> TrainerState | None:
     return optimizer_state_after_repair(saved, initial)
 
 
-class SaveOnFailure(Hook):
+class SaveOnFailure(LoopHook):
     """The hook that saves the steps made so far when a step runs out of memory or isn't finite.
 
     In the second case either the batch is at fault, or the weights have already diverged. Those aren't saved, since

@@ -8,11 +8,11 @@ from typing import Any, Mapping, NamedTuple
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.lora_adapters import identify_base, read_settings
+from ipu_t5.checkpoints.lora_adapters import identify_base, read_lora_settings
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
-from ipu_t5.checkpoints.origin import name_of, new_origin
-from ipu_t5.checkpoints.sources import architecture_of, overlay
+from ipu_t5.checkpoints.origin import new_origin, origin_name
+from ipu_t5.checkpoints.sources import architecture_of, load_matching_weights
 from ipu_t5.checkpoints.tokenizer_files import has_vocabulary
 from ipu_t5.checkpoints.weights import is_adapter
 from ipu_t5.core.checks import PathLike
@@ -23,13 +23,13 @@ from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.inference.loading import ModelLoader, TaskVocabulary, check_vocabulary_fits
 from ipu_t5.models.architecture import Architecture
-from ipu_t5.models.lora_adapters import has_shape_of, tunable, with_lora
-from ipu_t5.models.resizing import with_rows_apart, with_spare_rows
+from ipu_t5.models.lora_adapters import has_shape_of, tunable_parameters, with_lora
+from ipu_t5.models.resizing import with_padded_tables, with_trainable_rows
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import LAMB, Adafactor, AdamW, Optimizer
 from ipu_t5.tokenizers.vocabulary import Vocabulary
-from ipu_t5.training.workload import VariableFilter, as_predicate
+from ipu_t5.training.objective import VariableFilter, as_predicate
 
 ADDED_IDS = "added_ids"  # In a run's origin: the start and the end of the ids that this run has added.
 
@@ -89,7 +89,7 @@ def load_initial_state(
             dropout_rate = wanted.dropout_rate
     network = loader.network_to_train(base, dropout_rate)
     if given and base is not given:
-        overlay(network, given)
+        load_matching_weights(network, given)
     check_vocabulary_fits(vocabulary, network.architecture)
     mesh_optimizer_state = _mesh_optimizer_state(given) if isinstance(given, MeshCheckpoint) and first_step else None
     return InitialState(
@@ -126,14 +126,14 @@ def with_trainable_parameters(
         ids = added_ids(initial.origin)
         is_trained = as_predicate(variable_filter)
         if ids and len(network.shared.weight) > len(initial.network.shared.weight):
-            network = with_spare_rows(network)
+            network = with_padded_tables(network)
         # Whatever the filter freezes, a piece that the run has added would be of no use with its random rows.
         frozen = [name for name in network.tables if ids and not is_trained(f"{name}.weight")]
-        return initial._replace(network=with_rows_apart(network, ids, frozen))
+        return initial._replace(network=with_trainable_rows(network, ids, frozen))
 
     if network.base is None:
-        network.base = identify_base(network, name_of(initial.origin))
-    trained = sum(parameter.numel() for parameter in tunable(network).values())
+        network.base = identify_base(network, origin_name(initial.origin))
+    trained = sum(parameter.numel() for parameter in tunable_parameters(network).values())
     total = sum(parameter.numel() for parameter in network.parameters())
     log.info(f"LoRA's adapters are {trained:,} of the {total:,} parameters.")
     if isinstance(optimizer, LAMB) or (isinstance(optimizer, Adafactor) and optimizer.multiply_by_parameter_scale):
@@ -148,7 +148,7 @@ def _check_same_lora(initial: InitialState, lora: LoRA | None) -> None:
     assert initial.resumed
     folder = initial.resumed.folder
     run = folder.parent
-    saved_lora = read_settings(folder)[0] if is_adapter(folder) else None
+    saved_lora = read_lora_settings(folder)[0] if is_adapter(folder) else None
     if saved_lora == lora or (lora and has_shape_of(initial.network, lora)):
         return
     raise UserError(

@@ -32,7 +32,7 @@ class Interrupts:
         self._previous_handlers: dict[int, Any] = {}
 
     @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
+    def deferred_signals(self) -> Iterator[None]:
         """Catches signals within the block. Off the main thread, which alone gets them, this does nothing."""
         is_main_thread = threading.current_thread() is threading.main_thread()
         try:

@@ -17,9 +17,9 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import defer
 from ipu_t5.core.processes import ProcessGroup, torchrun_processes
-from ipu_t5.data.checks.audit import Auditor, audit_training_text
+from ipu_t5.data.checks.text_policy import Auditor, audit_training_text
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer
-from ipu_t5.inference.text_model import TextModel
+from ipu_t5.inference.prediction import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
 from ipu_t5.training.callbacks import Callback, CallbackHandler, TrainingRun
@@ -27,12 +27,11 @@ from ipu_t5.training.checkpointing import SKIPPED_BATCHES, CheckpointSaver, Save
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
-from ipu_t5.training.loop import Hook, StepRecord, run_loop
-from ipu_t5.training.objective import Objective
+from ipu_t5.training.loop import LoopHook, StepRecord, run_loop
+from ipu_t5.training.objective import Objective, T5Workload
 from ipu_t5.training.progress import MixtureReporter, ProgressReporter
 from ipu_t5.training.run_settings import RunSettings, to_readable
 from ipu_t5.training.validation import ScorerFactory, Validation, Validator, task_scorers, validation_goal
-from ipu_t5.training.workload import T5Workload
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.grouped_stream import Stream
@@ -148,7 +147,7 @@ class TrainingJob:
         self,
         trainer: Trainer,
         batches: Iterator[Batch],
-        hooks: Sequence[Hook],
+        hooks: Sequence[LoopHook],
         callback_handler: CallbackHandler,
         interrupts: Interrupts,
     ) -> list[StepRecord]:
@@ -160,7 +159,7 @@ class TrainingJob:
                 run.stop(reason)
             return run.stop_reason
 
-        with interrupts.held_back():
+        with interrupts.deferred_signals():
             history = run_loop(trainer, batches, self.schedule, run.first_step, run.last_step, hooks, should_stop)
         if reason := should_stop():
             log.info(f"Stopped at step {run.step}, which is saved, because {str(reason).rstrip('.')}.")
@@ -247,7 +246,7 @@ class TrainingJob:
 
     def _stream(self, tasks: TaskSet, initial: InitialState) -> Stream:
         from ipu_t5.data.seqio.grouped_stream import GroupedStream  # These load seqio.
-        from ipu_t5.data.seqio.stream import TrainingStream
+        from ipu_t5.data.seqio.training_stream import TrainingStream
 
         if self.settings.group_by_attribute:
             return GroupedStream(

@@ -14,7 +14,7 @@ from ipu_t5.schedules import Schedule
 StepRecord = Dict[str, Any]
 
 
-class Hook:
+class LoopHook:
     """The library's own extension point of the loop: checkpointing, validation and progress are hooks.
 
     A hook runs in every process, in the order given, and may make collective calls. Users subclass `Callback` instead,
@@ -43,7 +43,7 @@ def run_loop(
     schedule: Schedule,
     step: int,
     last_step: int,
-    hooks: Sequence[Hook] = (),
+    hooks: Sequence[LoopHook] = (),
     should_stop: Callable[[], object] = lambda: False,
 ) -> list[StepRecord]:
     """Trains from `step` to exactly `last_step`, and returns a record of each step made.
@@ -82,7 +82,7 @@ def run_loop(
 
 def _step_record(step: int, batch: StepBatch, update: StepResult, seconds: float) -> StepRecord:
     if not math.isfinite(update.loss):  # An IPU has made the update already.
-        raise NotFiniteError.unsaved(f"The loss at step {step} is {update.loss}")
+        raise NotFiniteError.without_saving(f"The loss at step {step} is {update.loss}")
     record = {"step": step, **update._asdict(), "examples": batch.num_examples, "tokens": batch.num_tokens}
     record["seconds"] = seconds
     if batch.attribute is not None:

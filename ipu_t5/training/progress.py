@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Sequence
 from tqdm import tqdm
 
 from ipu_t5.core.logging import is_interactive, log, progress_bar
-from ipu_t5.data.grouping import Attribute
-from ipu_t5.training.loop import Hook, StepRecord
+from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.training.loop import LoopHook, StepRecord
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.grouped_stream import Stream
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 10
 _MAX_ATTRIBUTES_IN_A_LINE = 6
 
 
-class ProgressReporter(Hook):
+class ProgressReporter(LoopHook):
     """The hook that shows the step, the loss, the learning rate, the speed and the time left."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class ProgressReporter(Hook):
         )
 
 
-class MixtureReporter(Hook):
+class MixtureReporter(LoopHook):
     """The hook that logs the share that each Task of a Mixture, or each attribute, should get, and then has got."""
 
     def __init__(self, stream: Stream):

@@ -15,16 +15,15 @@ from typing import Any, Mapping
 from ipu_t5.core.checks import check_float, check_int, check_type
 from ipu_t5.core.lengths import BatchShape, BatchSize, Lengths, feature_lengths, rows_per_step
 from ipu_t5.core.logging import log
-from ipu_t5.data.checks.audit import TextPolicy
-from ipu_t5.data.grouping import Grouping, checked_grouping
+from ipu_t5.data.checks.text_policy import TextPolicy
+from ipu_t5.data.group_by_attribute import Grouping, check_grouping
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Adafactor, Optimizer
 from ipu_t5.schedules import ScheduleSpec, as_schedule
-from ipu_t5.training.objective import Objective
+from ipu_t5.training.objective import Objective, VariableFilter, as_predicate
 from ipu_t5.training.validation import Validation
-from ipu_t5.training.workload import VariableFilter, as_predicate
 
 CLASS_KEY = "@"  # In the JSON form of an object: its class's name, "dict", or None for code, which can't be stored.
 
@@ -71,7 +70,7 @@ class RunSettings:
         check_type("pack", self.pack, bool)
         check_int("save_checkpoints_steps", self.save_checkpoints_steps)
         object.__setattr__(self, "seed", check_int("seed", self.seed, minimum=0))
-        object.__setattr__(self, "group_by_attribute", checked_grouping(self.group_by_attribute))
+        object.__setattr__(self, "group_by_attribute", check_grouping(self.group_by_attribute))
         if self.sequence_length is not None:
             object.__setattr__(self, "sequence_length", feature_lengths(self.sequence_length))
         if self.dropout_rate is not None:
@@ -100,7 +99,7 @@ class RunSettings:
 
     def as_trained(self, rows: BatchShape, dropout_rate: float) -> RunSettings:
         """The settings for the run to save: what was left to the model or the number of processes is filled in."""
-        estimator = self.estimator.for_the_record()
+        estimator = self.estimator.for_checkpoint()
         is_in_tokens = isinstance(self.batch_size, (tuple, list)) and self.batch_size[0].startswith("tokens")
         size: BatchSize = ("tokens_per_batch", rows.size * max(rows.lengths)) if is_in_tokens else rows.size
         return dataclasses.replace(self, batch_size=size, dropout_rate=dropout_rate, estimator=estimator)

@@ -61,27 +61,27 @@ def with_inference_config(
 
 def lengths_to_check(task_sets: Sequence[TaskSet], vocabulary: Vocabulary) -> Lengths:
     """The lengths for `Model.check`: those that would hold every split's texts, up to the limit."""
-    from ipu_t5.data.seqio.lengths import longest_texts  # Loads seqio.
+    from ipu_t5.data.seqio.task_texts import longest_texts  # Loads seqio.
 
     lengths = Lengths()
     for tasks in task_sets:
         for task in tasks.tasks(vocabulary):
             with contextlib.suppress(NotFoundError):  # `check` names a split that is missing.
                 longest = longest_texts(task, tasks.split).lengths
-                lengths = lengths.holding(Lengths(*(min(length, MAX_LENGTH) for length in longest)), tasks.name)
+                lengths = lengths.grown_to_fit(Lengths(*(min(length, MAX_LENGTH) for length in longest)), tasks.name)
     return lengths
 
 
 def _lengths(tasks: Sequence[seqio.Task], split: str) -> tuple[Lengths, bool]:
     """The lengths that hold the Tasks' texts, and whether they come from a sample, and so may yet cut one."""
-    from ipu_t5.data.seqio.lengths import longest_texts, takes_lengths  # These load seqio.
     from ipu_t5.data.seqio.task_set import is_benchmark
+    from ipu_t5.data.seqio.task_texts import longest_texts, takes_lengths  # These load seqio.
 
     lengths = Lengths()
     is_sample = False
     for task in tasks:
         longest = longest_texts(task, split)
-        lengths = lengths.holding(longest.lengths, f"the {split!r} split of {task.name!r}")
+        lengths = lengths.grown_to_fit(longest.lengths, f"the {split!r} split of {task.name!r}")
         is_sample |= longest.is_sample
     if lengths != Lengths():
         log.info(f"Making room for {lengths.inputs:,} input and {lengths.targets:,} target tokens, to cut no text.")

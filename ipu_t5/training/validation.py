@@ -15,15 +15,14 @@ from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.decoding import SearchConfig
-from ipu_t5.decoding.options import Decoding, changed_options, with_options
+from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options, with_options
 from ipu_t5.evaluation.evaluator import audit_eval_set, check_rank_labels, model_outputs, read_eval_sets
-from ipu_t5.inference.text_model import TextModel
+from ipu_t5.inference.prediction import TextModel
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import EarlyStopping
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
-from ipu_t5.training.loop import Hook, StepRecord
+from ipu_t5.training.loop import LoopHook, StepRecord
 
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.eval_set import EvalSet
@@ -221,7 +220,7 @@ def validation_goal(settings: Validation, scorers: Mapping[str, Scorer]) -> dict
 
 
 @dataclass
-class Validator(Hook):
+class Validator(LoopHook):
     """The hook that validates `every` so many steps and at the last, and stops the run when its patience is spent."""
 
     settings: Validation

@@ -8,8 +8,8 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.data.checks.audit import TextPolicy
-from ipu_t5.data.checks.needed_pieces import describe, needed_pieces, tasks_to_read
+from ipu_t5.data.checks.needed_pieces import describe_pieces, needed_pieces, tasks_to_read
+from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.resizing import with_rows_for
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
@@ -44,7 +44,7 @@ def with_repaired_vocabulary(
     origin = {**initial.origin, _REPAIRED_FOR: data}
     if not pieces:
         return initial._replace(origin=origin)
-    log.info(f"Adding to the vocabulary: {describe(pieces)}.")
+    log.info(f"Adding to the vocabulary: {describe_pieces(pieces)}.")
     new = old.with_pieces(pieces)
     origin[ADDED_IDS] = [added_ids(origin).start or old.size, new.size]
     network = with_rows_for(

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from ipu_t5 import Judges, UserError
+from ipu_t5.attributes.evaluation import Rewrite, RewriteScorer
 from ipu_t5.attributes.judges import QuickClassifier
-from ipu_t5.attributes.scores import Rewrite, RewriteScorer
 
 SST_2, GPT_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -10,7 +10,7 @@ import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.attributes.rewriting import InfillingEditor
 from ipu_t5.cli import main
-from ipu_t5.inference.text_model import Prediction
+from ipu_t5.inference.prediction import Prediction
 from tests.attributes.conftest import MARKS, splits
 
 SOURCE = "the red cat sleeps here ."

@@ -8,8 +8,7 @@ import pytest
 import ipu_t5
 from ipu_t5.checkpoints.history import History, result_entry
 from tests import attribute_tasks
-from tests.reports.reading import labelled_task, lines, scalars, tensorboard
-from tests.reports.test_web_page import read
+from tests.reports.reading import labelled_task, lines, read, scalars, tensorboard
 
 
 class Death(BaseException):

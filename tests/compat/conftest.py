@@ -51,3 +51,10 @@ def t5():
     """The stand-in, under the T5 library's name."""
     ipu_t5.compat.install()
     return importlib.import_module("t5")
+
+
+def scalars(folder):
+    """By tag and step, from TensorBoard's files."""
+    records = tf.data.TFRecordDataset(sorted(map(str, Path(folder).glob("events.*")))).as_numpy_iterator()
+    events = map(tf.compat.v1.Event.FromString, records)
+    return {(value.tag, event.step): value.simple_value for event in events for value in event.summary.value}

@@ -7,8 +7,7 @@ import pytest
 from ipu_t5.checkpoints.weights import read_network
 from ipu_t5.compat.command import main
 from tests import tiny
-from tests.compat.conftest import contents
-from tests.compat.test_models import scalars
+from tests.compat.conftest import contents, scalars
 
 TPU = "--tpu=my-tpu --gcp_project=mine --tpu_zone=here --gin_param=\"utils.tpu_mesh_shape.tpu_topology = 'v3-8'\""
 SHORT = ["run.sequence_length = {'inputs': 16, 'targets': 8}", "tokens_per_batch = 32"]

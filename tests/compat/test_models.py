@@ -15,16 +15,9 @@ from ipu_t5.checkpoints.weights import read_network
 from ipu_t5.core import versions
 from ipu_t5.core.tensorflow import seqio, tf
 from tests import tiny
-from tests.compat.conftest import add_words, contents
+from tests.compat.conftest import add_words, contents, scalars
 
 LENGTHS = {"inputs": 16, "targets": 8}
-
-
-def scalars(folder):
-    """By tag and step, from TensorBoard's files."""
-    records = tf.data.TFRecordDataset(sorted(map(str, Path(folder).glob("events.*")))).as_numpy_iterator()
-    events = map(tf.compat.v1.Event.FromString, records)
-    return {(value.tag, event.step): value.simple_value for event in events for value in event.summary.value}
 
 
 def add_trivia(t5, folder, vocabulary):

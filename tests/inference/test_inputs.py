@@ -9,7 +9,7 @@ from huggingface_hub.utils import EntryNotFoundError
 
 import ipu_t5
 from ipu_t5 import Model, UserError
-from ipu_t5.inference.outputs import as_lines
+from ipu_t5.inference.prediction import as_lines
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 from tests import tiny
 

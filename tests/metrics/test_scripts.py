@@ -16,8 +16,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import ipu_t5
 from ipu_t5 import metrics
+from ipu_t5.attributes.evaluation import Rewrite, RewriteScorer
 from ipu_t5.attributes.judges import Judges
-from ipu_t5.attributes.scores import Rewrite, RewriteScorer
 from ipu_t5.cli import main
 from ipu_t5.compat import t5
 from ipu_t5.core.tensorflow import seqio

@@ -11,11 +11,11 @@ import ipu_t5
 from ipu_t5 import Model, UserError
 from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.checks import audit
-from ipu_t5.data.seqio import lengths, task_texts
+from ipu_t5.data.checks import text_policy
+from ipu_t5.data.seqio import task_texts
 from ipu_t5.data.tables import row_cache
 from ipu_t5.data.tables.templates import Template
-from ipu_t5.data.truncation import shortened
+from ipu_t5.data.truncation import truncate_fields
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from tests import tiny
 
@@ -77,7 +77,16 @@ def test_a_later_task_keeps_the_room_and_the_budget_of_tokens(uncut, task, tmp_p
 def test_a_typed_text_keeps_its_question_and_all_the_context_that_fits(pieces, space):
     vocabulary, template = read_sentencepiece(pieces), Template("here {context} there {question}", "inputs")
     text = template.fitted(f"here {space}red there{space}{'cat ' * 20}there dog sings")
-    assert shortened(text, vocabulary, 9).split() == ["here", "red", "there", "cat", "cat", "there", "dog", "sings"]
+    assert truncate_fields(text, vocabulary, 9).split() == [
+        "here",
+        "red",
+        "there",
+        "cat",
+        "cat",
+        "there",
+        "dog",
+        "sings",
+    ]
 
 
 def test_validation_is_not_cut_and_leaves_the_training_rows_as_they_are(uncut, capsys):
@@ -100,9 +109,8 @@ def test_a_text_past_the_limit_is_refused_before_any_work(uncut, tmp_path):
 
 
 def test_an_endless_task_that_outgrows_its_first_rows_saves_and_stops(uncut, monkeypatch):
-    monkeypatch.setattr(lengths, "ENDLESS_ROWS", 2)
     monkeypatch.setattr(task_texts, "ENDLESS_ROWS", 2)
-    monkeypatch.setattr(audit, "_SAMPLE", 2)
+    monkeypatch.setattr(text_policy, "_SAMPLE", 2)
     model = uncut(batch_size=1)
     with pytest.raises(UserError, match="Give a sequence_length"):
         model.train(plain_task([("red", "cat"), ("red", "dog"), (LONG, "cat")], endless=True), 9)
@@ -149,7 +157,7 @@ def test_a_cut_shortens_the_longest_field_wherever_the_template_is_used(uncut, t
 def test_a_shortened_text_fits_and_keeps_the_start_of_each_field(pieces, cells):
     vocabulary, template = read_sentencepiece(pieces), Template("here {a} there {b} sings", "inputs")
     whole = template.fill([" ".join(words) for words in cells])
-    result = shortened(whole, vocabulary, 16)
+    result = truncate_fields(whole, vocabulary, 16)
     assert vocabulary.lengths([result])[0] <= 16 and (result == whole) == (vocabulary.lengths([whole])[0] <= 16)
     assert all(cell.startswith(kept) for cell, kept in zip(whole.cells, result.cells))
     short = [index for index, cell in enumerate(whole.cells) if len(vocabulary.encode(cell)) <= 4]

@@ -17,7 +17,7 @@ from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt, decode
 from ipu_t5.models import lora_adapters
 from ipu_t5.models.losses import SummedLoss
-from ipu_t5.models.resizing import with_changes, with_rows_for
+from ipu_t5.models.resizing import with_cae_changes, with_rows_for
 from ipu_t5.nn import attention
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from ipu_t5.nn.kernels import dense, sparse
@@ -33,7 +33,7 @@ SHORT = [tiny.example(*lengths) for lengths in [(5, 3), (1, 1), (9, 8), (12, 5)]
 def trained(lora=EVERYWHERE, architecture=tiny.T5_1_0):
     """As if: the adapters change every result."""
     network, generator = lora_adapters.with_lora(runs.network(architecture), lora), torch.Generator().manual_seed(1)
-    for name, parameter in lora_adapters.tunable(network).items():
+    for name, parameter in lora_adapters.tunable_parameters(network).items():
         if name.endswith(".B"):
             parameter.detach().normal_(std=0.1, generator=generator)
     return network
@@ -51,7 +51,7 @@ def in_peft(network, folder):
         for name, parameter in theirs.base_model.model.named_parameters()
         if parameter.requires_grad
     }
-    assert added.keys() == lora_adapters.tunable(network).keys()
+    assert added.keys() == lora_adapters.tunable_parameters(network).keys()
     for name, parameter in added.items():
         parameter.detach().copy_(network.get_parameter(name))
     return theirs, added
@@ -77,10 +77,10 @@ def fast_paths(monkeypatch):
 
     spy(attention.AbsorbedCrossAttention, "attend")
     spy(sparse.SparseFeedForward, "apply")
-    monkeypatch.setattr(sparse, "_MAX_FIRING", 1.0)
-    if versions.cpu_packs_weights("float32"):
+    monkeypatch.setattr(sparse, "_MAX_ACTIVE_SHARE", 1.0)
+    if versions.cpu_can_prepack("float32"):
         monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
-        monkeypatch.setattr(versions, "onednn_outruns_blas", lambda: True)
+        monkeypatch.setattr(versions, "onednn_is_faster", lambda: True)
     return taken
 
 
@@ -130,7 +130,7 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
     theirs, _ = in_peft(network, tmp_path)
     prompts = [Prompt(example.inputs) for example in SHORT]
     found = [each.predictor(network, runs.LENGTHS).generate(prompts, options) for each in (runs.cpu(), runs.ipu())]
-    monkeypatch.setattr(versions, "cpu_packs_weights", lambda precision: False)  # So the adapters stay apart.
+    monkeypatch.setattr(versions, "cpu_can_prepack", lambda precision: False)  # So the adapters stay apart.
     found.append(runs.cpu().predictor(network, runs.LENGTHS).generate(prompts, options))
     with torch.no_grad():
         decoder = PaddedDecoder(network, [prompt.inputs for prompt in prompts], 2, lambda step: step)
@@ -143,7 +143,7 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_low_precision_keeps_the_adapters(precision):
-    if precision == "int8" and not versions.cpu_packs_weights(precision):
+    if precision == "int8" and not versions.cpu_can_prepack(precision):
         pytest.skip("needs int8 kernels")
     network, rounding = trained(), ipu_t5.TorchEstimator("cpu", precision)
     exact, rounded, base = (
@@ -245,7 +245,7 @@ def test_deferred_weights_are_adapted_and_merged_like_whole_ones():
 
 
 def test_what_is_trained():
-    network = lora_adapters.with_lora(with_changes(runs.network(), cut_cross_attention=True), LoRA(targets=["q"]))
+    network = lora_adapters.with_lora(with_cae_changes(runs.network(), cut_cross_attention=True), LoRA(targets=["q"]))
     names = set(runs.workload(network, variable_filter=r"^decoder\.(block\.1|bottleneck)").trained_parameters())
     adapter = "decoder.block.1.layer.0.SelfAttention.q.lora"
     assert names == {f"{adapter}.A", f"{adapter}.B", "decoder.bottleneck.weight", "decoder.bottleneck.bias"}

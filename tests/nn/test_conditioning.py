@@ -17,7 +17,7 @@ from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt, decode
 from ipu_t5.models.losses import SummedLoss
-from ipu_t5.models.resizing import with_changes
+from ipu_t5.models.resizing import with_cae_changes
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import attribute_indices, fixed_row_features, flat_features
 from tests import tiny
@@ -42,10 +42,10 @@ SEARCHES = [
 
 def variant(name):
     """As if trained: the attributes matter, and outputs end at different lengths."""
-    network = with_changes(runs.network(tiny.T5_1_1, seed=3), **CHANGES[name])
+    network = with_cae_changes(runs.network(tiny.T5_1_1, seed=3), **CHANGES[name])
     network.lm_head.weight.data[EOS_ID] *= 3
     generator = torch.Generator().manual_seed(0)
-    for module in (*network.encoder.entrance, *network.decoder.entrance):
+    for module in (*network.encoder.conditioning_modules, *network.decoder.conditioning_modules):
         for parameter in module.parameters():
             parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
     return network.eval()
@@ -96,7 +96,7 @@ def test_attribute_embeddings_start_by_changing_nothing():
     plain = runs.network().eval()
     ours, theirs = (
         runs.cpu().predictor(network, runs.LENGTHS).score(EXAMPLES)
-        for network in (with_changes(plain, attribute_embeddings=3), plain)
+        for network in (with_cae_changes(plain, attribute_embeddings=3), plain)
     )
     assert ours == pytest.approx(theirs, rel=1e-6)
 
@@ -161,7 +161,7 @@ def test_deferred_weights_are_drawn_and_changed_like_whole_ones():
     architecture = dataclasses.replace(tiny.T5_1_0, **CHANGES["both"])
     for make in (
         lambda defer: weights.random_network(architecture, 0, defer),
-        lambda defer: with_changes(weights.random_network(tiny.T5_1_0, 0, defer), **CHANGES["both"], seed=1),
+        lambda defer: with_cae_changes(weights.random_network(tiny.T5_1_0, 0, defer), **CHANGES["both"], seed=1),
     ):
         deferred = make(True)
         assert all(parameter.is_meta for parameter in deferred.parameters())
@@ -172,12 +172,12 @@ def test_deferred_weights_are_drawn_and_changed_like_whole_ones():
 
 def test_refusals():
     network = variant("both")
-    assert with_changes(network, **CHANGES["both"]) is network
+    assert with_cae_changes(network, **CHANGES["both"]) is network
     for change in ({"cut_cross_attention": False}, {"attribute_embeddings": 2}):
         with pytest.raises(ipu_t5.UserError, match="can't become"):
-            with_changes(network, **change)
+            with_cae_changes(network, **change)
     with pytest.raises(ipu_t5.UserError, match="attribute_embeddings"):
-        with_changes(T5.random(tiny.T5_1_0, 0), attribute_embeddings=-1)
+        with_cae_changes(T5.random(tiny.T5_1_0, 0), attribute_embeddings=-1)
     with pytest.raises(ipu_t5.UserError, match="Use 0 to 2, not 3"):
         runs.cpu().predictor(network, runs.LENGTHS).generate([PROMPTS[0]._replace(attribute=3)], SEARCHES[0])
     with pytest.raises(ipu_t5.UserError, match="index"):

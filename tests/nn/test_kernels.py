@@ -11,6 +11,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.attention import MASKED, AbsorbedCrossAttention
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from ipu_t5.nn.kernels import dense, sparse
+from ipu_t5.nn.kernels.dense import fused_attention
 from tests import tiny
 from tests.fast_paths import (
     LABELLED,
@@ -30,7 +31,7 @@ def gradients(network, features, seed=0):
 @pytest.mark.parametrize("frozen", ["nothing", "wi", "wo", "shared", "layer_norm"])
 def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_sparse, monkeypatch):
     monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(versions, "onednn_outruns_blas", lambda: versions.cpu_packs_weights("float32"))
+    monkeypatch.setattr(versions, "onednn_is_faster", lambda: versions.cpu_can_prepack("float32"))
     monkeypatch.setattr(losses, "_MAX_CPU_LOGITS", 0)
     monkeypatch.setattr(losses, "_MIN_TOKENS", 3)
     network, flat = T5.random(WIDE_HEADS, seed=0).eval(), flat_features(LABELLED)
@@ -47,7 +48,7 @@ def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_spa
 def test_skipping_zeros_drops_out_what_dense_products_do(always_sparse, monkeypatch):
     network, features = T5.random(tiny.T5_1_0, seed=0).train(), flat_features([tiny.example(70, 66), *LABELLED])
     found = gradients(network, features)
-    monkeypatch.setattr(sparse, "_MAX_FIRING", 0.0)
+    monkeypatch.setattr(sparse, "_MAX_ACTIVE_SHARE", 0.0)
     torch.testing.assert_close(found, gradients(network, features), atol=2e-4, rtol=1e-4)
     assert len(always_sparse) == 4
 
@@ -79,7 +80,7 @@ def test_fused_attention_takes_the_bias_and_survives_a_query_that_sees_nothing(d
     torch.manual_seed(0)
     queries, keys, values, bias = torch.randn(4, 2, 3, 5, 5)
     bias[0, :, :, 3:] = bias[1, :, 4] = MASKED
-    found = dense.fused_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), bias).float()
+    found = fused_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), bias).float()
     expected = (queries @ keys.transpose(2, 3) + bias).softmax(-1) @ values
     torch.testing.assert_close(found[:, :, :4], expected[:, :, :4], atol=tolerance, rtol=0)
     assert found.isfinite().all()

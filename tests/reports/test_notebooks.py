@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from ipu_t5.reports.results import Results
+from ipu_t5.reports.notebook_tables import Results
 from tests.reports.reading import MARKUP, Page
 
 

@@ -37,4 +37,4 @@ def test_a_runs_record_makes_its_mixture_again(tmp_path):
     parse_operative_config(tmp_path, for_training=False)
     again = bound_task()
     assert shares(again) == pytest.approx({"book": 1 / 3, "first": 2 / 15, "second": 3 / 15, "normalize_dates": 1 / 3})
-    assert again.tasks[0].recipe == mixture.tasks[0].recipe
+    assert again.tasks[0].defining_call == mixture.tasks[0].defining_call

@@ -7,10 +7,10 @@ import pytest
 import ipu_t5
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.seqio.stream import TrainingStream
 from ipu_t5.data.seqio.task_set import TaskSet
+from ipu_t5.data.seqio.training_stream import TrainingStream
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
-from ipu_t5.training.mixtures import add_mixture
+from ipu_t5.training.add_mixture import add_mixture
 from tests.tasks.reading import shares
 
 

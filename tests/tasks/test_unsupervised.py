@@ -9,9 +9,9 @@ import ipu_t5
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data import passages
 from ipu_t5.data.add_task import add_unsupervised_task
-from ipu_t5.data.seqio import denoising
+from ipu_t5.data.seqio import span_denoising
+from ipu_t5.data.seqio.mixing_rates import count_examples
 from ipu_t5.data.seqio.task_set import TaskSet, read_task
-from ipu_t5.data.seqio.weighted_mixture import count_examples
 from ipu_t5.data.vocabularies import to_seqio
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary, ModelProto, SentencePieceVocabulary
 from tests import tiny
@@ -36,7 +36,7 @@ def book(tmp_path):
 
 def corrupt(objective, vocabulary, tokens, inputs=512, targets=512, **settings):
     documents = tf.data.Dataset.from_tensors({"targets": tf.range(FIRST, FIRST + tokens)})
-    if objective is not denoising.prefix_lm:
+    if objective is not span_denoising.prefix_lm:
         settings["output_features"] = {"targets": types.SimpleNamespace(vocabulary=to_seqio(vocabulary))}
     with seqio.map_seed_manager(0):
         dataset = objective(documents, {"inputs": inputs, "targets": targets}, **settings)
@@ -48,8 +48,8 @@ def words(tokens):
 
 
 def test_span_corruption_has_t5s_shape_and_loses_nothing(vocabulary):
-    assert denoising.random_spans_helper(512, 0.15, 3) == (568, 114)
-    examples, restored = corrupt(denoising.span_corruption, vocabulary, 568 * 5 + 2), []
+    assert span_denoising.random_spans_helper(512, 0.15, 3) == (568, 114)
+    examples, restored = corrupt(span_denoising.span_corruption, vocabulary, 568 * 5 + 2), []
     assert [(len(inputs), len(targets)) for inputs, targets in examples] == [(511, 113)] * 5 + [(2, 2)]
     for inputs, targets in examples:
         spans = {}
@@ -65,25 +65,25 @@ def test_span_corruption_has_t5s_shape_and_loses_nothing(vocabulary):
 
 
 def test_iid_denoising_hides_its_share(vocabulary):
-    examples = corrupt(denoising.iid_denoising, vocabulary, 10_000, inputs=101)
+    examples = corrupt(span_denoising.iid_denoising, vocabulary, 10_000, inputs=101)
     assert sorted(token for pair in examples for side in pair for token in words(side)) == [*range(FIRST, 11_000)]
     assert sum(len(words(targets)) for _, targets in examples) == pytest.approx(1500, abs=110)  # Three sigmas.
     assert max(len(inputs) for inputs, _ in examples) <= 100
 
 
 def test_prefix_lm_cuts_anywhere(vocabulary):
-    examples = corrupt(denoising.prefix_lm, vocabulary, 1000, inputs=6)
+    examples = corrupt(span_denoising.prefix_lm, vocabulary, 1000, inputs=6)
     assert [token for inputs, targets in examples for token in inputs + targets] == [*range(FIRST, 2000)]
     assert {len(inputs) for inputs, _ in examples} == {1, 2, 3, 4}
 
 
 def test_lengths_and_vocabularies_that_cannot_work_are_refused(vocabulary):
     with pytest.raises(ipu_t5.UserError, match="'inputs': 512, 'targets': 114"):
-        corrupt(denoising.span_corruption, vocabulary, 9, targets=113)
+        corrupt(span_denoising.span_corruption, vocabulary, 9, targets=113)
     with pytest.raises(ipu_t5.UserError, match="about 130 spans, and the vocabulary has 100 sentinels"):
-        corrupt(denoising.iid_denoising, vocabulary, 9, inputs=1024)
+        corrupt(span_denoising.iid_denoising, vocabulary, 9, inputs=1024)
     with pytest.raises(ipu_t5.UserError, match="needs sentinels"):
-        corrupt(denoising.span_corruption, ByteVocabulary(), 9)
+        corrupt(span_denoising.span_corruption, ByteVocabulary(), 9)
 
 
 @pytest.mark.parametrize("text", ["a few words\r\n" * 400, "paragraph\n\n" * 400, "漢字" * 2000, "x"], ids=range(4))

@@ -12,7 +12,8 @@ import ipu_t5
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
 from ipu_t5.core.batch import Batch, Example
-from ipu_t5.decoding import Prompt, SearchConfig
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.interface import StepResult
 from ipu_t5.training.loop import run_loop
 from tests.fast_paths import UNEVEN

@@ -17,7 +17,7 @@ _LAYERS = {
 _NORM, _DROPOUT = "sublayer_rms_norm", "sublayer_dropout"
 _OFF = (None, False)
 # Bindings that shape the forward pass, each with the values that make it a T5's. A reference stands as its name.
-T5_ONLY: Mapping[str, Sequence[Any]] = {
+T5_BINDINGS: Mapping[str, Sequence[Any]] = {
     "run.model_type": ["bitransformer"],
     "MtfModel.model_type": ["bitransformer"],
     "Bitransformer.shared_embedding": [True],
@@ -80,7 +80,7 @@ def check_supported_values(bindings: Bindings, allowed: Mapping[str, Sequence[An
 def settings_from_gin(bindings: Bindings) -> dict[str, Any]:
     """The fields of `Architecture` that are bound. It refuses a model that isn't a T5."""
     remedy = "It runs encoder-decoders of T5 1.0's and 1.1's design, and Mesh's other models need Mesh."
-    check_supported_values(bindings, T5_ONLY, remedy)
+    check_supported_values(bindings, T5_BINDINGS, remedy)
     for stack, layers in _LAYERS.items():
         _check_binding(bindings, "make_layer_stack.layers", stack, [layers], remedy)
     activations = [*(name.split() for name in _ACTIVATIONS), "relu", "swish"]

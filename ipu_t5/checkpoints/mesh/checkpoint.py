@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ipu_t5.checkpoints import weights
-from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, read_bindings
+from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE, read_bindings
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager
 from ipu_t5.checkpoints.mesh.architecture import (
     DROPOUT_RATES,
@@ -50,7 +50,7 @@ class MeshCheckpoint(Checkpoint):
 
     def architecture(self) -> Architecture:
         """The architecture, from the tensors' shapes, and for what those don't show, from the gin file beside them."""
-        config = self.folder.with_name(CONFIG_FILE)
+        config = self.folder.with_name(OPERATIVE_CONFIG_FILE)
         bindings = read_bindings(config)
         bound = settings_from_gin(bindings)
         actual = settings_from_shapes(self._shapes(), str(index_file(self.folder)))
@@ -66,7 +66,7 @@ class MeshCheckpoint(Checkpoint):
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights in float32, under our names. One that a T5 doesn't have keeps Mesh's."""
-        settings_from_gin(read_bindings(self.folder.with_name(CONFIG_FILE)))  # Refuses another kind of model.
+        settings_from_gin(read_bindings(self.folder.with_name(OPERATIVE_CONFIG_FILE)))  # Refuses another kind of model.
         variables = Variables(self.folder)
         return {parameter_name(name): _oriented(variables.tensor(name), name) for name in _weight_names(variables)}
 

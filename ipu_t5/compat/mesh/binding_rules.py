@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from ipu_t5.checkpoints.gin_parser import Binding
-from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, SETTINGS, STACKS, T5_ONLY
+from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, SETTINGS, STACKS, T5_BINDINGS
 from ipu_t5.core.errors import UserError, did_you_mean
 
 
@@ -127,7 +127,7 @@ INFERENCE_VALUES: Mapping[str, Sequence[Any]] = {
 }
 # Training never calls these, so Mesh's operative config wouldn't have them.
 NOT_SAVED = ("decode", "sample_autoregressive", "mesh_eval_dataset_fn")
-_NETWORK_BINDINGS = {*T5_ONLY, *DROPOUT_RATES, *(key for keys in SETTINGS.values() for key in keys)}
+_NETWORK_BINDINGS = {*T5_BINDINGS, *DROPOUT_RATES, *(key for keys in SETTINGS.values() for key in keys)}
 _KNOWN = {*_SUPPORTED, *DEVICE_BINDINGS, *_IGNORED, *TRAINING_VALUES, *INFERENCE_VALUES, *_NETWORK_BINDINGS}
 CONFIGURABLES = {key.partition(".")[0] for key in _KNOWN} - {"MtfModel"}  # That one is a real configurable.
 

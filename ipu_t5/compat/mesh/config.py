@@ -18,13 +18,12 @@ from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import feature_lengths
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.checks.audit import TextPolicy
+from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.data.seqio.task_set import find_provider, registered_names
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.optim.optimizers import Adafactor
-from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import VariableFilter, as_predicate
+from ipu_t5.training.objective import Objective, VariableFilter, as_predicate
 
 IGNORED_DEVICES = "TPU and mesh settings are ignored: ipu_t5 runs on the best device that it finds."
 

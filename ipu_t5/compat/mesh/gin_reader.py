@@ -8,7 +8,15 @@ from typing import Sequence
 
 from gin import config_parser
 
-from ipu_t5.checkpoints.gin_parser import CONFIG_FILE, Binding, Bindings, Macro, read_bindings, read_text, statements
+from ipu_t5.checkpoints.gin_parser import (
+    OPERATIVE_CONFIG_FILE,
+    Binding,
+    Bindings,
+    Macro,
+    parse_statements,
+    read_bindings,
+    read_text,
+)
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoint_at, starting_prefix
 from ipu_t5.compat.mesh import bundled
 from ipu_t5.compat.released import is_in_cloud, released_model
@@ -43,13 +51,13 @@ class GinReader:
             return _native_run_bindings(path)
         text = read_text(path) if path else built_in_text(name)
         # An operative config lists the modules of the process that wrote it, which are no business of this one.
-        is_saved = any(file.endswith((CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
+        is_saved = any(file.endswith((OPERATIVE_CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
         return self.text(text, name, (*within, name), run_imports=not is_saved)
 
     def text(self, text: str, source: str, within: tuple[str, ...] = (), run_imports: bool = True) -> list[Binding]:
         """The bindings in gin text that came from `source`. It imports the user's modules, but not Mesh or T5."""
         bindings = []
-        for statement in statements(text, source):
+        for statement in parse_statements(text, source):
             if isinstance(statement, config_parser.IncludeStatement):
                 bindings += self.file(statement.filename, within)
             elif isinstance(statement, Binding):
@@ -65,11 +73,11 @@ class GinReader:
     def folder(self, folder: PathLike) -> list[Binding]:
         """The settings that a model was trained with, if its folder has any."""
         if is_in_cloud(folder):
-            return self.file(f"{str(folder).rstrip('/')}/{CONFIG_FILE}")
+            return self.file(f"{str(folder).rstrip('/')}/{OPERATIVE_CONFIG_FILE}")
         path = Path(folder).expanduser()
         is_beside_gin = starting_prefix(path) or mesh_checkpoint_at(path)
         folders = [path.parent, path] if is_beside_gin else [path]
-        paths = [each / name for each in folders for name in (CONFIG_FILE, SAVED_FILE)]
+        paths = [each / name for each in folders for name in (OPERATIVE_CONFIG_FILE, SAVED_FILE)]
         return [binding for path in paths if not is_operative_config(path) for binding in read_bindings(path)]
 
     def _find(self, name: str) -> Path | None:
@@ -81,7 +89,7 @@ def built_in_text(name: str) -> str:
     """The text of one of the T5 library's gin files, or of a released model's operative config."""
     folder, _, file = name.rpartition("/")
     if is_in_cloud(name):
-        released_model(folder if file == CONFIG_FILE else name)  # Refuses any other file.
+        released_model(folder if file == OPERATIVE_CONFIG_FILE else name)  # Refuses any other file.
         return bundled.released_config(folder)
     if name not in bundled.FILES:
         hint = did_you_mean(name, bundled.FILES) or " Check the path."
@@ -100,7 +108,7 @@ def import_module(name: str, source: str) -> None:
 def merge_bindings(*layers: Sequence[Binding]) -> Bindings:
     """One set of bindings from several. Later layers win, and Mesh's own links from macros are underneath."""
     bindings = Bindings()
-    for binding in (each for layer in [statements(bundled.LINKS, "defaults"), *layers] for each in layer):
+    for binding in (each for layer in [parse_statements(bundled.LINKS, "defaults"), *layers] for each in layer):
         bindings.add(binding)
     return bindings
 

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping, Sequence
 
 from ipu_t5.checkpoints.history import add_events, result_entry
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.manager import Checkpoint, CheckpointSteps, Step, checked_step
+from ipu_t5.checkpoints.manager import Checkpoint, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index, run_folder
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.training import check_same_architecture
@@ -127,7 +127,7 @@ class Inference:
 
     def _nearest(self, step: Any) -> Step:
         """The saved step that is nearest to `step`, which is what the T5 library takes."""
-        if isinstance(step := checked_step(step), str) or step == -1:
+        if isinstance(step := check_step(step), str) or step == -1:
             return step
         distances = {checkpoint.step: abs(checkpoint.step - step) for checkpoint in self._run.checkpoints()}
         if (nearest := min(distances, key=distances.__getitem__)) != step:

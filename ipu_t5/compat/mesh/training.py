@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Iterator
 
-from ipu_t5.checkpoints.gin_parser import Binding, Macro, statements
+from ipu_t5.checkpoints.gin_parser import Binding, Macro, parse_statements
 from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
 from ipu_t5.checkpoints.manager import Checkpoint, Step
 from ipu_t5.checkpoints.mesh.architecture import disagreements
@@ -115,7 +115,7 @@ def _file_version(path: Path) -> tuple[int, int] | None:
 def _as_gin(binding: Binding) -> str:
     """A binding as gin text. A Python object becomes a macro with no value, so that nothing replaces it unnoticed."""
     try:
-        statements(str(binding), binding.source)
+        parse_statements(str(binding), binding.source)
     except UserError:
         return str(binding._replace(value=Macro(f"python_{binding.argument or binding.name}")))
     return str(binding)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Iterable, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
-from ipu_t5.data.checks.audit import TextPolicy, chunks, without_markers
+from ipu_t5.data.checks.text_policy import TextPolicy, chunks, without_markers
 from ipu_t5.tokenizers.normalization import is_blank, is_indented, may_be_rewritten
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
 
@@ -60,7 +60,7 @@ def needed_pieces(
     return sorted(needed)
 
 
-def describe(pieces: Sequence[str]) -> str:
+def describe_pieces(pieces: Sequence[str]) -> str:
     """The pieces in words, for a message."""
     characters = [piece for piece in pieces if piece not in SPACE_RUNS]
     shown = " ".join(map(repr, characters[:_PIECES_SHOWN]))

@@ -16,8 +16,8 @@ from ipu_t5.core.batch import Example, truncate_and_append_eos
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, BatchShape
 from ipu_t5.core.logging import log
-from ipu_t5.data.checks.audit import Audit, SideAudit, TextPolicy, chunks
-from ipu_t5.data.checks.needed_pieces import describe, needed_pieces, tasks_to_read
+from ipu_t5.data.checks.needed_pieces import describe_pieces, needed_pieces, tasks_to_read
+from ipu_t5.data.checks.text_policy import Audit, SideAudit, TextPolicy, chunks
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
@@ -247,7 +247,7 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
         yield "  ! The split is empty."
         return
     if report.added_pieces and report.split == "train":
-        yield f"  training will add to the vocabulary: {describe(report.added_pieces)}"
+        yield f"  training will add to the vocabulary: {describe_pieces(report.added_pieces)}"
     yield from _side_lines("inputs", report.inputs)
     yield from _side_lines("targets", report.targets)
     yield from _finding_lines("repeat an earlier row", report.duplicates)

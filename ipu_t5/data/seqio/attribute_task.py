@@ -5,8 +5,8 @@ from __future__ import annotations
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import no_autograph, seqio, tf
 from ipu_t5.data.attribute_splits import AttributeSplits, References, Texts
+from ipu_t5.data.seqio.data_sources import CheckedSource, RowOrder, register_text_task
 from ipu_t5.data.seqio.task_set import ATTRIBUTE_FEATURE, TaskSet
-from ipu_t5.data.seqio.text_task import CheckedSource, RowOrder, register_text_task
 
 
 class AttributeSource(CheckedSource):

@@ -13,7 +13,7 @@ import numpy as np
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.lengths import longest_texts, takes_lengths
+from ipu_t5.data.seqio.data_sources import UserSource, with_pairs
 from ipu_t5.data.seqio.task_set import (
     TEXT_FEATURES,
     UNCUT,
@@ -24,8 +24,7 @@ from ipu_t5.data.seqio.task_set import (
     reading_errors,
     to_example,
 )
-from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, TaskTexts, is_finite
-from ipu_t5.data.seqio.text_task import UserSource, with_pairs
+from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, TaskTexts, is_finite, longest_texts, takes_lengths
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 Features = Dict[str, Any]  # One example, as seqio gives it in NumPy's types.
@@ -61,7 +60,7 @@ class EvalSet:
         self._vocabulary = vocabulary
         subject = f"the {split!r} split of {task.name!r}"
         if sequence_length is None and (self.is_benchmark or takes_lengths(task)):
-            sequence_length = Lengths().holding(longest_texts(task, split).lengths, subject)._asdict()
+            sequence_length = Lengths().grown_to_fit(longest_texts(task, split).lengths, subject)._asdict()
         with reading_errors(task.name, split):
             read = self._from_pairs if isinstance(task.source, UserSource) else self._through_seqio
             self._features = read(split, sequence_length or UNCUT, limit)
@@ -69,7 +68,7 @@ class EvalSet:
             raise empty_split_error(task.name, split)
         self.examples = [to_example(features) for features in self._features]
         longest = Lengths(*(max(len(getattr(each, side)) for each in self.examples) for side in Lengths._fields))
-        self._lengths = sequence_length or Lengths().holding(longest, subject)._asdict()
+        self._lengths = sequence_length or Lengths().grown_to_fit(longest, subject)._asdict()
         self.lengths = Lengths.of(self._lengths)
         # seqio lists its wrappers of the plain functions last.
         self._metric_objects = task.metric_objs[: len(task.metric_objs) - len(task.metric_fns)]

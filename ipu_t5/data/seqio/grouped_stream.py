@@ -18,10 +18,9 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
-from ipu_t5.data.grouping import Attribute, Grouping, next_turn, step_shares
+from ipu_t5.data.group_by_attribute import Attribute, Grouping, next_turn, step_shares
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.shuffling import TaskShuffler
-from ipu_t5.data.seqio.stream import Share, TrainingStream, matching_position
 from ipu_t5.data.seqio.task_set import (
     ATTRIBUTE_FEATURE,
     TaskSet,
@@ -33,6 +32,7 @@ from ipu_t5.data.seqio.task_set import (
     reading_errors,
     repeats_forever,
 )
+from ipu_t5.data.seqio.training_stream import Share, TrainingStream, matching_position
 from ipu_t5.data.tables.splitting import shuffled_indices
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 

@@ -25,6 +25,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.data_sources import RandomAccessSource
 from ipu_t5.data.seqio.task_reader import REPLAY_LIMIT, read_iterator, with_checkpoint_options, write_iterator
 from ipu_t5.data.seqio.task_set import (
     UnseededDatasetFn,
@@ -34,7 +35,6 @@ from ipu_t5.data.seqio.task_set import (
     reading_errors,
     repeats_forever,
 )
-from ipu_t5.data.seqio.text_task import RandomAccessSource
 
 
 class WindowSize(NamedTuple):

@@ -17,7 +17,7 @@ from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.text_task import CheckedSource, UserSource, with_pairs
+from ipu_t5.data.seqio.data_sources import CheckedSource, UserSource, with_pairs
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio
 from ipu_t5.tokenizers.normalization import comparable_text
 from ipu_t5.tokenizers.vocabulary import Vocabulary

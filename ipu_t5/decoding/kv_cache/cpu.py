@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ipu_t5.models.architecture import Architecture
-from ipu_t5.models.costs import runs_within
+from ipu_t5.models.costs import slices_within
 from ipu_t5.models.t5 import T5, Context
 from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention
 from ipu_t5.nn.conditioning import Conditions
@@ -45,7 +45,7 @@ class CachedDecoder:
     ):
         self._network = network
         lengths = [len(tokens) for tokens in inputs]
-        runs = runs_within(lengths, _TOKENS_PER_PASS)
+        runs = slices_within(lengths, _TOKENS_PER_PASS)
         sizes = torch.tensor(lengths)
         memory = torch.cat([_encode(network, inputs[r], None if attributes is None else attributes[r]) for r in runs])
         self._self_attention = _SelfAttentionCache(len(inputs), network.architecture.num_heads, beams, max_bytes)

@@ -52,7 +52,7 @@ class _DataParallel(ParallelStrategy):
 
     def run(self, batch: Batch, scale: float) -> Tensor:
         share = batch.shares(self.grid.dp_size)[self.grid.dp_rank]
-        micro_batches = list(self.workload.flat_parts(share, self._max_bytes, self.micro_batch_size))
+        micro_batches = list(self.workload.flat_micro_batches(share, self._max_bytes, self.micro_batch_size))
         self._wrapped.train()  # An objective may have decoded since the last step.
         passes = self._count_passes(len(micro_batches))
         total = torch.zeros((), dtype=torch.float32, device=self.placement.device)
@@ -72,7 +72,7 @@ class _DataParallel(ParallelStrategy):
 
     def _dummy_micro_batch(self, batch: Batch) -> Features:
         """The smallest micro-batch, for a pass whose gradient doesn't count."""
-        return next(self.workload.flat_parts(batch, 1, None))
+        return next(self.workload.flat_micro_batches(batch, 1, None))
 
     @abc.abstractmethod
     def _count_passes(self, micro_batches: int) -> int:

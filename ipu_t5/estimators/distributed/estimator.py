@@ -92,7 +92,7 @@ class DistributedEstimator(Estimator):
     def process_group(self) -> ProcessGroup:
         return join(self.timeout) if world_size() > 1 else ProcessGroup()
 
-    def for_the_record(self) -> Estimator:
+    def for_checkpoint(self) -> Estimator:
         """One process's settings, so that the run can go on with any number of processes."""
         return self._single_process()
 

@@ -13,8 +13,8 @@ from ipu_t5.core import versions
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.interface import Workload
-from ipu_t5.estimators.planning.layer_splits import balanced_split, place
-from ipu_t5.estimators.planning.plan import Costs, Stage
+from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
+from ipu_t5.estimators.planning.plan import MemoryEstimate, Stage
 from ipu_t5.optim.optimizers import LAMB, SGD, Adafactor, AdamW, Optimizer
 
 _USABLE_FRACTION = 0.9  # Of a device's memory. The rest is for the runtime and fragmentation.
@@ -112,13 +112,13 @@ class ParallelConfig(NamedTuple):
                 f"stages={self.stages} is more than the model's {layers} layers, counting the encoder's and the "
                 f"decoder's. Use at most {layers} stages, and the other processes as replicas or shards."
             )
-        balanced = balanced_split(profile, Costs(weight_bytes=4, training=True), self.stages, last)
+        balanced = balanced_split(profile, MemoryEstimate(weight_bytes=4, training=True), self.stages, last)
         if sum(self.layers_per_stage or balanced) != layers:
             raise UserError(
                 f"layers_per_stage={self.layers_per_stage} doesn't add up to the model's {layers} layers, counting the "
                 f"encoder's and the decoder's. Leave it out to get {balanced}."
             )
-        return place(profile, self.layers_per_stage or balanced, last)
+        return assign_stages(profile, self.layers_per_stage or balanced, last)
 
 
 def device_bytes(device: torch.device) -> int:
@@ -140,7 +140,7 @@ def _replica_bytes(workload: Workload, optimizer: Optimizer, pipeline: Sequence[
     else:
         slots = 2
     if pipeline:
-        costs = Costs(weight_bytes=4, training=True, state_bytes=4 * (1 + slots))
+        costs = MemoryEstimate(weight_bytes=4, training=True, state_bytes=4 * (1 + slots))
         return max(costs.resident(stage.parts) for stage in pipeline)
     parameters = list(workload.module.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)

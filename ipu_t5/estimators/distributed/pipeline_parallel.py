@@ -60,13 +60,13 @@ class StageModule(nn.Module):
             if "head" not in self._groups:
                 # Copies, since a state that only passes through is still the buffer that it was received in.
                 return inputs.float().clone(), targets.float().clone()
-            return self.loss.of_hidden(targets, features["decoder_target_tokens"], features["decoder_loss_weights"])
+            return self.loss.from_hidden(targets, features["decoder_target_tokens"], features["decoder_loss_weights"])
 
     def _run_stack(self, name: str, x: Tensor, context: Context) -> Tensor:
         stack = getattr(self.loss.network, name)
         for index in self._layers[name]:
             if index == 0:
-                x = stack.enter(x, context)
+                x = stack.prepare_input(x, context)
             x = stack.block[index](x, context)
         return context.dropout(stack.final_layer_norm(x)) if self._has_last_layer(name) else x
 
@@ -79,7 +79,7 @@ class StageModule(nn.Module):
             if layers:
                 used.append(stack.position_bias)
             if 0 in layers:
-                used.extend(stack.entrance)
+                used.extend(stack.conditioning_modules)
             if self._has_last_layer(name):
                 used.append(stack.final_layer_norm)
         kept = {inner for module in used for inner in module.modules()}

@@ -1,14 +1,25 @@
-"""`IPUConfig`, with optimum-graphcore's fields and defaults."""
+"""`IPUConfig`, and its file, `ipu_config.json`, as each release of optimum-graphcore wrote it."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
+from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ipu_t5.core.checks import PathLike, check_choice, check_float, check_int, check_type
-from ipu_t5.core.errors import UserError
-from ipu_t5.estimators.ipu import config_file
+from ipu_t5.core import hub
+from ipu_t5.core.checks import (
+    PathLike,
+    check_choice,
+    check_float,
+    check_int,
+    check_type,
+    check_writable_folder,
+    local_path,
+)
+from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.core.logging import log
 
 _PREFIXES = ("", "inference_")  # Of the fields for training, and of those for inference.
 _DEFAULT_MATMUL_PROPORTION = 0.2
@@ -22,8 +33,27 @@ _BOOL_FIELDS = (
     "execute_encoder_on_cpu_for_generation",
 )
 
+FILE_NAME = "ipu_config.json"
+_RETIRED = (
+    "sharded_execution_for_inference",
+    "enable_half_first_order_momentum",
+    "use_popdist",
+    "decompose_grad_sum",
+    "profile_dir",
+)
+# An IPUConfig was a Transformers config, so its file may hold any field of one. Transformers 5 has dropped these.
+_TRANSFORMERS_4_FIELDS = """
+    add_cross_attention bad_words_ids begin_suppress_tokens bos_token_id cross_attention_hidden_size
+    decoder_start_token_id diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size eos_token_id
+    exponential_decay_length_penalty finetuning_task forced_bos_token_id forced_eos_token_id is_decoder length_penalty
+    max_length min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_scores
+    pad_token_id prefix pruned_heads remove_invalid_values repetition_penalty return_dict_in_generate sep_token_id
+    suppress_tokens task_specific_params temperature tf_legacy_loss tie_encoder_decoder tie_word_embeddings
+    tokenizer_class top_k top_p torch_dtype torchscript typical_p use_bfloat16
+"""
 
-class Mode(NamedTuple):
+
+class ModeSettings(NamedTuple):
     """An `IPUConfig`'s settings for training, or those for inference."""
 
     prefix: str  # Of their names in the config.
@@ -144,7 +174,7 @@ class IPUConfig:
             name_or_path: The file itself, its folder or a hub repository.
             **overrides: Fields that replace the file's, or `pod_type`, as for `from_dict`.
         """
-        return cls.from_dict(config_file.read_file(name_or_path), **overrides)
+        return cls.from_dict(read_file(name_or_path), **overrides)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], pod_type: str | None = None, **overrides: Any) -> IPUConfig:
@@ -156,7 +186,7 @@ class IPUConfig:
             **overrides: Fields that replace those in `values`.
         """
         fields = [field.name for field in dataclasses.fields(cls)]
-        return cls(**config_file.current_fields({**values, **overrides}, fields, pod_type))
+        return cls(**current_fields({**values, **overrides}, fields, pod_type))
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, by name."""
@@ -172,7 +202,7 @@ class IPUConfig:
         Args:
             save_directory: The folder to write it in, which is made if need be.
         """
-        config_file.write_file(save_directory, self.to_dict())
+        write_file(save_directory, self.to_dict())
 
     def batch_size_factor(self, for_inference: bool = False) -> int:
         """The micro-batches in one call to the device, by these settings alone. A plan may raise it.
@@ -184,10 +214,10 @@ class IPUConfig:
         accumulation = 1 if for_inference else self.gradient_accumulation_steps
         return mode.replication_factor * mode.device_iterations * accumulation
 
-    def mode(self, for_inference: bool) -> Mode:
+    def mode(self, for_inference: bool) -> ModeSettings:
         """The settings for training, or with `for_inference`, those for inference."""
         prefix = "inference_" if for_inference else ""
-        return Mode(prefix, *(getattr(self, prefix + name) for name in Mode._fields[1:]))
+        return ModeSettings(prefix, *(getattr(self, prefix + name) for name in ModeSettings._fields[1:]))
 
     @property
     def cache_dir(self) -> str | None:
@@ -267,3 +297,68 @@ def _check_proportion(name: str, value: Any) -> float:
     if check_float(name, value) > 1:
         raise UserError(f"{name} is a share of an IPU's memory, so it must be from 0 to 1, not {value!r}.")
     return float(value)
+
+
+def read_file(name_or_path: PathLike) -> dict[str, Any]:
+    """The contents of an `ipu_config.json`, given the file itself, its folder or a hub repository."""
+    path = _locate(name_or_path)
+    try:
+        values = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} isn't valid JSON ({error}). Correct it, or use another file.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object of IPUConfig's fields. Correct it, or use another file.")
+    return values
+
+
+def write_file(folder: PathLike, values: Mapping[str, Any]) -> None:
+    """Writes `values` as the folder's `ipu_config.json`."""
+    path = check_writable_folder(folder) / FILE_NAME
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def current_fields(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:
+    """Those of a file's `values` that are among `fields`, in today's forms. An unknown one is refused."""
+    result = {}
+    for key, value in values.items():
+        if key in _RETIRED:
+            log.warning(f"Ignoring {key}, which optimum-graphcore has retired.")
+        elif key not in fields:
+            _check_is_bookkeeping(key, fields)
+        elif isinstance(value, Mapping) and not key.endswith("parallelize_kwargs"):
+            result[key] = _for_pod(key, value, pod_type)
+        else:
+            result[key] = None if key.endswith("serialization_factor") and value == 0 else value
+    return result
+
+
+def _locate(name_or_path: PathLike) -> Path:
+    path = local_path(name_or_path)
+    file = path / FILE_NAME if path.is_dir() else path
+    if file.is_file():
+        return file
+    if path.exists() or not hub.is_hub_name(name_or_path):
+        raise NotFoundError(f"There is no {file}. Give an {FILE_NAME}, its folder, or a hub name such as owner/name.")
+    name = str(name_or_path)
+    try:
+        return hub.fetch(name, [FILE_NAME])
+    except NotFoundError as error:
+        raise NotFoundError(f"{name} isn't a local path, and {error}. Check the name, or download the file.") from None
+
+
+def _for_pod(key: str, by_pod: Mapping[str, Any], pod_type: str | None) -> Any:
+    for choice in (pod_type, "default") if pod_type else ("default", "pod4"):
+        if choice in by_pod:
+            return by_pod[choice]
+    raise UserError(f"This config gives {key} for {', '.join(by_pod)} only. Pass one of those as pod_type.")
+
+
+def _check_is_bookkeeping(key: str, fields: Sequence[str]) -> None:
+    """Refuses a key that isn't a field, unless Transformers or optimum wrote it for themselves."""
+    if key.startswith("_") or key in ("optimum_version", "transformers_version", *_TRANSFORMERS_4_FIELDS.split()):
+        return
+    import transformers  # Slow to load, and rarely needed.
+
+    if key not in transformers.PretrainedConfig().to_dict():
+        raise UserError(f"IPUConfig has no field {key!r}.{did_you_mean(key, fields) or ' Remove it.'}")

@@ -28,9 +28,9 @@ from ipu_t5.estimators.ipu.graphs import ForwardGraph, device_copy
 from ipu_t5.estimators.ipu.planner import Planner
 from ipu_t5.estimators.ipu.poprun import current_pod
 from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
-from ipu_t5.estimators.ipu.predictor import Compiled, IPUPredictor, Programs, compile_inference
+from ipu_t5.estimators.ipu.predictor import CompiledGraph, IPUPredictor, Programs, compile_inference
 from ipu_t5.estimators.ipu.trainer import PipelineTrainer, TrainingSetup, free_ipus
-from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved
+from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved_ipus
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
@@ -90,8 +90,8 @@ class IPUEstimator(Estimator):
         for name in ("ipus", "micro_batch_size", "inference_batch_size"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_int(name, getattr(self, name)))
-        if self.ipus and (self.ipus != reserved(self.ipus) or self.ipus > MAX_IPUS):
-            nearest = min(reserved(self.ipus) // 2, MAX_IPUS)
+        if self.ipus and (self.ipus != reserved_ipus(self.ipus) or self.ipus > MAX_IPUS):
+            nearest = min(reserved_ipus(self.ipus) // 2, MAX_IPUS)
             raise UserError(f"ipus must be a power of two up to {MAX_IPUS}, such as {nearest}, not {self.ipus}.")
         if self.loss_scaling is not None:
             check_float("loss_scaling", self.loss_scaling, minimum=1e-6)
@@ -175,7 +175,7 @@ class IPUEstimator(Estimator):
         programs.encoder()
         programs.decoder(options.beams, options.max_length)
 
-    def compile_module(self, module: nn.Module, features: Mapping[str, Tensor], profile: ModelProfile) -> Compiled:
+    def compile_module(self, module: nn.Module, features: Mapping[str, Tensor], profile: ModelProfile) -> CompiledGraph:
         """Compiles the forward pass of a copy of any module, which becomes the result's `graph.module`.
 
         Args:
@@ -184,7 +184,7 @@ class IPUEstimator(Estimator):
             profile: The module's, to plan by.
         """
         backend = self._backend()
-        plan = self._announced(self._planner(profile).inference(1, self.inference_batch_size))
+        plan = self._logged(self._planner(profile).inference(1, self.inference_batch_size))
         graph = ForwardGraph(device_copy(module, self._dtype), list(features)).requires_grad_(False)
         inputs = [x[:1].repeat_interleave(plan.rows_per_call, 0) for x in features.values()]
         return compile_inference("evaluation", graph, graph.module, plan, backend, inputs)
@@ -192,7 +192,7 @@ class IPUEstimator(Estimator):
     def _trainer(self, workload: Workload, optimizer: Optimizer, seed: int) -> PipelineTrainer:
         backend = self._backend()
         plan = self.plan(workload, optimizer)
-        setup = TrainingSetup(self.config, self._announced(plan), optimizer, self._dtype, self._loss_scaling)
+        setup = TrainingSetup(self.config, self._logged(plan), optimizer, self._dtype, self._loss_scaling)
         return PipelineTrainer(workload, setup, backend, seed, self.process_group())
 
     def _programs(self, network: T5, lengths: Lengths) -> Programs:
@@ -203,7 +203,7 @@ class IPUEstimator(Estimator):
                 self._cached_programs.popitem()[1].close()
             planner = self._planner(profile_of(merged(network), lengths))
             rows = self.inference_batch_size
-            plan = functools.lru_cache(None)(lambda beams: self._announced(planner.inference(beams, rows)))
+            plan = functools.lru_cache(None)(lambda beams: self._logged(planner.inference(beams, rows)))
             self._cached_programs[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
         return self._cached_programs[key]
 
@@ -222,7 +222,7 @@ class IPUEstimator(Estimator):
         scaling = saved.settings["loss_scaling"] if same else self.loss_scaling
         return dataclasses.replace(self, precision=precision, loss_scaling=scaling)
 
-    def _announced(self, plan: Plan) -> Plan:
+    def _logged(self, plan: Plan) -> Plan:
         """Logs the plan, warns if it may not fit, and returns it."""
         training = plan.batch_size is not None
         log.info(f"The plan for {'training' if training else 'inference'} in {self._precision}:\n{plan}")

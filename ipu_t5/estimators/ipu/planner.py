@@ -6,11 +6,18 @@ import dataclasses
 import math
 from typing import Iterable, Iterator, Sequence
 
-from ipu_t5.core.device_errors import DeviceError, Remedy
-from ipu_t5.core.errors import UserError
-from ipu_t5.estimators.ipu.config import IPUConfig, Mode
-from ipu_t5.estimators.planning.layer_splits import balanced_split, place
-from ipu_t5.estimators.planning.plan import AIM_BYTES, IPU_BYTES, MAX_IPUS, Costs, Plan, minimum_accumulation, reserved
+from ipu_t5.core.errors import DeviceError, Remedy, UserError
+from ipu_t5.estimators.ipu.config import IPUConfig, ModeSettings
+from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
+from ipu_t5.estimators.planning.plan import (
+    IPU_BYTES,
+    MAX_IPUS,
+    TARGET_BYTES,
+    MemoryEstimate,
+    Plan,
+    minimum_accumulation,
+    reserved_ipus,
+)
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.optim.optimizers import SGD, Optimizer
 
@@ -42,7 +49,7 @@ class Planner:
                         plans += self._with_batch_sizes(placement, costs, batch_size, micro_batch_size)
                     except UserError as error:
                         errors.append(error)
-            if self.ipus is None and any(max(plan.memory) <= AIM_BYTES for plan in plans):
+            if self.ipus is None and any(max(plan.memory) <= TARGET_BYTES for plan in plans):
                 break
         if not plans:
             raise errors[-1]
@@ -51,30 +58,30 @@ class Planner:
     def inference(self, beams: int = 1, micro_batch_size: int | None = None) -> Plan:
         """The plan with the largest micro-batch, among those on the fewest IPUs that leave room."""
         mode = self.config.mode(for_inference=True)
-        costs = Costs(self.weight_bytes, training=False, beams=beams)
+        costs = MemoryEstimate(self.weight_bytes, training=False, beams=beams)
         plans: list[Plan] = []
         for width in self._replica_widths(mode):
             for placement in self._placements(mode, costs, width, mode.replication_factor):
                 sizes = [micro_batch_size] if micro_batch_size else _INFERENCE_ROWS
                 plans += [_with_rows(placement, costs, rows) for rows in sizes]
-            if any(max(plan.memory) <= AIM_BYTES for plan in plans):
+            if any(max(plan.memory) <= TARGET_BYTES for plan in plans):
                 break
-        best = min(plans, key=lambda plan: (max(*plan.memory, AIM_BYTES), -plan.micro_batch_size, max(plan.memory)))
+        best = min(plans, key=lambda plan: (max(*plan.memory, TARGET_BYTES), -plan.micro_batch_size, max(plan.memory)))
         self._check_resident(best, costs)
         return best
 
-    def _replica_widths(self, mode: Mode) -> list[int]:
+    def _replica_widths(self, mode: ModeSettings) -> list[int]:
         """The numbers of IPUs that a replica might have, fewest first."""
         width, replicas = mode.ipus_per_replica, mode.replication_factor
         limit = min(self.ipus or MAX_IPUS, MAX_IPUS)
-        if replicas != (rounded_up := reserved(replicas)):
+        if replicas != (rounded_up := reserved_ipus(replicas)):
             raise UserError(
                 f"IPUs are reserved in powers of two, which {replicas} replicas can't share equally. "
                 f"Use {mode.prefix}replication_factor={rounded_up // 2} or {rounded_up}."
             )
-        if (needed := reserved(width * replicas)) > limit:
+        if (needed := reserved_ipus(width * replicas)) > limit:
             whose = f"ipus is {limit}" if self.ipus else f"one process gets at most {limit}"
-            most = limit // reserved(width)
+            most = limit // reserved_ipus(width)
             remedy = f"{mode.prefix}replication_factor={most}" if most else f"at most {limit} IPUs in a replica"
             raise UserError(f"{replicas} replicas of {width} IPUs reserve {needed}, but {whose}. Use {remedy}.")
         splits = mode.serialized_embedding_splits_per_ipu or mode.serialized_projection_splits_per_ipu
@@ -84,12 +91,12 @@ class Planner:
         most = min(limit // replicas, len(self.profile.layers) + 1)
         return [2**power for power in range(most.bit_length())]
 
-    def _replica_counts(self, mode: Mode, width: int) -> list[int]:
+    def _replica_counts(self, mode: ModeSettings, width: int) -> list[int]:
         if mode.replication_factor > 1 or self.ipus is None:
             return [mode.replication_factor]
         return [2**power for power in range((self.ipus // width).bit_length())]
 
-    def _training_costs(self, optimizer: Optimizer, replicas: int) -> Costs:
+    def _training_costs(self, optimizer: Optimizer, replicas: int) -> MemoryEstimate:
         if isinstance(optimizer, SGD):
             state: float = 4 if optimizer.momentum else 0
         else:
@@ -97,9 +104,9 @@ class Planner:
         if self.config.replicated_tensor_sharding:
             state /= replicas
         on_chip = 0 if self.config.optimizer_state_offchip else state
-        return Costs(self.weight_bytes, True, on_chip, self.config.recompute_checkpoint_every_layer)
+        return MemoryEstimate(self.weight_bytes, True, on_chip, self.config.recompute_checkpoint_every_layer)
 
-    def _placements(self, mode: Mode, costs: Costs, width: int, replicas: int) -> Iterator[Plan]:
+    def _placements(self, mode: ModeSettings, costs: MemoryEstimate, width: int, replicas: int) -> Iterator[Plan]:
         """Plans for one row, with each place where the head might go."""
         head_ipus, pieces = self._head(mode, width)
         given = mode.matmul_proportion
@@ -107,11 +114,11 @@ class Planner:
         for head_ipu in head_ipus:
             requested = _requested_split(mode, len(self.profile.layers))
             split = requested or balanced_split(self.profile, costs, width, head_ipu)
-            stages = place(self.profile, split, head_ipu)
+            stages = assign_stages(self.profile, split, head_ipu)
             memory = costs.memory(stages, width, 1)
             yield Plan(stages, memory, proportions, pieces, 1, replicas, mode.device_iterations).without()
 
-    def _head(self, mode: Mode, width: int) -> tuple[list[int], int]:
+    def _head(self, mode: ModeSettings, width: int) -> tuple[list[int], int]:
         """The IPUs that the head may go on, and the pieces that its product is made in."""
         if not self.profile.is_t5:
             # As in optimum-graphcore, a head with weights of its own follows the last layer. It is never serialized.
@@ -142,7 +149,7 @@ class Planner:
             )
         return ipus, pieces
 
-    def _check_resident(self, plan: Plan, costs: Costs) -> None:
+    def _check_resident(self, plan: Plan, costs: MemoryEstimate) -> None:
         """Refuses a plan whose weights and state alone don't fit. Unlike activations, those bytes are no estimate."""
         for ipu in range(plan.ipus_per_replica):
             needed = costs.resident([part for stage in plan.stages if stage.ipu == ipu for part in stage.parts])
@@ -157,7 +164,7 @@ class Planner:
                 )
 
     def _with_batch_sizes(
-        self, placement: Plan, costs: Costs, batch_size: int, micro_batch_size: int | None
+        self, placement: Plan, costs: MemoryEstimate, batch_size: int, micro_batch_size: int | None
     ) -> list[Plan]:
         """The ways to make a step. An accumulation left open is rounded up, and the spare rows stay empty."""
         minimum = minimum_accumulation(placement.stages)
@@ -176,7 +183,7 @@ class Planner:
         ]
 
 
-def _requested_split(mode: Mode, layers: int) -> list[int] | None:
+def _requested_split(mode: ModeSettings, layers: int) -> list[int] | None:
     """`layers_per_ipu` with each -1 filled in, or None if the planner is to choose."""
     counts = list(mode.layers_per_ipu)
     if counts == [-1]:
@@ -232,7 +239,7 @@ def _micro_batch_rows(
     raise UserError(f"{cause} {remedy} gradient_accumulation_steps to the planner.")
 
 
-def _with_rows(placement: Plan, costs: Costs, rows: int) -> Plan:
+def _with_rows(placement: Plan, costs: MemoryEstimate, rows: int) -> Plan:
     memory = costs.memory(placement.stages, placement.ipus_per_replica, rows)
     return dataclasses.replace(placement, micro_batch_size=rows, memory=memory)
 
@@ -244,7 +251,7 @@ def _training_rank(plan: Plan) -> tuple[float, ...]:
         work[ipu] += sum(part.multiplications for part in parts)
     cycles = plan.accumulation + minimum_accumulation(plan.stages) - 1  # Filling and draining included.
     time = max(work) * (plan.micro_batch_size + _ROWS_OF_OVERHEAD) * cycles
-    return max(*plan.memory, AIM_BYTES), time, plan.ipus_per_replica * plan.replicas, max(plan.memory)
+    return max(*plan.memory, TARGET_BYTES), time, plan.ipus_per_replica * plan.replicas, max(plan.memory)
 
 
 def _divisors(number: int) -> list[int]:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.planning.plan import reserved
+from ipu_t5.estimators.planning.plan import reserved_ipus
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Pod(ProcessGroup):
         """The settings for one instance. poprun's sizes fill in those that are open, and must match the others."""
         is_open = config.ipus_per_replica == 1 and list(config.layers_per_ipu) == [-1]
         width = self.ipus_per_replica if is_open else config.mode(for_inference=False).ipus_per_replica
-        if reserved(width) != self.ipus_per_replica or config.replication_factor not in (1, self.replicas):
+        if reserved_ipus(width) != self.ipus_per_replica or config.replication_factor not in (1, self.replicas):
             raise UserError(
                 f"poprun gives {self.replicas} replicas of {self.ipus_per_replica} IPUs, but the IPUConfig has "
                 f"ipus_per_replica={config.ipus_per_replica} and replication_factor={config.replication_factor}. "

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.checks import check_writable_folder, local_path
-from ipu_t5.core.device_errors import DeviceError, Remedy
-from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.errors import DeviceError, Remedy, UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import under_poprun
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.poprun import current_pod
-from ipu_t5.estimators.planning.plan import Plan, reserved
+from ipu_t5.estimators.planning.plan import Plan, reserved_ipus
 from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
 
 _JUST_IN_TIME = 1  # PopART's SubgraphCopyingStrategy.
@@ -140,12 +139,12 @@ class Poptorch:
             options.enableExecutableCaching(str(self._cache_folder(self._config.cache_dir)))
         options.useIpuModel(self.target == "ipu_model")
         if self.target == "offline":
-            if (width := plan.ipu_ids[-1] + 1) != reserved(width):
+            if (width := plan.ipu_ids[-1] + 1) != reserved_ipus(width):
                 log.warning(f"Hardware won't reuse an executable for {width} IPUs in a replica. Use a power of two.")
             present = self._poptorch.ipuHardwareIsAvailable()
             options.useOfflineIpuTarget(self._poptorch.ipuHardwareVersion() if present else 2)
         elif self.target == "hardware" and not self._pod:
-            self._check_hardware(reserved(plan.ipus_per_replica * plan.replicas))
+            self._check_hardware(reserved_ipus(plan.ipus_per_replica * plan.replicas))
         return options
 
     def _cache_folder(self, path: str) -> Path:

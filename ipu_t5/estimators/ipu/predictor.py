@@ -34,7 +34,7 @@ _BYTES_PER_TURN = 2**30
 
 
 @dataclasses.dataclass
-class Compiled:
+class CompiledGraph:
     """A compiled graph for inference, with its plan."""
 
     graph: Any  # The module that was traced, whose attributes differ from one graph to the next.
@@ -59,14 +59,14 @@ def compile_inference(
     backend: Backend,
     inputs: Sequence[Tensor],
     updatable: Sequence[str] = (),
-) -> Compiled:
+) -> CompiledGraph:
     """Cuts `graph` into the plan's stages, whose names are relative to `root`, and compiles it. It keeps no IPU."""
     graphs.annotate(graph.eval(), root, plan, backend)
     program = backend.inference_program(graph, plan, updatable)
     log.info(f"Compiling for {purpose}.")
     program.compile(*inputs)
     program.detach()
-    return Compiled(graph, plan, program)
+    return CompiledGraph(graph, plan, program)
 
 
 class Programs:
@@ -84,14 +84,14 @@ class Programs:
         self._dtype = dtype
         self._backend = backend
         self._plan_for_beams = plan
-        self._compiled: dict[str, Compiled] = {}
+        self._compiled: dict[str, CompiledGraph] = {}
 
     def load(self, network: T5) -> None:
         """Takes the weights of `network`, which reach the IPUs when a program is next attached."""
         free_ipus()  # First, since a trainer may hold newer weights than its network does.
         self._network.load_state_dict(merged(network).state_dict())
 
-    def scorer(self) -> Compiled:
+    def scorer(self) -> CompiledGraph:
         if "scoring" not in self._compiled:
             plan = self._plan_for_beams(1)
             network = copy_module(self._network)
@@ -99,7 +99,7 @@ class Programs:
             self._compile("scoring", graphs.ScoringGraph(network, list(blank)), network, plan, list(blank.values()))
         return self._compiled["scoring"]
 
-    def encoder(self) -> Compiled:
+    def encoder(self) -> CompiledGraph:
         if "encoding" not in self._compiled:
             plan = self._plan_for_beams(1).without(["decoder", "head"])
             network = copy_module(self._network)
@@ -107,7 +107,7 @@ class Programs:
             self._compile("encoding", graphs.EncoderGraph(network), network, plan, blank)
         return self._compiled["encoding"]
 
-    def decoder(self, beams: int, positions: int) -> Compiled:
+    def decoder(self, beams: int, positions: int) -> CompiledGraph:
         capacity = max(positions, self.lengths.targets)  # So that a lower max_length needs no other program.
         name = f"decoding up to {capacity} tokens in {beams} {'beams' if beams > 1 else 'beam'}"
         if name not in self._compiled:

@@ -6,17 +6,17 @@ import functools
 import math
 from typing import Sequence
 
-from ipu_t5.estimators.planning.plan import AIM_BYTES, OVERHEAD_BYTES, Costs, Stage, stages_of
+from ipu_t5.estimators.planning.plan import OVERHEAD_BYTES, TARGET_BYTES, MemoryEstimate, Stage, stages_of
 from ipu_t5.models.costs import ModelProfile
 
 
-def place(profile: ModelProfile, layers_per_ipu: Sequence[int], head_ipu: int) -> list[Stage]:
+def assign_stages(profile: ModelProfile, layers_per_ipu: Sequence[int], head_ipu: int) -> list[Stage]:
     """The stages for a split of the layers. The embedding goes on IPU 0, and the head on `head_ipu`."""
     ipus = [ipu for ipu, count in enumerate(layers_per_ipu) for _ in range(count)]
     return stages_of([(0, profile.embedding), *zip(ipus, profile.layers), (head_ipu, profile.head)])
 
 
-def balanced_split(profile: ModelProfile, costs: Costs, ipus: int, head_ipu: int) -> list[int]:
+def balanced_split(profile: ModelProfile, costs: MemoryEstimate, ipus: int, head_ipu: int) -> list[int]:
     """The split whose busiest IPU has the least arithmetic, among those that leave room, or else the most room."""
     layers = profile.layers
     head_is_apart = head_ipu != ipus - 1  # It is then a stage of its own, after the last IPU's.
@@ -63,4 +63,4 @@ def balanced_split(profile: ModelProfile, costs: Costs, ipus: int, head_ipu: int
         return int(worst), counts
 
     least_memory, _ = search(None)
-    return list(search(max(least_memory, AIM_BYTES))[1])
+    return list(search(max(least_memory, TARGET_BYTES))[1])

@@ -12,7 +12,7 @@ from typing import Collection, NamedTuple, Sequence
 from ipu_t5.models.costs import LayerCost
 
 IPU_BYTES = 900 * 10**6  # A Mk2's memory.
-AIM_BYTES = 720 * 10**6  # What the planner stays under if it can. Estimates are rough, and a failed compile is slow.
+TARGET_BYTES = 720 * 10**6  # What the planner stays under if it can. Estimates are rough, and a failed compile is slow.
 MAX_IPUS = 64  # For one process.
 
 OVERHEAD_BYTES = 100 * 10**6  # An allowance on each IPU for code, exchange buffers and matmul scratch space.
@@ -39,7 +39,7 @@ def minimum_accumulation(stages: Sequence[Stage]) -> int:
     return 2 * len(stages) - 1
 
 
-def reserved(ipus: int) -> int:
+def reserved_ipus(ipus: int) -> int:
     """How many IPUs get reserved in order to use so many, since they come in powers of two."""
     return 1 << (ipus - 1).bit_length()
 
@@ -89,7 +89,7 @@ class Plan:
         executable cache tells the two apart. Inference, which often uses only some of a replica, skips ids to match.
         """
         *others, last = range(self.ipus_per_replica)
-        return [*others, reserved(last + 1) - 1 if self.batch_size is None else last]
+        return [*others, reserved_ipus(last + 1) - 1 if self.batch_size is None else last]
 
     def without(self, groups: Collection[str] = ()) -> Plan:
         """The plan for a graph that leaves out some groups of parts. IPUs that have nothing to do are dropped."""
@@ -118,7 +118,7 @@ class Plan:
 
     def _summary(self) -> list[str]:
         ipus = self.ipus_per_replica * self.replicas
-        idle = "" if reserved(ipus) == ipus else f", of {reserved(ipus)} reserved"
+        idle = "" if reserved_ipus(ipus) == ipus else f", of {reserved_ipus(ipus)} reserved"
         lines = [f"IPUs: {self.ipus_per_replica} in a replica x {self.replicas} replicas = {ipus}{idle}"]
         if self.batch_size is None:
             lines.append(f"Rows in a micro-batch: {self.micro_batch_size}")
@@ -139,7 +139,7 @@ def _describe(group: str, indices: Sequence[str]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Costs:
+class MemoryEstimate:
     """The estimate of the bytes that stages need, for one precision, optimizer and way of running."""
 
     weight_bytes: int

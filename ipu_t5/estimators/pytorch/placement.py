@@ -68,7 +68,7 @@ class Placement:
             precision = _automatic_precision(device, saved.get("precision"))
         if precision == "float16":
             versions.check_float16(device)
-        if precision == "int8" and not (device.type == "cpu" and versions.cpu_packs_weights(precision)):
+        if precision == "int8" and not (device.type == "cpu" and versions.cpu_can_prepack(precision)):
             raise UserError(
                 f"precision='int8' needs device='cpu', an x86 processor with AVX2, and a torch as recent as 2.13. "
                 f"This is torch {torch.__version__} on {device}. Use precision='auto'."

@@ -19,7 +19,7 @@ from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.estimators.pytorch.prepacking import prepacked
-from ipu_t5.models.costs import decoding_bytes, encoding_bytes, runs_within, training_bytes
+from ipu_t5.models.costs import decoding_bytes, encoding_bytes, slices_within, training_bytes
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import attribute_indices, flat_features
@@ -60,7 +60,7 @@ class TorchPredictor:
         costs = [training_bytes(self._network.architecture, *lengths[index], flat=True) for index in order]
         results: dict[int, float] = {}
         with self._inference() as network:
-            for batch in runs_within(costs, self._placement.max_bytes):
+            for batch in slices_within(costs, self._placement.max_bytes):
                 indices = order[batch]
                 features = self._placement.send(flat_features([examples[index] for index in indices], self._attributes))
                 losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
@@ -102,7 +102,7 @@ class TorchPredictor:
 
     def _ragged_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
         costs = [decoding_bytes(self._network.architecture, length, output_length, beams) for length in lengths]
-        return runs_within(costs, self._placement.max_bytes)
+        return slices_within(costs, self._placement.max_bytes)
 
     def _padded_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
         """Slices that fit in memory. Each is padded to its first input, so it takes none under half that length."""

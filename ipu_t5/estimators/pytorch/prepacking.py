@@ -17,13 +17,15 @@ from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.attention import Attention
-from ipu_t5.nn.kernels.dense import onednn_linear
+from ipu_t5.nn.kernels.onednn import (
+    Product,
+    bfloat16_product,
+    float32_product,
+    int8_product,
+)
 from ipu_t5.nn.layers import FeedForward, Projection
 
 _MAX_PARAMETERS = 10**9  # Above this, a second copy in floating point costs too much memory.
-_TYPICAL_TOKENS = 128  # The batch that oneDNN chooses a layout for.
-
-Product = Callable[[Tensor], Tensor]  # Multiplies [tokens, d_in] by a matrix that it holds.
 
 
 class _CachedCopy(NamedTuple):
@@ -38,7 +40,7 @@ _LOCK = threading.Lock()
 def prepacked(network: T5, precision: str) -> T5 | None:
     """The network's prepacked copy, which is kept until the weights change. None if the network itself should run."""
     parameters = list(network.parameters())
-    is_worthwhile = versions.cpu_packs_weights(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
+    is_worthwhile = versions.cpu_can_prepack(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
     if precision != "int8" and not is_worthwhile:
         return None
     fingerprint = [precision, *map(_fingerprint, parameters)]
@@ -66,10 +68,10 @@ def _prepack(network: T5, precision: str) -> T5:
     prepacked_network = copy_module(network).eval()
     for parent_name, parent in list(prepacked_network.named_modules()):
         if isinstance(parent, Attention) and parent_name.endswith("SelfAttention"):
-            parent.together = _PrepackedProjection([parent.q, parent.k, parent.v], make_product)
+            parent.qkv = _PrepackedProjection([parent.q, parent.k, parent.v], make_product)
         if isinstance(parent, FeedForward):
             parent.is_sparse &= precision == "float32" or not versions.cpu_has_amx()
-            parent.wo_by_neuron = parent.wo.weight.detach().t().contiguous() if parent.is_sparse else None
+            parent.wo_transposed = parent.wo.weight.detach().t().contiguous() if parent.is_sparse else None
         for name, child in parent.named_children():
             if isinstance(child, Projection):
                 is_int8_head = name == "lm_head" and precision == "int8"
@@ -96,36 +98,6 @@ class _PrepackedProjection(nn.Module):
         return self.weight
 
 
-def float32_product(weight: Tensor) -> Product:
-    """A product with `weight`, [d_out, d_in], which is prepacked once."""
-    prepacked_weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
-    return lambda x: onednn_linear(x, prepacked_weight)
-
-
-def bfloat16_product(weight: Tensor) -> Product:
-    """A product in bfloat16, which takes and gives float32."""
-    product = float32_product(weight.bfloat16())
-    return lambda x: product(x.bfloat16()).float()
-
-
-def int8_product(weight: Tensor) -> Product:
-    """A product in int8, with a scale for each output feature's weights, and one found anew for each token."""
-    # Without VNNI, pairs of products are summed in 16 bits, which full-range weights would overflow.
-    scales = _max_abs(weight)[:, 0] / (127 if versions.cpu_sums_int8_widely() else 63)  # [d_out]
-    prepacked_weight = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
-    zero_points = torch.zeros(len(scales), dtype=torch.int64)
-
-    def product(x: Tensor) -> Tensor:
-        token_scales = _max_abs(x).div_(127)  # [tokens, 1]
-        # The cast rounds down. By way of int16 it is vectorized.
-        unsigned = (x / token_scales).add_(128.5).to(torch.int16).to(torch.uint8)
-        return torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 128, prepacked_weight, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
-        ).mul_(token_scales)
-
-    return product
-
-
 def _int8_head(weight: Tensor) -> Product:
     """The head's product in int8. It gives the logits less their mean, which no softmax sees.
 
@@ -136,10 +108,6 @@ def _int8_head(weight: Tensor) -> Product:
     spreads = centred.square().mean(0).sqrt_().clamp_(min=1e-12)  # [d_model]
     product = int8_product(centred.div_(spreads))
     return lambda x: product(x * spreads)
-
-
-def _max_abs(x: Tensor) -> Tensor:
-    return torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_()).clamp_(min=1e-30)
 
 
 _PRODUCTS = {"float32": float32_product, "bfloat16": bfloat16_product, "int8": int8_product}

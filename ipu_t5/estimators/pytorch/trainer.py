@@ -109,7 +109,7 @@ class TorchTrainer:
 
     def _micro_batches(self, batch: StepBatch) -> Iterator[Features]:
         if self._layout == "flat":
-            yield from self._workload.flat_parts(batch, self._max_bytes, self._max_rows)
+            yield from self._workload.flat_micro_batches(batch, self._max_bytes, self._max_rows)
             return
         features = self._workload.fixed_rows(batch)
         rows = self._max_rows or max(1, self._max_bytes // self._workload.row_bytes())

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_t5.core import versions
+from ipu_t5.nn.kernels.onednn import onednn_linear
 
 # oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
 _MIN_MULTIPLICATIONS = 2**24
@@ -29,14 +30,9 @@ def _can_use_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and len(x) * weight.numel() >= _MIN_MULTIPLICATIONS
-        and versions.onednn_outruns_blas()
-        and versions.autocast_type(x.device) is None
+        and versions.onednn_is_faster()
+        and versions.autocast_dtype(x.device) is None
     )
-
-
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """oneDNN's `x @ weight.T`, with no gradient. `weight` may be transposed, or prepacked."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 class _OneDNNLinear(torch.autograd.Function):

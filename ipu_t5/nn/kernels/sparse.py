@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MAX_FIRING = 0.12  # Of the neurons. In float32, dense products win from about twice this share.
+_MAX_ACTIVE_SHARE = 0.12  # Of the neurons. In float32, dense products win from about twice this share.
 _MAX_THREADS = 8  # The indices are made by one thread, which beyond this would keep the others waiting.
 _FILTERS_LOCK = threading.Lock()
 
@@ -71,7 +71,7 @@ class ActiveNeurons:
             return None
         array = hidden.detach().float().numpy()  # NumPy's comparing and listing are several times faster than torch's.
         is_active = ~(array <= 0)  # A NaN is active, and so still reaches the loss.
-        return cls(array, is_active) if np.count_nonzero(is_active) <= _MAX_FIRING * is_active.size else None
+        return cls(array, is_active) if np.count_nonzero(is_active) <= _MAX_ACTIVE_SHARE * is_active.size else None
 
     def gather(self, dense: Tensor) -> Tensor:
         """These entries of another [tokens, neurons]."""

@@ -6,8 +6,8 @@ import pytest
 from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.data.seqio.grouped_stream import GroupedStream
-from ipu_t5.data.seqio.stream import TrainingStream
 from ipu_t5.data.seqio.task_set import TaskSet
+from ipu_t5.data.seqio.training_stream import TrainingStream
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ipu_t5.core.batch import Batch
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.loop import run_loop
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import T5Workload
 from tests import tiny
 
 LENGTHS = Lengths(12, 8)

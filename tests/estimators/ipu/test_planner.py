@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import ipu_t5
 from ipu_t5 import AdamW, Architecture, IPUConfig, IPUEstimator, UserError
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.estimators.planning.plan import AIM_BYTES, IPU_BYTES
+from ipu_t5.estimators.planning.plan import IPU_BYTES, TARGET_BYTES
 from ipu_t5.models.t5 import T5
 from tests.estimators.ipu import runs
 
@@ -52,7 +52,7 @@ def test_the_chosen_split_beats_an_even_one():
         return max(sum(p.multiplications for s in made.stages if s.ipu == ipu for p in s.parts) for ipu in range(4))
 
     chosen, even = plan(ipus_per_replica=4), plan(layers_per_ipu=[-1] * 4)
-    assert busiest(chosen) < busiest(even) and max(chosen.memory) <= AIM_BYTES
+    assert busiest(chosen) < busiest(even) and max(chosen.memory) <= TARGET_BYTES
 
 
 def test_an_untied_head_may_stay_on_the_last_ipu_unless_the_split_is_given():

@@ -9,12 +9,12 @@ import torch
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.estimators.pytorch import prepacking
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
-from ipu_t5.estimators.pytorch.prepacking import int8_product
+from ipu_t5.estimators.pytorch.prepacking import prepacked
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features
+from ipu_t5.nn.kernels.onednn import int8_product
 from tests import tiny
 from tests.fast_paths import (
     LABELLED,
@@ -49,8 +49,8 @@ def test_a_step_that_cant_be_recorded_still_runs(monkeypatch, capsys):
 @pytest.mark.parametrize("change", [lambda weight: weight.mul_(2), lambda weight: weight.data.mul_(2)])
 def test_packed_weights_are_kept_until_the_weights_change(change):
     network = T5.random(tiny.T5_1_1, seed=0)
-    before, copy = predictor(network).score(LABELLED), prepacking.prepacked(network, "float32")
-    assert prepacking.prepacked(network, "float32") is copy
+    before, copy = predictor(network).score(LABELLED), prepacked(network, "float32")
+    assert prepacked(network, "float32") is copy
     with torch.no_grad():
         change(network.lm_head.weight)
         expected = [-TokenLoss(network)(**flat_features([example])).sum().item() for example in LABELLED]
@@ -58,9 +58,9 @@ def test_packed_weights_are_kept_until_the_weights_change(change):
 
 
 @needs_int8
-@pytest.mark.parametrize("has_vnni", [False, versions.cpu_sums_int8_widely()])
+@pytest.mark.parametrize("has_vnni", [False, versions.cpu_has_vnni()])
 def test_an_int8_product_is_accurate_for_small_tokens_beside_large_ones(has_vnni, monkeypatch):
-    monkeypatch.setattr(versions, "cpu_sums_int8_widely", lambda: has_vnni)
+    monkeypatch.setattr(versions, "cpu_has_vnni", lambda: has_vnni)
     torch.manual_seed(0)
     x, weight = torch.randn(4, 256) * torch.tensor([[1e-3], [1], [1e4], [0]]), torch.randn(64, 256)
     weight[:32] *= 1000
@@ -89,7 +89,7 @@ def test_int8_scores_are_near_float32s_and_it_refuses_to_train(tmp_path, pieces,
 
 
 def test_int8_is_refused_where_it_has_no_kernel(monkeypatch):
-    monkeypatch.setattr(versions, "cpu_packs_weights", lambda _: False)
+    monkeypatch.setattr(versions, "cpu_can_prepack", lambda _: False)
     with pytest.raises(UserError, match="needs device='cpu', an x86 processor"):
         TorchEstimator("cpu", "int8").describe()
 

@@ -18,8 +18,7 @@ from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features
 from ipu_t5.optim.optimizers import Optimizer
-from ipu_t5.training.objective import Objective
-from ipu_t5.training.workload import T5Workload
+from ipu_t5.training.objective import Objective, T5Workload
 from tests import tiny
 from tests.fast_paths import (
     LABELLED,

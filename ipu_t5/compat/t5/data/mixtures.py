@@ -5,7 +5,7 @@ import contextlib
 from ipu_t5 import tasks as _built_in
 from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.t5.data import MixtureRegistry, TaskRegistry, rate_num_examples
-from ipu_t5.data.seqio.text_task import is_registered
+from ipu_t5.data.seqio.data_sources import is_registered
 
 __all__ = ["MixtureRegistry", "TaskRegistry"]
 __getattr__ = module_getattr(__name__)

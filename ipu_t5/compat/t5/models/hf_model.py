@@ -15,7 +15,7 @@ import torch
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.manager import BEST, Checkpoint, CheckpointManager, Step
-from ipu_t5.checkpoints.sources import Weights, architecture_of
+from ipu_t5.checkpoints.sources import WeightSource, architecture_of
 from ipu_t5.compat import editable_model
 from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.inference import lengths_that_fit, report_metrics
@@ -262,10 +262,10 @@ class HfPyTorchModel:
             write_lines(path, predictions, final_newline=False)
         return predictions
 
-    def _weights(self) -> Weights:
+    def _weights(self) -> WeightSource:
         return self._loaded or self._spec_weights()
 
-    def _spec_weights(self) -> Weights:
+    def _spec_weights(self) -> WeightSource:
         return self._spec if isinstance(self._spec, Architecture) else locate_checkpoint(self._spec or "")
 
     def _load(self, checkpoint: Checkpoint) -> None:
@@ -304,7 +304,7 @@ class HfPyTorchModel:
         if step not in steps:
             raise NotFoundError(f"{folder} has no checkpoint at step {step}. Those that it has are at {steps}.")
         if (folder / f"model.ckpt-{step}").is_dir():
-            return CheckpointManager(folder.absolute()).exactly(step)
+            return CheckpointManager(folder.absolute()).find(step)
         return self._checkpoint_from_state_dict(folder.absolute() / f"model-{step}.checkpoint", int(step))
 
     def _checkpoint_from_state_dict(self, state_dict: Path, step: int) -> Checkpoint:

@@ -27,7 +27,7 @@ from ipu_t5.data.seqio.task_set import TaskOrName
 from ipu_t5.inference.inputs import Texts
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.schedules import ScheduleSpec
-from ipu_t5.training.workload import VariableFilter
+from ipu_t5.training.objective import VariableFilter
 
 __all__ = ["MtfModel"]
 __getattr__ = module_getattr(__name__)

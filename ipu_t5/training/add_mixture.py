@@ -41,7 +41,7 @@ def add_mixture(
     entries = [_member_and_rate(entry) for entry in (tasks.items() if isinstance(tasks, Mapping) else tasks)]
 
     from ipu_t5 import tasks as built_in  # These load seqio.
-    from ipu_t5.data.seqio.weighted_mixture import register_mixture
+    from ipu_t5.data.seqio.mixing_rates import register_mixture
 
     built_in.register()
     return register_mixture(name, entries, temperature, maximum)

@@ -11,8 +11,8 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.data_sources import CorpusSource, estimate_examples
 from ipu_t5.data.seqio.task_set import TaskOrName, current_task, find_provider, is_cached, reading_errors
-from ipu_t5.data.seqio.text_task import CorpusSource, estimate_examples
 
 
 class WeightedMixture(internals.LazyRateMixture):
@@ -35,7 +35,7 @@ class WeightedMixture(internals.LazyRateMixture):
         super().__init__(name, [(member, functools.partial(self._rate, weight)) for member, weight in members])
 
     @property
-    def recipe(self) -> tuple[str, dict[str, Any]]:
+    def defining_call(self) -> tuple[str, dict[str, Any]]:
         """The call that makes this Mixture again, for the run's record."""
         members = [(_latest(member), weight) for member, weight in self._members]
         tasks = [member if weight is None else (member, weight) for member, weight in members]

@@ -1,10 +1,11 @@
-"""Prediction and scoring. `TextModel` is the one path from text to text, and from text to scores."""
+"""Prediction and scoring: `TextModel`, the one path from text to text, and the forms of its results."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Callable, NamedTuple, Protocol, Sequence
+from pathlib import Path
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.data.checks.audit import Audit, Auditor
-from ipu_t5.data.grouping import Attribute
+from ipu_t5.data.checks.text_policy import Audit, Auditor
+from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables.templates import FilledText
-from ipu_t5.data.truncation import shortened
-from ipu_t5.decoding import Hypothesis, Prompt, SearchConfig
+from ipu_t5.data.text_files import json_line, one_line, write_lines
+from ipu_t5.data.truncation import truncate_fields
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Hypothesis, Prompt
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -134,7 +137,9 @@ class TextModel:
         target_lengths = [len(ids) + 1 for ids in target_ids]
         lengths = self.lengths
         if not self.config.sequence_length:
-            lengths = lengths.holding(Lengths(max(input_lengths, default=0), max(target_lengths, default=0)), subject)
+            lengths = lengths.grown_to_fit(
+                Lengths(max(input_lengths, default=0), max(target_lengths, default=0)), subject
+            )
 
         audit = Audit(self.vocabulary, lengths)
         for side, texts, counts in ((audit.inputs, inputs, input_lengths), (audit.targets, targets, target_lengths)):
@@ -190,5 +195,45 @@ class TextModel:
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
         """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
         if len(ids) >= length and isinstance(text, FilledText) and not text.template.ends_in_its_field:
-            ids = self.vocabulary.encode(shortened(text, self.vocabulary, length))
+            ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
         return truncate_and_append_eos(ids, length)
+
+
+def as_results(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:
+    """What `predict` returns: for each input a text or a `Prediction`, or a list of either."""
+    items = [[prediction if with_scores else prediction.text for prediction in best] for best in predictions]
+    return items if as_lists else [best[0] for best in items]
+
+
+def as_lines(items: Sequence[Any], json_lines: bool | None) -> list[str]:
+    """A line for each of `predict`'s results. With None, they are JSON if plain lines couldn't hold their texts."""
+    if json_lines is None and not all(map(_fits_a_line, items)):
+        log.info("Some outputs have line breaks or tabs, so each line is JSON. json_lines decides that beforehand.")
+        json_lines = True
+    return [json_line(_as_json(item)) if json_lines else as_line(item) for item in items]
+
+
+def as_line(item: object) -> str:
+    """One of `predict`'s results as a line, with tabs between its texts and scores."""
+    if isinstance(item, (list, tuple)):
+        return "\t".join(map(as_line, item))
+    return f"{item:g}" if isinstance(item, float) else one_line(str(item)).replace("\t", " ")
+
+
+def _fits_a_line(item: object) -> bool:
+    if isinstance(item, (list, tuple)):
+        return all(map(_fits_a_line, item))
+    return not isinstance(item, str) or as_line(item) == item
+
+
+def _as_json(item: object) -> object:
+    if isinstance(item, list):
+        return list(map(_as_json, item))
+    return item._asdict() if isinstance(item, Prediction) else item
+
+
+def write_scores(prefix: Path, scored: Scores) -> None:
+    """Writes `<prefix>.scores`, `.targets` and `.lengths`, as Mesh does."""
+    write_lines(Path(f"{prefix}.scores"), map(as_line, scored.scores))
+    write_lines(Path(f"{prefix}.targets"), scored.targets)
+    write_lines(Path(f"{prefix}.lengths"), scored.lengths)

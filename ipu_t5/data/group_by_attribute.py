@@ -11,7 +11,7 @@ Attribute = Union[str, int]
 Grouping = Union[bool, str, Mapping[Any, float]]
 
 
-def checked_grouping(grouping: Grouping) -> Grouping:
+def check_grouping(grouping: Grouping) -> Grouping:
     """Checks the setting `group_by_attribute`, and returns it."""
     if isinstance(grouping, Mapping) and grouping:
         if not sum(check_float(f"The weight of the attribute {name!r}", grouping[name]) for name in grouping):
