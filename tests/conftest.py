@@ -22,6 +22,7 @@ from tests import tiny
 from tests.estimators.ipu import stand_in
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "startup")])  # For the processes that tests start.
 DATA_DIR = Path(os.environ.get("IPU_T5_DATA_DIR") or ROOT.parent / "shared" / "data")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -78,7 +79,7 @@ def run_python(tmp_path):
         finished = subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=tmp_path,
-            env={**inherited, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment},
+            env={**inherited, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1", **environment},
             capture_output=True,
             encoding="utf-8",
             timeout=600,

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import PYTHONPATH
 from tests.manual.inputs import write_public_sets
 from tests.manual.pages import NOTEBOOKS, text_of
 from tests.reports.reading import Page
@@ -36,7 +36,7 @@ def execute(tmp_path):
         notebook.cells = [_with(parameters, cell) for parameters in passes for cell in cells]
         for number, cell in enumerate(notebook.cells):
             cell.id = str(number)
-        own = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "IPYTHONDIR": str(tmp_path / "ipython")}
+        own = {"PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1", "IPYTHONDIR": str(tmp_path / "ipython")}
         client = nbclient.NotebookClient(notebook, timeout=600, startup_timeout=300)
         client.execute(cwd=tmp_path, env={**os.environ, **own, **environment})
         starts = range(0, len(notebook.cells), len(cells))
