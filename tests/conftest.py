@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 os.environ["NO_GCE_CHECK"] = "true"  # Keeps TensorFlow and TFDS from probing for a cloud metadata server.
+os.environ["OMP_NUM_THREADS"] = "1"  # Idle threads of NumPy and scikit-learn would spin on the other worker's core.
 
 import gin
 import hypothesis

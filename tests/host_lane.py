@@ -3,6 +3,7 @@
 That stack has Python 3.8, torch 2.0.1, Transformers 4.46, and the NumPy, seqio and safetensors of their time. It runs:
 
 - the everyday tests in `STACK_DEPENDENT`, whose code leans on those libraries;
+- one case of each everyday test in `ONE_CASE_EACH`, where every case builds a costly tf.data pipeline;
 - the first few everyday tests of each other file, in one case each, to catch a call that the old libraries lack;
 - every test that is marked `host`, slow or not.
 """
@@ -16,7 +17,6 @@ TESTS = Path(__file__).parent
 STACK_DEPENDENT = (
     "checkpoints",
     "core",
-    "data/seqio",
     "data/tables",
     "decoding",
     "estimators",
@@ -27,12 +27,13 @@ STACK_DEPENDENT = (
     "tokenizers",
     "trainer",
 )
+ONE_CASE_EACH = ("data/seqio",)
 STACK_INDEPENDENT = ("manual",)
 TESTS_PER_FILE = 3
 
 
 def pytest_configure():
-    for folder in STACK_DEPENDENT + STACK_INDEPENDENT:
+    for folder in STACK_DEPENDENT + ONE_CASE_EACH + STACK_INDEPENDENT:
         if not any((TESTS / folder).rglob("test_*.py")):
             raise pytest.UsageError(f"tests/{folder} has no tests. Name their new folder in tests/host_lane.py.")
 
@@ -47,7 +48,9 @@ def pytest_collection_modifyitems(config, items):
             others.append(item)
         elif _is_in(item, STACK_DEPENDENT):
             chosen.append(item)
-        elif len(sampled[item.path]) < TESTS_PER_FILE and item.originalname not in sampled[item.path]:
+        elif item.originalname in sampled[item.path]:
+            others.append(item)
+        elif _is_in(item, ONE_CASE_EACH) or len(sampled[item.path]) < TESTS_PER_FILE:
             sampled[item.path].add(item.originalname)
             chosen.append(item)
         else:
