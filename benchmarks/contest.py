@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -32,12 +33,24 @@ def _peak_bytes() -> int:
 
 
 def run(entry: Any) -> Result:
-    finished = subprocess.run([sys.executable, sys.argv[0], _FLAG + json.dumps(entry)], capture_output=True, text=True)
+    """Runs one contestant. If its entry names a `checkout`, ipu_t5 is imported from there."""
+    environment = dict(os.environ)
+    if isinstance(entry, dict) and "checkout" in entry:
+        entry = dict(entry)
+        environment["PYTHONPATH"] = entry.pop("checkout")
+    command = [sys.executable, sys.argv[0], _FLAG + json.dumps(entry)]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr)
     result = json.loads(finished.stdout.splitlines()[-1])
     print(entry, result, file=sys.stderr)
     return result
+
+
+def with_checkout(entries: Mapping[str, Mapping[str, Any]], checkout: str | None) -> dict[str, Mapping[str, Any]]:
+    """The entries, and each of ipu_t5's once more from another checkout, such as the last release."""
+    ours = {name: entry for name, entry in entries.items() if checkout and name.startswith("ipu_t5")}
+    return {**entries, **{f"{name}, from {checkout}": {**entry, "checkout": checkout} for name, entry in ours.items()}}
 
 
 def take_turns(entries: Mapping[str, Mapping[str, Any]], rounds: int) -> dict[str, list[Result]]:

@@ -4,7 +4,7 @@
     IPU_T5_DATA_DIR=... python benchmarks/decode.py
 
 Each contestant loads its model, decodes a few texts, and is then timed from text to text.
-Run it with nothing else busy.
+BENCHMARK_MODEL names another model than t5-small. Run it with nothing else busy.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ import contest
 import corpora
 import peer
 
-SENTENCES = 256
+SENTENCES = {"greedy": 192, "beam4": 96, "single": 24}  # "single" makes a call for each.
 MAX_LENGTH = 512
-BEAMS = {"greedy": 1, "beam4": 4, "mrpc": 1}
+BEAMS = {"greedy": 1, "beam4": 4, "single": 1, "mrpc": 1}
 Translate = Callable[[Sequence[str]], "list[str]"]
 
 
@@ -84,11 +84,11 @@ def measure(work: str, system: str, round: int = 0, **settings: Any) -> None:
         accuracy = model.eval("glue_mrpc")[0]["accuracy"]
         return contest.report(seconds=time.perf_counter() - began, quality=accuracy)
 
-    texts, targets = map(list, zip(*(corpora.mrpc("dev") if work == "mrpc" else corpora.wmt()[:SENTENCES])))
+    texts, targets = map(list, zip(*(corpora.mrpc("dev") if work == "mrpc" else corpora.wmt()[: SENTENCES[work]])))
     translate = SYSTEMS[system](BEAMS[work], **settings)
     translate(texts[:4])
     began = time.perf_counter()
-    outputs = translate(texts)
+    outputs = [translate([text])[0] for text in texts] if work == "single" else translate(texts)
     seconds = time.perf_counter() - began
     accuracy = 100 * sum(map(str.__eq__, outputs, targets)) / len(targets)
     quality = accuracy if work == "mrpc" else sacrebleu.corpus_bleu(outputs, [targets]).score
@@ -99,6 +99,7 @@ def entries_for(work: str, arguments: argparse.Namespace, **shared: Any) -> dict
     """Each peer gets the batch size that was fastest in a trial."""
 
     def entry(system: str, precision: str, batches: Sequence[int]) -> dict[str, Any]:
+        batches = batches[:1] if work == "single" else batches
         trials = [{"work": work, "system": system, "precision": precision, "batch": b, **shared} for b in batches]
         return min(trials, key=lambda trial: contest.run(trial)["seconds"]) if trials[1:] else trials[0]
 
@@ -118,11 +119,13 @@ def main() -> None:
     parser.add_argument("--batch", nargs="+", type=int, default=[16, 32, 64, 128], help="sizes for CTranslate2 to try")
     parser.add_argument("--generate-batch", nargs="*", type=int, default=[16, 32, 64], help="and for generate")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--checkout", help="another checkout of ipu_t5 to run beside this one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(peer.MODEL).convert(f"{folder}/ct2")
         for work in arguments.work:
             entries = entries_for(work, arguments, folder=folder, threads=torch.get_num_threads())
+            entries = contest.with_checkout(entries, arguments.checkout)
             rows = [
                 (name, contest.spread(r, "seconds", ".2f"), f"{contest.median(r, 'quality'):.2f}", contest.peak(r))
                 for name, r in contest.take_turns(entries, arguments.rounds).items()

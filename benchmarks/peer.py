@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import time
 from typing import Any, Sequence
 
-MODEL = "google-t5/t5-small"
+MODEL = os.environ.get("BENCHMARK_MODEL", "google-t5/t5-small")
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-3
 

@@ -2,7 +2,7 @@
 
     IPU_T5_DATA_DIR=... python benchmarks/train.py
 
-Run it with nothing else busy.
+BENCHMARK_MODEL names another model than t5-small. Run it with nothing else busy.
 """
 
 from __future__ import annotations
@@ -54,11 +54,12 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", default=["float32"], help="ours; the peer's is float32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10, help=f"timed steps in a round, after {WARM_UP_STEPS} untimed")
+    parser.add_argument("--checkout", help="another checkout of ipu_t5 to run beside this one")
     arguments = parser.parse_args()
     precisions = {**{f"ipu_t5, {name}": name for name in arguments.precision}, "Seq2SeqTrainer": None}
     for data in arguments.data:
         entries = {name: {"data": data, "steps": arguments.steps, "precision": p} for name, p in precisions.items()}
-        results = contest.take_turns(entries, arguments.rounds)
+        results = contest.take_turns(contest.with_checkout(entries, arguments.checkout), arguments.rounds)
         base = contest.median(results["Seq2SeqTrainer"], "speed")
         rows = [
             (name, contest.spread(r, "speed", ".0f"), f"{contest.median(r, 'speed') / base:.2f}", contest.peak(r))

@@ -65,3 +65,9 @@ def test_troubleshooting_quotes_real_messages():
     source = "\n".join(messages())
     assert len(quotes) > 15
     assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", text_of("docs/architecture.md"))
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / "ipu_t5" / path).exists() and not (ROOT / path).exists()] == []
