@@ -40,7 +40,7 @@ def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Ste
     import numpy as np
 
     import ipu_t5
-    from ipu_t5.checkpoints import locate, lora_adapters, sources, weights
+    from ipu_t5.checkpoints import locate, lora_adapters, weight_sources, weights
     from ipu_t5.core.batch import EOS_ID, Batch, Example
     from ipu_t5.core.lengths import BatchShape, feature_lengths
     from ipu_t5.models.lora_adapters import with_lora
@@ -60,7 +60,7 @@ def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Ste
     estimator = ipu_t5.TorchEstimator("cpu", "float32")
     with contextlib.closing(estimator.trainer(workload, as_optimizer(optimizer), 0, None)) as trainer:
         yield step
-        sources.write_weights(folder, network, max_length=512)
+        weight_sources.write_weights(folder, network, max_length=512)
         weights.write_tensors(folder / "optimizer.safetensors", trainer.state().tensors)
 
 

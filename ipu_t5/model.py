@@ -13,7 +13,7 @@ from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step,
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.run_lock import RunLock
-from ipu_t5.checkpoints.sources import WeightSource, step_of
+from ipu_t5.checkpoints.weight_sources import WeightSource, step_of
 from ipu_t5.config import plugins
 from ipu_t5.config.arguments import ModelArguments
 from ipu_t5.config.gin_internals import bound_arguments
@@ -54,7 +54,7 @@ from ipu_t5.reports.recorders import EvalRecorder, with_recorder
 from ipu_t5.schedules import ScheduleSpec, as_schedule
 from ipu_t5.training.callbacks import Callback, checked_callbacks
 from ipu_t5.training.early_stopping import PENDING_VALIDATION
-from ipu_t5.training.initial_state import load_initial_state, with_trainable_parameters
+from ipu_t5.training.initial_state import InitialState, load_initial_state, with_trainable_parameters
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.objective import Objective, VariableFilter
@@ -211,9 +211,9 @@ class Model:
         else:
             task_sets = [open_tasks(mixture_or_task_name, split)]
         vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
-        chosen = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
-        rows = chosen.rows(Lengths() if chosen.sequence_length else lengths_to_check(task_sets, vocabulary))
-        return DataReport(check_tasks(task_sets, vocabulary, rows, limit, policy=chosen.text_policy))
+        settings = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
+        rows = settings.rows(Lengths() if settings.sequence_length else lengths_to_check(task_sets, vocabulary))
+        return DataReport(check_tasks(task_sets, vocabulary, rows, limit, policy=settings.text_policy))
 
     @configurable_method
     def train(
@@ -302,7 +302,7 @@ class Model:
                 latest and then waits for new ones.
             summary_dir: None means `<model_dir>/<split>_eval`.
             split: The one to evaluate on.
-            decoding: How outputs are chosen. None means greedily.
+            decoding: How outputs are settings. None means greedily.
             seed: For sampling. None means the model's.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
             max_examples: Uses a random sample of so many from each Task, or of each attribute: the same one every time.
@@ -357,7 +357,7 @@ class Model:
             beam_size: As in `Decoding`.
             temperature: As in `Decoding`.
             keep_top_k: As in `Decoding`.
-            decoding: How outputs are chosen. None means greedily.
+            decoding: How outputs are settings. None means greedily.
             seed: For sampling. None means the model's.
             n_best: Returns a list of so many for each input, best first.
             return_scores: Returns `Prediction(text, score)` in place of each string.
@@ -452,7 +452,7 @@ class Model:
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder) if check_type("adapter", adapter, bool) else None
         kind = LORA if adapter else network.architecture.kind
-        attachments = plugins.shareable(attachments)
+        attachments = plugins.attachments_for_export(attachments)
 
         def write() -> None:
             export_model(folder, network, vocabulary, config, search, attachments, base)
@@ -494,55 +494,70 @@ class Model:
         job.estimator.compile(job.workload(network), job.settings.optimizer, network, lengths, options)
 
     def _planned_job(self) -> TrainingJob:
-        chosen = self._arguments.settings(self._run.saved_settings())
-        return self._training_job(chosen, self._arguments.saved_lengths(), 0, RunLock())
+        settings = self._arguments.settings(self._run.saved_settings())
+        return self._training_job(settings, self._arguments.saved_lengths(), 0, RunLock())
 
-    def _starting_network(self, chosen: RunSettings) -> T5:
-        network = self._loader.network(self._loader.training_weights(), chosen.dropout_rate)
-        return with_lora(plugins.planned_network(chosen.objective, network), chosen.lora)
+    def _starting_network(self, settings: RunSettings) -> T5:
+        network = self._loader.network(self._loader.training_weights(), settings.dropout_rate)
+        return with_lora(plugins.planned_network(settings.objective, network), settings.lora)
 
     def _train(
         self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
     ) -> list[StepRecord]:
+        """What `train` and `finetune` share. `method` names the caller, for the operative config."""
         run_lock = RunLock()
         with run_lock.held(self._run, self._process_group):
             latest = self._loader.latest()
-            reached, saved = (latest.step, latest.state()) if latest else (first_step, {})
-            self._process_group.check_same(
-                "the steps to train", (reached, last_step), "Give them one model_dir, on a shared disk."
-            )
-            owes_validation = PENDING_VALIDATION in saved and self.validation
-            if reached > last_step or (reached == last_step and not owes_validation):
-                log.warning(
-                    f"Nothing to do: {self.model_dir} is at step {reached}, and this call trains up to step "
-                    f"{last_step}. Ask for more steps in total, or use a new model_dir."
-                )
+            saved = latest.state() if latest else {}
+            if not self._has_work(latest.step if latest else first_step, last_step, PENDING_VALIDATION in saved):
                 return []
-            chosen = self._arguments.settings(saved.get("settings", {}))
+            settings = self._arguments.settings(saved.get("settings", {}))
             check_writable_folder(self.model_dir)
-            start = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, chosen.dropout_rate)
-            rows = chosen.rows(Lengths())
-            start = with_repaired_vocabulary(start, tasks, rows, chosen.text_policy, self._process_group, chosen.seed)
-            start = with_inference_config(start, tasks, chosen.sequence_length, self._process_group)
-            job = self._training_job(chosen, start.inference.lengths, start.origin.get("first_step", 0), run_lock)
-            job, start = plugins.with_recipe(job, tasks, start)
-            start = with_trainable_parameters(start, chosen.lora, chosen.optimizer, chosen.variable_filter, chosen.seed)
-            self._log_device(chosen.estimator.describe())
-            kept = chosen.as_trained(job.rows, start.network.architecture.dropout_rate)
-            record = OperativeConfigWriter(
-                self.model_dir, kept, self._loader.vocabulary_name(), tasks, start.origin, method
-            )
-            history = with_recorder(job, tasks, start).train(tasks, start, last_step, record)
+            state = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, settings.dropout_rate)
+            job, state = self._prepare_for(tasks, state, settings, run_lock)
+
+            self._log_device(settings.estimator.describe())
+            as_trained = settings.as_trained(job.rows, state.network.architecture.dropout_rate)
+            vocabulary = self._loader.vocabulary_name()
+            writer = OperativeConfigWriter(self.model_dir, as_trained, vocabulary, tasks, state.origin, method)
+            history = with_recorder(job, tasks, state).train(tasks, state, last_step, writer)
             if history:
-                self._loader.keep(self._run.find(-1), start.network)
+                self._loader.keep(self._run.find(-1), state.network)
         return Results(history)
 
-    def _training_job(self, chosen: RunSettings, lengths: Lengths, first_step: int, run_lock: RunLock) -> TrainingJob:
-        rows = chosen.rows(lengths)
-        schedule = as_schedule(chosen.rate, first_step, bound_arguments)
-        auditor = self._auditor(chosen.text_policy)
+    def _has_work(self, step: int, last_step: int, validation_is_pending: bool) -> bool:
+        """Whether a run at `step` has steps left to make, or a validation that an earlier call didn't finish."""
+        remedy = "Give them one model_dir, on a shared disk."
+        self._process_group.check_same("the steps to train", (step, last_step), remedy)
+        must_validate = validation_is_pending and self.validation is not None
+        if step < last_step or (step == last_step and must_validate):
+            return True
+        log.warning(
+            f"Nothing to do: {self.model_dir} is at step {step}, and this call trains up to step "
+            f"{last_step}. Ask for more steps in total, or use a new model_dir."
+        )
+        return False
+
+    def _prepare_for(
+        self, tasks: TaskSet, state: InitialState, settings: RunSettings, run_lock: RunLock
+    ) -> tuple[TrainingJob, InitialState]:
+        """Suits the model to the Tasks: its vocabulary, its lengths, any recipe, and last the parameters to train."""
+        processes = self._process_group
+        rows = settings.rows(Lengths())
+        state = with_repaired_vocabulary(state, tasks, rows, settings.text_policy, processes, settings.seed)
+        state = with_inference_config(state, tasks, settings.sequence_length, processes)
+        job = self._training_job(settings, state.inference.lengths, state.origin.get("first_step", 0), run_lock)
+        job, state = plugins.with_recipe(job, tasks, state)
+        return job, with_trainable_parameters(
+            state, settings.lora, settings.optimizer, settings.variable_filter, settings.seed
+        )
+
+    def _training_job(self, settings: RunSettings, lengths: Lengths, first_step: int, run_lock: RunLock) -> TrainingJob:
+        rows = settings.rows(lengths)
+        schedule = as_schedule(settings.rate, first_step, bound_arguments)
+        auditor = self._auditor(settings.text_policy)
         callbacks = checked_callbacks(self.callbacks)
-        return TrainingJob(self._run, chosen, rows, chosen.objective, schedule, auditor, run_lock, callbacks)
+        return TrainingJob(self._run, settings, rows, settings.objective, schedule, auditor, run_lock, callbacks)
 
     def _load_each(
         self,

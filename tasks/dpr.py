@@ -8,7 +8,7 @@ from typing import Iterator
 from ipu_t5 import metrics
 from ipu_t5.data import prompts
 from ipu_t5.data.prompts import Record
-from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
+from ipu_t5.data.public_datasets import FileLayout, HubFiles, PublicSplit
 from ipu_t5.data.seqio.data_sources import PublicSource, register_public_task
 from ipu_t5.data.text_files import read_lines
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 from ipu_t5 import metrics
 from ipu_t5.data import postprocessors, prompts
 from ipu_t5.data.prompts import Record
-from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit, read_json_lines
+from ipu_t5.data.public_datasets import FileLayout, HubFiles, PublicSplit, read_json_lines
 from ipu_t5.data.seqio.data_sources import PublicSource, register_public_task
 
 _REPOSITORY = "aps/super_glue"

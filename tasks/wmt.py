@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 from ipu_t5 import metrics
 from ipu_t5.core.errors import UserError
 from ipu_t5.data import prompts
-from ipu_t5.data.public_files import FileLayout, HubFiles, PublicSplit
+from ipu_t5.data.public_datasets import FileLayout, HubFiles, PublicSplit
 from ipu_t5.data.seqio.data_sources import LargePublicSource, register_public_task
 
 # For each edition and language: the sets that TFDS, and so T5, takes for validation and for test.

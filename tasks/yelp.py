@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError, UserError
-from ipu_t5.data import public_files
+from ipu_t5.data import public_datasets
 from ipu_t5.data.attribute_splits import References, Texts
 from ipu_t5.data.seqio.attribute_task import AttributeSource, register_attribute_task
 from ipu_t5.data.seqio.data_sources import is_registered
@@ -57,15 +57,15 @@ class _Splits:
 
 
 def _has_files(stem: str) -> bool:
-    folder = public_files.data_dir()
+    folder = public_datasets.data_dir()
     return folder is not None and all((folder / NAME / f"{stem}.{digit}").is_file() for digit in (0, 1))
 
 
 def _paths(stem: str) -> list[Path]:
-    folder = public_files.data_dir()
+    folder = public_datasets.data_dir()
     if folder is None or not _has_files(stem):
         raise NotFoundError(
-            f"Found no {NAME}/{stem}.0 and .1 under {public_files.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
+            f"Found no {NAME}/{stem}.0 and .1 under {public_datasets.DATA_DIR_VARIABLE} ({folder or 'not set'}). "
             "Put them there, from data/yelp in github.com/lijuncen/Sentiment-and-Style-Transfer."
         )
     return [folder / NAME / f"{stem}.{digit}" for digit in (0, 1)]

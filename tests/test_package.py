@@ -114,6 +114,8 @@ def test_a_wheel_has_gin_files_and_tasks_and_nothing_else_at_the_top(run_python,
         shipped = tmp_path / "site" / "ipu_t5" / ("" if name == "ipu_t5" else name)
         files = [path.relative_to(ROOT / name) for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".gin")]
         assert [file for file in files if not (shipped / file).is_file()] == [], "List the package in setup.cfg."
+    if not links:
+        return  # The other wheel has the same files, and shows that they work.
     script = """
 import ipu_t5.tasks, seqio
 ipu_t5.parse_gin("examples/mrpc.gin")

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
 from ipu_t5.attributes.corpus import seeded_sample
-from ipu_t5.attributes.judges import Classifier, HubClassifier, Judges, LanguageModel, QuickClassifier, SentenceEncoder
+from ipu_t5.attributes.judges import (
+    CharNgramClassifier,
+    Classifier,
+    HubClassifier,
+    Judges,
+    LanguageModel,
+    SentenceEncoder,
+)
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.core.checks import check_type
@@ -59,7 +66,7 @@ class RewriteScorer:
         if judges.classifier is not None:
             self._classifier = HubClassifier(judges.classifier, attributes, judges.labels)
         elif training_texts:
-            self._classifier = QuickClassifier(training_texts)
+            self._classifier = CharNgramClassifier(training_texts)
         else:
             raise UserError("With no 'train' split to fit a judge on, name one: judges=ipu_t5.Judges(classifier=...).")
         self._language_model = None if judges.language_model is None else LanguageModel(judges.language_model)

@@ -11,7 +11,7 @@ from ipu_t5.attributes.corpus import Corpus
 from ipu_t5.attributes.lexicon import Lexicon
 from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
 from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
-from ipu_t5.attributes.words import gaps_over, infilling_input, infilling_target, split_words
+from ipu_t5.attributes.words import infilling_input, infilling_target, spans_from_indices, split_words
 from ipu_t5.core.batch import Example, truncate_and_append_eos
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
@@ -82,7 +82,7 @@ class Infilling(Recipe):
         count = max(1, round(len(words) * random.uniform(min(_MIN_MASKED, self.most_masked), self.most_masked)))
         places = np.argsort(-importance)[:count]
         neighbours = np.concatenate([places - 1, places + 1]).clip(0, len(words) - 1)
-        gaps = gaps_over([*places, *neighbours[random.random(len(neighbours)) < _WIDENING]])[:MAX_GAPS]
+        gaps = spans_from_indices([*places, *neighbours[random.random(len(neighbours)) < _WIDENING]])[:MAX_GAPS]
         code = context.rewriter_config.codes[text.attribute]
         while True:  # A gap that is cut off the input mustn't be asked for.
             inputs = context.vocabulary.encode(code + infilling_input(words, gaps))

@@ -65,7 +65,7 @@ class Classifier(Protocol):
         """Each text's attribute, as text, since 1 and "1" are one attribute."""
 
 
-class QuickClassifier:
+class CharNgramClassifier:
     """A linear classifier on character n-grams, so that it doesn't share the features that rewrites are ranked by."""
 
     def __init__(self, texts: Mapping[Attribute, Sequence[str]]):

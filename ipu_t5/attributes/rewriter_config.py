@@ -68,7 +68,7 @@ class RewriterConfig:
         return names.index(str(attribute))
 
 
-def shareable(attachments: Attachments) -> Attachments:
+def attachments_for_export(attachments: Attachments) -> Attachments:
     """The attachments for an export: the same, unless their lexicon knows phrases that few training texts share.
 
     Such a lexicon is emptied, not pruned. It has only hashes, and a count can't tell many texts from many spellings

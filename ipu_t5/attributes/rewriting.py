@@ -18,11 +18,11 @@ from ipu_t5.attributes.words import (
     Gaps,
     ends_sentence,
     fill_gaps,
-    gaps_over,
     infilling_input,
     leading_space,
     match_case,
     parse_fills,
+    spans_from_indices,
     split_words,
 )
 from ipu_t5.checkpoints.attachments import Attachments
@@ -332,7 +332,7 @@ def _gap_choices(against: np.ndarray) -> list[Gaps]:
         *([place + side for place in order[:count] for side in (-1, 0, 1)] for count in (1, 2)),
         [place + side for place in order[:2] for side in (-1, 0)],
     ]
-    gaps = (gaps_over(place for place in places if 0 <= place < len(order))[:MAX_GAPS] for places in choices)
+    gaps = (spans_from_indices(place for place in places if 0 <= place < len(order))[:MAX_GAPS] for places in choices)
     return list(dict.fromkeys(filter(None, gaps)))
 
 

@@ -58,7 +58,7 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> tupl
     return job, initial._replace(attachments=rewriter_config.attachments())
 
 
-def as_planned(objective: Objective, network: T5) -> T5:
+def network_for_planning(objective: Objective, network: T5) -> T5:
     """The network that training would use. A plan reads no Task, so a new run is taken to have two attributes."""
     if not isinstance(objective, Recipe):
         return network

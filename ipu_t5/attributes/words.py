@@ -22,7 +22,7 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(text.rstrip())
 
 
-def gaps_over(places: Iterable[int]) -> Gaps:
+def spans_from_indices(places: Iterable[int]) -> Gaps:
     """The gaps that cover the words at these places. Neighbours share a gap."""
     gaps: list[tuple[int, int]] = []
     for place in sorted(set(places)):

@@ -1,27 +1,35 @@
-"""A run's checkpoints, each a `model.ckpt-<step>` folder: choosing, verifying, saving and pruning them."""
+"""`CheckpointManager`: finding, writing and pruning a run's checkpoints, one `model.ckpt-<step>` folder for each.
+
+`CheckpointManager` and `IPUTrainer` both keep theirs this way, each with its own prefix and files.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
+import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Sequence, Union
+from typing import Any, Callable, Iterator, Sequence, Union
 
 from ipu_t5.checkpoints import checksums
 from ipu_t5.checkpoints.best_metric import BestMetric
-from ipu_t5.checkpoints.folders import CheckpointFolders
 from ipu_t5.checkpoints.migration import from_format_1
 from ipu_t5.checkpoints.weights import weight_file
 from ipu_t5.core.atomic_files import (
+    INCOMPLETE_PREFIX,
+    atomic_delete,
+    atomic_directory,
     atomic_file,
     write_errors,
 )
 from ipu_t5.core.checks import UNSET, check_int
-from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 
@@ -305,3 +313,51 @@ def _is_usable(checkpoint: Checkpoint) -> bool:
         log.warning(f"Passing over {checkpoint.folder}, which is damaged: {damage}.")
         return False
     return True
+
+
+@dataclass(frozen=True)
+class CheckpointFolders:
+    """The folders in `parent` that are named `<prefix><step>`."""
+
+    parent: Path
+    prefix: str
+
+    def path(self, step: int) -> Path:
+        return self.parent / f"{self.prefix}{step}"
+
+    def steps(self) -> list[int]:
+        """The saved steps, in ascending order. Another process may be writing and pruning meanwhile."""
+        suffixes = (entry.name[len(self.prefix) :] for entry in self.parent.glob(f"{self.prefix}*"))
+        listed = sorted(int(suffix) for suffix in suffixes if re.fullmatch(r"0|[1-9][0-9]*", suffix))
+        found = [step for step in listed if self.path(step).is_dir()]
+        if found != listed and not all(os.path.lexists(self.path(step)) for step in listed):
+            return self.steps()  # One was pruned meanwhile, so the list may lack the one that replaced it.
+        return found
+
+    @contextlib.contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """Yields a temporary folder to fill, which then becomes the checkpoint of `step` all at once."""
+        self.clear_unfinished()
+        steps = self.steps()
+        kept = f"The earlier checkpoints are untouched, and the latest is at step {steps[-1]}." if steps else ""
+        with write_errors(f"step {step}", self.parent, kept), atomic_directory(self.path(step)) as folder:
+            yield folder
+
+    def prune(self, keep: int, is_protected: Callable[[int], bool], order: Callable[[int], float] = int) -> None:
+        """Deletes all but the last `keep` by `order`, and the steps that are protected. A failure only warns."""
+        for step in sorted(self.steps(), key=order)[:-keep]:
+            try:
+                if not is_protected(step):
+                    atomic_delete(self.path(step))
+            except (UserError, OSError) as error:  # No reason to stop training.
+                _warn_once(f"Not pruning {self.path(step)}: {first_line(error)}")
+
+    def clear_unfinished(self) -> None:
+        """Deletes what a killed trainer was writing or deleting."""
+        for abandoned in self.parent.glob(f"{INCOMPLETE_PREFIX}{self.prefix}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    log.warning(message)

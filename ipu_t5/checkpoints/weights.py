@@ -49,7 +49,7 @@ def read_architecture(folder: Path) -> Architecture:
     return Architecture.from_config(read_json(folder / CONFIG_FILE))
 
 
-def kind_of(folder: Path) -> str:
+def read_model_type(folder: Path) -> str:
     """One of `KINDS`, as the folder's config declares it."""
     declared = read_json(folder / CONFIG_FILE).get("model_type") if (folder / CONFIG_FILE).is_file() else None
     return declared if declared in KINDS else PLAIN
@@ -62,12 +62,12 @@ def is_peft(folder: Path) -> bool:
 
 def is_adapter(folder: Path) -> bool:
     """Whether it holds only an addition to another model's weights, in our format or in PEFT's."""
-    return is_peft(folder) or kind_of(folder) == LORA
+    return is_peft(folder) or read_model_type(folder) == LORA
 
 
 def weight_file(folder: Path) -> Path:
     """The folder's file of weights, or the index of its shards."""
-    own = PEFT_WEIGHTS_FILE if is_peft(folder) else FILE_OF_KIND.get(kind_of(folder))
+    own = PEFT_WEIGHTS_FILE if is_peft(folder) else FILE_OF_KIND.get(read_model_type(folder))
     names = [own] if own else WEIGHT_FILES
     for name in names:
         if (folder / name).is_file():

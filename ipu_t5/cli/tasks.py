@@ -14,7 +14,7 @@ def task_lines() -> list[str]:
     """The table that the command prints."""
     from ipu_t5 import tasks  # These load seqio.
     from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.public_files import DATA_DIR_VARIABLE, data_dir
+    from ipu_t5.data.public_datasets import DATA_DIR_VARIABLE, data_dir
     from ipu_t5.data.seqio.task_set import find_provider, registered_names
 
     tasks.register()

@@ -44,7 +44,7 @@ def _run(flags: argparse.Namespace, words: Sequence[str]) -> None:
     _check_flags(flags)
     install()  # For the user's --module_import, which imports t5.
     from ipu_t5.checkpoints.mesh.checkpoint import run_folder  # These load torch, which --help needn't wait for.
-    from ipu_t5.compat.released import is_in_cloud
+    from ipu_t5.compat.released_models import is_in_cloud
 
     folder = Path(flags.model_dir) if is_in_cloud(flags.model_dir) else run_folder(flags.model_dir)
     is_logged = _log_command(folder, words)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.manager import Checkpoint
-from ipu_t5.checkpoints.sources import WeightSource, network_from_source
+from ipu_t5.checkpoints.weight_sources import WeightSource, network_from_source
 from ipu_t5.core.lengths import DEFAULT_LENGTH
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5

@@ -58,7 +58,7 @@ def gin_errors(source: str) -> Iterator[None]:
         raise UserError(f"gin refused {source}: {cause}{_parameter_hint(cause) or ' ' + remedy}") from error
 
 
-def is_ours(selector: str) -> bool:
+def is_library_configurable(selector: str) -> bool:
     """Whether a configurable is defined in this package, and not by the user."""
     return getattr(gin.get_configurable(selector), "__module__", "").partition(".")[0] == MODULE
 

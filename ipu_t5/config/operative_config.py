@@ -22,7 +22,7 @@ from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE, OWN_OPERATIVE_C
 from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
-from ipu_t5.config.gin_files import gin_errors, is_ours
+from ipu_t5.config.gin_files import gin_errors, is_library_configurable
 from ipu_t5.config.gin_internals import has_imports
 from ipu_t5.config.registry import is_settings_class, is_settings_class_name
 from ipu_t5.core.atomic_files import atomic_write
@@ -43,7 +43,7 @@ _HELD_BY_CHECKPOINTS = ("Model.vocabulary = ", "Model.model_spec = ", "Model.tra
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class EvaluatedReference:
     """A value that gin should compute as `@name()`."""
 
     name: str
@@ -121,18 +121,18 @@ def write_operative_config(
     atomic_write(path, [("\n\n".join(sections) + "\n").encode()])
 
 
-def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -> str | Call:
+def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -> str | EvaluatedReference:
     """A Task's name, or the call that makes it, if that can be written down."""
     if by_name and has_imports():
         return provider.name  # The file imports the user's modules, and they remain the Task's one definition.
     if call := getattr(provider, "defining_call", None):
-        return Call(*call)
+        return EvaluatedReference(*call)
     describe = getattr(getattr(provider, "source", None), "arguments", None)
     arguments = describe() if callable(describe) else None
     metrics = [metric_name(metric) for metric in getattr(provider, "metric_fns", ())]
     if arguments is None or None in metrics:
         return provider.name
-    return Call("add_task", {"name": provider.name, **arguments, "metrics": metrics})
+    return EvaluatedReference("add_task", {"name": provider.name, **arguments, "metrics": metrics})
 
 
 def parse_operative_config(folder: Path, for_training: bool) -> None:
@@ -185,8 +185,8 @@ class _BindingWriter:
         if is_settings_class(value):
             value = value()
         if is_settings_class(type(value)) or type(value) is Architecture:
-            value = Call(type(value).__name__, arguments_of(value))
-        if isinstance(value, Call):
+            value = EvaluatedReference(type(value).__name__, arguments_of(value))
+        if isinstance(value, EvaluatedReference):
             return self._reference(value)
         if isinstance(value, os.PathLike):
             return repr(str(Path(value).absolute()))
@@ -205,7 +205,7 @@ class _BindingWriter:
                 return f"@{value.__name__}"
         return None
 
-    def _reference(self, call: Call) -> str:
+    def _reference(self, call: EvaluatedReference) -> str:
         # The first has no scope, so that a user's plain binding replaces the saved one, unless it would inherit one.
         self._uses[call.name] = uses = self._uses.get(call.name, 0) + 1
         outer = self._in_scope
@@ -227,7 +227,7 @@ def _users_own_statements() -> Iterator[str]:
             name = f"{scope}/{selector}" if scope else selector
             if not argument:
                 macros.append(f"{name} = {value!r}")
-            elif not is_ours(selector):
+            elif not is_library_configurable(selector):
                 bindings.append(f"{name}.{argument} = {value!r}")
     if bindings:
         yield from macros + bindings

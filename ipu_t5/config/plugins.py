@@ -29,13 +29,13 @@ def rewriter_of(attachments: Attachments) -> Rewriter | None:
     return AttributeRewriter(attachments)
 
 
-def shareable(attachments: Attachments) -> Attachments:
+def attachments_for_export(attachments: Attachments) -> Attachments:
     """A checkpoint's attachments, less whatever could give its training text away."""
     if ATTRIBUTES_FILE not in attachments:
         return attachments
     from ipu_t5.attributes import rewriter_config
 
-    return rewriter_config.shareable(attachments)
+    return rewriter_config.attachments_for_export(attachments)
 
 
 def with_recipe(job: TrainingJob, tasks: TaskSet, start: InitialState) -> tuple[TrainingJob, InitialState]:
@@ -51,9 +51,9 @@ def planned_network(objective: Objective, network: T5) -> T5:
     """The network that training would use, which a recipe may change."""
     if not objective.is_recipe:
         return network
-    from ipu_t5.attributes.training import as_planned
+    from ipu_t5.attributes.training import network_for_planning
 
-    return as_planned(objective, network)
+    return network_for_planning(objective, network)
 
 
 def evaluator_for(

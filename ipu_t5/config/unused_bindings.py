@@ -14,7 +14,7 @@ from gin import config_parser
 from ipu_t5 import schedules
 from ipu_t5.checkpoints.gin_parser import Binding, Macro, Reference, map_leaves, parse_statements, read_text
 from ipu_t5.config import gin_internals
-from ipu_t5.config.gin_files import MODULE, find_file, is_ours
+from ipu_t5.config.gin_files import MODULE, find_file, is_library_configurable
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.optim.optimizers import OPTIMIZERS, Optimizer
 
@@ -36,7 +36,7 @@ def check_macros_and_scopes_used(files: Sequence[str], parameters: Sequence[str]
             _check_macro_used(binding, macros)
             continue
         is_scope_used = not binding.scope or any(f"/{binding.scope}/" in selector for selector in selectors)
-        if not is_scope_used and is_ours(binding.selector):
+        if not is_scope_used and is_library_configurable(binding.selector):
             unscoped = f"{binding.selector}.{binding.argument}"
             raise UserError(f"Nothing runs in the scope {binding.scope!r}. Write {unscoped} without it.")
 

@@ -9,7 +9,7 @@ from typing import Any, Dict, Hashable, List, Mapping, Optional, Protocol, Seque
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.data.tables import Column, Options, Request, Row, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
 from ipu_t5.data.tables.splitting import train_test_split
 
 Texts = Dict[Attribute, List[str]]
@@ -189,7 +189,7 @@ class UserAttributeSplits:
         keep_blanks: bool = False,
     ) -> Sequence[Row]:
         if key not in self._caches:
-            request = Request(columns, self._options, keep_blanks)
+            request = ColumnRequest(columns, self._options, keep_blanks)
             self._caches[key] = RowCache(source, request, subject[0].upper() + subject[1:])
         return self._caches[key].rows()
 

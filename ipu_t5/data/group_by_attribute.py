@@ -41,6 +41,6 @@ def step_shares(grouping: Grouping, sizes: Mapping[Attribute, float]) -> dict[At
     return {name: weights[name] / total for name in names if weights[name]}
 
 
-def next_turn(shares: Mapping[Attribute, float], turns: Mapping[Attribute, int]) -> Attribute:
+def next_attribute(shares: Mapping[Attribute, float], turns: Mapping[Attribute, int]) -> Attribute:
     """The attribute that is furthest behind its share. Even the rarest has a turn in the first round."""
     return min(shares, key=lambda name: turns[name] / shares[name])

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from ipu_t5.core.checks import check_int
-from ipu_t5.data.tables import Column, Options, Request, Row, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
 from ipu_t5.data.tables.row_cache import RowsOnDisk, take
 from ipu_t5.data.tables.splitting import check_validation_size, train_test_split
 from ipu_t5.data.tables.templates import Template
@@ -33,10 +33,10 @@ class UserSplits:
         self._caches: dict[tuple[str, bool], RowCache] = {}  # By split, and by whether it has only the inputs' cells.
         for split, source in self._sources.items():
             name = f"The {split!r} split of {task_name!r}"
-            self._caches[split, False] = RowCache(source, Request(columns, options), name)
+            self._caches[split, False] = RowCache(source, ColumnRequest(columns, options), name)
             if self._template:
                 cells = {**columns, "inputs": self._template.cells_only()}
-                self._caches[split, True] = RowCache(source, Request(cells, options, quiet=True), name)
+                self._caches[split, True] = RowCache(source, ColumnRequest(cells, options, quiet=True), name)
         self._size = check_validation_size(validation_size, self._sources)
         self._seed = check_int("seed", seed, minimum=0)
         self.names = [*self._sources, "validation"] if self._size else list(self._sources)

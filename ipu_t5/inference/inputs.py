@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.core.checks import UNSET, PathLike
 from ipu_t5.core.errors import NotFoundError, UserError
-from ipu_t5.data.tables import Column, Options, Request, is_on_disk, read_rows, resolve_source
+from ipu_t5.data.tables import Column, ColumnRequest, Options, is_on_disk, read_rows, resolve_source
 from ipu_t5.data.tables.sources import files_of, holds_plain_texts
 from ipu_t5.data.tables.templates import FilledText, Template
 
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
                 if not isinstance(text, (str, Mapping)):
                     raise UserError(f"Item {index} is {text!r:.80}, which isn't text. Pass only strings.")
         template = None if inputs is None else Template(inputs, "inputs")
-        request = Request(
+        request = ColumnRequest(
             {"inputs": template.cells_only() if template else None}, Options(**self.options), keep_blank_rows=True
         )
         texts = [text for (text,) in read_rows(self.source, request, "The input")]
@@ -95,7 +95,7 @@ class Inputs(NamedTuple):
         raise UserError(f"These rows could fill any of the model's templates {widest}. Choose one, as inputs.")
 
     def _has_columns(self, column: Column | None) -> bool:
-        request = Request({"inputs": column}, Options(**{**self.options, "missing": "empty"}), True, quiet=True)
+        request = ColumnRequest({"inputs": column}, Options(**{**self.options, "missing": "empty"}), True, quiet=True)
         with contextlib.suppress(UserError):
             return next(read_rows(self.source, request, "The input"), None) is not None
         return False

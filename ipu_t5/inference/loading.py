@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
 
-from ipu_t5.checkpoints import locate, sources, tokenizer_files, weights
+from ipu_t5.checkpoints import locate, tokenizer_files, weight_sources, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.initial_weights import began_from, digest, may_have_weights, origin_name, portable_name
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index
-from ipu_t5.checkpoints.origin import began_from, digest, may_have_weights, origin_name, portable_name
-from ipu_t5.checkpoints.sources import WeightSource, architecture_of, cache_key, step_of
+from ipu_t5.checkpoints.weight_sources import WeightSource, architecture_of, cache_key, step_of
 from ipu_t5.core import hub
 from ipu_t5.core.checks import UNSET, PathLike, check_float
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
@@ -93,7 +93,9 @@ class ModelLoader:
             if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
-                self._networks[key] = sources.network_from_source(source, dropout_rate, self._seed, self._defer, base)
+                self._networks[key] = weight_sources.network_from_source(
+                    source, dropout_rate, self._seed, self._defer, base
+                )
             return self._networks[key]
 
     def vocabulary(self, source: WeightSource, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
@@ -103,7 +105,7 @@ class ModelLoader:
             return self._vocabularies[key]
         own = None
         if isinstance(source, Checkpoint):
-            own = tokenizer_files.read_vocabulary(sources.vocabulary_folder(source))
+            own = tokenizer_files.read_vocabulary(weight_sources.vocabulary_folder(source))
         given = self._read_given_vocabulary()
         if given and own and not given.agrees_with(own):
             if isinstance(source, Checkpoint) and source.folder.parent == self.run.path:
@@ -149,7 +151,7 @@ class ModelLoader:
         spec = self.model_spec
         wanted = spec if spec is None or isinstance(spec, Architecture) else locate.cached_config(spec)
         if wanted:
-            sources.check_same_size(checkpoint, architecture_of(wanted))
+            weight_sources.check_same_size(checkpoint, architecture_of(wanted))
 
     def check_start(self, init_checkpoint: PathLike | None, step: Step = UNSET) -> int | None:
         """Refuses to resume from other weights than those asked for. Returns the run's first step, if it has begun."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ipu_t5.core.meta_tensors import Fetch, defer, is_meta, set_fetch, value_of
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.layers import Projection
-from ipu_t5.nn.lora import LoRA, LoRALayer, NewRows
+from ipu_t5.nn.lora import LoRA, LoRALayer, TrainableEmbeddingRows
 
 
 def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
@@ -23,7 +23,7 @@ def with_lora(network: T5, lora: LoRA | None, seed: int = 0) -> T5:
         return merged(network)
     if network.lora == lora:
         return network
-    keeps_adapters = has_shape_of(network, lora)
+    keeps_adapters = has_matching_adapters(network, lora)
     source = network if keeps_adapters else with_adapters_merged(network)
     adapted = T5(network.architecture)
     generator = torch.Generator().manual_seed(seed)
@@ -46,7 +46,7 @@ def attach_adapters(network: T5, lora: LoRA) -> list[LoRALayer]:
     return adapters
 
 
-def has_shape_of(network: T5, lora: LoRA) -> bool:
+def has_matching_adapters(network: T5, lora: LoRA) -> bool:
     """Whether it has adapters, and they differ from these in dropout at most."""
     current = network.lora
     if current is None:
@@ -69,7 +69,7 @@ def tunable_parameters(network: T5) -> dict[str, nn.Parameter]:
     """The parameters that training may change. With LoRA, CAE-T5's are among them, since they start untrained."""
     if network.lora is None:
         return dict(network.named_parameters())
-    adapters = [module for module in network.modules() if isinstance(module, (LoRALayer, NewRows))]
+    adapters = [module for module in network.modules() if isinstance(module, (LoRALayer, TrainableEmbeddingRows))]
     modules = [*adapters, *network.encoder.conditioning_modules, *network.decoder.conditioning_modules]
     trained = {parameter for module in modules for parameter in module.parameters()}
     return {name: parameter for name, parameter in network.named_parameters() if parameter in trained}
@@ -123,7 +123,7 @@ def _computed_parameter(compute: Fetch, shape: Sequence[int], original: Tensor) 
     return parameter
 
 
-def _fetch_spliced(table: Tensor, rows: NewRows) -> Fetch:
+def _fetch_spliced(table: Tensor, rows: TrainableEmbeddingRows) -> Fetch:
     def splice() -> Tensor:
         frozen = value_of(table).float()
         return rows.spliced(frozen, rows.values().to(frozen), dim=0)

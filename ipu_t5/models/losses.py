@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ipu_t5.core import versions
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.kernels.dense import add_product, linear
-from ipu_t5.nn.layouts import FixedRows, Layout, flat_layouts
+from ipu_t5.nn.layouts import FixedShapeLayout, Layout, flat_layouts
 
 # The flat layout computes its logits a chunk of tokens at a time.
 _MAX_CPU_LOGITS = 2**24
@@ -62,7 +62,7 @@ class TokenLoss(nn.Module):
         if encoder_segment_ids is None or decoder_segment_ids is None:
             encoder, decoder = flat_layouts(lengths, encoder_input_tokens.device)
         else:
-            encoder, decoder = FixedRows(encoder_segment_ids), FixedRows(decoder_segment_ids)
+            encoder, decoder = FixedShapeLayout(encoder_segment_ids), FixedShapeLayout(decoder_segment_ids)
         hidden = self.network.hidden(
             encoder_input_tokens, decoder_input_tokens, encoder, decoder, encoder_attributes, decoder_attributes
         )

@@ -13,7 +13,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.meta_tensors import defer, is_meta, value_of
 from ipu_t5.models.lora_adapters import attach_adapters, placed_like, with_adapters_merged
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.lora import NewRows
+from ipu_t5.nn.lora import TrainableEmbeddingRows
 
 _ROWS_MULTIPLE = 128  # As in T5, so that the embedding table splits evenly over devices.
 
@@ -28,12 +28,12 @@ def with_new_rows(network: T5, start: int, values: Mapping[str, Tensor]) -> T5:
         table = network.tables[name].weight
         size = float(value_of(table)[:start].float().square().mean().sqrt())
         scale = 2.0 ** round(math.log2(max(size, 1.0)))  # A power of two rounds nothing.
-        rows[name] = NewRows(start, nn.Parameter(given.float().cpu() / scale), scale)
+        rows[name] = TrainableEmbeddingRows(start, nn.Parameter(given.float().cpu() / scale), scale)
     stop = max(each.stop for each in rows.values())
     return placed_like(_resized(network, max(len(network.shared.weight), stop)).set_new_rows(rows), network)
 
 
-def with_rows_for(network: T5, ids: range, unknown_id: int, seed: int) -> T5:
+def with_new_token_embeddings(network: T5, ids: range, unknown_id: int, seed: int) -> T5:
     """A network with untrained new rows for `ids`, which follow any new rows that it has."""
     generator = torch.Generator().manual_seed(seed)
     values = {}

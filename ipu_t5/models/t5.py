@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention, AttentionBackend, PackedAttention, PositionBias
-from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, source_summaries
+from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, first_token_encodings
 from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
-from ipu_t5.nn.layouts import Flat, Layout
-from ipu_t5.nn.lora import BaseWeights, LoRA, NewRows
+from ipu_t5.nn.layouts import Layout, UnpaddedLayout
+from ipu_t5.nn.lora import BaseWeights, LoRA, TrainableEmbeddingRows
 
 
 def no_dropout(x: Tensor) -> Tensor:
     return x
 
 
-class Context(NamedTuple):
+class BlockContext(NamedTuple):
     """What every block of a stack needs besides its input."""
 
     self_attention: AttentionBackend
@@ -41,7 +41,7 @@ class SelfAttentionLayer(nn.Module):
         self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
         self.SelfAttention = _attention(architecture)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         return self.SelfAttention(self.layer_norm(x), context.self_attention)
 
 
@@ -53,7 +53,7 @@ class CrossAttentionLayer(nn.Module):
         self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
         self.EncDecAttention = _attention(architecture)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         return self.EncDecAttention(self.layer_norm(x), context.cross_attention)
 
 
@@ -65,7 +65,7 @@ class FeedForwardLayer(nn.Module):
         self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
         self.DenseReluDense = FeedForward(architecture.d_model, architecture.d_ff, architecture.feed_forward_proj)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         return self.DenseReluDense(self.layer_norm(x), context.dropout)
 
 
@@ -79,7 +79,7 @@ class Block(nn.Module):
             self.layer["1"] = CrossAttentionLayer(architecture)
         self.layer["2" if is_decoder else "1"] = FeedForwardLayer(architecture)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         for layer in self.layer.values():
             x = x + context.dropout(layer(x, context))
         return x
@@ -118,13 +118,13 @@ class Stack(nn.Module):
     def _first_attention(self) -> nn.Module:
         return self.get_submodule("block.0.layer.0.SelfAttention")
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         x = self.prepare_input(x, context)
         for block in self.block:
             x = block(x, context)
         return context.dropout(self.final_layer_norm(x))
 
-    def prepare_input(self, x: Tensor, context: Context) -> Tensor:
+    def prepare_input(self, x: Tensor, context: BlockContext) -> Tensor:
         """From token embeddings to the first block's input: any conditioning, and then dropout."""
         if self.attribute_embedding is not None:
             x = self.attribute_embedding(x, context.conditions.attributes)
@@ -170,15 +170,15 @@ class T5(nn.Module):
         return {"shared": self.shared, **head}
 
     @property
-    def new_rows(self) -> dict[str, NewRows]:
+    def new_rows(self) -> dict[str, TrainableEmbeddingRows]:
         """The new rows of those `tables` that have any."""
         return {name: table.new_rows for name, table in self.tables.items() if table.new_rows is not None}
 
-    def set_new_rows(self, rows: Mapping[str, NewRows]) -> T5:
+    def set_new_rows(self, rows: Mapping[str, TrainableEmbeddingRows]) -> T5:
         """Replaces its new rows with `rows`, whose parameters it shares. Returns itself."""
         head = "shared" if self.architecture.tie_word_embeddings else "lm_head"
         for table, given in ((self.shared, rows.get("shared")), (self.lm_head, rows.get(head))):
-            table.new_rows = None if given is None else NewRows(given.start, given.weight, given.scale)
+            table.new_rows = None if given is None else TrainableEmbeddingRows(given.start, given.weight, given.scale)
         return self
 
     def share_weights(self, other: T5) -> T5:
@@ -219,19 +219,23 @@ class T5(nn.Module):
         """Returns the encoder's output, [..., d_model], for token embeddings of that shape."""
         return self.encoder(embedded, self.encoder_context(layout, attributes))
 
-    def encoder_context(self, layout: Layout, attributes: Tensor | None) -> Context:
-        """The `Context` for one pass of the encoder."""
+    def encoder_context(self, layout: Layout, attributes: Tensor | None) -> BlockContext:
+        """The `BlockContext` for one pass of the encoder."""
         self_attention = PackedAttention.for_self_attention(layout, self.encoder.position_bias)
-        return Context(self_attention, None, self._dropout(layout), Conditions(attributes))
+        return BlockContext(self_attention, None, self._dropout(layout), Conditions(attributes))
 
-    def decoder_context(self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None) -> Context:
-        """The `Context` for one pass of the decoder over whole targets. `memory` is the encoder's output."""
+    def decoder_context(
+        self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None
+    ) -> BlockContext:
+        """The `BlockContext` for one pass of the decoder over whole targets. `memory` is the encoder's output."""
         self_attention = PackedAttention.for_self_attention(decoder, self.decoder.position_bias)
         dropout = self._dropout(decoder)
         if self.architecture.cut_cross_attention:
-            conditions = Conditions(attributes, source_summaries(memory, encoder, decoder))
-            return Context(self_attention, None, dropout, conditions)
-        return Context(self_attention, self._cross_attention(decoder, encoder, memory), dropout, Conditions(attributes))
+            conditions = Conditions(attributes, first_token_encodings(memory, encoder, decoder))
+            return BlockContext(self_attention, None, dropout, conditions)
+        return BlockContext(
+            self_attention, self._cross_attention(decoder, encoder, memory), dropout, Conditions(attributes)
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The decoder's output, [..., d_model] -> [..., vocab_size]"""
@@ -244,7 +248,7 @@ class T5(nn.Module):
     def _cross_attention(self, decoder: Layout, encoder: Layout, memory: Tensor) -> AttentionBackend:
         # The absorbed form needs each projection as one matrix, which an adapter's dropout rules out.
         has_lora_dropout = self.training and self.lora is not None and self.lora.dropout > 0
-        if isinstance(encoder, Flat) and isinstance(decoder, Flat) and not has_lora_dropout:
+        if isinstance(encoder, UnpaddedLayout) and isinstance(decoder, UnpaddedLayout) and not has_lora_dropout:
             lengths = zip(encoder.lengths, decoder.lengths)
             if AbsorbedCrossAttention.is_cheaper(self.architecture.num_heads, self.architecture.d_kv, lengths):
                 return AbsorbedCrossAttention(decoder, encoder, memory)

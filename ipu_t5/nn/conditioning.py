@@ -64,7 +64,7 @@ class Bottleneck(nn.Module):
         return F.linear(summary, self.weight, self.bias).float()
 
 
-def source_summaries(memory: Tensor, encoder: Layout, decoder: Layout) -> Tensor:
+def first_token_encodings(memory: Tensor, encoder: Layout, decoder: Layout) -> Tensor:
     """For each of the decoder's tokens, `memory` at the first token of its example."""
     blocks = []
     for block, sources, targets in zip(encoder.to_blocks(memory), encoder.segment_ids, decoder.segment_ids):

@@ -68,7 +68,7 @@ def attribute_indices(indices: Sequence[int], attributes: int) -> torch.Tensor |
     return torch.tensor([_check_attribute(index, attributes) for index in indices], dtype=torch.int64)
 
 
-def send(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+def copy_to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """The `values` as a tensor on `device`."""
     tensor = torch.as_tensor(values)
     if tensor.is_cpu and device.type == "cuda":

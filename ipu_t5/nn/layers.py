@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from ipu_t5.core import versions
 from ipu_t5.nn.kernels.dense import linear, rms_norm
 from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward
-from ipu_t5.nn.lora import LoRALayer, NewRows
+from ipu_t5.nn.lora import LoRALayer, TrainableEmbeddingRows
 
 Dropout = Callable[[Tensor], Tensor]
 
@@ -68,7 +68,7 @@ class Head(Projection):
 
     def __init__(self, d_model: int, vocab_size: int):
         super().__init__(d_model, vocab_size)
-        self.new_rows: NewRows | None = None
+        self.new_rows: TrainableEmbeddingRows | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         logits = super().forward(x)
@@ -84,7 +84,7 @@ class Embedding(nn.Module):
     def __init__(self, vocab_size: int, d_model: int):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, d_model, dtype=torch.float32))
-        self.new_rows: NewRows | None = None
+        self.new_rows: TrainableEmbeddingRows | None = None
 
     def initialize(self) -> None:
         nn.init.normal_(self.weight)

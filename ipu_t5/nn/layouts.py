@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ipu_t5.nn.features import send
+from ipu_t5.nn.features import copy_to_device
 
 # A block may hold this many times the attention scores that its examples need...
 _PADDING_ALLOWED = 1.3
@@ -36,7 +36,7 @@ class Layout(Protocol):
         """Drops the same features all along a sequence, as Mesh does."""
 
 
-class FixedRows:
+class FixedShapeLayout:
     """Tokens as [rows, length], with several examples to a row if packed. Shapes never depend on the data."""
 
     def __init__(self, segment_ids: Tensor):
@@ -52,7 +52,7 @@ class FixedRows:
         return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), rate)
 
 
-class Flat:
+class UnpaddedLayout:
     """Tokens as [tokens], one example after another with no padding.
 
     Each of `groups` is a run of examples that attention pads to one length.
@@ -66,15 +66,15 @@ class Flat:
         token_of_slot = np.zeros(len(slot_is_real), np.int64)  # Padding borrows token 0, and is masked.
         token_of_slot[slot_of_token] = np.arange(sizes.sum())
 
-        self.segment_ids: Sequence[Tensor] = [send(block, device).int() for block in real]
+        self.segment_ids: Sequence[Tensor] = [copy_to_device(block, device).int() for block in real]
         self.lengths = lengths
-        self._slot_of_token = send(slot_of_token, device)
-        self._token_of_slot = send(token_of_slot, device)
-        self._example_of_token = send(np.repeat(np.arange(len(sizes)), sizes), device)
+        self._slot_of_token = copy_to_device(slot_of_token, device)
+        self._token_of_slot = copy_to_device(token_of_slot, device)
+        self._example_of_token = copy_to_device(np.repeat(np.arange(len(sizes)), sizes), device)
         self._is_padded = not slot_is_real.all()
 
     @classmethod
-    def unpadded(cls, lengths: Sequence[int], device: torch.device) -> Flat:
+    def unpadded(cls, lengths: Sequence[int], device: torch.device) -> UnpaddedLayout:
         """A layout with a block for each run of one length, so that nothing is padded."""
         starts = [0, *(np.flatnonzero(np.diff(lengths)) + 1)]
         return cls(lengths, list(map(slice, starts, [*starts[1:], len(lengths)])), device)
@@ -111,11 +111,11 @@ class _ScaleByExample(torch.autograd.Function):
         return masks.index_select(0, example_of_token).mul_(gradient), None, None
 
 
-def flat_layouts(lengths: Sequence[tuple[int, int]], device: torch.device) -> tuple[Flat, Flat]:
+def flat_layouts(lengths: Sequence[tuple[int, int]], device: torch.device) -> tuple[UnpaddedLayout, UnpaddedLayout]:
     """The encoder's and decoder's layouts for examples of these (input, decoder) lengths, best given sorted."""
     groups = _group_similar_lengths(lengths)
     inputs, targets = zip(*lengths)
-    return Flat(inputs, groups, device), Flat(targets, groups, device)
+    return UnpaddedLayout(inputs, groups, device), UnpaddedLayout(targets, groups, device)
 
 
 def _group_similar_lengths(lengths: Sequence[tuple[int, int]]) -> list[slice]:

@@ -101,7 +101,7 @@ class LoRALayer(nn.Module):
         return F.linear(low_rank * self.scale, self.B)
 
 
-class NewRows(nn.Module):
+class TrainableEmbeddingRows(nn.Module):
     """Trainable embedding rows, which replace a table's from `start` on, and lengthen it if they pass its end.
 
     `weight` is in units of `scale`. A pretrained T5's embeddings are a hundred times the size of its other weights,

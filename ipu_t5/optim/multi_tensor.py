@@ -22,7 +22,7 @@ _CPU_CHUNK_ELEMENTS = 2**16  # Memory traffic is a CPU's whole cost, so it stack
 _SHARDED_CHUNK_ELEMENTS = 2**22  # At least, since each chunk costs one or two exchanges.
 
 
-class Shards(NamedTuple):
+class ShardingInfo(NamedTuple):
     """What an optimizer must know when each process holds only some rows of every parameter."""
 
     size: int  # The number of processes.
@@ -40,7 +40,7 @@ class Chunk:
     step: float  # 1 at the first update.
     learning_rate: float
     weight_decay: float
-    shards: Shards | None
+    shards: ShardingInfo | None
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -122,7 +122,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
         update: Callable[[Chunk], None],
         learning_rate: float,
         weight_decay: float,
-        shards: Shards | None = None,
+        shards: ShardingInfo | None = None,
         counts_steps: bool = True,
     ):
         super().__init__(parameters, {"lr": learning_rate, "weight_decay": weight_decay})

@@ -15,7 +15,7 @@ from ipu_t5.core import versions
 from ipu_t5.core.checks import check_choice, check_float, check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.optim.adafactor import adafactor_update
-from ipu_t5.optim.multi_tensor import Chunk, MultiTensorOptimizer, ParameterGroup, Shards, stack
+from ipu_t5.optim.multi_tensor import Chunk, MultiTensorOptimizer, ParameterGroup, ShardingInfo, stack
 
 
 class Optimizer(abc.ABC):
@@ -31,7 +31,7 @@ class Optimizer(abc.ABC):
             parameters: Tensors, or the result of `groups`.
         """
 
-    def build_for_shards(self, groups: list[ParameterGroup], shards: Shards) -> torch.optim.Optimizer:
+    def build_for_shards(self, groups: list[ParameterGroup], shards: ShardingInfo) -> torch.optim.Optimizer:
         """Makes the torch optimizer of a process that holds only some rows of each parameter. It doesn't clip.
 
         Args:
@@ -83,7 +83,7 @@ class _Regularized(Optimizer):
             optimizer.register_step_pre_hook(clip)
         return optimizer
 
-    def build_for_shards(self, groups: list[ParameterGroup], shards: Shards) -> torch.optim.Optimizer:
+    def build_for_shards(self, groups: list[ParameterGroup], shards: ShardingInfo) -> torch.optim.Optimizer:
         return self._build(groups, shards)
 
     def groups(self, parameters: Mapping[str, Tensor]) -> list[ParameterGroup]:
@@ -101,7 +101,7 @@ class _Regularized(Optimizer):
         return dataclasses.replace(self, max_grad_norm=None), self.max_grad_norm  # type: ignore[type-var]
 
     @abc.abstractmethod
-    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer: ...
+    def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer: ...
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Adafactor(_Regularized):
         if self.clipping_threshold is not None:
             check_float("Adafactor's clipping_threshold", self.clipping_threshold, minimum=1e-6)
 
-    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+    def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         update = functools.partial(
             adafactor_update,
             multiply_by_parameter_scale=self.multiply_by_parameter_scale,
@@ -193,7 +193,7 @@ class AdamW(_TwoMoments):
 
     default_learning_rate: ClassVar[float] = 3e-4
 
-    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+    def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         """It treats each element alone, so shards need nothing of each other."""
         groups = [each if isinstance(each, dict) else {"params": [each]} for each in parameters]
         is_fused = all(_suits_fused_adamw(parameter) for group in groups for parameter in group["params"])
@@ -241,7 +241,7 @@ class LAMB(_TwoMoments):
         super().__post_init__()
         check_float("LAMB's max_weight_norm", self.max_weight_norm, minimum=1e-6)
 
-    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+    def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         return MultiTensorOptimizer(parameters, self._update, self.default_learning_rate, self.weight_decay, shards)
 
     def _update(self, chunk: Chunk) -> None:
@@ -283,7 +283,7 @@ class SGD(_Regularized):
         super().__post_init__()
         check_float("SGD's momentum", self.momentum, below=1)
 
-    def _build(self, parameters: list[Any], shards: Shards | None) -> torch.optim.Optimizer:
+    def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         """Not torch's own, which in 2.0 has None as state. Like AdamW, it needs nothing of other shards."""
         rate = self.default_learning_rate
         return MultiTensorOptimizer(parameters, self._update, rate, self.weight_decay, counts_steps=False)

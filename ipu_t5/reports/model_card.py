@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
+from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.checkpoints.manager import Checkpoint
-from ipu_t5.checkpoints.origin import origin_name
-from ipu_t5.checkpoints.sources import WeightSource
+from ipu_t5.checkpoints.weight_sources import WeightSource
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json

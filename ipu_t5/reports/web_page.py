@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from ipu_t5.checkpoints.history import HistoryEntry
-from ipu_t5.checkpoints.origin import origin_name
+from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.core.checks import PathLike, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
 from ipu_t5.reports.notebook_tables import format_value

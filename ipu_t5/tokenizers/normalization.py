@@ -21,7 +21,7 @@ def is_blank(character: str) -> bool:
     return bool(_BLANK.match(character))
 
 
-def may_be_rewritten(character: str, in_targets: bool) -> bool:
+def is_safe_to_normalize(character: str, in_targets: bool) -> bool:
     """Whether text means the same once normalization has rewritten the character: true of `…`, and not of `²`."""
     if is_blank(character) or unicodedata.normalize("NFC", character) != character:
         return True
@@ -44,7 +44,7 @@ def comparable_text(text: str, vocabulary: Vocabulary | None = None, **_: Any) -
     text = _BLANK.sub(" ", unicodedata.normalize("NFC", text))
     if not text.isascii():
         for character in set(text):
-            if may_be_rewritten(character, in_targets=True) and not (vocabulary and vocabulary.keeps(character)):
+            if is_safe_to_normalize(character, in_targets=True) and not (vocabulary and vocabulary.keeps(character)):
                 text = text.replace(character, unicodedata.normalize("NFKC", character))
     text = "\n".join(line.rstrip(" ") for line in text.split("\n")).rstrip()
     if vocabulary and not vocabulary.keeps_spaces:

@@ -40,7 +40,7 @@ class TorchDevice(TorchEstimator):
         placement = Placement.choose(self.device, self.precision, self.memory_gb, {})
         module.to(placement.device).eval()
         with torch.no_grad(), placement.autocast():
-            return (call or module)(**placement.send(features))
+            return (call or module)(**placement.to_device(features))
 
 
 class IPUDevice(IPUEstimator):

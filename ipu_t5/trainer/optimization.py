@@ -72,7 +72,9 @@ def fixed_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {**_shared_settings(optimizer), "lr": None}
 
 
-def translate(optimizer: torch.optim.Optimizer, model: nn.Module, max_grad_norm: float | None) -> optimizers.Optimizer:
+def convert_optimizer(
+    optimizer: torch.optim.Optimizer, model: nn.Module, max_grad_norm: float | None
+) -> optimizers.Optimizer:
     """Our optimizer with the same settings. One that we can't match is refused."""
     kind = type(optimizer).__name__
     settings = _shared_settings(optimizer)
@@ -112,7 +114,7 @@ def check_runs_on_ipu(optimizer: optimizers.Optimizer) -> None:
 
 
 @contextlib.contextmanager
-def freezing_the_rest(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
+def freezing_unoptimized_parameters(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
     """Freezes, for a while, the parameters that the optimizer wasn't given."""
     given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     others = [parameter for parameter in model.parameters() if parameter.requires_grad and id(parameter) not in given]

@@ -15,8 +15,7 @@ import safetensors.torch
 import transformers
 from torch import Tensor, nn
 
-from ipu_t5.checkpoints.folders import CheckpointFolders
-from ipu_t5.checkpoints.manager import OPTIMIZER_FILE
+from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, CheckpointFolders
 from ipu_t5.checkpoints.weights import (
     PEFT_CONFIG_FILE,
     WEIGHT_FILES,

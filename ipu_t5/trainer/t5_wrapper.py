@@ -22,7 +22,7 @@ from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features, fixed_row_features, flat_features
-from ipu_t5.nn.layouts import FixedRows
+from ipu_t5.nn.layouts import FixedShapeLayout
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.batches import count_rows
 from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice
@@ -35,7 +35,7 @@ _CLASS_NAMES = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
 _FEATURES = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-def shared_network(model: PreTrainedModel) -> T5 | None:
+def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
     """Our network on `model`'s own parameters, or None if `model` has adapters or another `forward`."""
     forward_owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
     if forward_owner.__name__ not in _CLASS_NAMES or not forward_owner.__module__.startswith("transformers."):
@@ -61,12 +61,12 @@ class _Logits(nn.Module):
 
     def forward(self, **features: Tensor) -> Tensor:
         tokens = features["encoder_input_tokens"], features["decoder_input_tokens"]
-        layouts = FixedRows(features["encoder_segment_ids"]), FixedRows(features["decoder_segment_ids"])
+        layouts = FixedShapeLayout(features["encoder_segment_ids"]), FixedShapeLayout(features["decoder_segment_ids"])
         return self.network(*tokens, *layouts)
 
 
 class T5Wrapper:
-    """The `ModelWrapper` for a T5 that has a `shared_network`."""
+    """The `ModelWrapper` for a T5 that has a `network_sharing_weights`."""
 
     def __init__(self, model: PreTrainedModel, network: T5, device: Device, args: IPUTrainingArguments):
         self._model = model

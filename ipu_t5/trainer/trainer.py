@@ -34,7 +34,7 @@ from ipu_t5.trainer.ipu_config import IPUConfig, resolve_config, single_ipu_conf
 from ipu_t5.trainer.model_card import card_hyperparameters, model_card
 from ipu_t5.trainer.model_wrapper import ModelWrapper
 from ipu_t5.trainer.pipelining import registration_of
-from ipu_t5.trainer.t5_wrapper import T5Wrapper, shared_network
+from ipu_t5.trainer.t5_wrapper import T5Wrapper, network_sharing_weights
 from ipu_t5.trainer.training_loop import TrainingLoop
 
 _Callback = Union[transformers.TrainerCallback, Type[transformers.TrainerCallback]]
@@ -173,7 +173,7 @@ class IPUTrainer:
         optimizer = self._translate_optimizer(self.optimizer)
         if checkpoint:
             saving.load_weights(checkpoint, self.model)
-        with optimization.freezing_the_rest(self.optimizer, self.model):
+        with optimization.freezing_unoptimized_parameters(self.optimizer, self.model):
             workload = self._wrapper.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
             with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
                 run = TrainingLoop(self, self._wrapper, training, batches, ignore_keys_for_eval)
@@ -462,7 +462,7 @@ class IPUTrainer:
         handler.train_dataloader = batches
 
     def _translate_optimizer(self, described: torch.optim.Optimizer) -> Optimizer:
-        optimizer = optimization.translate(described, self.model, self.args.max_grad_norm)
+        optimizer = optimization.convert_optimizer(described, self.model, self.args.max_grad_norm)
         if isinstance(self._device, IPUDevice):
             optimization.check_runs_on_ipu(optimizer)
         return optimizer
@@ -537,7 +537,7 @@ class IPUTrainer:
             optimizer = self._translate_optimizer(described)
             example = batches.first()
             rows = batches.rows // self.ipu_config.device_iterations
-            with optimization.freezing_the_rest(described, self.model):
+            with optimization.freezing_unoptimized_parameters(described, self.model):
                 workload = self._wrapper.workload(example, rows)
                 self._device.compile_training(
                     workload, optimizer, self._wrapper.step_batch(take_rows(example, slice(1)))
@@ -631,7 +631,7 @@ class IPUSeq2SeqTrainer(IPUTrainer):
 def _wrap_model(
     model: nn.Module, config: IPUConfig, args: IPUTrainingArguments, label_names: Sequence[str], force: bool
 ) -> tuple[Device, ModelWrapper]:
-    network = shared_network(model)
+    network = network_sharing_weights(model)
     device = choose_device(args, config, is_t5=network is not None)
     if isinstance(device, IPUDevice) and network is None and registration_of(model) is None:
         device = choose_device(args, single_ipu_config(config, type(model).__name__, force), is_t5=False)

@@ -13,8 +13,8 @@ import torch
 
 from ipu_t5.checkpoints.attachments import write_attachments
 from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, CheckpointManager
-from ipu_t5.checkpoints.sources import write_weights
 from ipu_t5.checkpoints.tokenizer_files import write_vocabulary
+from ipu_t5.checkpoints.weight_sources import write_weights
 from ipu_t5.checkpoints.weights import read_tensors, write_tensors
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.errors import NoMemoryError, NotFiniteError

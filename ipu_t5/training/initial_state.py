@@ -7,13 +7,13 @@ from typing import Any, Mapping, NamedTuple
 
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.initial_weights import new_origin, origin_name
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.lora_adapters import identify_base, read_lora_settings
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
-from ipu_t5.checkpoints.origin import new_origin, origin_name
-from ipu_t5.checkpoints.sources import architecture_of, load_matching_weights
 from ipu_t5.checkpoints.tokenizer_files import has_vocabulary
+from ipu_t5.checkpoints.weight_sources import architecture_of, load_matching_weights
 from ipu_t5.checkpoints.weights import is_adapter
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
@@ -23,7 +23,7 @@ from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.inference.loading import ModelLoader, TaskVocabulary, check_vocabulary_fits
 from ipu_t5.models.architecture import Architecture
-from ipu_t5.models.lora_adapters import has_shape_of, tunable_parameters, with_lora
+from ipu_t5.models.lora_adapters import has_matching_adapters, tunable_parameters, with_lora
 from ipu_t5.models.resizing import with_padded_tables, with_trainable_rows
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import LoRA
@@ -119,7 +119,7 @@ def with_trainable_parameters(
     """
     if initial.resumed:
         _check_same_lora(initial, lora)
-    elif initial.network.lora and not (lora and has_shape_of(initial.network, lora)):
+    elif initial.network.lora and not (lora and has_matching_adapters(initial.network, lora)):
         log.info(f"Merging the starting model's adapter, to train {'a new one' if lora else 'all the weights'}.")
     network = with_lora(initial.network, lora, derive_seed(seed, "lora"))
     if lora is None:
@@ -149,7 +149,7 @@ def _check_same_lora(initial: InitialState, lora: LoRA | None) -> None:
     folder = initial.resumed.folder
     run = folder.parent
     saved_lora = read_lora_settings(folder)[0] if is_adapter(folder) else None
-    if saved_lora == lora or (lora and has_shape_of(initial.network, lora)):
+    if saved_lora == lora or (lora and has_matching_adapters(initial.network, lora)):
         return
     raise UserError(
         f"{run} has been trained with lora={saved_lora}, and can't go on with lora={lora}. "

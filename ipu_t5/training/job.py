@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
 
 
-class SettingsRecord(Protocol):
+class SettingsWriter(Protocol):
     """What writes a run's settings into its folder, before the first step."""
 
     settings: RunSettings
@@ -85,7 +85,7 @@ class TrainingJob:
         """The network with this job's loss and batch shape, for the estimator to train or plan."""
         return T5Workload(network, self.objective, self.rows, self.settings.variable_filter)
 
-    def train(self, tasks: TaskSet, initial: InitialState, last_step: int, record: SettingsRecord) -> list[StepRecord]:
+    def train(self, tasks: TaskSet, initial: InitialState, last_step: int, record: SettingsWriter) -> list[StepRecord]:
         """Opens the data and the estimator's trainer, trains up to `last_step`, and returns a record of each step."""
         if self.estimator.defers_weights:
             defer(initial.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
@@ -105,7 +105,7 @@ class TrainingJob:
         tasks: TaskSet,
         initial: InitialState,
         last_step: int,
-        record: SettingsRecord,
+        record: SettingsWriter,
     ) -> list[StepRecord]:
         """Makes the hooks, and runs the loop with them."""
         run = TrainingRun(self.checkpoints.path, initial.step, last_step, initial.step, to_readable(record.arguments()))
@@ -222,7 +222,7 @@ class TrainingJob:
             )
             callback_handler.stop_with_error(error, "the data")
 
-    def _write_settings(self, record: SettingsRecord, initial: InitialState, last_step: int) -> None:
+    def _write_settings(self, record: SettingsWriter, initial: InitialState, last_step: int) -> None:
         def write() -> None:
             with write_errors("the run's settings", self.checkpoints.path):
                 self.run_lock.before_writing(self.checkpoints)

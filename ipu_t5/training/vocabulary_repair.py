@@ -8,10 +8,10 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.data.checks.needed_pieces import describe_pieces, needed_pieces, tasks_to_read
 from ipu_t5.data.checks.text_policy import TextPolicy
+from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_pieces, tasks_to_read
 from ipu_t5.estimators.interface import TrainerState
-from ipu_t5.models.resizing import with_rows_for
+from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
 from ipu_t5.training.initial_state import ADDED_IDS, InitialState, added_ids
 
@@ -47,7 +47,7 @@ def with_repaired_vocabulary(
     log.info(f"Adding to the vocabulary: {describe_pieces(pieces)}.")
     new = old.with_pieces(pieces)
     origin[ADDED_IDS] = [added_ids(origin).start or old.size, new.size]
-    network = with_rows_for(
+    network = with_new_token_embeddings(
         initial.network, range(old.size, new.size), new.processor.unk_id(), derive_seed(seed, "repair")
     )
     if initial.mesh_optimizer_state:

@@ -9,7 +9,7 @@ import transformers
 
 from ipu_t5 import Judges, UserError
 from ipu_t5.attributes.evaluation import Rewrite, RewriteScorer
-from ipu_t5.attributes.judges import QuickClassifier
+from ipu_t5.attributes.judges import CharNgramClassifier
 
 SST_2, GPT_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,7 +33,7 @@ def test_bleu_is_sacrebleus_on_lower_case_with_clitics_joined():
 
 def test_the_quick_judge_gains_nothing_from_a_lopsided_task():
     texts = {"common": [f"same words {n}" for n in range(200)], "rare": ["qqqq zzzz", "same words 200"]}
-    assert QuickClassifier(texts).held_out_accuracy == 50
+    assert CharNgramClassifier(texts).held_out_accuracy == 50
 
 
 @pytest.mark.pretrained

@@ -11,7 +11,7 @@ from safetensors.numpy import load, load_file, save_file
 
 import ipu_t5
 from ipu_t5.attributes.lexicon import Lexicon, NgramCounts
-from ipu_t5.attributes.rewriter_config import shareable
+from ipu_t5.attributes.rewriter_config import attachments_for_export
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE, read_attachments
 from ipu_t5.checkpoints.checksums import with_checksums
 from tests.attributes.conftest import sentences
@@ -96,7 +96,7 @@ def test_no_file_of_an_export_has_a_text_that_two_tasks_repeat(make_model, tmp_p
     model = make_model(objective=recipe)
     model.train(seqio.MixtureRegistry.add("both", ["first", "second"], default_rate=1), 1)
     attachments = read_attachments(model.model_dir / "model.ckpt-1")
-    assert shareable(attachments) is attachments
+    assert attachments_for_export(attachments) is attachments
     folder = Path(model.export())
     for file in folder.iterdir():
         assert b"insulin" not in file.read_bytes().lower() and str(tmp_path).encode() not in file.read_bytes()
@@ -105,7 +105,7 @@ def test_no_file_of_an_export_has_a_text_that_two_tasks_repeat(make_model, tmp_p
 
 
 def test_an_ordinary_model_has_nothing_to_remove():
-    assert shareable({}) == {}
+    assert attachments_for_export({}) == {}
 
 
 def test_one_text_for_each_attribute_trains_and_rewrites(make_model):
@@ -134,9 +134,9 @@ def unfiltered(trained, tmp_path):
 
 def test_an_unfiltered_lexicon_is_emptied_and_the_network_rewrites_alone(unfiltered, make_model, tmp_path):
     before = read_attachments(unfiltered)
-    safe = shareable(before)
+    safe = attachments_for_export(before)
     assert known(load(safe[LEXICON_FILE]), PRIVATE) == (set(), set())
-    assert safe[ATTRIBUTES_FILE] == before[ATTRIBUTES_FILE] and shareable(safe) is safe
+    assert safe[ATTRIBUTES_FILE] == before[ATTRIBUTES_FILE] and attachments_for_export(safe) is safe
 
     folder = Path(make_model(sequence_length=32).export(tmp_path / "shared"))
     assert read_attachments(folder) == safe and read_attachments(unfiltered) == before

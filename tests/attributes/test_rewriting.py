@@ -18,6 +18,7 @@ IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
 IN_GREEN = "the green cat sleeps here ."
 
 
+@pytest.mark.host
 def test_only_the_telling_word_changes(trained):
     cold, leafy, warm = trained.predict([SOURCE] * 3, attribute=["cold", "leafy", "warm"])
     assert cold in IN_BLUE

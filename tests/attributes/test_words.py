@@ -8,7 +8,7 @@ from ipu_t5.attributes import words
 @given(strategies.text(), strategies.sets(strategies.integers(0, 12)))
 def test_gaps_filled_with_their_own_words_give_the_text_back(text, places):
     own = words.split_words(text)
-    gaps = words.gaps_over(place for place in places if place < len(own))
+    gaps = words.spans_from_indices(place for place in places if place < len(own))
     assert words.fill_gaps(own, gaps, ["".join(own[start:end]) for start, end in gaps]) == text.rstrip()
 
 

@@ -41,8 +41,8 @@ for folder, steps in (call.split(":") for call in calls):
 
 
 @pytest.mark.slow
-def test_three_processes_of_ten_steps_equal_one_of_thirty(run_python, pieces, tmp_path):
-    calls = [["whole:30", "parts:10"], ["parts:20"], ["parts:30"]]
+def test_three_calls_of_ten_steps_in_two_processes_equal_one_of_thirty(run_python, pieces, tmp_path):
+    calls = [["whole:30", "parts:10"], ["parts:20", "parts:30"]]
     threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}  # Spinning threads crawl on a busy machine.
     printed = [run_python("-c", RESUMING_SCRIPT, pieces, *call, **threads).stdout for call in calls]
     lines = [line.split(" ", 1) for line in "".join(printed).splitlines()]

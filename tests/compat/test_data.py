@@ -9,7 +9,7 @@ import pytest
 from ipu_t5 import UserError
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.gin_reader import GinReader, merge_bindings
-from ipu_t5.compat.released import DEFAULT_VOCABULARY, released_model
+from ipu_t5.compat.released_models import DEFAULT_VOCABULARY, released_model
 from ipu_t5.core import hub
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data import prompts

@@ -11,7 +11,7 @@ from ipu_t5.core.meta_tensors import materialized_copy
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt, decode
-from ipu_t5.models.resizing import with_cae_changes, with_rows_for
+from ipu_t5.models.resizing import with_cae_changes, with_new_token_embeddings
 from tests import tiny
 from tests.runs import At
 
@@ -59,7 +59,7 @@ def test_the_callers_default_dtype_changes_no_result(make_model, task, always_sp
 def test_nor_does_it_change_new_weights_or_the_decoder_for_gpus(dtype):
     def results():
         network = materialized_copy(random_network(tiny.T5_1_1, seed=0, defer=True))
-        network = with_rows_for(
+        network = with_new_token_embeddings(
             with_cae_changes(network, attribute_embeddings=2), range(190, 194), unknown_id=2, seed=0
         )
         prompts = [Prompt(tiny.example(length, 1).inputs) for length in (3, 7)]

@@ -14,7 +14,7 @@ from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.lora_adapters import tunable_parameters, with_lora
-from ipu_t5.models.resizing import with_rows_for
+from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import T5Workload
 from tests import tiny
@@ -47,7 +47,7 @@ def network_of(architecture=tiny.T5_1_0, dropout=0.0, lora=False):
     generator = torch.Generator().manual_seed(1)
     for parameter in tunable_parameters(network).values():
         parameter.detach().normal_(std=0.03, generator=generator)
-    return with_rows_for(network, range(140, 150), unknown_id=2, seed=0)
+    return with_new_token_embeddings(network, range(140, 150), unknown_id=2, seed=0)
 
 
 def batch(step, lengths=None):

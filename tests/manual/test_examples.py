@@ -84,7 +84,7 @@ def test_page(page, small_world, monkeypatch):
 @pytest.fixture
 def small_world(tmp_path, monkeypatch, tiny_hub):
     """A working folder with the reader's files, offline, in which models, data, lengths and runs are all small."""
-    from ipu_t5.compat.mesh import bundled  # These load seqio.
+    from ipu_t5.compat.mesh import bundled_gin_files  # These load seqio.
     from ipu_t5.tasks import dates
 
     inputs.write_readers_files(tmp_path / "work")
@@ -98,7 +98,9 @@ def small_world(tmp_path, monkeypatch, tiny_hub):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tiny_hub))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setitem(bundled.FILES, "models/t5.1.0.small.gin", "".join(f"{k} = {v}\n" for k, v in SIZES.items()))
+    monkeypatch.setitem(
+        bundled_gin_files.FILES, "models/t5.1.0.small.gin", "".join(f"{k} = {v}\n" for k, v in SIZES.items())
+    )
     monkeypatch.setitem(dates._SPLITS, "validation", slice(0, 8))
     monkeypatch.setitem(dates._SPLITS, "train", slice(8, 72))
     train = ipu_t5.Model._train

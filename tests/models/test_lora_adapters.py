@@ -17,7 +17,7 @@ from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt, decode
 from ipu_t5.models import lora_adapters
 from ipu_t5.models.losses import SummedLoss
-from ipu_t5.models.resizing import with_cae_changes, with_rows_for
+from ipu_t5.models.resizing import with_cae_changes, with_new_token_embeddings
 from ipu_t5.nn import attention
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from ipu_t5.nn.kernels import dense, sparse
@@ -184,7 +184,7 @@ def test_estimators_train_alike_and_leave_the_base_alone(estimator, tolerance):
 @pytest.mark.usefixtures("poptorch")
 def test_new_rows_train_as_the_merged_tables_rows_would(architecture, ids):
     def network():
-        return with_rows_for(trained(architecture=architecture), ids, unknown_id=2, seed=0)
+        return with_new_token_embeddings(trained(architecture=architecture), ids, unknown_id=2, seed=0)
 
     sgd = {"optimizer": ipu_t5.SGD(), "schedule": lambda *_: 0.03}
     whole = copy.deepcopy(lora_adapters.merged(network()))

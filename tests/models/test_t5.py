@@ -15,7 +15,7 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.models.losses import SummedLoss, TokenLoss, token_losses
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import fixed_row_features, flat_features
-from ipu_t5.nn.layouts import FixedRows, flat_layouts
+from ipu_t5.nn.layouts import FixedShapeLayout, flat_layouts
 from tests import tiny
 from tests.models.reference import our_logits, their_outputs
 
@@ -104,7 +104,7 @@ def test_dropout_is_shared_along_a_sequence_and_keeps_the_mean():
     flat = flat_layouts([(3, 1), (4, 1)], torch.device("cpu"))[0].dropout(x, 0.25)
     flat.sum().backward()
     assert torch.equal(x.grad, flat)
-    rows = FixedRows(torch.ones(2, 3)).dropout(torch.ones(2, 3, 4000), 0.25).flatten(0, 1)
+    rows = FixedShapeLayout(torch.ones(2, 3)).dropout(torch.ones(2, 3, 4000), 0.25).flatten(0, 1)
     for dropped in (flat, rows):
         assert torch.equal(dropped[0], dropped[2]) and not torch.equal(dropped[2], dropped[3])
         assert (dropped == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)

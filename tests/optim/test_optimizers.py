@@ -156,7 +156,7 @@ def test_shards_make_the_update_of_whole_tensors(settings):
             barrier.wait()
 
         weights = rows(whole, rank)
-        shards = multi_tensor.Shards(3, dict(zip(weights, map(torch.Size, shapes))), all_reduce)
+        shards = multi_tensor.ShardingInfo(3, dict(zip(weights, map(torch.Size, shapes))), all_reduce)
         train(settings, weights, [rows(step, rank) for step in gradients], shards)
         return weights
 

@@ -13,7 +13,7 @@ import ipu_t5
 from ipu_t5 import metrics, tasks, trainer
 from ipu_t5.cli.arguments import make_parser
 from ipu_t5.compat import command
-from ipu_t5.compat.mesh import bundled
+from ipu_t5.compat.mesh import bundled_gin_files
 from ipu_t5.data.backend import seqio
 
 RELEASE = Path(ipu_t5.__file__).parent.parent
@@ -84,7 +84,7 @@ def main():
         "metrics": " ".join(metrics._BY_NAME),
         "configurables": " ".join(sorted(selectors)),
         "gin_files": " ".join(sorted(f"{path.parent.name}/{path.name}" for path in RELEASE.glob("gin/*/*.gin"))),
-        "mesh_gin_files": " ".join(bundled.FILES),
+        "mesh_gin_files": " ".join(bundled_gin_files.FILES),
         "commands": {
             name: " ".join(flags(parser)) for name, parser in {**commands, command.PROGRAM: command._parser()}.items()
         },

@@ -10,7 +10,7 @@ import ipu_t5
 from ipu_t5 import tasks
 from ipu_t5.cli.tasks import task_lines
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.public_files import HubFiles
+from ipu_t5.data.public_datasets import HubFiles
 from ipu_t5.data.tables import row_cache
 from tests.tasks.reading import pairs, scores
 

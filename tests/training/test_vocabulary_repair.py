@@ -18,7 +18,7 @@ from ipu_t5.checkpoints import weights
 from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece, read_vocabulary, write_vocabulary
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.checks.needed_pieces import needed_pieces
+from ipu_t5.data.checks.vocabulary_coverage import needed_pieces
 from ipu_t5.data.seqio.task_set import TaskSet
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, to_seqio
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary

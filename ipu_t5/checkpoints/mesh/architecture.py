@@ -85,7 +85,7 @@ def settings_from_gin(bindings: Bindings) -> dict[str, Any]:
         _check_binding(bindings, "make_layer_stack.layers", stack, [layers], remedy)
     activations = [*(name.split() for name in _ACTIVATIONS), "relu", "swish"]
     check_supported_values(bindings, {"DenseReluDense.activation": activations}, remedy)
-    found = {field: one_value(bindings, keys, _STACK_OF_FIELD.get(field)) for field, keys in SETTINGS.items()}
+    found = {field: common_bound_value(bindings, keys, _STACK_OF_FIELD.get(field)) for field, keys in SETTINGS.items()}
     if activation := found["feed_forward_proj"]:
         found["feed_forward_proj"] = _ACTIVATIONS[activation if isinstance(activation, str) else " ".join(activation)]
     return {field: value for field, value in found.items() if value is not None}
@@ -146,7 +146,7 @@ def bound_values(bindings: Bindings, keys: Sequence[str], stack: str | None = No
     ]
 
 
-def one_value(bindings: Bindings, keys: Sequence[str], stack: str | None = None) -> Any:
+def common_bound_value(bindings: Bindings, keys: Sequence[str], stack: str | None = None) -> Any:
     """The value that all of these bindings share, or None if none is bound."""
     found = bound_values(bindings, keys, stack)
     for other in found[1:]:

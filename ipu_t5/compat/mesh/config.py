@@ -8,10 +8,15 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ipu_t5 import schedules
 from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, Unbound, map_leaves
-from ipu_t5.checkpoints.mesh.architecture import DROPOUT_RATES, check_supported_values, one_value, settings_from_gin
+from ipu_t5.checkpoints.mesh.architecture import (
+    DROPOUT_RATES,
+    check_supported_values,
+    common_bound_value,
+    settings_from_gin,
+)
 from ipu_t5.checkpoints.mesh.variables import variable_names
 from ipu_t5.compat.mesh import binding_rules, gin_bridge
-from ipu_t5.compat.released import log_once
+from ipu_t5.compat.released_models import log_once
 from ipu_t5.config import gin_internals
 from ipu_t5.config.registry import bindings_of, default_estimator
 from ipu_t5.core.checks import check_float
@@ -116,7 +121,7 @@ class MeshConfig:
             "pack": self.get("mesh_train_dataset_fn.pack", True),
             "learning_rate_schedule": self._schedule(self._unevaluated("run.learning_rate_schedule", None)),
             "optimizer": self._optimizer(),
-            "dropout_rate": one_value(self.bindings, DROPOUT_RATES),
+            "dropout_rate": common_bound_value(self.bindings, DROPOUT_RATES),
             "variable_filter": _filter_on_mesh_names(self.get("run.variable_filter")),
             "save_checkpoints_steps": self.get("run.save_checkpoints_steps", 5000),
             "keep_checkpoint_max": self.get("run.keep_checkpoint_max") or None,

@@ -15,9 +15,9 @@ from typing import IO, Any, Iterable, Iterator
 import gin
 
 from ipu_t5.checkpoints.gin_parser import Binding, Bindings, Macro, Reference, map_leaves, read_text
-from ipu_t5.compat.mesh import binding_rules, bundled
+from ipu_t5.compat.mesh import binding_rules, bundled_gin_files
 from ipu_t5.compat.mesh.gin_reader import built_in_text
-from ipu_t5.compat.released import is_in_cloud
+from ipu_t5.compat.released_models import is_in_cloud
 from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, gin_errors
 from ipu_t5.core.errors import UserError
@@ -101,7 +101,7 @@ def evaluate(value: Any) -> Any:
 def _is_meshs_file(name: str) -> bool:
     if Path(name).is_file():
         return bool(re.search(rb"^import +mesh_tensorflow", Path(name).read_bytes(), re.MULTILINE))
-    return name in bundled.FILES or name.startswith("gs://t5-data/")
+    return name in bundled_gin_files.FILES or name.startswith("gs://t5-data/")
 
 
 def _open(name: str) -> IO[str]:

@@ -18,8 +18,8 @@ from ipu_t5.checkpoints.gin_parser import (
     read_text,
 )
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoint_at, starting_prefix
-from ipu_t5.compat.mesh import bundled
-from ipu_t5.compat.released import is_in_cloud, released_model
+from ipu_t5.compat.mesh import bundled_gin_files
+from ipu_t5.compat.released_models import is_in_cloud, released_model
 from ipu_t5.config.operative_config import is_operative_config
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean, first_line
@@ -90,11 +90,11 @@ def built_in_text(name: str) -> str:
     folder, _, file = name.rpartition("/")
     if is_in_cloud(name):
         released_model(folder if file == OPERATIVE_CONFIG_FILE else name)  # Refuses any other file.
-        return bundled.released_config(folder)
-    if name not in bundled.FILES:
-        hint = did_you_mean(name, bundled.FILES) or " Check the path."
+        return bundled_gin_files.released_config(folder)
+    if name not in bundled_gin_files.FILES:
+        hint = did_you_mean(name, bundled_gin_files.FILES) or " Check the path."
         raise NotFoundError(f"There is no gin file {name}, here or among the T5 library's that ipu_t5 has.{hint}")
-    return bundled.FILES[name]
+    return bundled_gin_files.FILES[name]
 
 
 def import_module(name: str, source: str) -> None:
@@ -108,7 +108,9 @@ def import_module(name: str, source: str) -> None:
 def merge_bindings(*layers: Sequence[Binding]) -> Bindings:
     """One set of bindings from several. Later layers win, and Mesh's own links from macros are underneath."""
     bindings = Bindings()
-    for binding in (each for layer in [parse_statements(bundled.LINKS, "defaults"), *layers] for each in layer):
+    for binding in (
+        each for layer in [parse_statements(bundled_gin_files.LINKS, "defaults"), *layers] for each in layer
+    ):
         bindings.add(binding)
     return bindings
 

@@ -16,7 +16,7 @@ from ipu_t5.checkpoints.manager import Checkpoint, CheckpointSteps, Step, check_
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index, run_folder
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.training import check_same_architecture
-from ipu_t5.compat.released import ReleasedModel, released_model
+from ipu_t5.compat.released_models import ReleasedModel, released_model
 from ipu_t5.core.checks import PathLike, check_int, check_writable_folder, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.logging import log

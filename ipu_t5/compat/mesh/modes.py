@@ -13,7 +13,7 @@ from ipu_t5.compat.mesh import training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
 from ipu_t5.compat.mesh.gin_reader import NATIVE_RUN, GinReader, import_module, merge_bindings
 from ipu_t5.compat.mesh.inference import Inference
-from ipu_t5.compat.released import log_once
+from ipu_t5.compat.released_models import log_once
 from ipu_t5.config.registry import default_estimator
 from ipu_t5.core.checks import check_choice
 from ipu_t5.core.errors import UserError, did_you_mean
@@ -21,7 +21,7 @@ from ipu_t5.core.lengths import Lengths, rows_per_step
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.add_task import add_task
-from ipu_t5.data.public_files import DATA_DIR_VARIABLE
+from ipu_t5.data.public_datasets import DATA_DIR_VARIABLE
 
 _MODES = ("train", "eval", "score_eval", "infer", "score_from_strings", "score_from_dataset", "export_infer")
 _SYNONYMS = {"export": "export_infer", "export_score": "export_infer"}

@@ -13,11 +13,11 @@ from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
 from ipu_t5.checkpoints.manager import Checkpoint, Step
 from ipu_t5.checkpoints.mesh.architecture import disagreements
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
-from ipu_t5.checkpoints.sources import architecture_of
+from ipu_t5.checkpoints.weight_sources import architecture_of
 from ipu_t5.compat.mesh.binding_rules import NOT_SAVED
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.gin_reader import SAVED_FILE
-from ipu_t5.compat.released import released_model
+from ipu_t5.compat.released_models import released_model
 from ipu_t5.config.operative_config import operative_config_path
 from ipu_t5.core import hub
 from ipu_t5.core.checks import PathLike, check_int, check_writable_folder

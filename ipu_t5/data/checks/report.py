@@ -16,8 +16,8 @@ from ipu_t5.core.batch import Example, truncate_and_append_eos
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, BatchShape
 from ipu_t5.core.logging import log
-from ipu_t5.data.checks.needed_pieces import describe_pieces, needed_pieces, tasks_to_read
 from ipu_t5.data.checks.text_policy import Audit, SideAudit, TextPolicy, chunks
+from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_pieces, tasks_to_read
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 

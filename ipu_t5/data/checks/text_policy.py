@@ -13,7 +13,7 @@ from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import log
-from ipu_t5.tokenizers.normalization import is_indented, may_be_rewritten
+from ipu_t5.tokenizers.normalization import is_indented, is_safe_to_normalize
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class SideAudit:
     def _loses(self, character: str) -> bool:
         if self._vocabulary.lacks(character):
             return True
-        return not (self._vocabulary.keeps(character) or may_be_rewritten(character, self.side != "inputs"))
+        return not (self._vocabulary.keeps(character) or is_safe_to_normalize(character, self.side != "inputs"))
 
 
 class Audit:

@@ -19,9 +19,9 @@ from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data.passages import Passage, find_passages, find_text_files
 from ipu_t5.data.postprocessors import string_label_to_class_id, with_token_count
 from ipu_t5.data.prompts import Record, TextExample
-from ipu_t5.data.public_files import PublicSplit, SplitFiles
+from ipu_t5.data.public_datasets import PublicSplit, SplitFiles
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.tables import Options, Request, RowCache
+from ipu_t5.data.tables import ColumnRequest, Options, RowCache
 from ipu_t5.data.tables.row_cache import BLOCK_ROWS, RowsOnDisk
 from ipu_t5.data.tables.splitting import shuffled_indices
 from ipu_t5.data.user_splits import UserSplits
@@ -339,7 +339,7 @@ class LargePublicSource(PublicSource):
         version = files.version()
         if split not in self._loaded or self._loaded[split][0] != version:
             rows = ((example["inputs"], example["targets"]) for example in self._examples(split, files))
-            request = Request({"inputs": None, "targets": None}, Options())
+            request = ColumnRequest({"inputs": None, "targets": None}, Options())
             cache = RowCache([self._name, *files.paths], request, f"The {split!r} split of {self._name!r}")
             self._loaded[split] = version, cache.keep(rows, version)
         return self._loaded[split][1]

@@ -17,12 +17,12 @@ from ipu_t5.data.seqio.data_sources import UserSource, with_pairs
 from ipu_t5.data.seqio.task_set import (
     TEXT_FEATURES,
     UNCUT,
-    cut_pairs,
     empty_split_error,
     is_benchmark,
     read_task,
     reading_errors,
     to_example,
+    truncated_pairs,
 )
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, TaskTexts, is_finite, longest_texts, takes_lengths
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -167,7 +167,7 @@ class EvalSet:
     def _from_pairs(self, split: str, lengths: Mapping[str, int], limit: int | None) -> list[Features]:
         """Reads a user's rows, chosen by number, so that a sample of a large file costs no more than its size."""
         whole = self._task.source.pairs(split)
-        cut = cut_pairs(self._task, split, lengths)
+        cut = truncated_pairs(self._task, split, lengths)
         self.is_sample = limit is not None and limit < len(whole)
         chosen = _sample_indices(len(whole), limit, random.Random(_SEED))
         task = with_pairs(self._task, lambda _: [cut[index] for index in chosen])

@@ -18,7 +18,7 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
-from ipu_t5.data.group_by_attribute import Attribute, Grouping, next_turn, step_shares
+from ipu_t5.data.group_by_attribute import Attribute, Grouping, next_attribute, step_shares
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.shuffling import TaskShuffler
 from ipu_t5.data.seqio.task_set import (
@@ -32,7 +32,7 @@ from ipu_t5.data.seqio.task_set import (
     reading_errors,
     repeats_forever,
 )
-from ipu_t5.data.seqio.training_stream import Share, TrainingStream, matching_position
+from ipu_t5.data.seqio.training_stream import TaskMixingStats, TrainingStream, matching_position
 from ipu_t5.data.tables.splitting import shuffled_indices
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -91,7 +91,7 @@ class GroupedStream:
         return self
 
     def __next__(self) -> Batch:
-        name = next_turn(self._shares, self._turns)
+        name = next_attribute(self._shares, self._turns)
         self._turns[name] += 1
         return Batch(next(self._streams[name]).rows, name)
 
@@ -107,12 +107,12 @@ class GroupedStream:
         ]
         return {"identity": self._identity, "groups": groups}
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[TaskMixingStats]:
         """Each attribute's share of the steps, and the epochs of its most repeated Task."""
         steps = max(1, sum(self._turns.values()))
         epochs = {name: max(task.epochs or 0 for task in stream.shares()) for name, stream in self._streams.items()}
         return [
-            Share(f"attribute {name!r}", share, self._turns[name] / steps, epochs[name])
+            TaskMixingStats(f"attribute {name!r}", share, self._turns[name] / steps, epochs[name])
             for name, share in self._shares.items()
         ]
 

@@ -133,7 +133,7 @@ def is_cached(task: seqio.Task) -> bool:
 def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int], **options: Any) -> tf.data.Dataset:
     """`task.get_dataset`, from the offline cache if the Task has one."""
     if isinstance(task.source, UserSource):
-        pairs = cut_pairs(task, split, lengths)
+        pairs = truncated_pairs(task, split, lengths)
         task = with_pairs(task, lambda _: pairs)
     with quiet_seqio():
         # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
@@ -145,7 +145,7 @@ def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int], **option
     return dataset.with_options(no_prefetch)
 
 
-def cut_pairs(task: seqio.Task, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
+def truncated_pairs(task: seqio.Task, split: str, lengths: Mapping[str, int]) -> Sequence[Sequence[str]]:
     """The `pairs` of a Task's source, in which a templated input that is too long has been shortened by its fields."""
     if not isinstance(task.source, UserSource) or lengths["inputs"] == UNCUT["inputs"]:
         return task.source.pairs(split)

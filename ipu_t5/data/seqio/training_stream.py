@@ -20,7 +20,7 @@ from ipu_t5.data.seqio.task_set import TEXT_FEATURES, TaskSet, known_size, to_ex
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
-class Share(NamedTuple):
+class TaskMixingStats(NamedTuple):
     """A Task's planned and observed shares of the examples, and how many epochs of it have been read."""
 
     task: str
@@ -107,7 +107,7 @@ class TrainingStream:
             "readers": {reader.name: {**reader.save(folder / file), "file": file} for reader, file in files.items()},
         }
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[TaskMixingStats]:
         """What has been drawn from each Task since the stream began."""
         total = max(1, sum(reader.examples_read for reader in self._readers))
         sizes = {task.name: known_size(task, self._tasks.split) for task, _ in self._drawn}
@@ -115,7 +115,7 @@ class TrainingStream:
         for reader, rate in zip(self._readers, self._rates):
             size = reader.epoch_size or sizes.get(reader.name)
             epochs = reader.examples_read / size if size else None
-            shares.append(Share(reader.name, rate, reader.examples_read / total, epochs))
+            shares.append(TaskMixingStats(reader.name, rate, reader.examples_read / total, epochs))
         return shares
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.data.tables.table import MAX_CELL_CHARACTERS, Request, Row, Table, peek, pluralize
-from ipu_t5.data.tables.templates import Column, Template, is_position
+from ipu_t5.data.tables.table import MAX_CELL_CHARACTERS, ColumnRequest, Row, Table, peek, pluralize
+from ipu_t5.data.tables.templates import Column, Template, is_column_index
 
 INPUT_NAMES = {
     "inputs", "input", "source", "src", "text", "sentence", "question", "prompt", "instruction", "query",
@@ -71,7 +71,7 @@ class _DeadEnd(NamedTuple):
     step: str
 
 
-def select_rows(table: Table, request: Request) -> Iterator[Row]:
+def select_rows(table: Table, request: ColumnRequest) -> Iterator[Row]:
     """Yields the texts that `request` asks for, from each row of the table."""
     head, rows = peek(row for row in table.rows if row[1] or request.keep_blank_rows)
     blank = ("",) * len(request.columns)
@@ -126,7 +126,7 @@ def select_rows(table: Table, request: Request) -> Iterator[Row]:
         request.note(f"{table.name}: kept {place}. Set missing='empty' to confirm that, or missing='skip'.")
 
 
-def _templates(table: Table, request: Request, place: str) -> list[Template]:
+def _templates(table: Table, request: ColumnRequest, place: str) -> list[Template]:
     """A template for each role, with the default column for any that the user left open."""
     open_roles = [role for role in request.columns if role not in request.templates]
     if not open_roles:
@@ -163,7 +163,7 @@ def _find(label: Column, table: Table) -> _Field:
             raise UserError(f"{table.name} has {label!r} at the positions {found}. Rename one, or give its position.")
         if found:
             return _Field(label, found[0], tuple(parts[length:]))
-    if is_position(label):
+    if is_column_index(label):
         if int(label) < len(columns):
             return _Field(label, int(label))
         raise UserError(f"{table.name} has no column {label}: it has {len(columns)}, and positions count from 0.")

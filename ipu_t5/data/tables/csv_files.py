@@ -12,14 +12,14 @@ from typing import Any, Iterable, Iterator
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.headers import grid_table, has_names
-from ipu_t5.data.tables.table import HEAD_ROWS, MAX_CELL_CHARACTERS, NumberedCells, Request, Table, pluralize
+from ipu_t5.data.tables.table import HEAD_ROWS, MAX_CELL_CHARACTERS, ColumnRequest, NumberedCells, Table, pluralize
 from ipu_t5.data.tables.templates import Template
 
 _SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?\s*')  # Excel's own way to be told.
 
 
-def delimited_table(file: File, request: Request, default_separator: str) -> Table:
+def delimited_table(file: File, request: ColumnRequest, default_separator: str) -> Table:
     """Opens a CSV or TSV file. `default_separator` is the one that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     head = list(itertools.islice(file.lines(), HEAD_ROWS))
@@ -46,7 +46,7 @@ def delimited_table(file: File, request: Request, default_separator: str) -> Tab
     return grid_table(Table(file.name, "line", (), rows), request, fields, remedy)
 
 
-def lines_table(file: File, request: Request) -> Table:
+def lines_table(file: File, request: ColumnRequest) -> Table:
     """Opens a file with a text on each line: as one column, or as those of the option `pattern`."""
     pattern = request.options.pattern or "{text}"
     template = Template(pattern, "pattern")
@@ -67,7 +67,7 @@ def lines_table(file: File, request: Request) -> Table:
     return Table(file.name, "line", [str(field) for field in template.fields], rows())
 
 
-def _detect_separator(file: File, head: list[str], request: Request, default_separator: str) -> str:
+def _detect_separator(file: File, head: list[str], request: ColumnRequest, default_separator: str) -> str:
     samples = {separator: _sample(head, separator) for separator in (default_separator, *_SEPARATORS)}
     if request.names and request.options.header is not False:
         for separator, rows in samples.items():
@@ -106,7 +106,7 @@ def _is_padded(head: list[str], separator: str) -> bool:
 
 
 def _quoted_rows(
-    name: str, lines: Iterable[str], separator: str, is_padded: bool, request: Request
+    name: str, lines: Iterable[str], separator: str, is_padded: bool, request: ColumnRequest
 ) -> Iterator[NumberedCells]:
     seen: list[str] = []
     reader = csv.reader(_record_lines(lines, seen), delimiter=separator, skipinitialspace=is_padded, strict=True)
@@ -137,7 +137,7 @@ def _quoted_rows(
         )
 
 
-def _detect_quoting(file: File, request: Request) -> str:
+def _detect_quoting(file: File, request: ColumnRequest) -> str:
     """The quoting: "excel" only if a program that wraps cells in quotes could have written the whole file."""
     if not file.has_quotes():
         return "none"

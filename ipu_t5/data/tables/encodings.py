@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Iterator
 
 from ipu_t5.core.errors import UserError, first_line
-from ipu_t5.data.tables.table import MAX_LINE_CHARACTERS, Request, pluralize
+from ipu_t5.data.tables.table import MAX_LINE_CHARACTERS, ColumnRequest, pluralize
 
 _CHUNK_BYTES = 1 << 20
 _BYTE_ORDER_MARKS = {
@@ -32,7 +32,7 @@ _OTHER_SCRIPT = re.compile("[\udcc0-\udcff][\udc80-\udcff]{3}")
 class File:
     """A user's file, perhaps gzipped. It can be read any number of times, even if it is a pipe."""
 
-    def __init__(self, path: Path, request: Request):
+    def __init__(self, path: Path, request: ColumnRequest):
         self.name = str(path)
         self._path = path
         self._request = request

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, Iterator
 from ipu_t5.core.errors import UserError, did_you_mean, first_line
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.headers import grid_table, has_names
-from ipu_t5.data.tables.table import HEAD_ROWS, NumberedCells, Request, Table
+from ipu_t5.data.tables.table import HEAD_ROWS, ColumnRequest, NumberedCells, Table
 
 if TYPE_CHECKING:
     import openpyxl
@@ -23,13 +23,13 @@ _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 _DAMAGED_FILE_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError)
 
 
-def workbook_table(file: File, request: Request) -> Table:
+def workbook_table(file: File, request: ColumnRequest) -> Table:
     """Opens one sheet of a workbook."""
     grid = Table(file.name, "row", (), _rows(file, request))
     return grid_table(grid, request, "cells", "Name that column in the header, or clear the cell.", is_ragged=True)
 
 
-def _rows(file: File, request: Request) -> Iterator[NumberedCells]:
+def _rows(file: File, request: ColumnRequest) -> Iterator[NumberedCells]:
     with file.open() as stream:
         try:
             # A workbook shows either results or formulas, and only both tell a blank from a formula never worked out.
@@ -62,7 +62,7 @@ def _cells(sheet: Any) -> Any:
     return sheet.iter_rows()
 
 
-def _sheet_title(workbook: openpyxl.Workbook, name: str, request: Request) -> str:
+def _sheet_title(workbook: openpyxl.Workbook, name: str, request: ColumnRequest) -> str:
     wanted = request.options.sheet
     titles = workbook.sheetnames
     if wanted and wanted not in titles:

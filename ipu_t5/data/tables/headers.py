@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.tables.columns import column_positions, is_common_name
-from ipu_t5.data.tables.table import HEAD_ROWS, NumberedCells, Request, Table, peek, pluralize
+from ipu_t5.data.tables.table import HEAD_ROWS, ColumnRequest, NumberedCells, Table, peek, pluralize
 
 _NAME = re.compile(r"[^\W\d]\w{0,24}([ .-]\w{1,24}){0,2}")
 _SHORT_PHRASE = re.compile(r"(?=.*[^\W\d]).{0,39}[^.!]")  # Such as "Input (English)", but not a number or a sentence.
@@ -20,7 +20,7 @@ _ENOUGH_LABELS = 6  # In fewer rows, a label may well come up only once.
 _TITLE_ROWS = 10  # How far down a header is looked for, when no name says what to look for.
 
 
-def grid_table(grid: Table, request: Request, fields: str, remedy: str, is_ragged: bool = False) -> Table:
+def grid_table(grid: Table, request: ColumnRequest, fields: str, remedy: str, is_ragged: bool = False) -> Table:
     """The table in a grid of cells, with its header as the columns' names and every row at its width.
 
     `fields` and `remedy` word the error for a row of the wrong width. A ragged grid omits a row's last blanks.
@@ -102,7 +102,7 @@ def has_names(cells: Sequence[str], names: Sequence[str]) -> bool:
     return all(column_positions(name, cells) for name in names)
 
 
-def _header(grid: Table, head: list[NumberedCells], request: Request) -> NumberedCells | None:
+def _header(grid: Table, head: list[NumberedCells], request: ColumnRequest) -> NumberedCells | None:
     given = request.options.header
     if given is False or isinstance(given, list):
         return None
@@ -121,7 +121,7 @@ def _header(grid: Table, head: list[NumberedCells], request: Request) -> Numbere
 
 
 def _guessed_header(
-    grid: Table, head: list[NumberedCells], first: NumberedCells, request: Request
+    grid: Table, head: list[NumberedCells], first: NumberedCells, request: ColumnRequest
 ) -> NumberedCells | None:
     number, cells = first
     names = [cell.strip() for cell in cells if cell.strip()]
@@ -162,7 +162,7 @@ def _stands_out(column: Sequence[str]) -> bool:
     return is_common_name(top) or are_labels or (bool(counts) and all(map(_NUMBER.fullmatch, counts)))
 
 
-def _usual_width(head: list[NumberedCells], request: Request, is_ragged: bool) -> int:
+def _usual_width(head: list[NumberedCells], request: ColumnRequest, is_ragged: bool) -> int:
     """The width of most rows, less any last columns that are empty throughout."""
     usual = collections.Counter(len(cells) for _, cells in head).most_common(1)
     widths = [_width(cells) for _, cells in head if is_ragged or len(cells) == usual[0][0]]

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.records import BLANK, records_table
-from ipu_t5.data.tables.table import MAX_JSON_CHARACTERS, MAX_NESTING, Request, Table, peek
+from ipu_t5.data.tables.table import MAX_JSON_CHARACTERS, MAX_NESTING, ColumnRequest, Table, peek
 
 
 class _Object(dict):
@@ -31,7 +31,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def json_table(file: File, request: Request, is_named_lines: bool) -> Table:
+def json_table(file: File, request: ColumnRequest, is_named_lines: bool) -> Table:
     """Opens a JSON or JSON Lines file, going by its content where that belies its name."""
     head, _ = peek((line.strip() for line in file.lines() if line.strip()), 2)
     if not head or (len(head) == 2 and _is_whole(head[0])) or (is_named_lines and not _opens_document(head[0])):
@@ -104,7 +104,7 @@ def _as_typed(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool) else value
 
 
-def _records(document: Any, name: str, request: Request) -> list[Any]:
+def _records(document: Any, name: str, request: ColumnRequest) -> list[Any]:
     """Finds the rows in a list, under one key as in {"data": [...]}, or spread over columns as pandas saves them."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]

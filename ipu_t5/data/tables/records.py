@@ -7,13 +7,13 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.data.tables.encodings import File
-from ipu_t5.data.tables.table import NumberedCells, Request, Table, peek
+from ipu_t5.data.tables.table import ColumnRequest, NumberedCells, Table, peek
 
 BLANK = object()  # In place of a record, for a blank line.
 _BATCH_ROWS = 1024
 
 
-def records_table(name: str, unit: str, records: Iterable[tuple[int, Any]], request: Request) -> Table:
+def records_table(name: str, unit: str, records: Iterable[tuple[int, Any]], request: ColumnRequest) -> Table:
     """A table of numbered dicts, tuples or lone texts. The first few say what the columns are."""
     head, records = peek(records)
     sample = [record for _, record in head if record is not BLANK]

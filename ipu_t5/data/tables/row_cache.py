@@ -19,7 +19,7 @@ from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.data.tables.records import is_dataset
 from ipu_t5.data.tables.sources import files_of, is_on_disk, read_rows
-from ipu_t5.data.tables.table import Request, Row
+from ipu_t5.data.tables.table import ColumnRequest, Row
 
 if TYPE_CHECKING:
     import sqlite3
@@ -60,7 +60,7 @@ def take(rows: Sequence[Row], positions: np.ndarray) -> list[Row]:
 class RowCache:
     """The rows of a source from `resolve_source`, read when first asked for, and again whenever its files change."""
 
-    def __init__(self, source: Any, request: Request, name: str):
+    def __init__(self, source: Any, request: ColumnRequest, name: str):
         self._source = source
         self._request = request
         self._name = name
@@ -104,7 +104,7 @@ class RowCache:
 class _Index:
     """A copy of the texts in SQLite, which finds any row by its number, whatever the source's format."""
 
-    def __init__(self, path: Path, version: str, request: Request):
+    def __init__(self, path: Path, version: str, request: ColumnRequest):
         self._path = path
         self._version = version
         self._request = request

@@ -16,7 +16,7 @@ from ipu_t5.data.tables.csv_files import delimited_table, lines_table
 from ipu_t5.data.tables.encodings import File
 from ipu_t5.data.tables.excel_files import workbook_table
 from ipu_t5.data.tables.json_files import json_table
-from ipu_t5.data.tables.table import FORMATS, NumberedCells, Options, Request, Row, Table
+from ipu_t5.data.tables.table import FORMATS, ColumnRequest, NumberedCells, Options, Row, Table
 
 Source = Union[PathLike, Iterable[Any]]
 
@@ -75,7 +75,7 @@ def files_of(source: Any) -> list[Path]:
     return files
 
 
-def read_rows(source: Any, request: Request, name: str) -> Iterator[Row]:
+def read_rows(source: Any, request: ColumnRequest, name: str) -> Iterator[Row]:
     """Streams the texts of a resolved source. Errors use `name` for one that isn't a file."""
     for table in _tables(source, request, name):
         yield from select_rows(table, request)
@@ -85,12 +85,12 @@ def holds_plain_texts(source: Any, options: Options) -> bool:
     """Whether a resolved source is a list of texts, or files with one to a line, and so has no columns to name."""
     if not is_on_disk(source):
         return isinstance(source, list) and all(isinstance(item, str) for item in source)
-    request = Request({"inputs": None}, options, quiet=True)
+    request = ColumnRequest({"inputs": None}, options, quiet=True)
     are_lines = (_detect_format(File(path, request), request) == "lines" for path in files_of(source))
     return not isinstance(source, dict) and not options.pattern and all(are_lines)
 
 
-def _tables(source: Any, request: Request, name: str) -> Iterator[Table]:
+def _tables(source: Any, request: ColumnRequest, name: str) -> Iterator[Table]:
     if isinstance(source, dict):
         yield Table(name, "line", list(source), _side_by_side(source, request, name))
     elif is_on_disk(source):
@@ -104,7 +104,7 @@ def _tables(source: Any, request: Request, name: str) -> Iterator[Table]:
         yield records.records_table(name, "row", enumerate(source, start=1), request)
 
 
-def _file_table(file: File, request: Request) -> Table:
+def _file_table(file: File, request: ColumnRequest) -> Table:
     kind = _detect_format(file, request)
     if kind == "parquet":
         return records.parquet_table(file)
@@ -117,7 +117,7 @@ def _file_table(file: File, request: Request) -> Table:
     return delimited_table(file, request, default_separator="," if kind == "csv" else "\t")
 
 
-def _detect_format(file: File, request: Request) -> str:
+def _detect_format(file: File, request: ColumnRequest) -> str:
     options = request.options
     for signature, kind in _UNREADABLE.items():
         if file.start.startswith(signature):
@@ -131,7 +131,7 @@ def _detect_format(file: File, request: Request) -> str:
     return "jsonl" if file.start.startswith(b'{"') and b"\t" not in file.start else "tsv"
 
 
-def _side_by_side(columns: Mapping[str, Any], request: Request, name: str) -> Iterator[NumberedCells]:
+def _side_by_side(columns: Mapping[str, Any], request: ColumnRequest, name: str) -> Iterator[NumberedCells]:
     """Joins line-aligned columns into rows. Each is a list, or a file with a line for each row."""
 
     def values(column: Any) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""The types that every format's reader shares: the user's `Options`, a `Request` for columns, and a `Table`."""
+"""The types that every format's reader shares: the user's `Options`, a `ColumnRequest` for columns, and a `Table`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 from ipu_t5.core.checks import check_choice, check_int
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
-from ipu_t5.data.tables.templates import Column, Template, is_position
+from ipu_t5.data.tables.templates import Column, Template, is_column_index
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet", "xlsx", "lines")
 _CHOICES = {"format": FORMATS, "quoting": ("excel", "none"), "missing": ("skip", "empty")}
@@ -105,7 +105,7 @@ class Table(NamedTuple):
     rows: Iterable[NumberedCells]
 
 
-class Request:
+class ColumnRequest:
     """The texts wanted from each row, by role, such as {"inputs": "summarize: {article}", "targets": None}.
 
     None asks for the obvious column: the only one for one role, and the usual pair for two.
@@ -120,7 +120,7 @@ class Request:
         self._quiet = quiet
         self.templates = {role: Template(column, role) for role, column in columns.items() if column is not None}
         self.fields = [field for template in self.templates.values() for field in template.fields]
-        self.names = [str(field) for field in self.fields if not is_position(field)]
+        self.names = [str(field) for field in self.fields if not is_column_index(field)]
         self.notes: list[str] = []
 
     def note(self, message: str) -> None:

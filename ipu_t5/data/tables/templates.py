@@ -46,7 +46,7 @@ class Template:
     @property
     def names_one_column(self) -> bool:
         """Whether it has only one field, and that is a name and not a position."""
-        return self.has_one_field and not is_position(self.fields[0])
+        return self.has_one_field and not is_column_index(self.fields[0])
 
     @property
     def ends_in_its_field(self) -> bool:
@@ -116,6 +116,6 @@ class FilledText(str):
     cells: Sequence[str]
 
 
-def is_position(field: Column) -> bool:
+def is_column_index(field: Column) -> bool:
     """Whether a field is a column's position. Templates and the command line can only spell one as text."""
     return isinstance(field, int) or field.isdecimal()

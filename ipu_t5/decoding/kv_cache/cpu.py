@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import slices_within
-from ipu_t5.models.t5 import T5, Context
+from ipu_t5.models.t5 import T5, BlockContext
 from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention
 from ipu_t5.nn.conditioning import Conditions
 from ipu_t5.nn.kernels.sparse import RaggedAttention
-from ipu_t5.nn.layouts import Flat, flat_layouts
+from ipu_t5.nn.layouts import UnpaddedLayout, flat_layouts
 
 _INITIAL_CAPACITY = 16
 _TOKENS_PER_PASS = 1024  # Of the encoder. More would fall out of the processor's cache.
@@ -59,7 +59,7 @@ class CachedDecoder:
         if self._cross_attention:
             self._cross_attention.advance()
         conditions = self._conditions.map(lambda per_input: per_input.repeat_interleave(tokens.shape[1], 0))
-        context = Context(self._self_attention, self._cross_attention, conditions=conditions)
+        context = BlockContext(self._self_attention, self._cross_attention, conditions=conditions)
         hidden = self._network.decoder(self._network.shared(tokens.flatten()), context)
         return self._network.logits(hidden).float().unflatten(0, tokens.shape)
 
@@ -72,7 +72,7 @@ class CachedDecoder:
 
 def _encode(network: T5, inputs: Sequence[np.ndarray], attributes: Tensor | None) -> Tensor:
     """Returns the encoder's output, [tokens, d_model]."""
-    layout = Flat.unpadded([len(tokens) for tokens in inputs], torch.device("cpu"))
+    layout = UnpaddedLayout.unpadded([len(tokens) for tokens in inputs], torch.device("cpu"))
     embedded = network.shared(torch.as_tensor(np.concatenate(inputs), dtype=torch.int64))
     return network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
 

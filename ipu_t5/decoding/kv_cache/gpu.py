@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ipu_t5.models.t5 import T5, Context
+from ipu_t5.models.t5 import T5, BlockContext
 from ipu_t5.nn.attention import MASKED, Attention
 from ipu_t5.nn.conditioning import Conditions
-from ipu_t5.nn.features import send
+from ipu_t5.nn.features import copy_to_device
 from ipu_t5.nn.kernels.dense import dot_product_attention
-from ipu_t5.nn.layouts import Flat
+from ipu_t5.nn.layouts import UnpaddedLayout
 
 StepFn = Callable[[], Tensor]
 _INITIAL_CAPACITY = 32
@@ -40,9 +40,9 @@ class PaddedDecoder:
         self._network = network
         self._record = record
         self._device = network.shared.weight.device
-        layout = Flat([len(tokens) for tokens in inputs], [slice(None)], self._device)
-        embedded = network.shared(send(np.concatenate(inputs).astype(np.int64), self._device))
-        attributes = None if attributes is None else send(attributes, self._device)  # [inputs]
+        layout = UnpaddedLayout([len(tokens) for tokens in inputs], [slice(None)], self._device)
+        embedded = network.shared(copy_to_device(np.concatenate(inputs).astype(np.int64), self._device))
+        attributes = None if attributes is None else copy_to_device(attributes, self._device)  # [inputs]
         memory = network.encode(embedded, layout, None if attributes is None else layout.per_token(attributes))
         summary = layout.to_blocks(memory)[0][:, 0] if network.architecture.cut_cross_attention else None
         self._conditions = Conditions(attributes, summary).map(lambda per_input: per_input[:, None])  # For every beam
@@ -54,22 +54,24 @@ class PaddedDecoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         beams = tokens.shape[1]
-        self._tokens[self._live, :beams] = send(tokens, self._device)
+        self._tokens[self._live, :beams] = copy_to_device(tokens, self._device)
         has_grown = self._self_attention.advance()
         if has_grown or self._replay is None:
             self._replay = self._record(self._logits)
         return self._replay()[self._live, :beams]
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
-        self._live = self._live[send(inputs, self._device)]
+        self._live = self._live[copy_to_device(inputs, self._device)]
         writers = self._self_attention.writers
-        writers[self._live, : beams.shape[1]] = writers[self._live[:, None], send(beams.contiguous(), self._device)]
+        writers[self._live, : beams.shape[1]] = writers[
+            self._live[:, None], copy_to_device(beams.contiguous(), self._device)
+        ]
 
     def _logits(self) -> Tensor:
         """The step that gets recorded. Running it twice at one position changes nothing."""
         network = self._network
         self._self_attention.update_bias(network.decoder.position_bias)
-        context = Context(self._self_attention, self._cross_attention, conditions=self._conditions)
+        context = BlockContext(self._self_attention, self._cross_attention, conditions=self._conditions)
         return network.logits(network.decoder(network.shared(self._tokens), context)).float()
 
 
@@ -116,7 +118,7 @@ class _SelfAttentionCache:
 class _CrossAttentionCache:
     """The cross-attention KV cache. An input's beams share its keys and values, acting as its queries."""
 
-    def __init__(self, memory: Tensor, layout: Flat):
+    def __init__(self, memory: Tensor, layout: UnpaddedLayout):
         self._memory, self._layout = memory, layout
         self._bias = (layout.segment_ids[0] == 0)[:, None, None, :].float() * MASKED  # [rows, 1, 1, length]
         self._caches: dict[Attention, list[Tensor]] = {}  # Keys and values, [rows, heads, length, d_kv] each

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.models.t5 import T5, Context
+from ipu_t5.models.t5 import T5, BlockContext
 from ipu_t5.nn.attention import MASKED, Attention
-from ipu_t5.nn.conditioning import Conditions, source_summaries
+from ipu_t5.nn.conditioning import Conditions, first_token_encodings
 from ipu_t5.nn.kernels.dense import dot_product_attention
-from ipu_t5.nn.layouts import FixedRows
+from ipu_t5.nn.layouts import FixedShapeLayout
 
 
 class DecoderStep(nn.Module):
@@ -55,10 +55,12 @@ class DecoderStep(nn.Module):
         self_attention = _SelfAttentionCache(self.caches, sources, is_past, bias + (relative > 0).float() * MASKED)
         cross_attention = summary = None
         if self.network.architecture.cut_cross_attention:
-            summary = source_summaries(memory, FixedRows(is_input), FixedRows(is_input[:, :1]))  # [rows, 1, d_model]
+            summary = first_token_encodings(
+                memory, FixedShapeLayout(is_input), FixedShapeLayout(is_input[:, :1])
+            )  # [rows, 1, d_model]
         else:
             cross_attention = _CrossAttention(memory, (is_input == 0).float()[:, None, None, :] * MASKED)
-        context = Context(self_attention, cross_attention, conditions=Conditions(attributes, summary))
+        context = BlockContext(self_attention, cross_attention, conditions=Conditions(attributes, summary))
         return self.network.logits(self.network.decoder(self.network.shared(tokens), context)).float()
 
 

@@ -16,8 +16,8 @@ from ipu_t5.estimators.distributed.process_group import ProcessGrid
 from ipu_t5.estimators.distributed.sharding import shard_and_load
 from ipu_t5.estimators.interface import Workload
 from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.estimators.pytorch.prepacking import forget_copies
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
+from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
 
 
@@ -32,7 +32,7 @@ class ParallelStrategy(abc.ABC):
     recompute: bool
 
     def __post_init__(self) -> None:
-        forget_copies(self.workload.module)
+        clear_prepacked_cache(self.workload.module)
         self._recomputed = self.workload.cut_points if self.recompute else ()
         self._max_bytes = activation_budget(self.placement.max_bytes, self._recomputed)
         self.module = self._build()  # Has the parameters that this process holds, under the workload's names.
@@ -66,7 +66,7 @@ class _DataParallel(ParallelStrategy):
 
     def _forward_backward(self, features: Features, scale: float) -> Tensor:
         with self.placement.autocast(), recomputing(self.module, self._recomputed):
-            loss = self._wrapped(**self.placement.send(features))
+            loss = self._wrapped(**self.placement.to_device(features))
         (loss * scale).backward()
         return loss.detach()
 

@@ -18,8 +18,8 @@ from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.estimators.pytorch.recompute import recomputing
 from ipu_t5.models.costs import LayerCost
 from ipu_t5.models.losses import TokenLoss
-from ipu_t5.models.t5 import Context
-from ipu_t5.nn.layouts import FixedRows
+from ipu_t5.models.t5 import BlockContext
+from ipu_t5.nn.layouts import FixedShapeLayout
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import Schedule1F1B
@@ -45,8 +45,8 @@ class StageModule(nn.Module):
 
     def forward(self, *states: Tensor, **features: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         network = self.loss.network
-        encoder = FixedRows(features["encoder_segment_ids"])
-        decoder = FixedRows(features["decoder_segment_ids"])
+        encoder = FixedShapeLayout(features["encoder_segment_ids"])
+        decoder = FixedShapeLayout(features["decoder_segment_ids"])
         with self._placement.autocast():
             if "embedding" in self._groups:
                 states = tuple(network.shared(features[f"{stack}_input_tokens"]) for stack in self._layers)
@@ -62,7 +62,7 @@ class StageModule(nn.Module):
                 return inputs.float().clone(), targets.float().clone()
             return self.loss.from_hidden(targets, features["decoder_target_tokens"], features["decoder_loss_weights"])
 
-    def _run_stack(self, name: str, x: Tensor, context: Context) -> Tensor:
+    def _run_stack(self, name: str, x: Tensor, context: BlockContext) -> Tensor:
         stack = getattr(self.loss.network, name)
         for index in self._layers[name]:
             if index == 0:
@@ -108,7 +108,7 @@ class PipelineParallel(ParallelStrategy):
         features = self.workload.fixed_rows(shares[self.grid.dp_rank])
         # Each is [rows, length], and a row of zeros is padding.
         padded = {name: F.pad(value, (0, 0, 0, count * rows - len(value))) for name, value in features.items()}
-        features = self.placement.send(padded)
+        features = self.placement.to_device(padded)
         # A schedule's shapes freeze at its first step, and it doesn't check them.
         if self._schedule is None or (count, rows) != self._shape:
             self._schedule = self._new_schedule(count)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ipu_t5.core.meta_tensors import deferred_tensor, materialize, set_fetch, value_of
 from ipu_t5.estimators.distributed.process_group import ProcessGrid
 from ipu_t5.estimators.interface import Workload
+from ipu_t5.estimators.optimizer_step import Slots, slots_on_cpu
 from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.estimators.step import Slots, slots_on_cpu
 from ipu_t5.nn.attention import PositionBias
-from ipu_t5.optim.multi_tensor import Shards
+from ipu_t5.optim.multi_tensor import ShardingInfo
 from ipu_t5.optim.optimizers import is_sharded_slot
 
 
@@ -108,13 +108,13 @@ class ShardedParameters:
         }
         self.full_state({})
 
-    def shards(self) -> Shards | None:
+    def shards(self) -> ShardingInfo | None:
         """What the optimizer must know of the sharding, if there is any."""
         if self._grid.dims.shards == 1:
             return None
         full_shapes = {part: self._originals[name].shape for name, part in self.trained.items()}
         all_reduce = functools.partial(dist.all_reduce, group=self._grid.groups["shards"])
-        return Shards(self._grid.dims.shards, full_shapes, all_reduce)
+        return ShardingInfo(self._grid.dims.shards, full_shapes, all_reduce)
 
     def collect_gradients(self) -> None:
         """Gives each of `trained` its complete gradient."""

@@ -15,7 +15,7 @@ from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.distributed.data_parallel import ParallelStrategy
 from ipu_t5.estimators.distributed.sharding import ShardedParameters, local_rows
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState
-from ipu_t5.estimators.step import OptimizerStep, loss_and_squared_norm
+from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm
 from ipu_t5.optim.optimizers import Optimizer, is_sharded_slot
 
 

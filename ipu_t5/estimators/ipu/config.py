@@ -186,7 +186,7 @@ class IPUConfig:
             **overrides: Fields that replace those in `values`.
         """
         fields = [field.name for field in dataclasses.fields(cls)]
-        return cls(**current_fields({**values, **overrides}, fields, pod_type))
+        return cls(**migrate_config_fields({**values, **overrides}, fields, pod_type))
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, by name."""
@@ -318,7 +318,7 @@ def write_file(folder: PathLike, values: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def current_fields(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:
+def migrate_config_fields(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:
     """Those of a file's `values` that are among `fields`, in today's forms. An unknown one is refused."""
     result = {}
     for key, value in values.items():

@@ -26,9 +26,9 @@ from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
 from ipu_t5.estimators.ipu.graphs import ForwardGraph, device_copy
 from ipu_t5.estimators.ipu.planner import Planner
-from ipu_t5.estimators.ipu.poprun import current_pod
+from ipu_t5.estimators.ipu.poprun import poprun_process_group
 from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
-from ipu_t5.estimators.ipu.predictor import CompiledGraph, IPUPredictor, Programs, compile_inference
+from ipu_t5.estimators.ipu.predictor import CompiledGraph, InferenceProgramCache, IPUPredictor, compile_inference
 from ipu_t5.estimators.ipu.trainer import PipelineTrainer, TrainingSetup, free_ipus
 from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved_ipus
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
@@ -98,7 +98,7 @@ class IPUEstimator(Estimator):
 
     @property
     def data_parallelism(self) -> int:
-        return pod.replicas if (pod := current_pod()) else self.config.replication_factor
+        return pod.replicas if (pod := poprun_process_group()) else self.config.replication_factor
 
     @property
     def is_hardware(self) -> bool:
@@ -107,7 +107,7 @@ class IPUEstimator(Estimator):
         return isinstance(backend, Poptorch) and backend.target == "hardware"
 
     def process_group(self) -> ProcessGroup:
-        return current_pod() or ProcessGroup()
+        return poprun_process_group() or ProcessGroup()
 
     def default_optimizer(self) -> Optimizer:
         log.info(
@@ -121,7 +121,7 @@ class IPUEstimator(Estimator):
         if not isinstance(backend, Poptorch):
             return "the CPU in float32, as a rehearsal of an IPU plan. This is not an IPU"
         places = {"hardware": "IPUs", "ipu_model": "the IPU Model, a simulator on the CPU,", "offline": "no device"}
-        instances = f", in {pod.size} poprun instances" if (pod := current_pod()) else ""
+        instances = f", in {pod.size} poprun instances" if (pod := poprun_process_group()) else ""
         return f"{places[backend.target]} with poptorch {backend.version}{instances}"
 
     def plan(self, workload: Workload, optimizer: Optimizer) -> Plan:
@@ -142,7 +142,7 @@ class IPUEstimator(Estimator):
 
     def predictor(self, network: T5, lengths: Lengths) -> Predictor:
         self._check_can_run()
-        if pod := current_pod():
+        if pod := poprun_process_group():
             return _HostPredictor(pod, TorchEstimator("cpu"), network, lengths)
         return IPUPredictor(network, functools.partial(self._programs, network, lengths))
 
@@ -158,7 +158,7 @@ class IPUEstimator(Estimator):
     ) -> None:
         """Compiles the four graphs for this estimator's own target, and runs none of them."""
         self.compile_training(workload, optimizer, Batch([[]]))
-        if current_pod():
+        if poprun_process_group():
             return
         with contextlib.closing(self._programs(network, lengths)) as programs:
             programs.scorer()
@@ -195,7 +195,7 @@ class IPUEstimator(Estimator):
         setup = TrainingSetup(self.config, self._logged(plan), optimizer, self._dtype, self._loss_scaling)
         return PipelineTrainer(workload, setup, backend, seed, self.process_group())
 
-    def _programs(self, network: T5, lengths: Lengths) -> Programs:
+    def _programs(self, network: T5, lengths: Lengths) -> InferenceProgramCache:
         """The inference programs. The last model's are kept, so that the next call or checkpoint compiles nothing."""
         key = (network.architecture.with_dropout(0.0), lengths)
         if key not in self._cached_programs:
@@ -204,11 +204,11 @@ class IPUEstimator(Estimator):
             planner = self._planner(profile_of(merged(network), lengths))
             rows = self.inference_batch_size
             plan = functools.lru_cache(None)(lambda beams: self._logged(planner.inference(beams, rows)))
-            self._cached_programs[key] = Programs(network, lengths, self._dtype, self._backend(), plan)
+            self._cached_programs[key] = InferenceProgramCache(network, lengths, self._dtype, self._backend(), plan)
         return self._cached_programs[key]
 
     @functools.cached_property
-    def _cached_programs(self) -> dict[tuple[Architecture, Lengths], Programs]:
+    def _cached_programs(self) -> dict[tuple[Architecture, Lengths], InferenceProgramCache]:
         return {}
 
     def _with_saved_choices(self, saved: TrainerState | None) -> IPUEstimator:
@@ -244,7 +244,7 @@ class IPUEstimator(Estimator):
 
     def _planner(self, profile: ModelProfile) -> Planner:
         config, ipus = self.config, self.ipus
-        if pod := current_pod():
+        if pod := poprun_process_group():
             config = pod.local_config(config)
             ipus = pod.local_replicas * pod.ipus_per_replica
         return Planner(config, profile, 2 if self._precision == "float16" else 4, ipus)

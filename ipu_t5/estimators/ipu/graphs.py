@@ -13,7 +13,7 @@ from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.planning.plan import Plan
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.layouts import FixedRows
+from ipu_t5.nn.layouts import FixedShapeLayout
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -23,7 +23,9 @@ def device_copy(module: Module, dtype: torch.dtype) -> Module:
     return materialized_copy(module, "cpu", dtype)
 
 
-def annotate(graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, checkpoint_layers: bool = False) -> None:
+def annotate_pipeline_stages(
+    graph: nn.Module, root: nn.Module, plan: Plan, backend: Backend, checkpoint_layers: bool = False
+) -> None:
     """Cuts `graph` into the plan's stages. The plan's names are relative to `root`, a module within it."""
     head = plan.stages[-1].parts[-1]
     if head.group == "head" and plan.head_pieces > 1:
@@ -98,7 +100,7 @@ class EncoderGraph(nn.Module):
         self.network = network
 
     def forward(self, tokens: Tensor, is_input: Tensor, *attributes: Tensor) -> Tensor:
-        return self.network.encode(self.network.shared(tokens), FixedRows(is_input), *attributes)
+        return self.network.encode(self.network.shared(tokens), FixedShapeLayout(is_input), *attributes)
 
 
 class DecoderGraph(nn.Module):

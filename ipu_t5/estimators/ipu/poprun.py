@@ -20,7 +20,7 @@ from ipu_t5.estimators.planning.plan import reserved_ipus
 T = TypeVar("T")
 
 
-def current_pod() -> Pod | None:
+def poprun_process_group() -> Pod | None:
     """This process's `Pod`, or None outside poprun."""
     try:
         popdist = importlib.import_module("popdist")

@@ -18,7 +18,7 @@ from ipu_t5.core.errors import DeviceError, Remedy, UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import under_poprun
 from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.ipu.poprun import current_pod
+from ipu_t5.estimators.ipu.poprun import poprun_process_group
 from ipu_t5.estimators.planning.plan import Plan, reserved_ipus
 from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
 
@@ -64,7 +64,7 @@ class Poptorch:
         simulates = any(os.environ.get(name, "0") != "0" for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
         self.target = "ipu_model" if target == "hardware" and simulates else target
         self.version = str(self._poptorch.__version__)
-        self._pod = current_pod()
+        self._pod = poprun_process_group()
         if self._pod and self.target == "ipu_model":
             raise UserError("The IPU Model can't join poprun's instances. Start it directly, or use hardware.")
         if self.target == "hardware" and not self._pod:  # poprun has found the devices.

@@ -61,7 +61,7 @@ def compile_inference(
     updatable: Sequence[str] = (),
 ) -> CompiledGraph:
     """Cuts `graph` into the plan's stages, whose names are relative to `root`, and compiles it. It keeps no IPU."""
-    graphs.annotate(graph.eval(), root, plan, backend)
+    graphs.annotate_pipeline_stages(graph.eval(), root, plan, backend)
     program = backend.inference_program(graph, plan, updatable)
     log.info(f"Compiling for {purpose}.")
     program.compile(*inputs)
@@ -69,7 +69,7 @@ def compile_inference(
     return CompiledGraph(graph, plan, program)
 
 
-class Programs:
+class InferenceProgramCache:
     """The inference programs for one architecture and pair of lengths. Each is compiled once, for any weights.
 
     Adapters are merged on the host, and so cost the device nothing.
@@ -142,7 +142,7 @@ class Programs:
 class IPUPredictor:
     """The `Predictor` for IPUs. Each call sends the network's current weights."""
 
-    def __init__(self, network: T5, programs: Callable[[], Programs]):
+    def __init__(self, network: T5, programs: Callable[[], InferenceProgramCache]):
         self._network = network
         self._programs = programs
 
@@ -182,13 +182,13 @@ class IPUPredictor:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
 
-    def _loaded_programs(self) -> Programs:
+    def _loaded_programs(self) -> InferenceProgramCache:
         programs = self._programs()
         programs.load(self._network)
         return programs
 
 
-def _encode(programs: Programs, prompts: Sequence[Prompt]) -> list[Tensor]:
+def _encode(programs: InferenceProgramCache, prompts: Sequence[Prompt]) -> list[Tensor]:
     """Returns what a `StaticShapeDecoder` needs.
 
     That is which positions hold input, [prompts, inputs]; the encoder's output, [prompts, inputs, d_model]; and for a
@@ -205,7 +205,7 @@ def _encode(programs: Programs, prompts: Sequence[Prompt]) -> list[Tensor]:
     return [is_input, torch.cat(outputs)[: len(prompts)], *(per_token[:, :1] for per_token in attributes)]
 
 
-def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: Programs) -> list[Tensor]:
+def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: InferenceProgramCache) -> list[Tensor]:
     """The tokens, their segment ids, and any attributes."""
     features = fixed_row_features(rows, programs.lengths, programs.attributes)
     return [tensor for name, tensor in features.items() if name.startswith("encoder_")]

@@ -17,7 +17,7 @@ from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend, TrainingProgram
 from ipu_t5.estimators.ipu.config import IPUConfig
-from ipu_t5.estimators.ipu.graphs import TrainingGraph, annotate, device_copy, pad_rows
+from ipu_t5.estimators.ipu.graphs import TrainingGraph, annotate_pipeline_stages, device_copy, pad_rows
 from ipu_t5.estimators.planning.plan import Plan
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -146,7 +146,7 @@ class PipelineTrainer:
         setup, backend = self._setup, self._backend
         plan = dataclasses.replace(setup.plan, device_iterations=steps)
         graph = TrainingGraph(copy_module(self._device_module), names, backend)
-        annotate(graph, graph.module, plan, backend, setup.config.recompute_checkpoint_every_layer)
+        annotate_pipeline_stages(graph, graph.module, plan, backend, setup.config.recompute_checkpoint_every_layer)
         program = backend.training_program(graph, plan, setup.optimizer, rate)
         log.info("Compiling for training.")
         program.compile(*inputs)

@@ -12,7 +12,7 @@ from ipu_t5.core import versions
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
-from ipu_t5.nn.features import Features, send
+from ipu_t5.nn.features import Features, copy_to_device
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GB = 2**30
@@ -89,9 +89,12 @@ class Placement:
         noun = "threads" if threads > 1 else "thread"
         return f"the CPU ({threads} {noun}) in {self.precision}"
 
-    def send(self, features: Features) -> Features:
+    def to_device(self, features: Features) -> Features:
         """Moves the features' tensors to the device, without waiting for it."""
-        return {name: send(value, self.device) if torch.is_tensor(value) else value for name, value in features.items()}
+        return {
+            name: copy_to_device(value, self.device) if torch.is_tensor(value) else value
+            for name, value in features.items()
+        }
 
     def tuned_allocator(self) -> ContextManager[None]:
         """The context for a whole job. On a CPU it keeps freed memory in the process, unless that is turned off."""

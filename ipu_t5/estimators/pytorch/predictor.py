@@ -18,7 +18,7 @@ from ipu_t5.decoding.search import Decoder, Hypothesis, Prompt, decode
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.estimators.pytorch.prepacking import prepacked
+from ipu_t5.estimators.pytorch.weight_prepacking import prepacked
 from ipu_t5.models.costs import decoding_bytes, encoding_bytes, slices_within, training_bytes
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
@@ -62,7 +62,9 @@ class TorchPredictor:
         with self._inference() as network:
             for batch in slices_within(costs, self._placement.max_bytes):
                 indices = order[batch]
-                features = self._placement.send(flat_features([examples[index] for index in indices], self._attributes))
+                features = self._placement.to_device(
+                    flat_features([examples[index] for index in indices], self._attributes)
+                )
                 losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
                 results.update(zip(indices, (-float(token_losses.sum()) for token_losses in losses)))
                 if on_progress:

@@ -12,10 +12,10 @@ from ipu_t5.core.errors import NoMemoryError, UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
+from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
 from ipu_t5.estimators.pytorch.placement import Placement, check_trainable
-from ipu_t5.estimators.pytorch.prepacking import forget_copies
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
-from ipu_t5.estimators.step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
+from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -37,7 +37,7 @@ class TorchTrainer:
         self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, micro_batching: MicroBatching
     ):
         check_trainable(placement.precision)
-        forget_copies(workload.module)
+        clear_prepacked_cache(workload.module)
         workload.module.to(placement.device)
         self._workload = workload
         self._seed = seed
@@ -102,7 +102,7 @@ class TorchTrainer:
         total = torch.zeros((), dtype=torch.float32, device=self._placement.device)
         for features in self._micro_batches(batch):
             with self._placement.autocast(), recomputing(module, self._recomputed):
-                loss = module(**self._placement.send(features)) / loss_tokens
+                loss = module(**self._placement.to_device(features)) / loss_tokens
             (loss.float() * self._step.loss_scale).backward()
             total += loss.detach()
         return total

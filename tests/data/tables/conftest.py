@@ -1,6 +1,6 @@
 import pytest
 
-from ipu_t5.data.tables import Options, Request, read_rows, resolve_source, row_cache
+from ipu_t5.data.tables import ColumnRequest, Options, read_rows, resolve_source, row_cache
 
 
 @pytest.fixture(autouse=True)
@@ -21,5 +21,5 @@ def save(tmp_path):
 
 
 def pairs(source, inputs=None, targets=None, **options):
-    request = Request({"inputs": inputs, "targets": targets}, Options.from_keywords(**options))
+    request = ColumnRequest({"inputs": inputs, "targets": targets}, Options.from_keywords(**options))
     return list(read_rows(resolve_source(source), request, "The list"))

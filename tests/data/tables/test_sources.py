@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from ipu_t5 import UserError
-from ipu_t5.data.tables import Options, Request, row_cache
+from ipu_t5.data.tables import ColumnRequest, Options, row_cache
 from ipu_t5.inference.inputs import read_texts
 from tests.data.tables.conftest import pairs
 
@@ -142,7 +142,7 @@ def test_a_hugging_face_dataset(monkeypatch, cache):
     monkeypatch.setattr(row_cache, "MEMORY_LIMIT", 0)
     for rows in ([0, 1], [1, 0]):
         indexed = row_cache.RowCache(
-            dataset.select(rows), Request({"inputs": None, "targets": None}, Options()), "It"
+            dataset.select(rows), ColumnRequest({"inputs": None, "targets": None}, Options()), "It"
         ).rows()
         assert list(indexed) == [EXAMPLES[row] for row in rows]
     assert len(list(cache.glob("*/*.sqlite"))) == 2

@@ -10,7 +10,7 @@ from ipu_t5.core.batch import Batch
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.lora_adapters import with_lora
-from ipu_t5.models.resizing import with_rows_for
+from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.training.loop import run_loop
 from tests import tiny
 from tests.estimators.ipu import runs
@@ -65,7 +65,7 @@ class Case:
 
     def _run(self, estimators, defer):
         network, saved, losses = with_lora(random_network(self.architecture, 0, defer), self.lora), None, []
-        network = with_rows_for(network, self.new_ids, unknown_id=2, seed=0) if self.new_ids else network
+        network = with_new_token_embeddings(network, self.new_ids, unknown_id=2, seed=0) if self.new_ids else network
         for estimator, steps in zip(estimators, [range(2), range(2, 4)] if len(estimators) > 1 else [range(4)]):
             workload = runs.workload(network, variable_filter=self.variable_filter)
             with contextlib.closing(estimator.trainer(workload, self.optimizer, 0, saved)) as trainer:

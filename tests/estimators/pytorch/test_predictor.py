@@ -10,7 +10,7 @@ from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core import versions
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
-from ipu_t5.estimators.pytorch.prepacking import prepacked
+from ipu_t5.estimators.pytorch.weight_prepacking import prepacked
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features

@@ -8,7 +8,7 @@ from typing import Any
 import gin
 
 from ipu_t5.compat.missing_names import module_getattr
-from ipu_t5.compat.released import DEFAULT_VOCABULARY, released_vocabulary
+from ipu_t5.compat.released_models import DEFAULT_VOCABULARY, released_vocabulary
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.seqio.mixing_rates import count_examples

@@ -15,7 +15,7 @@ import torch
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.manager import BEST, Checkpoint, CheckpointManager, Step
-from ipu_t5.checkpoints.sources import WeightSource, architecture_of
+from ipu_t5.checkpoints.weight_sources import WeightSource, architecture_of
 from ipu_t5.compat import editable_model
 from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.inference import lengths_that_fit, report_metrics

@@ -8,15 +8,15 @@ from typing import Any, Callable, Sequence, TypeVar
 import gin
 
 from ipu_t5.checkpoints.gin_parser import Binding
+from ipu_t5.checkpoints.initial_weights import began_from
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
-from ipu_t5.checkpoints.origin import began_from
 from ipu_t5.compat.mesh import gin_bridge, training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
 from ipu_t5.compat.mesh.gin_reader import GinReader, merge_bindings
 from ipu_t5.compat.mesh.inference import Inference
 from ipu_t5.compat.missing_names import module_getattr
-from ipu_t5.compat.released import is_in_cloud, log_once, released_model
+from ipu_t5.compat.released_models import is_in_cloud, log_once, released_model
 from ipu_t5.config.registry import default_estimator
 from ipu_t5.core.checks import PathLike, check_int
 from ipu_t5.core.errors import UserError

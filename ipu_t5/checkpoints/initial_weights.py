@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any, Mapping
 
-from ipu_t5.checkpoints import locate, sources
+from ipu_t5.checkpoints import locate, weight_sources
 from ipu_t5.checkpoints.history import History
 from ipu_t5.checkpoints.manager import BEST, Checkpoint, Step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
@@ -69,7 +69,7 @@ def digest(checkpoint: Checkpoint) -> str:
 @functools.lru_cache(maxsize=16)
 def _digest(checkpoint: Checkpoint, version: object) -> str:
     """The cached hash. `version` only keys the cache."""
-    return digest_of(sources.tensors_of(checkpoint))
+    return digest_of(weight_sources.tensors_of(checkpoint))
 
 
 def _name_is_enough(origin: Origin, source: PathLike) -> bool:

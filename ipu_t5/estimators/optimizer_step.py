@@ -14,7 +14,7 @@ from torch import Tensor
 from ipu_t5.core.errors import NotFiniteError
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.estimators.interface import TrainerState
-from ipu_t5.optim.multi_tensor import Shards
+from ipu_t5.optim.multi_tensor import ShardingInfo
 from ipu_t5.optim.optimizers import Optimizer
 
 Slots = Mapping[str, Mapping[str, Tensor]]  # An optimizer's state, by parameter and then by slot.
@@ -74,7 +74,7 @@ class OptimizerStep:
     """
 
     def __init__(
-        self, optimizer: Optimizer, parameters: Mapping[str, Tensor], precision: str, shards: Shards | None = None
+        self, optimizer: Optimizer, parameters: Mapping[str, Tensor], precision: str, shards: ShardingInfo | None = None
     ):
         self._name = type(optimizer).__name__
         self._parameters = parameters

@@ -46,12 +46,12 @@ def prepacked(network: T5, precision: str) -> T5 | None:
     fingerprint = [precision, *map(_fingerprint, parameters)]
     with _LOCK:
         if network not in _COPIES or _COPIES[network].fingerprint != fingerprint:
-            forget_copies(network)
+            clear_prepacked_cache(network)
             _COPIES[network] = _CachedCopy(_prepack(merged(network), precision), fingerprint)
         return _COPIES[network].network
 
 
-def forget_copies(module: nn.Module) -> None:
+def clear_prepacked_cache(module: nn.Module) -> None:
     """Frees the prepacked copies of any networks in `module`."""
     for inner in module.modules():
         _COPIES.pop(inner, None)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Iterable, Sequence
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.data.checks.text_policy import TextPolicy, chunks, without_markers
-from ipu_t5.tokenizers.normalization import is_blank, is_indented, may_be_rewritten
+from ipu_t5.tokenizers.normalization import is_blank, is_indented, is_safe_to_normalize
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class _PieceScanner:
             seen.add(character)
             if not self._vocabulary.rewrites(character):
                 self._normalized.add(character)
-            elif may_be_rewritten(character, in_targets):
+            elif is_safe_to_normalize(character, in_targets):
                 self._normalized.update(self._vocabulary.normalize(character))
             else:
                 self._verbatim.add(character)

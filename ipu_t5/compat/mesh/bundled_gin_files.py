@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ipu_t5.compat.released import released_model
+from ipu_t5.compat.released_models import released_model
 
 # These macros set a model's size and dropout wherever a file says nothing else.
 LINKS = """

@@ -8,7 +8,7 @@ import torch
 from ipu_t5 import LAMB, SGD, Adafactor, AdamW
 from ipu_t5.core.errors import NotFiniteError
 from ipu_t5.estimators.interface import TrainerState
-from ipu_t5.estimators.step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
+from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
 from ipu_t5.optim import optimizers
 from tests.fast_paths import needs_gpu
 
