@@ -302,7 +302,7 @@ class Model:
                 latest and then waits for new ones.
             summary_dir: None means `<model_dir>/<split>_eval`.
             split: The one to evaluate on.
-            decoding: How outputs are settings. None means greedily.
+            decoding: How outputs are chosen. None means greedily.
             seed: For sampling. None means the model's.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
             max_examples: Uses a random sample of so many from each Task, or of each attribute: the same one every time.
@@ -357,7 +357,7 @@ class Model:
             beam_size: As in `Decoding`.
             temperature: As in `Decoding`.
             keep_top_k: As in `Decoding`.
-            decoding: How outputs are settings. None means greedily.
+            decoding: How outputs are chosen. None means greedily.
             seed: For sampling. None means the model's.
             n_best: Returns a list of so many for each input, best first.
             return_scores: Returns `Prediction(text, score)` in place of each string.

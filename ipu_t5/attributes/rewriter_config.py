@@ -48,7 +48,7 @@ class RewriterConfig:
         raise UserError(f"The model's {ATTRIBUTES_FILE} has format {version}, from a later release. Upgrade ipu_t5.")
 
     def attachments(self) -> Attachments:
-        """Its files, for a checkpoint to hold."""
+        """The config and any lexicon as files, for a checkpoint to hold."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         lexicon = fields.pop("lexicon")
         text = json.dumps({"format_version": FORMAT_VERSION, **fields}, ensure_ascii=False, indent=2)

@@ -6,12 +6,22 @@ import dataclasses
 import math
 from typing import Any, Mapping
 
+_STORED_KEYS = {
+    "goal": "goal",
+    "step": "step",
+    "score": "score",
+    "best_step": "best_step",
+    "best_score": "best_score",
+    "score_to_beat": "mark",
+    "patience_counter": "misses",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class BestMetric:
     """A run's validation state. Each checkpoint holds a copy, so it changes on disk only with a save.
 
-    The fields' names are the stored keys. Scores are the metric's own values.
+    Scores are the metric's own values.
 
     Attributes:
         goal: What is measured: the `metric`, its `sign` (1 if higher is better, else -1), and every setting that
@@ -20,8 +30,8 @@ class BestMetric:
         score: That step's score, or None if it was undefined.
         best_step: The step with the best score.
         best_score: That score.
-        mark: The score to beat: the last that counted as an improvement. With a `min_delta` it can lag behind the best.
-        misses: The patience counter: validations since that improvement.
+        score_to_beat: The last that counted as an improvement. With a `min_delta` it can lag behind the best.
+        patience_counter: Validations since that improvement.
     """
 
     goal: Mapping[str, Any]
@@ -29,15 +39,19 @@ class BestMetric:
     score: float | None = None
     best_step: int | None = None
     best_score: float | None = None
-    mark: float | None = None
-    misses: int = 0
+    score_to_beat: float | None = None
+    patience_counter: int = 0
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> BestMetric | None:
         """Reads it from a checkpoint's training state. None means that the run has no validation."""
         saved = state.get("validation")
-        names = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in saved.items() if name in names}) if saved else None
+        if not saved:
+            return None
+        return cls(**{name: saved[key] for name, key in _STORED_KEYS.items() if key in saved})
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for name, key in _STORED_KEYS.items()}
 
     def after(self, step: int, score: float | None, min_delta: float, counts: bool) -> BestMetric:
         """The state after one more validation. Unless that `counts`, the patience counter stays as it is."""
@@ -47,9 +61,9 @@ class BestMetric:
             now = dataclasses.replace(now, best_step=step, best_score=score)
         if not counts:
             return now
-        if is_improvement(score, self.mark, higher_is_better, min_delta):
-            return dataclasses.replace(now, mark=score, misses=0)
-        return dataclasses.replace(now, misses=self.misses + 1)
+        if is_improvement(score, self.score_to_beat, higher_is_better, min_delta):
+            return dataclasses.replace(now, score_to_beat=score, patience_counter=0)
+        return dataclasses.replace(now, patience_counter=self.patience_counter + 1)
 
 
 def is_improvement(score: float | None, best: float | None, higher_is_better: bool, min_delta: float = 0.0) -> bool:

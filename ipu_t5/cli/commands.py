@@ -28,6 +28,7 @@ from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import is_first_process, under_torchrun
 from ipu_t5.data.checks.text_policy import TextPolicy
+from ipu_t5.decoding.options import DEFAULT_OPTIONS
 from ipu_t5.inference.inputs import Inputs
 from ipu_t5.inference.prediction import as_line, as_lines
 from ipu_t5.model import Model
@@ -87,11 +88,16 @@ def _call_model(arguments: argparse.Namespace, flags: Flags) -> Iterable[str]:
     if takes_task or command in TRAINING_COMMANDS:
         users_bindings = gin_internals.current_bindings()  # These came first, since they may say where the run is.
         parse_operative_config(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
+        if "decoding" in users_bindings.get(("", f"{MODULE}.Validation"), {}):  # It stands for the run's options.
+            gin_internals.unbind(f"{MODULE}.Validation", DEFAULT_OPTIONS)
         gin_internals.add_bindings(users_bindings)
     flags["add_task"] = _add_task_keywords(flags)
     for name, given in flags.items():
         # gin evaluates a binding even if an argument beats it, and it may be a macro or a placeholder with no value.
         gin_internals.unbind(f"{MODULE}.{name}", given)
+    gin_internals.unbind(f"{MODULE}.Decoding", flags[f"Model.{command}"] if command != "compile" else ())
+    if flags["add_task"]:  # gin itself makes the call for a reference, as in `Validation.task = @add_task()`.
+        gin_internals.add_bindings({("", f"{MODULE}.add_task"): flags["add_task"]})
     unused_bindings.check_macros_and_scopes_used(arguments.gin_file, arguments.gin_param)
     unused_bindings.check_no_placeholders(command)
 
@@ -174,7 +180,7 @@ def _task(command: str, flags: Flags, model_dir: PathLike) -> TaskOrName:
     task = next((candidate for candidate in candidates if candidate is not None), None)
     with gin_errors(f"the arguments of {command}"):
         if "splits" in keywords or _means_add_task(task):
-            return gin.get_configurable(f"{MODULE}.add_task")(**keywords)  # gin gives the arguments that no flag does.
+            return gin.get_configurable(f"{MODULE}.add_task")()
         if task is not None and keywords:
             raise UserError(f"--{next(iter(keywords))} is for a Task made from files. Give --train_file, not --task.")
         task = gin_internals.evaluate(task)

@@ -30,7 +30,7 @@ def task_lines() -> list[str]:
 
 
 def _describe(members: Sequence[seqio.Task]) -> tuple[str, str]:
-    """Whether these Tasks' data is at hand, and their splits. Only built-in sources can tell without reading it."""
+    """Whether these Tasks' data is local, and their splits. Only built-in sources can tell without reading it."""
     splits = sorted({split for task in members for split in task.splits}, key=_split_order)
     sources = [task.source for task in members if hasattr(task.source, "is_available_offline")]
     states = [(split, source.is_available_offline(split)) for source in sources for split in source.splits]

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Mapping, cast
 
-import gin
-
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import CheckpointManager
-from ipu_t5.config.gin_internals import current_bindings, original_error, using_bindings
+from ipu_t5.config.gin_files import gin_errors
+from ipu_t5.config.gin_internals import current_bindings, evaluate, original_error, using_bindings
 from ipu_t5.config.registry import bindings_of, default_estimator, settings_class
 from ipu_t5.core.checks import UNSET, check_int, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.data.checks.text_policy import TextPolicy
-from ipu_t5.decoding.options import Decoding, with_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, given_options, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer, as_optimizer
@@ -101,10 +100,15 @@ class ModelArguments:
 
     def decoding(self, decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
         """A call's `options`, over its `decoding`, or without one, over what gin binds of `Decoding`."""
-        given = {name: value for name, value in options.items() if value is not UNSET}
-        with using_bindings(self.bindings):
-            bound = gin.get_bindings(Decoding) if decoding is None else {}
-            return with_options(decoding, {**bound, **given})
+        given = given_options(options)
+        with using_bindings(self.bindings), gin_errors("the decoding options"):
+            bound = bindings_of("Decoding") if decoding is None else {}
+            values = {name: evaluate(value) for name, value in bound.items() if name not in given}
+        try:
+            with using_bindings({}):  # gin would evaluate even the bindings that an argument beats.
+                return with_options(decoding, {**values, **given})
+        except UserError as error:
+            raise original_error(error) from None
 
     def _default_optimizer(self, estimator: Estimator, lora: LoRA | None) -> Optimizer:
         """The optimizer for `optimizer=None`. It is cached, since an estimator may log its choice each time."""
@@ -147,5 +151,7 @@ def _from_json(stored: Any) -> Any:
     cls = None if name is None else settings_class(name)
     if cls is None:
         raise _SettingWasCode(name or stored["was"])
-    bound = bindings_of(name)  # As in AdamW.eps = 1e-6. gin supplies these.
+    bound = set(bindings_of(name))  # As in AdamW.eps = 1e-6. gin supplies these.
+    if "decoding" in bound:  # It stands for all the options that were saved.
+        bound.update(DEFAULT_OPTIONS)
     return cls(**{key: _from_json(stored[key]) for key in stored.keys() - {CLASS_KEY, *bound}})

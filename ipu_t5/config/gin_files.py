@@ -17,6 +17,7 @@ from ipu_t5.checkpoints.gin_parser import read_text
 from ipu_t5.config import gin_internals
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.decoding.options import DEFAULT_OPTIONS
 
 MODULE = "ipu_t5"  # The module in each of our gin selectors, wherever the code lives.
 BUNDLED = Path(__file__).parent.parent / "gin"
@@ -64,8 +65,11 @@ def is_library_configurable(selector: str) -> bool:
 
 
 def _parameter_hint(cause: str) -> str:
-    match = re.match(r"Configurable '([\w.]+)' doesn't have a parameter named '(\w+)'", cause)
-    return did_you_mean(match[2], inspect.signature(gin.get_configurable(match[1])).parameters) if match else ""
+    match = re.match(r"Configurable '([\w.]+)' doesn't (?:have a parameter named|include kwarg) '(\w+)'", cause)
+    if not match:
+        return ""
+    names = list(inspect.signature(gin.get_configurable(match[1])).parameters)
+    return did_you_mean(match[2], [*names, *DEFAULT_OPTIONS] if "options" in names else names)
 
 
 def find_file(name: str) -> Path | None:

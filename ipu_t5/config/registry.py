@@ -16,6 +16,7 @@ import gin
 from ipu_t5 import schedules
 from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, gin_errors
+from ipu_t5.core.checks import UNSET
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import under_torchrun
 from ipu_t5.core.torch_defaults import torch_defaults
@@ -43,7 +44,23 @@ def configurable_class(cls: Class) -> Class:
     with _REGISTERING, gin.unlock_config():  # The user may have called `gin.finalize` before the class was needed.
         if not gin_internals.is_registered(f"{MODULE}.{cls.__name__}"):
             gin.configurable(module=MODULE, allowlist=_bindable_arguments(cls))(cls)
+            if "decoding" in inspect.signature(cls).parameters:
+                _keep_bindings_from_decoding(cls)
     return cls
+
+
+def _keep_bindings_from_decoding(cls: Any) -> None:
+    """Makes a `decoding` that is passed in Python stand for all of its fields, so that no binding changes one."""
+    with_bindings = cls.__init__
+    signature = inspect.signature(with_bindings)
+
+    @functools.wraps(with_bindings)
+    def __init__(*arguments: Any, **keywords: Any) -> None:
+        given = {**signature.bind_partial(*arguments, **keywords).arguments, **keywords}
+        masked = DEFAULT_OPTIONS.keys() - given.keys() if given.get("decoding") is not None else ()
+        with_bindings(*arguments, **keywords, **dict.fromkeys(masked, UNSET))
+
+    cls.__init__ = __init__
 
 
 def configurable_method(method: Method) -> Method:

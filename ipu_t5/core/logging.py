@@ -35,6 +35,8 @@ def _would_show(handler: logging.Handler, record: logging.LogRecord) -> bool:
     """Whether `handler` would put `record` on the console. One of an unknown kind, as absl's and rich's are, would."""
     if record.levelno < handler.level or isinstance(handler, (logging.NullHandler, logging.FileHandler)):
         return False
+    if any(cls.__module__ == "logging.handlers" for cls in type(handler).__mro__):  # Queues, sockets, mail and so on.
+        return False
     if isinstance(handler, logging.StreamHandler):
         return handler.stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
     return True

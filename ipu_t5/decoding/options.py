@@ -63,8 +63,17 @@ def with_options(decoding: Decoding | None, options: Mapping[str, Any]) -> Decod
                 f"{', '.join(DEFAULT_OPTIONS)}.{did_you_mean(name, DEFAULT_OPTIONS)}"
             )
     values = dict(DEFAULT_OPTIONS) if decoding is None else options_of(check_type("decoding", decoding, Decoding))
-    values.update({name: value for name, value in options.items() if value is not UNSET})
+    values.update(given_options(options))
     return Decoding(**values)
+
+
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that have a value. None is one only where it is the default, as for `max_length`."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not UNSET and (value is not None or DEFAULT_OPTIONS.get(name) is None)
+    }
 
 
 def options_of(decoding: Decoding) -> dict[str, Any]:

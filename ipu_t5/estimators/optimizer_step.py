@@ -125,7 +125,7 @@ class OptimizerStep:
         self._optimizer.zero_grad()
 
     def settings(self) -> dict[str, Any]:
-        """Its part of `TrainerState.settings`."""
+        """The optimizer's kind and the loss scale, for `TrainerState.settings`."""
         return {"optimizer": self._name, "loss_scale": dict(self._scaler.state)}
 
     def slots(self) -> Slots:

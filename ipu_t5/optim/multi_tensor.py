@@ -137,7 +137,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
                 self._update(chunk)
 
     def _chunks(self, group: ParameterGroup) -> Iterator[Chunk]:
-        """They depend only on full shapes, so that all shards make the same exchanges in the same order."""
+        """Divides a group into chunks, by full shapes alone, so that all shards make the same exchanges in order."""
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         alike = collections.defaultdict(list)
         for parameter, step in zip(parameters, self._count_step(parameters)):

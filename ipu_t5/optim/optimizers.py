@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar, Iterable, Mapping
@@ -98,7 +98,9 @@ class _Regularized(Optimizer):
     def split_clipping(self) -> tuple[Optimizer, float | None]:
         if self.max_grad_norm is None:
             return self, None
-        return dataclasses.replace(self, max_grad_norm=None), self.max_grad_norm  # type: ignore[type-var]
+        unclipped = copy.copy(self)  # A subclass's `__init__` may not take the fields.
+        object.__setattr__(unclipped, "max_grad_norm", None)
+        return unclipped, self.max_grad_norm
 
     @abc.abstractmethod
     def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer: ...
@@ -194,7 +196,7 @@ class AdamW(_TwoMoments):
     default_learning_rate: ClassVar[float] = 3e-4
 
     def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
-        """It treats each element alone, so shards need nothing of each other."""
+        """Makes torch's own AdamW. It treats each element alone, so shards need nothing of each other."""
         groups = [each if isinstance(each, dict) else {"params": [each]} for each in parameters]
         is_fused = all(_suits_fused_adamw(parameter) for group in groups for parameter in group["params"])
         # False would also turn off torch's multi-tensor form.
@@ -284,7 +286,7 @@ class SGD(_Regularized):
         check_float("SGD's momentum", self.momentum, below=1)
 
     def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
-        """Not torch's own, which in 2.0 has None as state. Like AdamW, it needs nothing of other shards."""
+        """Makes our SGD, since that of torch 2.0 has None as state. It needs nothing of other shards."""
         rate = self.default_learning_rate
         return MultiTensorOptimizer(parameters, self._update, rate, self.weight_decay, counts_steps=False)
 

@@ -286,6 +286,6 @@ class Hyperparameters:
     label_smoothing_factor: float | None = None
 
     def listed(self) -> dict[str, Any]:
-        """Those that apply, by the names that a card shows."""
+        """The hyperparameters that apply, by the names that a card shows."""
         spelling = {"training_precision": "training precision"}
         return {spelling.get(name, name): value for name, value in vars(self).items() if value is not None}

@@ -91,7 +91,7 @@ class Phase:
         return f"Step {first}" if first == last else f"Steps {first} to {last}"
 
     def hyperparameters(self) -> dict[str, Any]:
-        """Those that the call recorded, with the number of steps, and the highest learning rate that was used."""
+        """The hyperparameters that the call recorded, with its number of steps and its highest learning rate."""
         rate = max(entry["learning_rate"] or 0.0 for entry in self.steps)
         return {"learning_rate": rate, **self.call["hyperparameters"], "training_steps": len(self.steps)}
 

@@ -14,6 +14,7 @@ from typing import Any
 import safetensors.torch
 import transformers
 from torch import Tensor, nn
+from transformers.trainer_utils import get_last_checkpoint
 
 from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, CheckpointFolders
 from ipu_t5.checkpoints.weights import (
@@ -48,9 +49,8 @@ def find_checkpoint(wanted: PathLike | bool | None, output_dir: str) -> Path | N
     if not wanted:
         return None
     if wanted is True:
-        folders = checkpoint_folders(output_dir)
-        if steps := folders.steps():
-            return folders.path(steps[-1])
+        if Path(output_dir).is_dir() and (latest := get_last_checkpoint(output_dir)):
+            return Path(latest)
     elif (folder := local_path(wanted)).is_dir():
         return folder
     place = f"in {output_dir}" if wanted is True else f"at {wanted}"

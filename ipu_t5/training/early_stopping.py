@@ -34,10 +34,10 @@ class EarlyStopping:
         return self.best_metric.best_step if self.best_metric else None
 
     def state(self) -> dict[str, Any]:
-        """Its entries in a checkpoint's state."""
+        """Returns the entries that a checkpoint's state keeps of it."""
         state: dict[str, Any] = {}
         if self.best_metric:
-            state["validation"] = dataclasses.asdict(self.best_metric)
+            state["validation"] = self.best_metric.to_json()
         if self.pending_validation:
             state[PENDING_VALIDATION] = self.pending_validation
         return state
@@ -68,9 +68,9 @@ class EarlyStopping:
     def reason_to_stop(self) -> str | None:
         """Why training should stop, or None if it should go on."""
         best_metric = self.best_metric
-        if not best_metric or self.patience is None or best_metric.misses < self.patience:
+        if not best_metric or self.patience is None or best_metric.patience_counter < self.patience:
             return None
-        times = "1 validation" if best_metric.misses == 1 else f"{best_metric.misses} validations"
+        times = "1 validation" if best_metric.patience_counter == 1 else f"{best_metric.patience_counter} validations"
         best = "" if self.best_step is None else f" (the best is {self.describe_best()})"
         return f"{best_metric.goal['metric']} hasn't improved in {times}{best}"
 

@@ -244,7 +244,7 @@ class Validator(LoopHook):
             self._validate(step, is_due)
 
     def _validate(self, step: int, is_due: bool) -> None:
-        """If this fails, or a signal cuts it short, it stays pending: the run saves, and the next call validates."""
+        """Validates. If that fails or is cut short, it stays pending: the run saves, and the next call validates."""
         self.early_stopping.pending_validation = {"is_due": is_due}
         try:
             if results := self.interrupts.run_interruptibly(functools.partial(self._measure, step)):

@@ -209,3 +209,14 @@ def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, mes
     error = command("train", "--model_dir", "run", "--task", "glue_mrpc", *arguments, status=2)
     assert message in error and error.count("\n") == 1 and "In call to" not in error
     assert not (tmp_path / "run").exists()
+
+
+def test_file_flags_and_a_new_decoding_reach_a_runs_validation(command, tiny_flags, tmp_path):
+    validation = ("--gin_param", "Validation.task = @add_task()", "--gin_param", "Validation.beam_size = 2")
+    command("train", *tiny_flags, *validation, "--steps", 1)
+    (tmp_path / "other.tsv").write_text("red cat\tred\n", encoding="utf-8")
+    decoding = ("--gin_param", "Validation.decoding = @Decoding()", "--gin_param", "Decoding.beam_size = 3")
+    command("train", "--model_dir", "run", "--steps", 2, "--validation_file", "other.tsv", *decoding)
+    saved = (tmp_path / "run" / "operative_config.gin").read_text()
+    assert "Validation.beam_size = 3" in saved
+    assert "other.tsv" in saved

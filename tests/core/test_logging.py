@@ -19,6 +19,7 @@ OURS = ["one", "two", "Warning: three"]
         ("logging.basicConfig()", OURS),  # As in Colab.
         ("logging.basicConfig(format='app: %(message)s')", ["app: one", "app: two", "app: three"]),
         ("logging.basicConfig(level='ERROR')", []),
+        ("from logging import handlers; logging.root.addHandler(handlers.BufferingHandler(9))", OURS),
         ("logging.getLogger('ipu_t5').setLevel('WARNING')", ["Warning: three"]),
     ],
 )

@@ -140,3 +140,33 @@ def test_a_runs_validation_keeps_its_decoding_when_resumed_and_repeated(make_mod
 def test_contradictory_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         SearchConfig(**options)
+
+
+def test_a_later_gin_file_wins_however_an_earlier_one_spelled_the_option(decode_with, method):
+    ipu_t5.parse_gin(bindings=f"Model.{method}.beam_size = 3")
+    ipu_t5.parse_gin("decoding/greedy.gin")
+    assert decode_with() == (1, 16)
+    ipu_t5.parse_gin("decoding/beam_search.gin")
+    assert decode_with() == (4, 16)
+    ipu_t5.parse_gin(bindings="Decoding.beam_size = 2")
+    assert decode_with() == (2, 16)
+
+
+def test_a_binding_is_evaluated_only_if_it_is_used_and_errors_are_one_line(make_model):
+    gin.parse_config("Decoding.beam_size = %nope")
+    assert len(make_model().predict(TEXTS, beam_size=2)) == 2
+    with pytest.raises(UserError, match="%nope has no value"):
+        make_model().predict(TEXTS)
+    with pytest.raises(UserError, match=r"such as 1\.0\.$"):
+        make_model().predict(TEXTS, beam_size=1, top_p=0.9)
+    with pytest.raises(UserError, match="Did you mean 'top_p'"):
+        ipu_t5.parse_gin(bindings="Model.eval.top_pp = 0.5")
+
+
+def test_a_validations_decoding_beats_bound_and_saved_options(make_model, task, searches):
+    make_model(validation=Validation(beam_size=2, metric="accuracy")).train(task, 1)
+    gin.parse_config(["Validation.decoding = @Decoding()", "Decoding.beam_size = 3"])
+    make_model().train(task, 2)
+    assert searches[-1].beam_size == 3
+    gin.parse_config("Validation.beam_size = 4")
+    assert Validation(decoding=Decoding(beam_size=2)).decoding.beam_size == 2

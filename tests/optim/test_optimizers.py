@@ -211,3 +211,12 @@ def test_a_gpu_gets_a_few_operations_for_each_shape_and_is_never_waited_for(sett
     with DeviceOperations() as operations:
         optimizer.step()
     assert 0 < len(operations.names) <= 40 * len(set(T5_SMALL))
+
+
+def test_a_subclass_with_its_own_constructor_can_clip():
+    class Clipped(AdamW):
+        def __init__(self):
+            super().__init__(max_grad_norm=0.1)
+
+    unclipped, limit = Clipped().split_clipping()
+    assert (type(unclipped), unclipped.max_grad_norm, limit) == (Clipped, None, 0.1)

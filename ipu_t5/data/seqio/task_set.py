@@ -105,7 +105,7 @@ class TaskSet:
         return [_prepare_task(task, vocabulary) for task in self._members.values()]
 
     def drawn_tasks(self, vocabulary: Vocabulary) -> list[tuple[seqio.Task, float]]:
-        """Those of `tasks` that training draws from, each with its share of the examples."""
+        """The Tasks that training draws from, each with its share of the examples."""
         return [(task, rate) for task, rate in zip(self.tasks(vocabulary), self.rates) if rate]
 
     @functools.cached_property

@@ -127,7 +127,7 @@ class ShardedParameters:
                 dist.all_reduce(self.trained[name].grad, group=group)
 
     def counted_here(self) -> list[Tensor]:
-        """Those of `trained` that this process adds to the gradient's norm, so that no copy counts twice."""
+        """The parameters that this process adds to the gradient's norm, so that no copy counts twice."""
         if self._grid.replica != 0:
             return []
         return [part for name, part in self.trained.items() if self._grid.stage == self._stages[name][0]]
@@ -163,7 +163,7 @@ class ShardedParameters:
         self._grid.process_group.callable_from_rank_zero([])
 
     def _slot_specs(self, slots: Slots) -> dict[tuple[str, str], _TensorSpec]:
-        """By (parameter, slot), from all stages."""
+        """The optimizer slots' specifications from all stages, by (parameter, slot)."""
         own = {}
         for name in slots:
             for slot, part in slots[name].items():

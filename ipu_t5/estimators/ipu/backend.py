@@ -14,7 +14,7 @@ class Program(Protocol):
     """A graph for one set of shapes. Every input is split by rows over the plan's micro-batches."""
 
     def compile(self, *inputs: Tensor) -> None:
-        """Also takes the IPUs, unless the target is offline."""
+        """Compiles the graph, and attaches to the IPUs unless the target is offline."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         """Returns every micro-batch's output, joined along the first axis."""

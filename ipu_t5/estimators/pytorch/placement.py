@@ -79,7 +79,7 @@ class Placement:
         return cls(device, precision, min(affordable, saved.get("max_bytes", affordable)), tune_allocator)
 
     def settings(self) -> dict[str, Any]:
-        """Its part of `TrainerState.settings`, which `choose` reads when the run resumes."""
+        """The choices to keep in `TrainerState.settings`, which `choose` reads when the run resumes."""
         return {"device": self.device.type, "precision": self.precision, "max_bytes": self.max_bytes}
 
     def __str__(self) -> str:

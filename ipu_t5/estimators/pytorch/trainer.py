@@ -138,5 +138,5 @@ class TorchTrainer:
         return sum(1 for _ in self._micro_batches(batch))
 
     def _limits(self) -> list[int | None]:
-        """In the form that a checkpoint keeps."""
+        """The limits on a micro-batch, in the form that a checkpoint keeps."""
         return [self._max_rows, self._max_bytes]

@@ -66,7 +66,7 @@ class ActiveNeurons:
 
     @classmethod
     def find(cls, hidden: Tensor) -> ActiveNeurons | None:
-        """Those of `hidden`, or None where dense products are faster."""
+        """The active neurons of `hidden`, or None where dense products are faster."""
         if torch.get_num_threads() > _MAX_THREADS:
             return None
         array = hidden.detach().float().numpy()  # NumPy's comparing and listing are several times faster than torch's.
