@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 import time
 from typing import Callable, Mapping, Sequence
 
@@ -120,7 +121,9 @@ def tokens_a_second(jobs: Mapping[str, Job], rounds: int, device: str) -> dict[s
 
 def row(case: Sequence[str], ours: list[float], theirs: list[float]) -> list[str]:
     speeds = [f"{statistics.median(found):,.0f} ({min(found):,.0f} to {max(found):,.0f})" for found in (ours, theirs)]
-    return [*case, *speeds, f"{statistics.median(ours) / statistics.median(theirs):.2f}"]
+    cells = [*case, *speeds, f"{statistics.median(ours) / statistics.median(theirs):.2f}"]
+    print(*cells, sep=" | ", file=sys.stderr)  # As progress, since the tables come only at the end.
+    return cells
 
 
 def measure_training(name: str, steps: int, rounds: int, device: str) -> list[list[str]]:
@@ -162,6 +165,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     device, rounds = arguments.device, arguments.rounds
+    if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape. ipu_t5 avoids it, so the peer does.
     attention = peer_model(MODELS["tiny"], "cpu").config._attn_implementation
     print(f"{ipu_t5.TorchEstimator(device).describe()}, torch {torch.__version__}")
     print(f"Transformers {transformers.__version__}, with {attention} attention, not compiled\n")

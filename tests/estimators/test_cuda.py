@@ -113,17 +113,18 @@ def test_gradients_at_t5_smalls_width_are_those_of_transformers(kind, layout, pr
         inputs, labels = torch.tensor(example.inputs)[None], torch.tensor(example.targets)[None]
         (peer(input_ids=inputs, labels=labels).loss * labels.numel() / batch(0).loss_tokens).backward()
 
+    rate = 1024.0  # The gradient is read from the step, which must be large beside the weights' rounding.
     workload = T5Workload(network, ipu_t5.Objective(z_loss=0), BatchShape(6, {"inputs": 64, "targets": 40}, False))
     with contextlib.closing(
         on("cuda", precision=precision, layout=layout).trainer(workload, ipu_t5.SGD(), 0, None)
     ) as trainer:
         for _ in range(8):  # float16 skips steps until its loss scale has come down.
-            trainer.run(0, [batch(0)], [1.0])
+            trainer.run(0, [batch(0)], [rate])
             if not torch.equal(network.shared.weight.cpu(), peer.shared.weight):
                 break
     for name, parameter in network.named_parameters():
         theirs = peer.get_parameter(name)
-        assert (theirs - parameter.cpu() - theirs.grad).norm() < tolerance * theirs.grad.norm(), name
+        assert ((theirs - parameter.cpu()) / rate - theirs.grad).norm() < tolerance * theirs.grad.norm(), name
 
 
 @pytest.mark.parametrize("search", [{}, {"beam_size": 3, "n_best": 3}, {"temperature": 1.0, "top_p": 0.9}], ids=str)

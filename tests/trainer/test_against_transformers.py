@@ -1,5 +1,6 @@
 """Transformers' own `Trainer` and `generate` are the reference, for the CPU and for the stand-in."""
 
+import copy
 import functools
 import tempfile
 
@@ -122,7 +123,7 @@ def test_generation_sees_the_trained_weights(make):
     trainer.train()
     after = trainer.predict(trainer.eval_dataset).predictions
     batch = transformers.default_data_collator(trainer.eval_dataset)
-    expected = model.eval().generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=4)
+    expected = model.cpu().eval().generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=4)
     np.testing.assert_array_equal(after[:, : expected.shape[1]], expected)
     assert (after != before).any()
 
@@ -152,7 +153,7 @@ def test_beam_search(make, options):
     data = tiny_models.dataset("t5", 24)
     batch = transformers.default_data_collator(data)
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    expected = trainer.model.eval().generate(**inputs, max_length=9, **options)
+    expected = copy.deepcopy(trainer.model).cpu().eval().generate(**inputs, max_length=9, **options)
     expected = expected.masked_fill((expected == 1).cumsum(1).cumsum(1) > 1, 0)  # Some releases pad with EOS.
     trainer.model.register_forward_pre_hook(lambda *_: pytest.fail("Transformers' T5 ran"))
     np.testing.assert_array_equal(

@@ -102,4 +102,4 @@ def losses(trainer):
 
 
 def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in model.parameters()])
