@@ -75,6 +75,7 @@ def test_resuming_late_reads_no_more_than_one_pass_again(open_stream, pieces, tm
     assert len(reads) == 40
 
 
+@pytest.mark.host
 def test_a_damaged_iterator_file_falls_back_to_replaying(open_stream, task, tmp_path, monkeypatch):
     monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
     stream = open_stream(task)
@@ -136,6 +137,7 @@ def test_a_task_without_inputs_trains(make_model):
     assert record["tokens"] == 4 * 5
 
 
+@pytest.mark.host
 def test_closing_a_half_read_stream_stops_its_python_generator(open_stream, pieces, monkeypatch):
     monkeypatch.setattr(shuffling, "PYTHON_WINDOW", shuffling.PYTHON_WINDOW._replace(rows=500))
     events = []
