@@ -25,11 +25,13 @@ class _Unset(enum.Enum):
 UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. None is a value like any other.
 
 
-def check_int(name: str, value: object, minimum: int = 1) -> int:
-    """Checks for a whole number of at least `minimum`. A bool isn't one, and a NumPy integer is."""
+def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
+    """Checks for a whole number from `minimum` to `maximum`. A bool isn't one, and a NumPy integer is."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         kind = "a positive whole number" if minimum == 1 else f"a whole number, {minimum} or more"
         raise UserError(f"{name} must be {kind}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise UserError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
 
 
