@@ -7,11 +7,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
-from ipu_t5.checkpoints.export import export_model, write_card
+from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
+from ipu_t5.checkpoints.model_folder import write_card
 from ipu_t5.checkpoints.peft_format import peft_base
+from ipu_t5.checkpoints.prune_lock import resume_pruning
 from ipu_t5.checkpoints.run_lock import RunLock
 from ipu_t5.checkpoints.weight_sources import WeightSource, step_of
 from ipu_t5.config import plugins
@@ -23,6 +25,7 @@ from ipu_t5.core.checks import (
     UNSET,
     PathLike,
     check_int,
+    check_not_input,
     check_type,
     check_writable_file,
     check_writable_folder,
@@ -38,7 +41,7 @@ from ipu_t5.data.group_by_attribute import Attribute, Grouping
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import Decoding, SearchConfig, with_options
 from ipu_t5.estimators.interface import Estimator
-from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks
+from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks, summary_folder_name
 from ipu_t5.inference import prediction
 from ipu_t5.inference.inputs import Inputs, Texts, paired_texts, read_texts
 from ipu_t5.inference.loading import CheckpointReader, LoadedCheckpoint, ModelLoader, TaskVocabulary
@@ -108,7 +111,8 @@ class Model:
         group_by_attribute: Gives each step one value of the examples' `attribute` feature. They take turns equally,
             or with "proportional" by their sizes, or by weights such as {"formal": 2, "casual": 1}.
         estimator: Where to run. None picks the best device present, as inference does by default.
-        save_checkpoints_steps: Steps between checkpoints, by default 1000. The first and last steps are saved too.
+        save_checkpoints_steps: Steps between checkpoints, by default 1000. The first and last steps are saved too,
+            and the latest every five minutes.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
         objective: The z-loss and label smoothing, or for an attribute Task a recipe: `Infilling` or `Cycle`.
@@ -210,7 +214,8 @@ class Model:
             task_sets = _open_all_splits(mixture_or_task_name)
         else:
             task_sets = [open_tasks(mixture_or_task_name, split)]
-        vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
+        with self._loader.pause_pruning():
+            vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
         settings = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
         rows = settings.rows(Lengths() if settings.sequence_length else lengths_to_check(task_sets, vocabulary))
         return DataReport(check_tasks(task_sets, vocabulary, rows, limit, policy=settings.text_policy))
@@ -240,8 +245,9 @@ class Model:
         steps = check_int("steps", steps, minimum=0)
         first_step = check_int("first_step", first_step, minimum=0)
         tasks = open_tasks(mixture_or_task_name, split)
-        self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
-        return self._train(tasks, init_checkpoint, first_step, steps, "train")
+        with self._loader.pause_pruning(init_checkpoint):
+            self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
+            return self._train(tasks, init_checkpoint, first_step, steps, "train")
 
     @configurable_method
     def finetune(
@@ -268,13 +274,15 @@ class Model:
         tasks = open_tasks(mixture_or_task_name, split)
         initial = pretrained_model_dir
         step = check_step(pretrained_checkpoint_step)
-        first_step = self._process_group.on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
-        if first_step is None:
-            pretrained = locate_checkpoint(pretrained_model_dir, step)
-            self._loader.check_size(pretrained)
-            initial = hub_name(pretrained_model_dir) or pretrained.folder
-            first_step = pretrained.step
-        return self._train(tasks, initial, first_step, first_step + finetune_steps, "finetune")
+        on_rank_zero = self._process_group.on_rank_zero
+        with self._loader.pause_pruning(pretrained_model_dir):
+            first_step = on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
+            if first_step is None:
+                pretrained = locate_checkpoint(pretrained_model_dir, step)
+                self._loader.check_size(pretrained)
+                initial = hub_name(pretrained_model_dir) or pretrained.folder
+                first_step = pretrained.step
+            return self._train(tasks, initial, first_step, first_step + finetune_steps, "finetune")
 
     @configurable_method
     def eval(
@@ -317,7 +325,7 @@ class Model:
         decoding = self._arguments.decoding(decoding, options)
         recorder = EvalRecorder(self.model_dir, split, rank_labels, max_examples)
         settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
-        folder = check_writable_folder(summary_dir or self.model_dir / f"{split}_eval")
+        folder = check_writable_folder(summary_dir or self.model_dir / summary_folder_name(split))
         sources = self._loader.select(checkpoint_steps, timeout)
         tasks = open_tasks(mixture_or_task_name, split)
         evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
@@ -378,14 +386,17 @@ class Model:
             raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
         results = []
         for model in self._load_each(sources, checkpoint_steps):
+            path = prefix and Path(f"{prefix}-{model.step}")
+            if path:
+                check_not_input(path, input_file)
             texts = given.for_model(model.config, inputs)
             search = SearchConfig.of(decoding, model.lengths.targets, count)
             predictions = model.predict(texts, search, self._arguments.sampling_seed(seed), attribute, strength)
             results = prediction.as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
-            if prefix:
+            if path:
                 lines = prediction.as_lines(results, json_lines)
-                self._process_group.on_rank_zero(functools.partial(write_lines, Path(f"{prefix}-{model.step}"), lines))
-                log.info(f"Wrote {prefix}-{model.step}")
+                self._process_group.on_rank_zero(functools.partial(write_lines, path, lines))
+                log.info(f"Wrote {path}")
         return results
 
     @configurable_method
@@ -412,6 +423,8 @@ class Model:
             template: As `predict`'s `inputs`.
         """
         prefix = None if scores_file is None else check_writable_file(scores_file)
+        for path in prediction.score_files(prefix) if prefix else ():
+            check_not_input(path, inputs, targets)
         if inputs is not None and targets is not None and mixture_or_task_name is None:
             given = Inputs.of(inputs)
             candidates = read_texts(targets)
@@ -433,6 +446,7 @@ class Model:
         checkpoint_step: Step = UNSET,
         *,
         adapter: bool = False,
+        overwrite: bool = False,
         decoding: Decoding | None = None,
         **options: Any,
     ) -> str:
@@ -442,10 +456,12 @@ class Model:
             export_dir: None means `<model_dir>/export-<step>`.
             checkpoint_step: One step, chosen as for `eval`.
             adapter: Writes a LoRA run's adapters alone, for PEFT. By default they are merged into the weights.
+            overwrite: Replaces another model's files, or edited ones. By default only an export's own are replaced.
             decoding: Becomes the defaults of Transformers' `generate`. None means greedy decoding.
             **options: Any field of `Decoding`.
         """
         decoding = self._arguments.decoding(decoding, options)
+        check_type("overwrite", overwrite, bool)
         source, state, attachments, config, vocabulary, network = self._reader().read(checkpoint_step)
         config = self._arguments.inference_config(config)
         search = SearchConfig.of(decoding, config.lengths.targets)
@@ -455,7 +471,7 @@ class Model:
         attachments = plugins.attachments_for_export(attachments)
 
         def write() -> None:
-            export_model(folder, network, vocabulary, config, search, attachments, base)
+            export_model(folder, network, vocabulary, config, search, attachments, base, overwrite)
             write_card(folder, model_card(source, state, self._loader.model_spec, folder, search, kind))
 
         self._process_group.on_rank_zero(write, no_timeout=True)
@@ -498,7 +514,8 @@ class Model:
         return self._training_job(settings, self._arguments.saved_lengths(), 0, RunLock())
 
     def _starting_network(self, settings: RunSettings) -> T5:
-        network = self._loader.network(self._loader.training_weights(), settings.dropout_rate)
+        with self._loader.pause_pruning():
+            network = self._loader.network(self._loader.training_weights(), settings.dropout_rate)
         return with_lora(plugins.planned_network(settings.objective, network), settings.lora)
 
     def _train(
@@ -515,6 +532,7 @@ class Model:
             check_writable_folder(self.model_dir)
             state = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, settings.dropout_rate)
             job, state = self._prepare_for(tasks, state, settings, run_lock)
+            resume_pruning()
 
             self._log_device(settings.estimator.describe())
             as_trained = settings.as_trained(job.rows, state.network.architecture.dropout_rate)

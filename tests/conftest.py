@@ -111,7 +111,8 @@ def command(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def usual_signals():
     """Restores Python's default signal handlers, since whatever started pytest may have had it ignore Ctrl-C."""
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    others = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+    usual = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(others, signal.SIG_DFL)}
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
     assert {number: signal.signal(number, handler) for number, handler in before.items()} == usual

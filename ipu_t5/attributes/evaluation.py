@@ -22,9 +22,10 @@ from ipu_t5.attributes.judges import (
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.core.checks import check_type
+from ipu_t5.core.escaping import file_name
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.data.text_files import write_lines
+from ipu_t5.data.text_files import write_lines, write_table
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.evaluation.error_analysis import analyze_errors
 from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, output_folder
@@ -219,6 +220,7 @@ def _write_rewrites(folder: Path | None, task: str, step: int, rows: Sequence[Re
         return
     columns = [name for name in _COLUMNS if any(getattr(row, name) is not None for row in rows)]
     cells = [["" if getattr(row, name) is None else getattr(row, name) for name in columns] for row in rows]
-    write_lines(folder / f"{task}_{step}_rewrites.tsv", map(as_line, [columns, *cells]))
+    task = file_name(task)
+    write_table(folder / f"{task}_{step}_rewrites.tsv", [columns, *cells])
     write_lines(folder / f"{task}_targets", (row.source for row in rows), final_newline=False)
     write_lines(folder / f"{task}_{step}_predictions", (row.rewrite for row in rows), final_newline=False)

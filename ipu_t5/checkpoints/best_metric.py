@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 _STORED_KEYS = {
     "goal": "goal",
@@ -14,6 +14,7 @@ _STORED_KEYS = {
     "best_score": "best_score",
     "score_to_beat": "mark",
     "patience_counter": "misses",
+    "former_best_steps": "former_best_steps",
 }
 
 
@@ -32,6 +33,7 @@ class BestMetric:
         best_score: That score.
         score_to_beat: The last that counted as an improvement. With a `min_delta` it can lag behind the best.
         patience_counter: Validations since that improvement.
+        former_best_steps: Those that were the best under earlier goals. Pruning spares them.
     """
 
     goal: Mapping[str, Any]
@@ -41,6 +43,7 @@ class BestMetric:
     best_score: float | None = None
     score_to_beat: float | None = None
     patience_counter: int = 0
+    former_best_steps: Sequence[int] = ()
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> BestMetric | None:

@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping
 KEY = "checksums"
 _CHUNK_BYTES = 2**20
 _MAX_CACHED = 4096
+_BROWSERS_FILES = ("Thumbs.db", "desktop.ini")
 # Spares each call to `predict` from reading the weights again. By inode, since a folder is renamed once it is whole.
 _cache: dict[tuple[int, ...], str] = {}
 
@@ -57,11 +58,24 @@ def find_damage(state: Mapping[str, Any], folder: Path, is_needed: Callable[[str
     return None
 
 
+def added_files(state: Mapping[str, Any], folder: Path) -> set[str]:
+    """The names in `folder` that the state has no checksum of, apart from those that a file browser leaves."""
+    if KEY not in state:
+        return set()
+    saved = {name.partition("/")[0] for name in state[KEY]["files"]}
+    return {path.name for path in folder.iterdir() if not path.name.startswith(".")} - saved - set(_BROWSERS_FILES)
+
+
 def describe_read_error(name: str, error: OSError) -> str:
     """Describes a failing disk as damage. Other errors, such as a lack of permission, are raised."""
     if error.errno != errno.EIO:
         raise error
     return f"the disk can't read {name}"
+
+
+def file_checksum(path: Path) -> str:
+    """A file's size and CRC-32, as one string."""
+    return f"{path.stat().st_size}:{_file_checksum(path, reread=True)}"
 
 
 def _state_checksum(state: Mapping[str, Any], files: Any) -> str:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import numbers
 import os
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Sequence
 
+from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE
 from ipu_t5.checkpoints.tensorboard import EventFile, Scalars
-from ipu_t5.core.atomic_files import atomic_append, atomic_write
+from ipu_t5.core.atomic_files import atomic_append, atomic_directory, atomic_write
 from ipu_t5.core.locks import file_lock
 from ipu_t5.core.logging import log
 
@@ -159,6 +162,19 @@ class History:
 
     def _locked(self) -> ContextManager[object]:
         return file_lock(self.folder / _LOCK_FILE, _LOCK_SECONDS)
+
+
+def keep_earlier_records(folder: Path) -> None:
+    """Copies the records of a run whose checkpoints have gone, since a new run in its folder will replace them."""
+    has_steps = any(entry.get("kind") == "train" for entry in _JsonLines(folder / METRICS_FILE).read())
+    if not has_steps and not _JsonLines(folder / SETTINGS_FILE).read():
+        return
+    copy = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
+    with atomic_directory(copy) as staging:
+        for name in (METRICS_FILE, SETTINGS_FILE, REVIEWS_FILE, OPERATIVE_CONFIG_FILE):
+            if (folder / name).is_file():
+                shutil.copyfile(folder / name, staging / name)
+    log.info(f"{folder} has the records of an earlier run, but not its checkpoints. They are kept in {copy.name}.")
 
 
 def training_entry(record: Mapping[str, Any]) -> HistoryEntry:

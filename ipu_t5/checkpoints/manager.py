@@ -15,9 +15,9 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence, Union
+from typing import Any, Callable, Collection, Iterator, Sequence, Union
 
-from ipu_t5.checkpoints import checksums
+from ipu_t5.checkpoints import checksums, prune_lock
 from ipu_t5.checkpoints.best_metric import BestMetric
 from ipu_t5.checkpoints.migration import from_format_1
 from ipu_t5.checkpoints.weights import weight_file
@@ -41,6 +41,7 @@ FORMAT_VERSION = 2
 KIND = "t5"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
+PROVISIONAL = "provisional"  # In the state of a checkpoint that was saved by the clock.
 _DAMAGED_PREFIX = "damaged-"
 _POLL_SECONDS = 1.0
 
@@ -108,6 +109,12 @@ class Checkpoint:
         with write_errors(f"the state of step {self.step}", self.folder), atomic_file(self.folder / STATE_FILE) as path:
             write_json(path, checksums.with_state_checksum(state))
 
+    def is_untrained_start(self) -> bool:
+        """Whether it is the one that a run saves before its first step, other than of Mesh's training in its folder."""
+        origin = self.state().get("origin", {})
+        goes_on_in_place = Path(origin.get("init_checkpoint") or "").parent == self.folder.parent
+        return origin.get("first_step") == self.step and not goes_on_in_place
+
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
 
@@ -134,11 +141,21 @@ class CheckpointManager:
 
     def saved_settings(self) -> dict[str, Any]:
         """The run's settings, from the newest checkpoint whose state is readable. It reads no weights."""
-        for checkpoint in reversed(self.checkpoints()):
-            with contextlib.suppress(UserError):
-                if state := checkpoint.state():
-                    return state.get("settings", {})
+        with prune_lock.pause_pruning(self.path):
+            for checkpoint in reversed(self.checkpoints()):
+                with contextlib.suppress(UserError):
+                    if state := checkpoint.state():
+                        return state.get("settings", {})
         return {}
+
+    def provisional_steps(self) -> list[int]:
+        """The steps that were saved by the clock."""
+        steps = []
+        for checkpoint in self.checkpoints():
+            with contextlib.suppress(UserError, OSError):
+                if checkpoint.state().get(PROVISIONAL):
+                    steps.append(checkpoint.step)
+        return steps
 
     def set_aside_damaged(self) -> None:
         """Renames the damaged checkpoints after the newest intact one, so that training can save their steps again."""
@@ -198,7 +215,10 @@ class CheckpointManager:
                 raise UserError(
                     f"checkpoint_steps can't be {steps!r}. Give a step, a list, -1 (the latest), 'best' or 'all'."
                 )
-            return list(filter(_is_usable, self.checkpoints()))
+            usable = list(filter(_is_usable, self.checkpoints()))
+            if len(usable) == 1:
+                self._check_trained(usable[0])
+            return usable
         wanted: Any = steps if isinstance(steps, Sequence) and steps and steps != BEST else [steps]
         return sorted(set(map(self.find, wanted)), key=lambda checkpoint: checkpoint.step)
 
@@ -227,15 +247,30 @@ class CheckpointManager:
             whole = {**state, "format_version": FORMAT_VERSION, "kind": KIND, "step": step}
             write_json(folder / STATE_FILE, checksums.with_checksums(whole, folder))
 
-    def prune(self, keep: int) -> None:
-        """Deletes our own checkpoints but the newest `keep`, the best, and those saved as milestones."""
-        _, best = self._best()
+    def prune(self, keep: int | None, superseded: Collection[int] = ()) -> None:
+        """Deletes the `superseded` steps, and then all of our own but the newest `keep`.
+
+        It spares the best, those that were the best under an earlier goal, and milestones. While a reader has paused
+        pruning, it leaves all that to the next call.
+        """
+        if keep is None and not superseded:
+            return
+        best_metric, best = self._best()
+        former_best_steps = best_metric.former_best_steps if best_metric else ()
 
         def is_protected(step: int) -> bool:
             state = self.at(step).state()
-            return not state or bool(state.get("milestone")) or self.at(step) == best
+            if not state or state.get("milestone") or self.at(step) == best or step in former_best_steps:
+                return True
+            if added := checksums.added_files(state, self.at(step).folder) - {STATE_FILE}:
+                raise UserError(f"it holds {min(added)}, which ipu_t5 didn't write.")
+            return False
 
-        self._folders.prune(keep, is_protected)
+        with prune_lock.unless_paused(self.path) as may_prune:
+            if may_prune:
+                self._folders.delete(superseded, is_protected)
+                if keep:
+                    self._folders.prune(keep, is_protected)
 
     def at(self, step: int) -> Checkpoint:
         """The checkpoint of `step`, whether or not it has been saved."""
@@ -250,7 +285,16 @@ class CheckpointManager:
                 f"{checkpoint.folder} is damaged: {damage}. Restore it, train again to replace it, or ask for step "
                 f"{intact and intact.step}, the newest sound one."
             )
+        if intact:
+            self._check_trained(intact)
         return intact
+
+    def _check_trained(self, latest: Checkpoint) -> None:
+        if latest.is_untrained_start():
+            raise NotFoundError(
+                f"{self.path} has saved only its starting weights, since its training has ended early or has just "
+                f"begun. Train it on, or for those very weights, ask for step {latest.step}."
+            )
 
     def _newest_intact(self, to_resume: bool) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
         """The newest intact checkpoint, and the damage to each newer one. If all are damaged, it raises."""
@@ -344,8 +388,12 @@ class CheckpointFolders:
             yield folder
 
     def prune(self, keep: int, is_protected: Callable[[int], bool], order: Callable[[int], float] = int) -> None:
-        """Deletes all but the last `keep` by `order`, and the steps that are protected. A failure only warns."""
-        for step in sorted(self.steps(), key=order)[:-keep]:
+        """Deletes all but the last `keep` by `order`, and the steps that are protected."""
+        self.delete(sorted(self.steps(), key=order)[:-keep], is_protected)
+
+    def delete(self, steps: Collection[int], is_protected: Callable[[int], bool]) -> None:
+        """Deletes those of `steps` that aren't protected. A failure only warns."""
+        for step in steps:
             try:
                 if not is_protected(step):
                     atomic_delete(self.path(step))

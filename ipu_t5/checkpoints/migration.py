@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import json
 import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping
@@ -24,6 +25,17 @@ from ipu_t5.core.errors import UserError
 
 _SAVED_AS_TEXT = ("optimizer", "objective", "learning_rate_schedule", "lora", "text_policy", "validation")
 _NOT_SETTINGS = ("model_dir", "model_spec", "vocabulary")
+# The keys that an export's files could have.
+_CONFIG_KEYS = """architectures attribute_embeddings cut_cross_attention d_ff d_kv d_model decoder_start_token_id
+    dropout_rate eos_token_id feed_forward_proj is_encoder_decoder layer_norm_epsilon model_type num_decoder_layers
+    num_heads num_layers pad_token_id relative_attention_max_distance relative_attention_num_buckets
+    scale_decoder_outputs tie_word_embeddings variant_of vocab_size"""
+_ADAPTER_KEYS = """base_model_name_or_path bias inference_mode lora_alpha lora_dropout peft_type r target_modules
+    task_type"""
+_GENERATION_KEYS = """decoder_start_token_id do_sample eos_token_id length_penalty max_length num_beams pad_token_id
+    temperature top_k top_p"""
+_TOKENIZER_KEYS = """clean_up_tokenization_spaces eos_token extra_ids ipu_t5_custom_vocabulary legacy model_input_names
+    model_max_length pad_token tokenizer_class unk_token"""
 
 
 def from_format_1(state: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
@@ -105,3 +117,27 @@ def _templates(task: Any) -> Iterator[Any]:
         yield from (template for member in task["tasks"] for template in _templates(member))
     else:
         yield task.get("inputs") if isinstance(task, dict) and task["@"] == "add_task" else None
+
+
+def released_export_files(folder: Path) -> list[str]:
+    """The files in `folder` that an export of format 1 may have written. It kept no list, so their contents decide.
+
+    Transformers and PEFT add keys to each config that they save, and so does a user who sets something.
+    """
+
+    def has_only(name: str, keys: str) -> bool:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return set(json.loads((folder / name).read_bytes())) <= set(keys.split())
+        return False
+
+    if has_only("adapter_config.json", _ADAPTER_KEYS) and (folder / "base_fingerprint.json").is_file():
+        model = ["adapter_config.json", "adapter_model.safetensors", "base_fingerprint.json"]
+    elif has_only("config.json", _CONFIG_KEYS) and b'"scale_decoder_outputs"' in (folder / "config.json").read_bytes():
+        model = ["config.json", "model.safetensors", "cae_t5.safetensors"]
+    else:
+        return []
+    if has_only("generation_config.json", _GENERATION_KEYS):
+        model.append("generation_config.json")
+    if has_only("tokenizer_config.json", _TOKENIZER_KEYS):
+        model += ["tokenizer_config.json", "spiece.model", "tokenizer.json"]
+    return [*model, "attributes.json", "attribute_lexicon.safetensors"]

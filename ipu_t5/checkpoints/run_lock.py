@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Iterator
 
+from ipu_t5.checkpoints import prune_lock
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.locks import file_lock
@@ -17,15 +18,15 @@ LOCK_FILE = ".training.lock"  # Its presence means nothing.
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Holds a run folder's lock file, or raises if another trainer does."""
+def locked(folder: Path, setting: str = "model_dir") -> Iterator[None]:
+    """Holds a run folder's lock file, or raises if another trainer does. `setting` names the folder's argument."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
             failure = stack.enter_context(file_lock(folder / LOCK_FILE, seconds=0))
         except TimeoutError:
             raise UserError(
-                f"Another trainer is at work in {folder}. Wait for it or stop it, or use another model_dir. "
+                f"Another trainer is at work in {folder}. Wait for it or stop it, or use another {setting}. "
                 "Evaluating and predicting from it are fine meanwhile."
             ) from None
         if failure:
@@ -73,3 +74,5 @@ class RunLock:
         assert self._exit_stack is not None
         self._exit_stack.enter_context(locked(run.path))
         self._is_locked = True
+        with contextlib.suppress(OSError):  # It is a colleague's, and there already.
+            (run.path / prune_lock.LOCK_FILE).open("ab").close()

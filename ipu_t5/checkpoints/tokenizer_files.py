@@ -112,9 +112,9 @@ def add_fast_tokenizer(folder: Path) -> None:
     if (folder / PIECE_FILES[0]).is_file() and not (folder / PIECE_FILES[1]).is_file():
         from transformers import AutoTokenizer
 
-        AutoTokenizer.from_pretrained(folder, local_files_only=True).backend_tokenizer.save(
-            str(folder / PIECE_FILES[1])
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True).backend_tokenizer
+        # Its own `save` reports a full disk as a bare Exception.
+        (folder / PIECE_FILES[1]).write_bytes(tokenizer.to_str(pretty=True).encode())
 
 
 def set_max_length(folder: Path, length: int) -> None:

@@ -23,6 +23,10 @@ class FromFactory(Optimizer):
 
     default_learning_rate: ClassVar[float] = 0.0
 
+    @property
+    def full_size_slots(self) -> int:
+        return 0  # None is saved.
+
     def build(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         return _Unsaved(list(parameters), self)
 

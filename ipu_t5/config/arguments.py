@@ -7,6 +7,7 @@ from typing import Any, Mapping, cast
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import CheckpointManager
+from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.config.gin_files import gin_errors
 from ipu_t5.config.gin_internals import current_bindings, evaluate, original_error, using_bindings
 from ipu_t5.config.registry import bindings_of, default_estimator, settings_class
@@ -87,8 +88,9 @@ class ModelArguments:
 
     def saved_lengths(self) -> Lengths:
         """The lengths that the run has found to hold its texts."""
-        newest = next(reversed(self._run.checkpoints()), None)
-        return InferenceConfig.of(newest).with_sequence_length(None).lengths
+        with pause_pruning(self._run.path):
+            newest = next(reversed(self._run.checkpoints()), None)
+            return InferenceConfig.of(newest).with_sequence_length(None).lengths
 
     def inference_config(self, saved: InferenceConfig) -> InferenceConfig:
         """A checkpoint's config, with the `sequence_length` that the user gave, if any."""

@@ -1,24 +1,29 @@
 """Atomic writes: after a kill, a power cut or a full disk, a file or folder is whole, or as it was.
 
-Each is written under a temporary name, flushed to the disk, and then renamed. The temporary name is the same each time,
-so the next write clears what a killed one left. Processes that write to one path must therefore hold a lock.
+Each is written under a temporary name, flushed to the disk, and then renamed. What a killed writer left is cleared by a
+later one. `output_file` and `staged_files` are for any folder. The others are for a run's own files: they use the same
+temporary name each time, so processes that write to one path must hold a lock.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import secrets
 import shutil
-import tempfile
 import zlib
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 from safetensors import SafetensorError
 
 from ipu_t5.core.errors import UserError, WriteError, first_line
+from ipu_t5.core.locks import file_lock
 
 INCOMPLETE_PREFIX = ".incomplete-"  # Marks a file or folder that is being written or deleted.
+_STAGING_PREFIX = f"{INCOMPLETE_PREFIX}output-"
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
@@ -71,24 +76,64 @@ def atomic_directory(destination: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+def output_file(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write, which then replaces a file that the user named. It raises `WriteError`."""
+    with write_errors(path.name, path.parent):
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            yield path
+            return
+        target = path.resolve()  # A link stays a link.
+        with staged_files(target.parent) as staging:
+            yield staging / target.name
+
+
+@contextlib.contextmanager
+def staged_files(folder: Path, obsolete: Iterable[str] = (), last: Sequence[str] = ()) -> Iterator[Path]:
     """Yields a staging folder, whose files then replace their namesakes in `folder`, each atomically.
 
-    Nothing in `folder` changes until all are written. Its other files stay, except those named in `obsolete`.
+    Nothing in `folder` changes until all are written. Its other files stay, except those named in `obsolete`. Those
+    named in `last` are moved last, in that order.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=INCOMPLETE_PREFIX) as temporary:
-        staging = Path(temporary)
-        staging.chmod(folder.stat().st_mode)
+    with _staging_folder(folder) as staging:
         yield staging
         names = {path.name for path in staging.iterdir()}
         for name in names:
             _fsync(staging / name)
+            if (folder / name).is_file():  # A private file stays private.
+                with contextlib.suppress(OSError):
+                    shutil.copymode(folder / name, staging / name)
         for name in set(obsolete) - names:
             (folder / name).unlink(missing_ok=True)
-        for name in names:
+        for name in [*(names - set(last)), *(name for name in last if name in names)]:
             (staging / name).replace(folder / name)
         _fsync(folder)
+
+
+@contextlib.contextmanager
+def _staging_folder(folder: Path) -> Iterator[Path]:
+    """A temporary folder in `folder`. The lock beside it tells other writers that it isn't a killed one's."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    for lock in folder.glob(f"{_STAGING_PREFIX}*.lock"):
+        with contextlib.suppress(OSError), file_lock(lock, seconds=0) as failure:  # A timeout is an OSError.
+            if not failure:
+                _delete_staging(lock)
+    lock = folder / f"{_STAGING_PREFIX}{secrets.token_hex(6)}.lock"
+    try:
+        with file_lock(lock, seconds=-1):
+            lock.with_suffix("").mkdir()
+            yield lock.with_suffix("")
+    finally:
+        _delete_staging(lock)
+        if is_new:
+            with contextlib.suppress(OSError):  # It goes only if nothing was written.
+                folder.rmdir()
+
+
+def _delete_staging(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        lock.unlink()
 
 
 def atomic_delete(folder: Path) -> None:
@@ -107,11 +152,18 @@ def write_errors(subject: str, folder: Path, kept: str = "") -> Iterator[None]:
         raise
     except (OSError, SafetensorError) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
-        remedy = "Free some space or repair the disk, and run it again to resume."
-        with contextlib.suppress(OSError):
-            remedy = f"Its disk has {shutil.disk_usage(folder).free / 2**30:,.2f} GB free. {remedy}"
+        remedy = "Check that it can be written there, and run it again."
+        if getattr(error, "errno", None) in (None, *_NO_SPACE):  # safetensors gives no number.
+            remedy = "Free some space, and run it again."
+            with contextlib.suppress(OSError):
+                remedy = f"Its disk has {free_bytes(folder) / 2**30:,.2f} GB free. {remedy}"
         sentences = [f"Can't save {subject} in {folder}: {cause}.", kept, remedy]
         raise WriteError(" ".join(filter(None, sentences))) from error
+
+
+def free_bytes(folder: Path) -> int:
+    """The space left on the disk that holds `folder`, or would."""
+    return shutil.disk_usage(next(each for each in [folder, *folder.absolute().parents] if each.exists())).free
 
 
 def _fsync(path: Path) -> None:

@@ -82,3 +82,10 @@ def check_writable_file(path: object) -> Path:
     """Checks that a file could be written at `path`, without making it or its folder."""
     check_writable_folder(local_path(path).parent)
     return local_path(path)
+
+
+def check_not_input(output: Path, *inputs: object) -> None:
+    """Checks that writing `output` would replace none of a call's input files."""
+    for given in inputs:
+        if isinstance(given, (str, os.PathLike)) and output.is_file() and local_path(given).resolve() == output.resolve():
+            raise UserError(f"{output} is an input of this call, and its output would replace it. Use another name.")

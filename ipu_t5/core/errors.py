@@ -6,9 +6,14 @@ import difflib
 import enum
 from typing import Iterable, Sequence
 
+from ipu_t5.core.escaping import printable
+
 
 class UserError(ValueError):
     """Bad input or settings. The command line prints these without a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class NotFoundError(UserError, FileNotFoundError):
@@ -16,7 +21,7 @@ class NotFoundError(UserError, FileNotFoundError):
 
 
 class WriteError(UserError, OSError):
-    """A file of a run that couldn't be written, as on a full disk."""
+    """A file that couldn't be written, as on a full disk."""
 
 
 class NoMemoryError(UserError):

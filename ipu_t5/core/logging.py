@@ -6,6 +6,7 @@ that a plain script needs no set-up and no line appears twice.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 import warnings
@@ -13,6 +14,7 @@ from typing import Any
 
 from tqdm import TqdmWarning, tqdm
 
+from ipu_t5.core.escaping import printable
 from ipu_t5.core.processes import is_first_process
 
 
@@ -22,10 +24,12 @@ class _FallbackHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         handlers = [*log.handlers, *logging.root.handlers] if log.propagate else log.handlers
         showing = [handler for handler in handlers if handler is not self and _would_show(handler, record)]
-        if not all(map(_is_pythons_default, showing)):
+        if sys.stderr is None or not all(map(_is_pythons_default, showing)):
             return
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stderr)  # Steps around a live progress bar.
+        line = prefix + self.format(record)
+        with contextlib.suppress(OSError, ValueError):  # A closed pipe or terminal is no reason to lose a run.
+            tqdm.write(line, file=sys.stderr)  # Steps around a live progress bar.
         record.printed_by_ipu_t5 = True
         for handler in showing:
             handler.addFilter(_is_not_printed_yet)
@@ -55,22 +59,29 @@ def _is_not_printed_yet(record: logging.LogRecord) -> bool:
     return not hasattr(record, "printed_by_ipu_t5")
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("ipu_t5")
 if log.level == logging.NOTSET and logging.root.level == logging.WARNING:  # The application has chosen no level.
     log.setLevel(logging.INFO)
 log.addHandler(_FallbackHandler())
 log.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_process())
+log.addFilter(_make_printable)
 
 
 def is_interactive() -> bool:
     """Whether someone is watching, in a terminal or a notebook, and hasn't turned the logger down."""
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+    is_watched = (is_open and sys.stderr.isatty()) or "ipykernel" in sys.modules
     return is_watched and log.isEnabledFor(logging.INFO) and is_first_process()
 
 
-def progress_bar(**options: Any) -> tqdm:
+def progress_bar(desc: str = "", **options: Any) -> tqdm:
     """A tqdm bar, which stays out of piped output."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TqdmWarning)  # A notebook without widgets gets a text bar, which will do.
         from tqdm.auto import tqdm as any_tqdm
-    return any_tqdm(disable=not is_interactive(), dynamic_ncols=True, **options)
+    return any_tqdm(desc=printable(desc), disable=not is_interactive(), dynamic_ncols=True, **options)

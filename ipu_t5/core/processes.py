@@ -65,7 +65,7 @@ class ProcessGroup:
             self._in_rank_zero_job = True
             try:
                 result = job()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.broadcast(_Outcome(None, _picklable(error, self.rank)), no_timeout)
                 raise
             finally:
@@ -123,7 +123,7 @@ class ProcessGroup:
                 )
 
 
-def _picklable(error: Exception, rank: int) -> Exception:
+def _picklable(error: BaseException, rank: int) -> Exception:
     """An error that pickles. One that a script may be ready to catch keeps its type, if it can."""
     if isinstance(error, (UserError, OSError)):
         try:

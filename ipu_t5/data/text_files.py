@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import codecs
+import csv
 import json
 import re
 from pathlib import Path
 from typing import Any, Iterable
 
+from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.core.escaping import printable, spreadsheet_cell
+from ipu_t5.core.logging import log
 
 # Not `str.splitlines`: it also breaks at form feeds and Unicode separators, which would shift every later row.
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -59,10 +63,31 @@ def write_lines(path: Path, values: Iterable[Any], final_newline: bool = True) -
     text = "".join(f"{line}\n" for line in lines)
     if not final_newline and lines and lines[-1]:  # An empty last line would vanish without its newline.
         text = text[:-1]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
-    if lines != texts or exact.exists():  # An earlier one mustn't go stale.
-        exact.write_bytes("".join(f"{json_line(each)}\n" for each in texts).encode())
+    with output_file(path) as temporary:
+        temporary.write_bytes(text.encode())
+    if exact.exists() and not _holds_json_strings(exact):
+        if lines != texts:
+            log.warning(f"{path} has spaces for line breaks. {exact} would keep them, but it is another file of yours.")
+    elif lines != texts or exact.exists():  # An earlier one mustn't go stale.
+        with output_file(exact) as temporary:
+            temporary.write_bytes("".join(f"{json_line(each)}\n" for each in texts).encode())
+
+
+def _holds_json_strings(path: Path) -> bool:
+    with path.open("rb") as file:
+        return all(line.startswith(b'"') for line in file)
+
+
+def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Writes a TSV file for people to open in a spreadsheet, where each text stays in its cell, and stays text."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return spreadsheet_cell(printable(one_line(value).replace("\t", " ")))
+        return f"{value:g}" if isinstance(value, float) else value
+
+    with output_file(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(map(cell, row) for row in rows)
 
 
 def read_tab_separated(file: PathLike, fields: int | None = None) -> list[list[str]]:

@@ -92,6 +92,7 @@ class Trainer(Protocol):
     """Owns the backward pass, the update and the optimizer's state for one call to `train`."""
 
     steps_per_call: int
+    is_mid_update: bool  # After `run` has raised: whether the weights may be between two steps, and unfit to save.
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         """Makes one step for each batch. There are at most `steps_per_call`, and fewer at the end of a run.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Protocol, 
 
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.escaping import file_name
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.data.checks.text_policy import Audit
@@ -100,19 +101,24 @@ def model_outputs(
     return ModelOutputs(texts, hypotheses, data.postprocess(texts), scores)
 
 
+def summary_folder_name(split: str) -> str:
+    """The name, in a run's folder, of the default `summary_dir`."""
+    return f"{file_name(str(split))}_eval"
+
+
 def write_eval_files(summary_dir: Path, data: EvalSet, step: int, **columns: Sequence[Any]) -> Path:
     """Writes the inputs, the targets and `<task>_<step>_<column>` as the T5 library does, and returns their folder."""
     folder = output_folder(summary_dir, data.name, len(data.examples) if data.is_sample else None)
     files: dict[str, Sequence[Any]] = {"inputs": data.texts("inputs"), "targets": data.targets}
     files.update({f"{step}_{name}": values for name, values in columns.items()})
     for suffix, values in files.items():
-        write_lines(folder / f"{data.name}_{suffix}", values, final_newline=False)
+        write_lines(folder / f"{file_name(data.name)}_{suffix}", values, final_newline=False)
     return folder
 
 
 def output_folder(summary_dir: Path, task: str, sample_size: int | None) -> Path:
     """Where an evaluation's files go. A sample's get a folder of their own, if they would replace a fuller set."""
-    earlier = summary_dir / f"{task}_targets"
+    earlier = summary_dir / f"{file_name(task)}_targets"
     is_smaller = sample_size and earlier.is_file() and len(earlier.read_bytes().splitlines()) > sample_size
     return summary_dir / f"sample_of_{sample_size}" if is_smaller else summary_dir
 

@@ -8,9 +8,9 @@ import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
 
-from ipu_t5.checkpoints import locate, tokenizer_files, weight_sources, weights
+from ipu_t5.checkpoints import locate, prune_lock, tokenizer_files, weight_sources, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.initial_weights import began_from, digest, may_have_weights, origin_name, portable_name
@@ -49,6 +49,10 @@ class ModelLoader:
         self._networks: dict[Any, T5] = {}
         self._vocabularies: dict[Any, Vocabulary] = {}
 
+    def pause_pruning(self, *others: object) -> ContextManager[None]:
+        """Keeps in place the checkpoints of this run, and of any run that the arguments or `others` name."""
+        return prune_lock.pause_pruning(self.run.path, self.model_spec, self._given_vocabulary, *others)
+
     def latest(self) -> Checkpoint | None:
         """The run's latest checkpoint, or None for a new run. It refuses a folder that isn't this model's run."""
         latest = self.run.latest()
@@ -67,6 +71,10 @@ class ModelLoader:
         """The weights that inference should use: a list, unless `steps` is None and they are waited for."""
         if timeout is not None:
             check_float("timeout", timeout)
+        with self.pause_pruning():
+            return self._select(steps, timeout)
+
+    def _select(self, steps: CheckpointSteps, timeout: float | None) -> Iterable[WeightSource]:
         if latest := self.latest():
             self._check_spec(latest, to_train=False)
         if latest or (steps is None and self.run.path.is_dir()):
@@ -318,12 +326,14 @@ class CheckpointReader:
         """
         saved = source if isinstance(source, Checkpoint) else None
         try:
-            # These may rightly be missing, so they come before the weights, which show if the folder has gone.
-            state = saved.state() if saved else {}
-            attachments = read_attachments(saved.folder) if saved else {}
-            config = InferenceConfig.of(source)
-            vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
-            loaded.append(LoadedCheckpoint(source, state, attachments, config, vocabulary, self.loader.network(source)))
+            with self.loader.pause_pruning():
+                # These may rightly be missing, so they come before the weights, which show if the folder has gone.
+                state = saved.state() if saved else {}
+                attachments = read_attachments(saved.folder) if saved else {}
+                config = InferenceConfig.of(source)
+                vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
+                network = self.loader.network(source)
+            loaded.append(LoadedCheckpoint(source, state, attachments, config, vocabulary, network))
         except Exception:
             if not (saved and saved.is_gone()):
                 raise

@@ -232,8 +232,11 @@ def _as_json(item: object) -> object:
     return item._asdict() if isinstance(item, Prediction) else item
 
 
+def score_files(prefix: Path) -> list[Path]:
+    """`<prefix>.scores`, `.targets` and `.lengths`, as Mesh names them."""
+    return [Path(f"{prefix}.{field}") for field in Scores._fields]
+
+
 def write_scores(prefix: Path, scored: Scores) -> None:
-    """Writes `<prefix>.scores`, `.targets` and `.lengths`, as Mesh does."""
-    write_lines(Path(f"{prefix}.scores"), map(as_line, scored.scores))
-    write_lines(Path(f"{prefix}.targets"), scored.targets)
-    write_lines(Path(f"{prefix}.lengths"), scored.lengths)
+    for path, values in zip(score_files(prefix), (map(as_line, scored.scores), scored.targets, scored.lengths)):
+        write_lines(path, values)

@@ -23,6 +23,11 @@ class Optimizer(abc.ABC):
 
     default_learning_rate: ClassVar[float]
 
+    @property
+    def full_size_slots(self) -> int:
+        """How many tensors of a parameter's size its state holds for each."""
+        return 2
+
     @abc.abstractmethod
     def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         """Makes the torch optimizer, whose state must all be tensors. The estimator sets `lr` before each step.
@@ -146,6 +151,10 @@ class Adafactor(_Regularized):
             check_float(f"Adafactor's {name}", getattr(self, name))
         if self.clipping_threshold is not None:
             check_float("Adafactor's clipping_threshold", self.clipping_threshold, minimum=1e-6)
+
+    @property
+    def full_size_slots(self) -> int:
+        return bool(self.beta1) + (not self.factored)
 
     def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         update = functools.partial(
@@ -284,6 +293,10 @@ class SGD(_Regularized):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_float("SGD's momentum", self.momentum, below=1)
+
+    @property
+    def full_size_slots(self) -> int:
+        return 1 if self.momentum else 0
 
     def _build(self, parameters: list[Any], shards: ShardingInfo | None) -> torch.optim.Optimizer:
         """Makes our SGD, since that of torch 2.0 has None as state. It needs nothing of other shards."""

@@ -17,6 +17,7 @@ from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.weight_sources import WeightSource
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.escaping import printable
 from ipu_t5.core.json_files import read_json
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.architecture import LORA, PLAIN, Architecture
@@ -118,7 +119,7 @@ def model_card(
         *_training(run),
         *_versions(run),
     ]
-    return "\n\n".join(sections) + "\n"
+    return printable("\n\n".join(sections)) + "\n"
 
 
 def _ancestry(start: object) -> Ancestry:

@@ -20,6 +20,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ipu_t5.checkpoints.history import HistoryEntry
+from ipu_t5.core import atomic_files
 from ipu_t5.core.checks import PathLike, check_writable_file
 from ipu_t5.core.errors import UserError
 from ipu_t5.reports.run_history import RunHistory, read_runs
@@ -136,8 +137,8 @@ def plot(model_dirs: PathLike | Sequence[PathLike], output_file: PathLike | None
         kind = path.suffix[1:].lower()
         if kind not in ("png", "svg", "pdf") or path.is_dir():
             raise UserError(f"Can't draw into {path}. Name a file that ends in .png, .svg or .pdf.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_render(figure, kind))
+        with atomic_files.output_file(path) as temporary:
+            temporary.write_bytes(_render(figure, kind))
     return figure
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Sequence
 
 from ipu_t5.checkpoints.history import HistoryEntry
 from ipu_t5.checkpoints.initial_weights import origin_name
+from ipu_t5.core import atomic_files
 from ipu_t5.core.checks import PathLike, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
 from ipu_t5.reports.notebook_tables import format_value
@@ -51,8 +52,8 @@ def write_report(model_dirs: PathLike | Sequence[PathLike], output_file: PathLik
     if path.is_file() and path.stat().st_size and not _is_report(path):
         raise UserError(f"{path} exists and isn't a report, so it won't be replaced. Name another output_file.")
     page = _page(runs).encode(errors="replace")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(page)
+    with atomic_files.output_file(path) as temporary:
+        temporary.write_bytes(page)
     return os.fspath(path)
 
 

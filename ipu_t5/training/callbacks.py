@@ -109,7 +109,7 @@ class CallbackHandler(LoopHook):
         self._callbacks = callbacks
         self._process_group = process_group
         self._started: list[Callback] = []
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def on_start(self, step: int, last_step: int) -> None:
         self.run.stop_reason = self._process_group.on_rank_zero(self._start, no_timeout=True)
@@ -128,7 +128,7 @@ class CallbackHandler(LoopHook):
         """Calls `on_end`. It waits for no other process, since they may be gone."""
         self._call("on_end")
 
-    def stop_with_error(self, error: Exception, source: str) -> None:
+    def stop_with_error(self, error: BaseException, source: str) -> None:
         """Stops the run, and keeps the first error for `raise_error`, so that the steps made so far are saved."""
         self._error = self._error or error
         self.run.stop(f"{source} raised {type(error).__name__}: {first_line(error)}")
@@ -164,5 +164,5 @@ class CallbackHandler(LoopHook):
         for callback in self._started:
             try:
                 getattr(callback, event)(self.run, *arguments)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.stop_with_error(error, f"{type(callback).__name__}.{event}")

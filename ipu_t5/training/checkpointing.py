@@ -1,4 +1,4 @@
-"""Saving checkpoints during training: on a schedule, at each new best, and when a step fails."""
+"""Saving checkpoints during training: by steps, by the clock, at each new best, and when something fails."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TypeVar
 
 import torch
 
 from ipu_t5.checkpoints.attachments import write_attachments
-from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, CheckpointManager
+from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, PROVISIONAL, CheckpointManager
 from ipu_t5.checkpoints.tokenizer_files import write_vocabulary
 from ipu_t5.checkpoints.weight_sources import write_weights
 from ipu_t5.checkpoints.weights import read_tensors, write_tensors
+from ipu_t5.core.atomic_files import free_bytes
 from ipu_t5.core.batch import Batch
-from ipu_t5.core.errors import NoMemoryError, NotFiniteError
+from ipu_t5.core.errors import NoMemoryError, NotFiniteError, WriteError, first_line
+from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.estimators.interface import Predictor, Trainer, TrainerState
@@ -31,7 +33,10 @@ from ipu_t5.training.vocabulary_repair import optimizer_state_after_repair
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.grouped_stream import Stream
 
+T = TypeVar("T")
 
+SECONDS_BETWEEN_SAVES = 5 * 60
+_MAX_SHARE_SAVING = 0.05  # A model that is slow to save is saved less often, to take at most this share of the time.
 _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one checkpoint in this long.
 
 # In a checkpoint's state: how many batches after its place in the data have failed.
@@ -41,9 +46,25 @@ _RECENT_LOSSES = 200
 _MAX_WEIGHT = 1e5  # Far beyond it, layer norms overflow to zeros, and the loss looks ordinary again.
 
 
+class SaveClock:
+    """Says when a run has gone so long without a checkpoint that a kill would cost too much."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def restart(self, seconds_saving: float) -> None:
+        self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, seconds_saving / _MAX_SHARE_SAVING)
+
+
 @dataclass
 class CheckpointSaver(LoopHook):
-    """The hook that saves at a new run's start, every `save_checkpoints_steps`, at each new best, and at the end."""
+    """The hook that saves at a new run's start, every `save_checkpoints_steps`, at each new best, and at the end.
+
+    It saves by the clock too. Such a checkpoint is provisional, and is deleted once there is a later one.
+    """
 
     checkpoints: CheckpointManager
     settings: RunSettings
@@ -54,9 +75,14 @@ class CheckpointSaver(LoopHook):
     callback_handler: CallbackHandler
     early_stopping: EarlyStopping
 
+    def __post_init__(self) -> None:
+        self.attempted_step = self.initial.step
+        self.saved_step = self.initial.step if self.initial.resumed else -1
+
     def on_start(self, step: int, last_step: int) -> None:
         self._last_milestone = time.monotonic()
-        self.saved_step = step
+        self._clock = SaveClock()
+        self._provisional = self.checkpoints.provisional_steps()
         if not self.initial.resumed:
             self.save(step)
             exists = self.checkpoints.latest() is not None
@@ -65,20 +91,29 @@ class CheckpointSaver(LoopHook):
             )
         elif self.early_stopping.finished_pending_validation:
             self.update_saved_state(self._with_validation_finished)
+        if step < last_step:
+            self.process_group.on_rank_zero(self._check_space)
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         step = records[-1]["step"]
         is_due = any(record["step"] % self.settings.save_checkpoints_steps == 0 for record in records)
         if is_due or step == self.callback_handler.run.best_step:
             self.save(step)
+        elif self.process_group.broadcast(self._clock.is_due()):
+            self.save(step, is_provisional=True)
 
     def on_stop(self, step: int) -> None:
         if step != self.saved_step:
             self.save(step)
+        elif self.process_group.broadcast(step in self._provisional):
+            self.update_saved_state(lambda state: {**state, PROVISIONAL: False})
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, is_provisional: bool = False) -> None:
+        self.attempted_step = step
+        began = time.monotonic()
         trainer_state = self.trainer.state()
-        self.process_group.on_rank_zero(lambda: self._write(step, trainer_state))
+        self.process_group.on_rank_zero(lambda: self._write(step, trainer_state, is_provisional))
+        self._clock.restart(time.monotonic() - began)
         self.saved_step = step
         self.callback_handler.on_save(self.checkpoints.at(step).folder)
 
@@ -91,14 +126,27 @@ class CheckpointSaver(LoopHook):
         kept = {key: value for key, value in state.items() if key != PENDING_VALIDATION}
         return {**kept, **self.early_stopping.state()}
 
-    def _write(self, step: int, trainer_state: TrainerState) -> None:
+    def _check_space(self) -> None:
+        """Refuses to make steps that the disk has no room to save. The last checkpoint shows what the next needs."""
+        folder = self.checkpoints.at(self.saved_step).folder
+        needed = sum(path.stat().st_size for path in folder.iterdir() if path.name != OPTIMIZER_FILE)
+        trained = sum(each.numel() for each in self.initial.network.parameters() if each.requires_grad)
+        needed += 4 * trained * self.settings.optimizer.full_size_slots
+        if (free := free_bytes(folder)) < needed:
+            raise WriteError(
+                f"A checkpoint needs {needed / 2**20:,.1f} MB, and the disk of {self.checkpoints.path} has "
+                f"{free / 2**20:,.1f} MB free. Free some space, and run it again."
+            )
+
+    def _write(self, step: int, trainer_state: TrainerState, is_provisional: bool) -> None:
         network = self.initial.network
         check_finite(step, network.parameters(), trainer_state)
-        milestone = time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
+        milestone = not is_provisional and time.monotonic() - self._last_milestone >= _SECONDS_BETWEEN_MILESTONES
         state: dict[str, Any] = {
             "origin": self.initial.origin,
             "trainer": trainer_state.settings,
             "milestone": milestone,
+            PROVISIONAL: is_provisional,
             "settings": self.settings.to_json(),
             **self.early_stopping.state(),
         }
@@ -111,8 +159,10 @@ class CheckpointSaver(LoopHook):
             state["data"] = self.stream.save(folder)
         if milestone:
             self._last_milestone = time.monotonic()
-        if keep := self.settings.keep_checkpoint_max:
-            self.checkpoints.prune(keep)
+        self.checkpoints.prune(self.settings.keep_checkpoint_max, superseded=self._provisional)
+        self._provisional = [each for each in self._provisional if not self.checkpoints.at(each).is_gone()]
+        if is_provisional:
+            self._provisional.append(step)
 
 
 def check_finite(step: int, weights: Iterable[torch.Tensor], optimizer: TrainerState) -> None:
@@ -136,9 +186,9 @@ def initial_trainer_state(initial: InitialState) -> TrainerState | None:
 
 
 class SaveOnFailure(LoopHook):
-    """The hook that saves the steps made so far when a step runs out of memory or isn't finite.
+    """The hook that saves the steps made so far when anything raises.
 
-    In the second case either the batch is at fault, or the weights have already diverged. Those aren't saved, since
+    If a step isn't finite, either the batch is at fault, or the weights have already diverged. Those aren't saved, since
     every later attempt would resume from them. The loss on the batch before, which went well, tells which it is.
     """
 
@@ -147,6 +197,7 @@ class SaveOnFailure(LoopHook):
         self._predictor = predictor
         self._batches: collections.deque[Batch] = collections.deque(maxlen=2)
         self._losses: collections.deque[float] = collections.deque(maxlen=_RECENT_LOSSES)
+        self._all_have_raised = saver.process_group.size == 1  # Processes can only save together.
 
     def track(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Passes the batches on, and remembers the last two."""
@@ -154,16 +205,41 @@ class SaveOnFailure(LoopHook):
             self._batches.append(batch)
             yield batch
 
+    def together(self, job: Callable[[], T]) -> T:
+        """Runs a part of the step that may raise, such as a user's schedule, so that all processes raise or none."""
+        results: list[T] = []
+        try:
+            self._saver.process_group.on_every_rank(lambda: results.append(job()))
+        except Exception:
+            self._all_have_raised = True
+            raise
+        return results[0]
+
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         self._losses.extend(record["loss"] for record in records)
 
-    def on_failed_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
+    def on_error(self, step: int, error: BaseException) -> None:
         is_saved = step == self._saver.saved_step
-        if isinstance(error, NoMemoryError):
-            if not is_saved:
-                self._saver.save(step)
-                raise NoMemoryError(f"{error} Step {step} is saved, with the data at the next batch.") from None
+        if step == self._saver.attempted_step and not is_saved:  # It is the save that failed.
             return
+        if isinstance(error, NotFiniteError):
+            self._on_not_finite(step, error, is_saved)
+        elif isinstance(error, NoMemoryError) and not is_saved:
+            self._saver.save(step)
+            raise NoMemoryError(f"{error} Step {step} is saved, with the data at the next batch.") from None
+        elif self._all_have_raised and not is_saved:
+            self._save_before(error, step)
+
+    def _save_before(self, error: BaseException, step: int) -> None:
+        """Saves, and leaves `error` as the one that the user sees."""
+        try:
+            self._saver.save(step)
+        except Exception as failure:
+            log.warning(f"Step {step} couldn't be saved. {first_line(failure)}")
+        else:
+            log.info(f"Stopped at step {step}, which is saved, because of {type(error).__name__}: {first_line(error)}")
+
+    def _on_not_finite(self, step: int, error: NotFiniteError, is_saved: bool) -> None:
         if is_saved:  # Its checkpoint would lead back to this same batch.
             self._saver.update_saved_state(lambda state: {**state, SKIPPED_BATCHES: state.get(SKIPPED_BATCHES, 0) + 1})
         elif self._has_diverged():

@@ -46,15 +46,17 @@ class EarlyStopping:
         """Sets what is measured. Under another goal scores don't compare, so the best and the patience are reset."""
         if self.best_metric and self.best_metric.goal == goal:
             return
+        former = list(self.best_metric.former_best_steps) if self.best_metric else []
         if self.best_metric and self.best_step is not None:
+            former.append(self.best_step)
             old = self.best_metric.goal
             changed = [name for name in goal if name in old and old[name] != goal[name]] or ["decoding"]
             log.warning(
                 f"Validation's {' and '.join(changed).replace('sign', 'direction')} changed, so earlier scores don't "
-                f"compare. The best checkpoint will be chosen from those to come, and the best so far, at step "
-                f"{self.best_step}, may be pruned. The patience starts afresh."
+                f"compare. The best checkpoint will be chosen from those to come, and the patience starts afresh. "
+                f"The best so far, at step {self.best_step}, is kept."
             )
-        self.best_metric = BestMetric(goal)
+        self.best_metric = BestMetric(goal, former_best_steps=former)
 
     def update(self, step: int, score: float | None, min_delta: float, is_due: bool) -> None:
         """Takes account of a validation's score.

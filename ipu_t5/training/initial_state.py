@@ -8,7 +8,7 @@ from typing import Any, Mapping, NamedTuple
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.initial_weights import new_origin, origin_name
-from ipu_t5.checkpoints.locate import locate_checkpoint
+from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.lora_adapters import identify_base, read_lora_settings
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
@@ -77,10 +77,10 @@ def load_initial_state(
 
     spec = loader.model_spec
     if spec is None and init_checkpoint is None:
-        log.info(f"{loader.run.path} has no checkpoint and there is no model_spec. Starting from {T5_SMALL}.")
         spec = T5_SMALL
     given = None if init_checkpoint is None else locate_checkpoint(init_checkpoint)
     base = given if given and spec is None else loader.spec_weights(spec or T5_SMALL)
+    log.info(f"Starting a new run in {loader.run.path} from {_describe_start(spec, init_checkpoint)}.")
     vocabulary = loader.vocabulary(given if given and has_vocabulary(given.folder) else base, task_vocabulary)
     if given and is_adapter(given.folder):
         wanted = architecture_of(base).with_dropout(dropout_rate)
@@ -95,6 +95,14 @@ def load_initial_state(
     return InitialState(
         network, vocabulary, first_step, _origin(loader, spec, init_checkpoint, first_step), None, mesh_optimizer_state
     )
+
+
+def _describe_start(spec: PathLike | Architecture | None, init_checkpoint: PathLike | None) -> str:
+    """Where a new run's weights come from. Of another run, it names the checkpoint."""
+    source = spec if init_checkpoint is None else init_checkpoint
+    if source is None or isinstance(source, Architecture):
+        return "random weights"
+    return hub_name(source) or str(locate_checkpoint(source).folder)
 
 
 def _origin(

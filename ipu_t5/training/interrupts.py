@@ -1,4 +1,4 @@
-"""Interrupts: Ctrl-C, a notebook's interrupt and SIGTERM, deferred until the step is finished and saved."""
+"""Interrupts: the signals of a terminal, a notebook or a scheduler, deferred until the step is finished and saved."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Callable, Iterator, TypeVar
 
@@ -14,7 +15,16 @@ from ipu_t5.core.processes import ProcessGroup
 
 T = TypeVar("T")
 
-_REASONS: dict[int, str] = {signal.SIGINT: "it was interrupted", signal.SIGTERM: "it was sent SIGTERM"}
+# Slurm, LSF and Grid Engine warn of a time limit with SIGUSR1, SIGUSR2 or SIGXCPU. SIGBREAK is Windows's Ctrl-Break.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+_SIGNALS: dict[int, str] = {getattr(signal, name): name for name in _NAMES if hasattr(signal, name)}
+_ALWAYS_STOP = ("SIGINT", "SIGTERM")  # A script's own handler may give the others another meaning.
+_FROM_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGBREAK")  # Schedulers repeat the others without meaning more by it.
+_ECHO_SECONDS = 0.1  # A wrapper such as `timeout` passes on a signal that the whole group has had already.
+
+
+class StopWithoutSaving(KeyboardInterrupt):
+    """A second Ctrl-C."""
 
 
 class _Interrupted(BaseException):
@@ -28,6 +38,8 @@ class Interrupts:
         self._process_group = process_group
         self._pid = os.getpid()
         self._received = 0  # The first signal's number.
+        self._received_at = 0.0
+        self._handlers_error: BaseException | None = None
         self._is_interruptible = False
         self._previous_handlers: dict[int, Any] = {}
 
@@ -36,7 +48,7 @@ class Interrupts:
         """Catches signals within the block. Off the main thread, which alone gets them, this does nothing."""
         is_main_thread = threading.current_thread() is threading.main_thread()
         try:
-            for number in _REASONS if is_main_thread else ():
+            for number in _SIGNALS if is_main_thread else ():
                 handler = signal.getsignal(number)
                 if handler not in (None, signal.SIG_IGN):  # None was set outside Python.
                     self._previous_handlers[number] = handler
@@ -53,7 +65,9 @@ class Interrupts:
         """
         agreed = max(self._process_group.gather(self._received))
         self._received = self._received or agreed
-        return _REASONS.get(agreed)
+        if not agreed:
+            return None
+        return "it was interrupted" if agreed == signal.SIGINT else f"it was sent {_SIGNALS[agreed]}"
 
     def run_interruptibly(self, work: Callable[[], T]) -> T | None:
         """Returns what `work` does, or None if a signal comes first.
@@ -72,24 +86,38 @@ class Interrupts:
 
     def deliver(self) -> None:
         """Does what the signal would have done, so that a script doesn't go on as if training had finished."""
-        if self._received:
-            self._call_previous_handler(self._received, None)
+        if self._handlers_error:
+            raise self._handlers_error
+        if not self._received:
+            return
+        if callable(handler := self._previous_handlers.get(self._received)):
+            handler(self._received, None)
+        else:
+            raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + self._received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        handler = self._previous_handlers[number]
         if os.getpid() != self._pid:  # A fork, such as a worker of the user's metric, has nothing to save.
-            signal.signal(number, self._previous_handlers[number])
+            signal.signal(number, handler)
             signal.raise_signal(number)
+        elif callable(handler) and _SIGNALS[number] not in _ALWAYS_STOP:
+            try:
+                handler(number, frame)
+            except BaseException as error:  # Such as from `sys.exit`. The step may be half made.
+                self._handlers_error = error
+                self._defer(number)
         elif not self._received:
-            self._received = number
-            with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another write.
-                log.warning("Finishing this step and saving it. Press Ctrl-C again to stop at once, without saving.")
-            if self._is_interruptible:
-                raise _Interrupted
-        elif number == signal.SIGINT:  # Schedulers repeat SIGTERM without meaning more by it.
-            self._call_previous_handler(number, frame)
-
-    def _call_previous_handler(self, number: int, frame: FrameType | None) -> None:
-        if callable(handler := self._previous_handlers.get(number)):
+            self._defer(number)
+        elif _SIGNALS[number] in _FROM_KEYBOARD and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            if not callable(handler) or handler is signal.default_int_handler:
+                raise StopWithoutSaving
             handler(number, frame)
-        else:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _defer(self, number: int) -> None:
+        self._received = number
+        self._received_at = time.monotonic()
+        advice = " Press Ctrl-C again to stop at once, without saving." if number == signal.SIGINT else ""
+        with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another write.
+            log.warning(f"Finishing this step and saving it.{advice}")
+        if self._is_interruptible:
+            raise _Interrupted

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, Protocol, Sequence
 
 from ipu_t5.checkpoints.best_metric import BestMetric
+from ipu_t5.checkpoints.history import keep_earlier_records
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.run_lock import RunLock
 from ipu_t5.core.atomic_files import write_errors
@@ -140,13 +141,18 @@ class TrainingJob:
         save_on_failure = SaveOnFailure(saver, predictor)
         # The saver follows the validator, so that a checkpoint holds the validation of its own step.
         hooks = [ProgressReporter(), callback_handler, *validators, saver, save_on_failure, MixtureReporter(stream)]
-        batches = save_on_failure.track(self._batches(stream, initial, predictor, callback_handler))
-        return self._run_until_stopped(trainer, batches, hooks, callback_handler, interrupts)
+        batches = save_on_failure.track(self._batches(stream, initial, predictor, callback_handler, save_on_failure))
+
+        def schedule(step: int, last_step: int) -> float:
+            return save_on_failure.together(lambda: self.schedule(step, last_step))
+
+        return self._run_until_stopped(trainer, batches, schedule, hooks, callback_handler, interrupts)
 
     def _run_until_stopped(
         self,
         trainer: Trainer,
         batches: Iterator[Batch],
+        schedule: Schedule,
         hooks: Sequence[LoopHook],
         callback_handler: CallbackHandler,
         interrupts: Interrupts,
@@ -160,7 +166,7 @@ class TrainingJob:
             return run.stop_reason
 
         with interrupts.deferred_signals():
-            history = run_loop(trainer, batches, self.schedule, run.first_step, run.last_step, hooks, should_stop)
+            history = run_loop(trainer, batches, schedule, run.first_step, run.last_step, hooks, should_stop)
         if reason := should_stop():
             log.info(f"Stopped at step {run.step}, which is saved, because {str(reason).rstrip('.')}.")
         callback_handler.raise_error()
@@ -202,15 +208,23 @@ class TrainingJob:
         ]
 
     def _batches(
-        self, stream: Stream, initial: InitialState, predictor: Predictor, callback_handler: CallbackHandler
+        self,
+        stream: Stream,
+        initial: InitialState,
+        predictor: Predictor,
+        callback_handler: CallbackHandler,
+        save_on_failure: SaveOnFailure,
     ) -> Iterator[Batch]:
         """Each step's batch. Of several processes, the first reads the data and sends it to the others."""
-        process_group = self.process_group
-        while True:
-            batch = process_group.on_rank_zero(stream.__next__)
+
+        def next_batch() -> Batch:
+            batch = self.process_group.on_rank_zero(stream.__next__)
             if initial.origin.get("lengths_are_of_a_sample"):
                 self._stop_if_truncated(batch, callback_handler)
-            yield self.objective.prepare(batch, predictor)
+            return self.objective.prepare(batch, predictor)
+
+        while True:
+            yield save_on_failure.together(next_batch)
 
     def _stop_if_truncated(self, batch: Batch, callback_handler: CallbackHandler) -> None:
         """Has the run save and stop if a text was cut. A source that may be endless can't be measured beforehand."""
@@ -226,6 +240,8 @@ class TrainingJob:
         def write() -> None:
             with write_errors("the run's settings", self.checkpoints.path):
                 self.run_lock.before_writing(self.checkpoints)
+                if not initial.resumed:
+                    keep_earlier_records(self.checkpoints.path)
                 record.write(last_step)
 
         record.settings.report_changes(initial.saved_state().get("settings", {}))

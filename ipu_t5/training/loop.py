@@ -7,9 +7,10 @@ import math
 import time
 from typing import Any, Callable, Dict, Iterator, Sequence
 
-from ipu_t5.core.errors import NoMemoryError, NotFiniteError, UserError
+from ipu_t5.core.errors import NotFiniteError, UserError
 from ipu_t5.estimators.interface import StepBatch, StepResult, Trainer
 from ipu_t5.schedules import Schedule
+from ipu_t5.training.interrupts import StopWithoutSaving
 
 StepRecord = Dict[str, Any]
 
@@ -27,8 +28,8 @@ class LoopHook:
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         """Follows each call to the estimator. The weights and the data are at the last record's step."""
 
-    def on_failed_step(self, step: int, error: NotFiniteError | NoMemoryError) -> None:
-        """Follows a step that failed before its update, so the weights are still at `step`. The loop then raises."""
+    def on_error(self, step: int, error: BaseException) -> None:
+        """Follows any error, a hook's too, that has left the weights whole at `step`. The loop then raises it."""
 
     def on_stop(self, step: int) -> None:
         """Follows the last step, whether or not that is the one planned, unless something has raised."""
@@ -51,6 +52,7 @@ def run_loop(
     `should_stop` is asked before each call to the trainer, and a true answer ends the loop early.
     """
     history: list[StepRecord] = []
+    is_whole = True
     try:
         for hook in hooks:
             hook.on_start(step, last_step)
@@ -60,20 +62,26 @@ def run_loop(
             inputs = list(itertools.islice(batches, count))
             if len(inputs) < count:
                 raise UserError(f"The batches ran out at step {step + len(inputs)} of {last_step}. Repeat them.")
+            rates = [schedule(step + index, last_step) for index in range(count)]
+            is_whole = False
             try:
-                updates = trainer.run(step, inputs, [schedule(step + index, last_step) for index in range(count)])
-            except (NotFiniteError, NoMemoryError) as error:
-                for hook in hooks:
-                    hook.on_failed_step(step, error)
+                updates = trainer.run(step, inputs, rates)
+            except BaseException as error:
+                is_whole = isinstance(error, NotFiniteError) or not trainer.is_mid_update
                 raise
             seconds = (time.perf_counter() - began) / count
             records = [_step_record(step + 1 + index, inputs[index], updates[index], seconds) for index in range(count)]
             step += count
+            is_whole = True
             history += records
             for hook in hooks:
                 hook.on_steps(records)
         for hook in hooks:
             hook.on_stop(step)
+    except BaseException as error:
+        for hook in hooks if is_whole and not isinstance(error, StopWithoutSaving) else ():
+            hook.on_error(step, error)
+        raise
     finally:
         for hook in hooks:
             hook.on_exit()

@@ -253,7 +253,7 @@ class Validator(LoopHook):
                     self.early_stopping.pending_validation = None
                 finally:
                     self.callback_handler.on_validation(results)
-        except Exception as error:  # Such as from the user's own metric. It mustn't cost the steps made.
+        except (Exception, SystemExit) as error:  # Such as from the user's own metric. It mustn't cost the steps.
             self.callback_handler.stop_with_error(error, "validation")
 
     def _measure(self, step: int) -> list[StepRecord]:

@@ -1,10 +1,11 @@
 """A file is whole or as it was, and reaches the disk before it takes its name."""
 
+import multiprocessing
 import os
 
 import pytest
 
-from ipu_t5.core.atomic_files import atomic_file, atomic_write, staged_files
+from ipu_t5.core.atomic_files import atomic_file, atomic_write, output_file, staged_files
 
 
 def contents(folder):
@@ -49,3 +50,32 @@ def test_staged_files_replace_and_remove_only_once_all_are_written(tmp_path):
     with staged_files(tmp_path, ["obsolete", "replaced"]) as staging:
         (staging / "replaced").write_bytes(b"new")
     assert contents(tmp_path) == {"replaced": b"new", "theirs": b"old"}
+
+
+def test_an_output_keeps_its_link_and_its_permissions(tmp_path):
+    (tmp_path / "private").write_bytes(b"old")
+    (tmp_path / "private").chmod(0o600)
+    (tmp_path / "link").symlink_to("private")
+    with output_file(tmp_path / "link") as path:
+        path.write_bytes(b"new")
+    assert contents(tmp_path) == {"private": b"new", "link": b"new"} and (tmp_path / "link").is_symlink()
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def _die_writing(path):
+    with output_file(path) as temporary:
+        temporary.write_bytes(b"half")
+        os._exit(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_writer_clears_what_a_killed_one_left_but_not_a_live_ones_files(tmp_path):
+    killed = multiprocessing.get_context("fork").Process(target=_die_writing, args=[tmp_path / "first"])
+    killed.start()
+    killed.join()
+    assert list(tmp_path.rglob("first")) and not (tmp_path / "first").exists()
+    with output_file(tmp_path / "file") as slower:
+        slower.write_bytes(b"slower")
+        with output_file(tmp_path / "file") as faster:
+            faster.write_bytes(b"faster")
+    assert contents(tmp_path) == {"file": b"slower"}

@@ -1,6 +1,7 @@
 """Nothing that befalls a run loses its work: signals, kills, failed writes, damage, NaNs, or another trainer."""
 
 import errno
+import io
 import json
 import math
 import multiprocessing
@@ -8,7 +9,9 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import threading
+import types
 from pathlib import Path
 
 import filelock
@@ -17,12 +20,17 @@ import torch
 
 import ipu_t5
 from ipu_t5 import Model, UserError
-from ipu_t5.checkpoints import run_lock, weights
+from ipu_t5.checkpoints import prune_lock, run_lock, tokenizer_files, weights
 from ipu_t5.checkpoints.manager import CheckpointManager
+from ipu_t5.inference.loading import CheckpointReader
 from ipu_t5.models.losses import SummedLoss
-from tests import tiny
+from ipu_t5.training import checkpointing, interrupts
+from ipu_t5.optim.multi_tensor import MultiTensorOptimizer
+from tests import seqio_tasks, tiny
 from tests.conftest import ROOT
-from tests.runs import At, steps_in, weights_at
+from tests.runs import At, Scripted, scripted_model, steps_in, weights_at
+
+OTHER_SIGNALS = [signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU]
 
 
 def assert_same_weights(first, second, step):
@@ -65,20 +73,26 @@ def test_a_killed_run_ends_as_an_unbroken_one(run_python):
     [
         ([signal.SIGINT], KeyboardInterrupt, [0, 2]),  # A notebook's interrupt is this signal too.
         ([signal.SIGTERM] * 2, SystemExit, [0, 2]),
-        ([signal.SIGINT] * 2, KeyboardInterrupt, [0]),
+        ([signal.SIGINT] * 2, KeyboardInterrupt, [0, 2]),  # As from `timeout`, which passes on what the group got.
+        ([signal.SIGINT, "later", signal.SIGINT], KeyboardInterrupt, [0]),
+        *(([number], SystemExit, [0, 2]) for number in OTHER_SIGNALS),
     ],
 )
 def test_a_signal_waits_for_the_step_to_be_saved(make_model, task, monkeypatch, usual_signals, signals, raised, saved):
     def send(loss, rows, count):
         for number in signals if count == 2 else ():
-            signal.raise_signal(number)
+            if number == "later":
+                monkeypatch.setattr(interrupts, "_ECHO_SECONDS", -1)
+            else:
+                signal.raise_signal(number)
         return loss
 
+    monkeypatch.setattr(interrupts, "_ECHO_SECONDS", 60)
     sabotage(monkeypatch, send)
     model, whole = make_model(), make_model("whole")
     with pytest.raises(raised) as caught:
         model.train(task, 3)
-    assert steps_in(model) == saved and getattr(caught.value, "code", 143) == 143
+    assert steps_in(model) == saved and (raised is KeyboardInterrupt or caught.value.code == 128 + signals[0])
     model.train(task, 3)
     whole.train(task, 3)
     assert_same_weights(model, whole, 3)
@@ -91,6 +105,201 @@ def test_the_scripts_own_handler_runs_after_the_save(make_model, task):
         assert len(model.train(task, 5)) == 1 and seen == [[0, 1]]
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def test_a_scripts_handler_decides_what_its_own_signal_means(make_model, task, monkeypatch, usual_signals):
+    heard = []
+
+    def handler(number, frame):
+        heard.append(number)
+        if len(heard) == 2:
+            sys.exit(7)
+
+    sabotage(monkeypatch, lambda loss, rows, count: (count % 2 or signal.raise_signal(signal.SIGUSR1), loss)[1])
+    model = make_model()
+    signal.signal(signal.SIGUSR1, handler)
+    with pytest.raises(SystemExit, match="7"):
+        model.train(task, 9)
+    assert steps_in(model) == [0, 4] and signal.signal(signal.SIGUSR1, signal.SIG_DFL) is handler
+
+
+@pytest.mark.parametrize("stream", ["broken pipe", "closed", "none"])
+def test_a_run_whose_output_has_gone_still_saves(make_model, task, monkeypatch, usual_signals, stream):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as gone:
+        if stream == "closed":
+            gone.close()
+        monkeypatch.setattr(sys, "stderr", None if stream == "none" else gone)
+        model = make_model(callbacks=[At(2, lambda run: signal.raise_signal(signal.SIGINT))])
+        with pytest.raises(KeyboardInterrupt):
+            model.train(task, 9)
+        monkeypatch.undo()
+    assert steps_in(model) == [0, 2]
+
+
+@pytest.mark.parametrize("error", [KeyError("slip"), MemoryError(), SystemExit(3)], ids=repr)
+@pytest.mark.parametrize("source", ["schedule", "objective", "pass", "callback"])
+def test_an_error_between_steps_costs_none(make_model, task, monkeypatch, source, error):
+    failing = {source}
+
+    def fail(place, is_due):
+        if place in failing and is_due:
+            failing.clear()
+            raise error
+
+    class Preparing(ipu_t5.Objective):
+        def prepare(self, batch, predictor):
+            fail("objective", len(passes) == 2)
+            return batch
+
+    passes = sabotage(monkeypatch, lambda loss, rows, count: fail("pass", count == 3) or loss)
+    settings = {
+        "learning_rate_schedule": lambda step: fail("schedule", step == 2) or 0.01,
+        "objective": Preparing(),
+        "callbacks": [At(2, lambda run: fail("callback", True))],
+    }
+    model, whole = make_model(**settings), make_model("whole", **settings)
+    with pytest.raises(type(error)) as caught:
+        model.train(task, 4)
+    assert caught.value is error and steps_in(model) == [0, 2]
+    assert len(model.train(task, 4)) == 2
+    if source == "callback":
+        whole.train(task, 4)
+        assert_same_weights(model, whole, 4)
+
+
+def test_an_error_in_the_data_costs_no_steps(make_model, pieces):
+    def rows():
+        yield from tiny.pairs(40)
+        if model.model_dir.exists():
+            raise OSError("The share has gone.")
+
+    source = seqio_tasks.from_generator(type("Rows", (), {"__iter__": lambda self: rows()})())
+    seqio_tasks.register("failing", source, seqio_tasks.t5_style(pieces), shuffle_buffer_size=None)
+    model = make_model()
+    with pytest.raises(UserError, match="The share has gone"):
+        model.train("failing", 10**4)
+    made = len((model.model_dir / "metrics.jsonl").read_text().splitlines())
+    assert steps_in(model) == [0, made] and made >= 10
+
+
+def test_weights_that_an_error_left_half_updated_are_not_saved(make_model, task, monkeypatch):
+    def half_a_step(self):
+        raise MemoryError
+
+    model = make_model(callbacks=[At(2, lambda run: monkeypatch.setattr(MultiTensorOptimizer, "step", half_a_step))])
+    with pytest.raises(MemoryError):
+        model.train(task, 9)
+    assert steps_in(model) == [0]
+
+
+def test_a_long_run_saves_by_the_clock_and_keeps_only_the_last_such(make_model, task, monkeypatch):
+    monkeypatch.setattr(checkpointing.SaveClock, "is_due", lambda self: True)
+    seen = []
+    stop = At(5, lambda run: run.stop())
+    model = make_model(save_checkpoints_steps=3, callbacks=[At(3, lambda run: seen.append(steps_in(model))), stop])
+    model.train(task, 9)
+    assert seen == [[0, 2]] and steps_in(model) == [0, 3, 5]
+    model.callbacks = [At(8, lambda run: seen.append(steps_in(model)))]
+    model.train(task, 8)
+    assert seen[1] == [0, 3, 5, 6, 7] and steps_in(model) == [0, 3, 5, 6, 8]
+
+
+def test_the_clock_is_due_after_five_minutes_or_later_for_a_slow_save(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(checkpointing, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    clock, due = checkpointing.SaveClock(), []
+    for now[0] in (299, 300):
+        due.append(clock.is_due())
+    clock.restart(seconds_saving=60)
+    for now[0] in (1499, 1500):
+        due.append(clock.is_due())
+    assert due == [False, True, False, True]
+
+
+def test_a_disk_with_no_room_for_the_next_checkpoint_is_refused_before_the_first_step(make_model, task, monkeypatch):
+    model = make_model(optimizer="adamw")
+    model.train(task, 1)
+    size = sum(map(len, contents(model.model_dir / "model.ckpt-1").values()))
+    passes = sabotage(monkeypatch, lambda loss, rows, count: loss)
+    monkeypatch.setattr(checkpointing, "free_bytes", lambda folder: 0.9 * size)
+    for each in (model, make_model("new", optimizer="adamw")):
+        with pytest.raises(UserError, match=f"A checkpoint needs .* {each.model_dir} has .* MB free"):
+            each.train(task, 2)
+    assert not passes
+    monkeypatch.setattr(checkpointing, "free_bytes", lambda folder: 1.1 * size)
+    assert model.train(task, 2)
+
+
+def test_a_run_that_died_at_its_start_is_not_taken_for_trained(make_model, task):
+    model = make_model()
+    model.train(task, 1)
+    shutil.rmtree(model.model_dir / "model.ckpt-1")
+    calls = [
+        lambda: model.predict(["red"]),
+        lambda: model.eval(task, -1),
+        lambda: model.eval(task, "all"),
+        lambda: model.score(["red"], ["cat"]),
+        model.export,
+        lambda: make_model("child", None).finetune(task, 1, model.model_dir),
+        lambda: make_model("child", model.model_dir).predict(["red"]),
+    ]
+    for call in calls:
+        with pytest.raises(UserError, match="only its starting weights.*ask for step 0"):
+            call()
+    assert model.predict(["red"], checkpoint_steps=0, max_length=1) and len(model.train(task, 2)) == 2
+
+
+def test_a_new_run_keeps_the_records_of_the_one_before(make_model, task):
+    model = make_model()
+    model.train(task, 3)
+    assert not list(model.model_dir.glob("earlier-run*"))
+    before = {name: (model.model_dir / name).read_bytes() for name in ("metrics.jsonl", "operative_config.gin")}
+    for step in steps_in(model):
+        shutil.rmtree(model.model_dir / f"model.ckpt-{step}")
+    make_model(seed=1).train(task, 1)
+    assert before == {name: (model.model_dir / "earlier-run-1" / name).read_bytes() for name in before}
+
+
+def test_pruning_spares_a_former_best_and_a_checkpoint_with_a_users_file(make_model):
+    script = Scripted({1: 9, 2: 0, 3: 1, 4: 2, 5: 3, 6: 4})
+    model = scripted_model(make_model, script)
+    model.train(script.task, 2)
+    (model.model_dir / "model.ckpt-2" / "notes.txt").write_text("mine")
+    scripted_model(make_model, script, beam_size=2).train(script.task, 4)
+    (model.model_dir / "model.ckpt-4" / ".DS_Store").touch()
+    scripted_model(make_model, script, beam_size=2).train(script.task, 6)
+    assert steps_in(model) == [1, 2, 6]
+
+
+@pytest.mark.parametrize("reader", ["check", "finetune", "init_checkpoint", "model_spec", "vocabulary", "plan"])
+def test_a_live_run_prunes_nothing_under_a_reader(make_model, task, monkeypatch, reader):
+    live = make_model(save_checkpoints_steps=1)
+    live.train(task, 2)
+    folder, manager, read_json = live.model_dir, CheckpointManager(live.model_dir), weights.read_json
+    (folder / "model.ckpt-2").rename(folder / "to come")
+
+    def pruned_first(path):
+        if path.parent == folder / "model.ckpt-1" and (folder / "to come").exists():
+            (folder / "to come").rename(folder / "model.ckpt-2")
+            manager.prune(1)
+        return read_json(path)
+
+    monkeypatch.setattr(weights, "read_json", pruned_first)
+    monkeypatch.setattr(tokenizer_files, "read_json", pruned_first)
+    in_training = [At(step, lambda run: manager.prune(1)) for step in (1, 2)]
+    {
+        "check": lambda: make_model().check(task),
+        "finetune": lambda: make_model("child", callbacks=in_training).finetune(task, 1, folder),
+        "init_checkpoint": lambda: make_model("child", callbacks=in_training).train(task, 1, folder / "model.ckpt-1"),
+        "model_spec": lambda: make_model("child", folder).predict(["red"], max_length=1),
+        "vocabulary": lambda: make_model("child", vocabulary=folder).predict(["red"], max_length=1),
+        "plan": lambda: make_model(estimator=ipu_t5.IPUEstimator(ipus=2, target="rehearsal")).plan(),
+    }[reader]()
+    assert steps_in(live) == ([2] if reader in ("finetune", "init_checkpoint") else [0, 1, 2])
+    with prune_lock.unless_paused(folder) as may_prune:
+        assert may_prune
 
 
 def test_a_write_that_the_system_refuses_keeps_every_checkpoint(make_model, task):
@@ -260,7 +469,7 @@ def test_a_second_trainer_is_refused_and_readers_are_not(make_model, task, is_ne
         before = contents(run.model_dir)
         with pytest.raises(UserError, match="Another trainer is at work"):
             make_model().train(task, 9)
-        assert contents(run.model_dir) == before and len(make_model().predict(["red"], max_length=1)) == 1
+        assert contents(run.model_dir) == before and len(make_model().predict(["red"], None, 0, max_length=1)) == 1
 
     make_model().train(task, 0 if is_new else 1)
     assert make_model(callbacks=[At(2, intrude)]).train(task, 2)
@@ -312,18 +521,18 @@ def test_a_disk_without_locks_still_trains_and_so_does_a_thread(make_model, task
 
 
 @pytest.mark.parametrize("wanted", [None, -1])
-def test_an_evaluator_outlasts_the_pruning_of_what_it_is_reading(make_model, task, monkeypatch, capsys, wanted):
-    trainer, read_tensors = make_model(save_checkpoints_steps=1), weights.read_tensors
+def test_an_evaluator_outlasts_the_pruning_of_what_it_has_chosen(make_model, task, monkeypatch, capsys, wanted):
+    trainer, read_into = make_model(save_checkpoints_steps=1), CheckpointReader._read_into
     trainer.train(task, 2)
     to_come = (trainer.model_dir / "model.ckpt-2").rename(trainer.model_dir / "to come")
 
-    def pruned_first(path):
-        if path.parent.name == "model.ckpt-1":
+    def pruned_first(reader, loaded, source):
+        if source.step == 1:
             to_come.rename(trainer.model_dir / "model.ckpt-2")
             CheckpointManager(trainer.model_dir).prune(1)
-        return read_tensors(path)
+        return read_into(reader, loaded, source)
 
-    monkeypatch.setattr(weights, "read_tensors", pruned_first)
+    monkeypatch.setattr(CheckpointReader, "_read_into", pruned_first)
     assert [result["step"] for result in Model(trainer.model_dir).eval(task, wanted, timeout=0, max_length=1)] == [2]
     assert "Passing over step 1" in capsys.readouterr().err
 

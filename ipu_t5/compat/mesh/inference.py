@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import os
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Generator, Iterable, Mapping, Sequence
 
 from ipu_t5.checkpoints.history import add_events, result_entry
 from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index, run_folder
+from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.compat.mesh.config import MeshConfig
 from ipu_t5.compat.mesh.training import check_same_architecture
 from ipu_t5.compat.released_models import ReleasedModel, released_model
-from ipu_t5.core.checks import PathLike, check_int, check_writable_folder, local_path
+from ipu_t5.core.checks import PathLike, check_int, check_not_input, check_writable_folder, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process, under_torchrun
@@ -26,7 +28,7 @@ from ipu_t5.data.seqio.eval_set import EvalSet, FirstRows
 from ipu_t5.data.seqio.task_set import TEXT_FEATURES, TaskOrName, TaskSet, find_provider, reading_errors
 from ipu_t5.data.text_files import read_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
-from ipu_t5.evaluation.evaluator import read_eval_sets, write_eval_files
+from ipu_t5.evaluation.evaluator import read_eval_sets, summary_folder_name, write_eval_files
 from ipu_t5.inference.inputs import Texts
 from ipu_t5.inference.loading import ModelLoader
 from ipu_t5.model import Model, open_tasks
@@ -41,8 +43,9 @@ class Inference:
         self._released = released_model(model_dir)
         folder = Path(_temporary_run(self._released).name) if self._released else run_folder(model_dir)
         self._run = MeshAwareManager(folder)
-        if latest := self._run.latest():
-            check_same_architecture(config, latest)
+        with pause_pruning(folder):
+            if latest := self._run.latest():
+                check_same_architecture(config, latest)
 
     def eval(
         self,
@@ -53,24 +56,24 @@ class Inference:
         with_scores: bool,
         fit_lengths: bool,
     ) -> None:
-        folder = self._output_folder(summary_dir, f"{split}_eval", "summary_dir")
-        checkpoints = self._select(steps)
+        folder = self._output_folder(summary_dir, summary_folder_name(split), "summary_dir")
         tasks = open_tasks(task, split, quiet=True)
         limit = self._config.get("mesh_eval_dataset_fn.num_eval_examples")
         limit = None if limit in (-1, None) else FirstRows(check_int("num_eval_examples", limit))
         model = None
-        for checkpoint in checkpoints:
-            if model is None:
-                vocabulary = ModelLoader(self._run, None, None, 0).vocabulary(checkpoint, tasks.own_vocabulary)
-                lengths = self._config.lengths()
-                lengths = lengths_that_fit(tasks, vocabulary, lengths) if fit_lengths else lengths
-                model = Model(self._run.path, sequence_length=lengths)
-            if with_scores:
-                eval_sets = read_eval_sets(tasks, vocabulary, lengths, scored=True)
-                results = [_eval_scores(model, data, checkpoint.step, split, folder) for data in eval_sets]
-            else:
-                results = model.eval(task, checkpoint.step, folder, split, max_examples=limit, **self._decoding())
-            report_metrics(folder, results)
+        with contextlib.closing(self._each(steps)) as checkpoints:
+            for checkpoint in checkpoints:
+                if model is None:
+                    vocabulary = ModelLoader(self._run, None, None, 0).vocabulary(checkpoint, tasks.own_vocabulary)
+                    lengths = self._config.lengths()
+                    lengths = lengths_that_fit(tasks, vocabulary, lengths) if fit_lengths else lengths
+                    model = Model(self._run.path, sequence_length=lengths)
+                if with_scores:
+                    eval_sets = read_eval_sets(tasks, vocabulary, lengths, scored=True)
+                    results = [_eval_scores(model, data, checkpoint.step, split, folder) for data in eval_sets]
+                else:
+                    results = model.eval(task, checkpoint.step, folder, split, max_examples=limit, **self._decoding())
+                report_metrics(folder, results)
 
     def predict(
         self,
@@ -83,9 +86,11 @@ class Inference:
         inputs = _lines(input_file)
         model = self._model(vocabulary)
         options = self._decoding(**given)
-        for checkpoint in self._select(steps):
-            if checkpoint.step or steps not in ("all", None):
-                model.predict(inputs, output_file, checkpoint.step, inputs=None, json_lines=False, **options)
+        with contextlib.closing(self._each(steps)) as checkpoints:
+            for checkpoint in checkpoints:
+                if checkpoint.step or steps not in ("all", None):
+                    check_not_input(local_path(f"{output_file}-{checkpoint.step}"), input_file)
+                    model.predict(inputs, output_file, checkpoint.step, inputs=None, json_lines=False, **options)
 
     def score(
         self,
@@ -97,18 +102,32 @@ class Inference:
         steps: CheckpointSteps,
         vocabulary: seqio.Vocabulary | None,
     ) -> tuple[list[float], list[str]]:
-        step = self._one_step(steps, "Scoring")
-        model = self._model(vocabulary)
-        texts = _lines(inputs), _lines(targets)
-        return model.score(*texts, task, split or "validation", scores_file or None, step, template=None)
+        with pause_pruning(self._run.path):
+            step = self._one_step(steps, "Scoring")
+            model = self._model(vocabulary)
+            texts = _lines(inputs), _lines(targets)
+            return model.score(*texts, task, split or "validation", scores_file or None, step, template=None)
 
-    def export(self, export_dir: PathLike | None, steps: CheckpointSteps, vocabulary: seqio.Vocabulary | None) -> str:
-        step = self._one_step(steps, "Exporting")
-        is_the_run = export_dir and local_path(export_dir).resolve() == self._run.path.resolve()
-        folder = self._output_folder(None if is_the_run else export_dir, f"export-{step}", "export_dir")
-        path = self._model(vocabulary).export(folder, step)
+    def export(self, export_dir: PathLike | None, steps: CheckpointSteps, vocabulary: seqio.Vocabulary | None, overwrite: bool = False) -> str:
+        with pause_pruning(self._run.path):
+            step = self._one_step(steps, "Exporting")
+            is_the_run = export_dir and local_path(export_dir).resolve() == self._run.path.resolve()
+            folder = self._output_folder(None if is_the_run else export_dir, f"export-{step}", "export_dir")
+            path = self._model(vocabulary).export(folder, step, overwrite=overwrite)
         log.info(f"Wrote {path}, a folder for Transformers. It isn't a SavedModel, and holds no decoding settings.")
         return path
+
+    def _each(self, steps: CheckpointSteps) -> Generator[Checkpoint, None, None]:
+        """The chosen checkpoints. A run that is training prunes none of them before its turn has ended."""
+        with pause_pruning(self._run.path):
+            chosen = self._select(steps)
+            if isinstance(chosen, list):
+                yield from chosen
+                return
+        for checkpoint in chosen:
+            with pause_pruning(self._run.path):
+                if not checkpoint.is_gone():
+                    yield checkpoint
 
     def _select(self, steps: CheckpointSteps) -> Iterable[Checkpoint]:
         if steps is None and not self._released and self._run.path.is_dir():

@@ -20,6 +20,8 @@ from ipu_t5.compat.mesh.gin_reader import SAVED_FILE
 from ipu_t5.compat.released_models import released_model
 from ipu_t5.config.operative_config import operative_config_path
 from ipu_t5.core import hub
+from ipu_t5.checkpoints.prune_lock import pause_pruning
+from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import PathLike, check_int, check_writable_folder
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
@@ -44,24 +46,25 @@ def train(
     vocabulary: seqio.Vocabulary | None = None,
 ) -> None:
     """Trains up to `steps` in total, from the checkpoint `initial` if the run is new. Call it in `config.applied`."""
-    spec = None
-    first_step = 0
-    if latest := MeshAwareManager(folder).latest():
-        check_same_architecture(config, latest)
-        if initial:
-            log.info(f"{folder} has checkpoints of its own, and they win over {initial}.")
-        initial = None
-    elif initial:
-        initial, first_step = resolve_checkpoint(initial)
-        actual = architecture_of(locate_checkpoint(initial))
-        if disagreements(config.architecture, dataclasses.asdict(actual)):
-            spec = dataclasses.replace(actual, **config.architecture, scale_decoder_outputs=None)
-    elif config.architecture:
-        own = from_seqio(vocabulary) if vocabulary else open_tasks(task, split, quiet=True).own_vocabulary()
-        spec = Architecture(**{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embedding_rows(config, own))
-    model = Model(folder, spec, vocabulary=vocabulary, **config.training_settings())
-    with _saving_bindings(config, folder):
-        model.train(task, steps, initial or None, split, first_step=first_step)
+    with pause_pruning(folder, initial):  # `Model.train` ends the pause once it has read its weights.
+        spec = None
+        first_step = 0
+        if latest := MeshAwareManager(folder).latest():
+            check_same_architecture(config, latest)
+            if initial:
+                log.info(f"{folder} has checkpoints of its own, and they win over {initial}.")
+            initial = None
+        elif initial:
+            initial, first_step = resolve_checkpoint(initial)
+            actual = architecture_of(locate_checkpoint(initial))
+            if disagreements(config.architecture, dataclasses.asdict(actual)):
+                spec = dataclasses.replace(actual, **config.architecture, scale_decoder_outputs=None)
+        elif config.architecture:
+            own = from_seqio(vocabulary) if vocabulary else open_tasks(task, split, quiet=True).own_vocabulary()
+            spec = Architecture(**{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embedding_rows(config, own))
+        model = Model(folder, spec, vocabulary=vocabulary, **config.training_settings())
+        with _saving_bindings(config, folder):
+            model.train(task, steps, initial or None, split, first_step=first_step)
 
 
 def resolve_checkpoint(source: PathLike, step: Step = -1) -> tuple[PathLike, int]:
@@ -94,10 +97,10 @@ def _saving_bindings(config: MeshConfig, folder: Path) -> Iterator[None]:
     version = _file_version(operative_config_path(folder))
     earlier = path.read_bytes() if path.is_file() else None
     if is_first_process():
-        folder.mkdir(parents=True, exist_ok=True)
         given = (binding for binding in config.bindings if binding.source != "defaults")
         lines = (_as_gin(binding) for binding in given if binding.name not in NOT_SAVED)
-        path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        with output_file(path) as temporary:
+            temporary.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     try:
         yield
     finally:
@@ -105,7 +108,8 @@ def _saving_bindings(config: MeshConfig, folder: Path) -> Iterator[None]:
             if earlier is None:
                 path.unlink()
             else:
-                path.write_bytes(earlier)
+                with output_file(path) as temporary:
+                    temporary.write_bytes(earlier)
 
 
 def _file_version(path: Path) -> tuple[int, int] | None:

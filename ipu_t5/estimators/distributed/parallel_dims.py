@@ -133,12 +133,7 @@ def device_bytes(device: torch.device) -> int:
 
 def _replica_bytes(workload: Workload, optimizer: Optimizer, pipeline: Sequence[Stage]) -> int:
     """The memory for the fullest stage's weights, gradients, reduction buffers and optimizer state."""
-    if isinstance(optimizer, Adafactor):
-        slots = (1 if optimizer.beta1 else 0) + (0 if optimizer.factored else 1)
-    elif isinstance(optimizer, SGD):
-        slots = 1 if optimizer.momentum else 0
-    else:
-        slots = 2
+    slots = optimizer.full_size_slots
     if pipeline:
         costs = MemoryEstimate(weight_bytes=4, training=True, state_bytes=4 * (1 + slots))
         return max(costs.resident(stage.parts) for stage in pipeline)

@@ -23,6 +23,7 @@ class DistributedTrainer:
     """The `Trainer` of a `DistributedEstimator`. Every process is given the whole batch, and takes its own share."""
 
     steps_per_call = 1
+    is_mid_update = True  # Where one process has raised, the others may be inside an exchange.
 
     def __init__(self, strategy: ParallelStrategy, optimizer: Optimizer, seed: int):
         self._strategy = strategy

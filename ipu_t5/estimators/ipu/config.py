@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_t5.core import hub
+from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import (
     PathLike,
     check_choice,
@@ -313,9 +314,8 @@ def read_file(name_or_path: PathLike) -> dict[str, Any]:
 
 def write_file(folder: PathLike, values: Mapping[str, Any]) -> None:
     """Writes `values` as the folder's `ipu_config.json`."""
-    path = check_writable_folder(folder) / FILE_NAME
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    with output_file(check_writable_folder(folder) / FILE_NAME) as path:
+        path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def migrate_config_fields(values: Mapping[str, Any], fields: Sequence[str], pod_type: str | None) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class PipelineTrainer:
     ):
         self._process_group = process_group or ProcessGroup()
         self.steps_per_call = setup.plan.device_iterations
+        self.is_mid_update = False
         self._workload = workload
         self._setup = setup
         self._backend = backend
@@ -75,10 +76,12 @@ class PipelineTrainer:
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         plan = self._setup.plan
         rate = learning_rates[0]  # The device can't change it within a call.
+        self.is_mid_update = self._process_group.size > 1  # The other instances may have begun theirs.
         names, inputs = self._inputs(batches)
         free_ipus(keep=self)
         program = self._program_for(len(batches), names, inputs, rate)
         program.prepare(rate, derive_seed(self._seed, "dropout", steps_made))
+        self.is_mid_update = True
         losses = program(*inputs).double().reshape(len(batches), plan.accumulation * plan.replicas).mean(1)
         self._host_is_stale = True
         return [StepResult(sum(each) / len(each), rate) for each in zip(*self._process_group.gather(losses.tolist()))]

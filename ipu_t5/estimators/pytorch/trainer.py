@@ -32,6 +32,7 @@ class TorchTrainer:
     """The `Trainer` of a `TorchEstimator`."""
 
     steps_per_call = 1
+    is_mid_update = False
 
     def __init__(
         self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, micro_batching: MicroBatching
@@ -57,10 +58,12 @@ class TorchTrainer:
         (batch,) = batches
         (learning_rate,) = learning_rates
         step = steps_made + 1
+        self.is_mid_update = False
         try:
             while (loss := self._try_passes(steps_made, batch)) is None:
                 self._shrink_micro_batches(step, batch)
             totals = loss_and_squared_norm(loss, self._parameters.values())
+            self.is_mid_update = True
             return [StepResult(self._step.run(step, learning_rate, totals), learning_rate)]
         except torch.cuda.OutOfMemoryError as error:  # Some weights may have been updated, so there is no trying again.
             raise UserError(

@@ -14,14 +14,16 @@ import torch
 
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.locate import locate_checkpoint
-from ipu_t5.checkpoints.manager import BEST, Checkpoint, CheckpointManager, Step
+from ipu_t5.checkpoints.manager import BEST, PROVISIONAL, Checkpoint, CheckpointManager, Step
+from ipu_t5.checkpoints.prune_lock import pause_pruning
+from ipu_t5.checkpoints.run_lock import locked
 from ipu_t5.checkpoints.weight_sources import WeightSource, architecture_of
 from ipu_t5.compat import editable_model
 from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.inference import lengths_that_fit, report_metrics
 from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.torch_optimizers import FromFactory
-from ipu_t5.core.checks import PathLike, check_int, check_writable_file, check_writable_folder, local_path
+from ipu_t5.core.checks import PathLike, check_int, check_not_input, check_writable_file, check_writable_folder, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import write_json
 from ipu_t5.core.lengths import DEFAULT_LENGTH
@@ -31,6 +33,7 @@ from ipu_t5.data.seqio.task_set import TaskOrName
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.evaluation.evaluator import summary_folder_name
 from ipu_t5.inference.loading import ModelLoader, ModelSpec
 from ipu_t5.model import Model, open_tasks
 from ipu_t5.models.architecture import Architecture
@@ -80,7 +83,7 @@ class HfPyTorchModel:
         self._sync_edits()
         network = editable_model.load_network(self._weights())
         if check_int("step", step, minimum=0) not in self.get_all_checkpoint_steps():
-            with CheckpointManager(check_writable_folder(self._folder)).writing(step, {}) as folder:
+            with locked(check_writable_folder(self._folder)), CheckpointManager(self._folder).writing(step, {}) as folder:
                 editable_model.write_checkpoint(folder, network, self._weights())
             self._link_checkpoints()
         elif not editable_model.has_weights(
@@ -104,7 +107,10 @@ class HfPyTorchModel:
 
     def load_checkpoint(self, step: Step, model_dir: PathLike | None = None) -> None:
         """Takes the weights of `step` in `model_dir`, by default the model's own. -1 means the latest."""
-        self._load(self._find(step, local_path(model_dir or self._folder)))
+        folder = local_path(model_dir or self._folder)
+        with pause_pruning(folder):
+            checkpoint = self._find(step, folder)
+            self._load(self._private_copy(checkpoint) if self._may_be_pruned(checkpoint) else checkpoint)
 
     def load_latest_checkpoint(self) -> None:
         """Takes the weights of the model's latest checkpoint, if it has any."""
@@ -215,7 +221,7 @@ class HfPyTorchModel:
         """
         self._sync_edits()
         options = _decoding(generate_kwargs)
-        folder = local_path(summary_dir or self._folder / f"{split}_eval")
+        folder = local_path(summary_dir or self._folder / summary_folder_name(split))
         steps = self.get_all_checkpoint_steps() if checkpoint_steps == "all" else checkpoint_steps
         steps = steps if isinstance(steps, (list, tuple)) else [steps]
         for checkpoint in [self._loaded if step is None else self._find(step, self._folder) for step in steps]:
@@ -253,6 +259,8 @@ class HfPyTorchModel:
         self._sync_edits()
         texts = [line.strip() for line in read_lines(inputs)] if isinstance(inputs, (str, os.PathLike)) else inputs
         path = check_writable_file(output_file) if output_file else None
+        if path:
+            check_not_input(path, inputs)
         vocabulary = vocabulary["targets"] if isinstance(vocabulary, Mapping) else vocabulary
         model = self._inference_model(self._loaded, {"targets": DEFAULT_LENGTH, **sequence_length}, vocabulary)
         predictions = model.predict(texts, None, self.step, inputs=None, **_decoding(generate_kwargs))
@@ -284,6 +292,17 @@ class HfPyTorchModel:
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name), f"model.ckpt-{step}")
         folder.mkdir()
         return Checkpoint(folder, step)
+
+    def _may_be_pruned(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is another run's, which could delete it before a later call reads its weights."""
+        state = checkpoint.state()
+        is_temporary = state.get(PROVISIONAL) or state.get("settings", {}).get("keep_checkpoint_max")
+        return checkpoint.folder.parent != self._folder and bool(is_temporary)
+
+    def _private_copy(self, checkpoint: Checkpoint) -> Checkpoint:
+        copy = self._scratch_checkpoint(checkpoint.step)
+        editable_model.write_checkpoint(copy.folder, editable_model.load_network(checkpoint), checkpoint)
+        return copy
 
     def _inference_model(
         self, checkpoint: Checkpoint | None, lengths: Mapping[str, int], vocabulary: seqio.Vocabulary | None = None

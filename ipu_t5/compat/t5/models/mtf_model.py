@@ -11,6 +11,7 @@ from ipu_t5.checkpoints.gin_parser import Binding
 from ipu_t5.checkpoints.initial_weights import began_from
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
+from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.compat.mesh import gin_bridge, training
 from ipu_t5.compat.mesh.config import IGNORED_DEVICES, MeshConfig, is_unknown
 from ipu_t5.compat.mesh.gin_reader import GinReader, merge_bindings
@@ -156,9 +157,10 @@ class MtfModel:
         if not is_released and began_from(origin, pretrained_model_dir, pretrained_checkpoint_step):
             self._train(self._model_dir, mixture_or_task_name, origin["first_step"] + finetune_steps, None, split)
             return
-        checkpoint, first_step = training.resolve_checkpoint(pretrained_model_dir, pretrained_checkpoint_step)
-        initial = pretrained_model_dir if is_released else checkpoint
-        self._train(pretrained_model_dir, mixture_or_task_name, first_step + finetune_steps, initial, split)
+        with pause_pruning(pretrained_model_dir):
+            checkpoint, first_step = training.resolve_checkpoint(pretrained_model_dir, pretrained_checkpoint_step)
+            initial = pretrained_model_dir if is_released else checkpoint
+            self._train(pretrained_model_dir, mixture_or_task_name, first_step + finetune_steps, initial, split)
 
     def eval(
         self,
@@ -240,6 +242,7 @@ class MtfModel:
         keep_top_k: int = -1,
         vocabulary: seqio.Vocabulary | None = None,
         eval_with_score: bool = False,
+        overwrite: bool = False,
     ) -> str:
         """Writes a Transformers folder, which can decode in any way and score too, and returns its path.
 
@@ -248,8 +251,9 @@ class MtfModel:
             checkpoint_step: One step, or -1 for the latest.
             beam_size: Ignored, as are `temperature`, `keep_top_k` and `eval_with_score`.
             vocabulary: A `seqio.Vocabulary`. None means the model's own, or for Mesh's checkpoints their Task's.
+            overwrite: As for `Model.export`.
         """
-        return self._infer(Inference.export, export_dir, checkpoint_step, vocabulary)
+        return self._infer(Inference.export, export_dir, checkpoint_step, vocabulary, overwrite)
 
     def _train(
         self, settings_folder: PathLike | None, task: TaskOrName, steps: int, initial: PathLike | None, split: str

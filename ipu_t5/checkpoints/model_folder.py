@@ -1,0 +1,100 @@
+"""Writing a model and its card into a user's folder, where only what ipu_t5 wrote may be replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+from pathlib import Path
+from typing import Iterable, Iterator, Mapping
+
+from ipu_t5.checkpoints import peft_format, tokenizer_files, weights
+from ipu_t5.checkpoints.attachments import OWN_FILES
+from ipu_t5.checkpoints.checksums import file_checksum
+from ipu_t5.checkpoints.migration import released_export_files
+from ipu_t5.core.atomic_files import output_file, staged_files, write_errors
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.json_files import write_json
+from ipu_t5.core.logging import log
+
+CARD_FILE = "README.md"
+MANIFEST_FILE = "export_checksums.json"  # By which a later call knows the files that it may replace.
+_CONFIG_FILES = (weights.CONFIG_FILE, weights.PEFT_CONFIG_FILE)  # Without one, no library loads a folder.
+# A model has some of these, and the rest are deleted, since they would be loaded in place of its own or over them.
+_MODEL_FILES = (
+    *OWN_FILES,
+    *tokenizer_files.PIECE_FILES,
+    tokenizer_files.TOKENIZER_CONFIG_FILE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    *weights.WEIGHT_FILES,
+    weights.CONFIG_FILE,
+    weights.GENERATION_CONFIG_FILE,
+    *peft_format.FILES,
+)
+_SIGNATURE = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
+
+Manifest = Mapping[str, Iterable[str]]  # For each file, the checksums that it may have.
+
+
+@contextlib.contextmanager
+def staged_model(folder: Path, overwrite: bool, remedy: str) -> Iterator[Path]:
+    """Yields a staging folder for a model's files, which then replace those of the model in `folder`.
+
+    Unless `overwrite`, it refuses to replace or delete a file that isn't as ipu_t5 wrote it, and gives the `remedy`.
+    """
+    earlier = _replaceable(folder, _MODEL_FILES, overwrite, remedy)
+    with write_errors("the model", folder), staged_files(folder, _MODEL_FILES, (MANIFEST_FILE, *_CONFIG_FILES)) as staging:
+        yield staging
+        manifest = {path.name: [file_checksum(path)] for path in staging.iterdir()}
+        earlier.update(_replaceable(folder, manifest.keys() - set(_MODEL_FILES), overwrite, remedy))
+        write_json(staging / MANIFEST_FILE, manifest)
+        # If it is killed while the files are moved in, the mixture can't be loaded, and the next call may replace it.
+        with output_file(folder / MANIFEST_FILE) as path:
+            write_json(path, {name: earlier.get(name, []) + manifest.get(name, []) for name in {*earlier, *manifest}})
+        for name in _CONFIG_FILES:
+            (folder / name).unlink(missing_ok=True)
+
+
+def write_card(folder: Path, card: str) -> None:
+    """Writes the model card. One that has been edited is kept, and the new one goes beside it."""
+    numbered = (f"README.generated.{number}.md" for number in itertools.count(2))
+    paths = (folder / name for name in itertools.chain([CARD_FILE, "README.generated.md"], numbered))
+    free = next(path for path in paths if not path.exists() or (path.is_file() and _is_unedited(path.read_bytes())))
+    if free.name != CARD_FILE:
+        log.warning(f"Keeping {folder / CARD_FILE}, which has been edited. The new model card is {free.name}.")
+    with output_file(free) as temporary:
+        temporary.write_bytes(_signed(card.encode(errors="replace")))
+
+
+def _replaceable(folder: Path, names: Iterable[str], overwrite: bool, remedy: str) -> dict[str, list[str]]:
+    """The checksums of those of `names` that are in `folder`. It raises if any may not be replaced."""
+    paths = [folder / name for name in sorted(names) if (folder / name).exists()]
+    for path in paths:
+        if not path.is_file():
+            raise UserError(f"{path} is a folder, where a model has a file. Move it, or save the model elsewhere.")
+    present = {path.name: file_checksum(path) for path in paths}
+    manifest = _read_manifest(folder) or {name: [present.get(name, "")] for name in released_export_files(folder)}
+    if not overwrite and (others := [name for name in present if present[name] not in manifest.get(name, ())]):
+        raise UserError(
+            f"{folder} has files that ipu_t5 didn't write, or that have been changed since, and saving a model there "
+            f"would replace or delete them: {', '.join(others)}. {remedy}"
+        )
+    return {name: [checksum] for name, checksum in present.items()}
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(manifest := json.loads((folder / MANIFEST_FILE).read_bytes()), dict):
+            return manifest
+    return {}
+
+
+def _signed(card: bytes) -> bytes:
+    """The card with a closing comment that holds its hash, by which an edit shows."""
+    return card + _SIGNATURE + hashlib.sha256(card).hexdigest()[:12].encode() + b" -->\n"
+
+
+def _is_unedited(content: bytes) -> bool:
+    return content == _signed(content.rpartition(_SIGNATURE)[0])
