@@ -331,7 +331,8 @@ class Model:
         evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
         results = Results()
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
-            results += evaluator.run(model, self._arguments.sampling_seed(seed))
+            with recorder.recording():
+                results += evaluator.run(model, self._arguments.sampling_seed(seed))
             del model  # Frees these weights before the next are read.
         return results
 

@@ -22,14 +22,14 @@ from ipu_t5.attributes.judges import (
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.core.checks import check_type
-from ipu_t5.core.escaping import file_name
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.escaping import file_name
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.text_files import write_lines, write_table
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.evaluation.error_analysis import analyze_errors
 from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, output_folder
-from ipu_t5.inference.prediction import TextModel, as_line
+from ipu_t5.inference.prediction import TextModel
 from ipu_t5.metrics.text import corpus_bleu
 from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizers
 

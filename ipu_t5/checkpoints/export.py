@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import itertools
-import json
 from pathlib import Path
-from typing import Iterable, Mapping
 
 from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, write_attachments
-from ipu_t5.checkpoints.checksums import file_checksum
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import STATE_FILE
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
-from ipu_t5.checkpoints.migration import released_export_files
-from ipu_t5.core.atomic_files import output_file, staged_files, write_errors
 from ipu_t5.checkpoints.model_folder import staged_model
 from ipu_t5.core.checks import check_writable_folder
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import MAX_LENGTH
-from ipu_t5.core.logging import log
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
-
 
 
 def export_model(
@@ -73,4 +63,3 @@ def _write_decoding_defaults(folder: Path, decoding: SearchConfig) -> None:
         top_k = max(int(decoding.keep_top_k), 0)  # Left out, it would be 50.
         config.update(do_sample=True, temperature=float(decoding.temperature), top_k=top_k, top_p=float(decoding.top_p))
     write_json(folder / weights.GENERATION_CONFIG_FILE, config)
-

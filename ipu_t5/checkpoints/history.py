@@ -11,7 +11,7 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE
 from ipu_t5.checkpoints.tensorboard import EventFile, Scalars
@@ -86,6 +86,14 @@ def _parsed(line: bytes) -> HistoryEntry | None:
     return entry if isinstance(entry, dict) and isinstance(entry.get("step"), int) else None
 
 
+class Evaluation(NamedTuple):
+    """What a history keeps of one Task's evaluation."""
+
+    entry: HistoryEntry
+    review: Mapping[str, Any]
+    folder: Path  # Where its files are.
+
+
 class History:
     """The metrics, settings and evaluation reviews in a run's folder, and TensorBoard's copy of the metrics."""
 
@@ -104,7 +112,7 @@ class History:
         return self._settings.read(lambda entry: all(isinstance(entry.get(part), dict) for part in _SETTINGS_KEYS))
 
     def reviews(self) -> list[HistoryEntry]:
-        """An entry for each evaluation, with its worst examples."""
+        """An entry for each evaluation, and for the best validation, with its worst examples."""
         return self._reviews.read(lambda entry: {"task", "split", "folder", "examples", "worst"} <= entry.keys())
 
     def rewind(self, step: int, is_new_run: bool) -> None:
@@ -132,33 +140,48 @@ class History:
     def add(self, entries: Sequence[HistoryEntry], may_repeat: bool = False) -> None:
         """Records training and validation entries. Those that `may_repeat` earlier ones replace them."""
         with self._locked():
-            self._add(entries, may_repeat, self.folder)
+            if may_repeat:
+                identities = set(map(_identity, entries))
+                self._metrics.drop(lambda entry: _identity(entry) in identities)
+            self._metrics.append(entries)
+            add_events(self.folder, entries, may_repeat)
 
-    def add_eval(self, entry: HistoryEntry, review: Mapping[str, Any], summary_dir: Path) -> None:
-        """Records an evaluation. It replaces earlier results of the same one, except those on more examples."""
-        inside = self.folder.resolve() in (summary_dir.resolve(), *summary_dir.resolve().parents)
-        name = os.path.relpath(summary_dir.resolve(), self.folder.resolve()) if inside else str(summary_dir.resolve())
-        entry = {**entry, "folder": name}
-
-        def is_same(other: HistoryEntry) -> bool:
-            return _identity(other) == _identity(entry)
-
+    def set_validation_reviews(self, step: int, split: str, reviews: Mapping[str, Mapping[str, Any]]) -> None:
+        """Records one validation's review of each Task, in place of any other validation's."""
+        identity = {"kind": "validation", "step": step, "split": split, "folder": "."}
         with self._locked():
-            if any(is_same(other) and examples_covered(other) > examples_covered(entry) for other in self.metrics()):
-                self._metrics.drop(lambda other: is_same(other) and examples_covered(other) <= examples_covered(entry))
-                self._metrics.append([entry])  # TensorBoard and the review have room for one, and keep the fuller.
-                return
-            # The review comes first, since `rewind` finds the folders by them.
-            self._reviews.drop(is_same)
-            self._reviews.append([{**{key: entry[key] for key in _IDENTITY_KEYS}, **review}])
-            self._add([entry], True, summary_dir)
+            self._reviews.drop(lambda entry: entry.get("kind") == "validation")
+            if reviews:
+                self._reviews.append([{**identity, "task": task, **review} for task, review in reviews.items()])
 
-    def _add(self, entries: Sequence[HistoryEntry], may_repeat: bool, events_folder: Path) -> None:
-        if may_repeat:
-            identities = set(map(_identity, entries))
-            self._metrics.drop(lambda entry: _identity(entry) in identities)
-        self._metrics.append(entries)
-        add_events(events_folder, entries, may_repeat)
+    def add_evals(self, evaluations: Sequence[Evaluation]) -> None:
+        """Records evaluations. Each replaces earlier results of the same one, except those on more examples."""
+        entries = [{**each.entry, "folder": self._relative(each.folder)} for each in evaluations]
+        covered = {_identity(entry): examples_covered(entry) for entry in entries}
+        with self._locked():
+            earlier = [entry for entry in self.metrics() if entry["kind"] == "eval" and _identity(entry) in covered]
+            fuller = {_identity(entry) for entry in earlier if examples_covered(entry) > covered[_identity(entry)]}
+            # TensorBoard and the reviews have room for one of each, and keep the fuller.
+            shown = [(entry, each) for entry, each in zip(entries, evaluations) if _identity(entry) not in fuller]
+            # The reviews come first, since `rewind` finds the folders by them.
+            self._reviews.drop(lambda review: _identity(review) in covered and _identity(review) not in fuller)
+            self._reviews.append(
+                [{**{key: entry[key] for key in _IDENTITY_KEYS}, **each.review} for entry, each in shown]
+            )
+            if earlier:
+                self._metrics.drop(
+                    lambda entry: (
+                        entry.get("kind") == "eval" and examples_covered(entry) <= covered.get(_identity(entry), -1)
+                    )
+                )
+            self._metrics.append(entries)
+            for folder in {each.folder for _, each in shown}:
+                add_events(folder, [entry for entry, each in shown if each.folder == folder])
+
+    def _relative(self, folder: Path) -> str:
+        """A folder's name within the run's, or its absolute path if it lies elsewhere."""
+        run, folder = self.folder.resolve(), folder.resolve()
+        return os.path.relpath(folder, run) if run in (folder, *folder.parents) else str(folder)
 
     def _locked(self) -> ContextManager[object]:
         return file_lock(self.folder / _LOCK_FILE, _LOCK_SECONDS)

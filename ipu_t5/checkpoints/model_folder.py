@@ -45,7 +45,9 @@ def staged_model(folder: Path, overwrite: bool, remedy: str) -> Iterator[Path]:
     Unless `overwrite`, it refuses to replace or delete a file that isn't as ipu_t5 wrote it, and gives the `remedy`.
     """
     earlier = _replaceable(folder, _MODEL_FILES, overwrite, remedy)
-    with write_errors("the model", folder), staged_files(folder, _MODEL_FILES, (MANIFEST_FILE, *_CONFIG_FILES)) as staging:
+    with write_errors("the model", folder), staged_files(
+        folder, _MODEL_FILES, (MANIFEST_FILE, *_CONFIG_FILES)
+    ) as staging:
         yield staging
         manifest = {path.name: [file_checksum(path)] for path in staging.iterdir()}
         earlier.update(_replaceable(folder, manifest.keys() - set(_MODEL_FILES), overwrite, remedy))

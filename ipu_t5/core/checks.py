@@ -87,5 +87,9 @@ def check_writable_file(path: object) -> Path:
 def check_not_input(output: Path, *inputs: object) -> None:
     """Checks that writing `output` would replace none of a call's input files."""
     for given in inputs:
-        if isinstance(given, (str, os.PathLike)) and output.is_file() and local_path(given).resolve() == output.resolve():
+        if (
+            isinstance(given, (str, os.PathLike))
+            and output.is_file()
+            and local_path(given).resolve() == output.resolve()
+        ):
             raise UserError(f"{output} is an input of this call, and its output would replace it. Use another name.")

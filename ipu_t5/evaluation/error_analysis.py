@@ -6,7 +6,7 @@ import collections
 import math
 from typing import Any, Mapping, NamedTuple, Sequence
 
-_MAX_LABELS = 60
+_MAX_LABELS = 200
 _MAX_LABEL_LENGTH = 80
 _MAX_WORST_CASES = 20
 _MAX_TEXT_LENGTH = 1500
@@ -23,14 +23,15 @@ class EvalCase(NamedTuple):
     output_value: Any
 
 
-def analyze_errors(cases: Sequence[EvalCase]) -> dict[str, Any]:
+def analyze_errors(cases: Sequence[EvalCase], known_labels: Sequence[str] = ()) -> dict[str, Any]:
     """Counts the wrong outputs, and picks the worst, as JSON values for a run's history.
 
-    `ranked_by` names the `measure` by which the `worst` were chosen.
+    `ranked_by` names the `measure` by which the `worst` were chosen. `known_labels` are the model's own, which
+    a small split may not show to be labels, or may lack some of.
     """
     wrong = [(index, case) for index, case in enumerate(cases) if not _is_right(case)]
     analysis: dict[str, Any] = {"examples": len(cases), "wrong": len(wrong)}
-    if labels := _labels(cases):
+    if labels := _labels(cases, known_labels):
         analysis.update(labels=labels, confusion=_confusion(cases, labels), ranked_by="score")
         measured = [(case.score, index, case) for index, case in wrong]
     elif cases and all(_as_number(case.target_value) is not None for case in cases):
@@ -70,14 +71,15 @@ def _is_right(case: EvalCase) -> bool:
     return str(_unwrapped(case.output_value)) in map(str, _references(case))
 
 
-def _labels(cases: Sequence[EvalCase]) -> list[str]:
-    """The distinct targets, in order, if they are few and short enough to be labels."""
+def _labels(cases: Sequence[EvalCase], known: Sequence[str]) -> list[str]:
+    """The distinct targets and known outputs, in order, if they are known, or few and short enough to be labels."""
     targets = {str(case.target).strip() for case in cases}
     are_plain = not any(isinstance(_unwrapped(case.target_value), (float, list, tuple)) for case in cases)
-    are_few = 1 < len(targets) <= min(_MAX_LABELS, 2 * len(cases) // 3)
+    are_few = 1 < len(targets) <= min(_MAX_LABELS, 2 * len(cases) // 3) or targets <= set(known)
     if not (are_plain and are_few and all(len(target) <= _MAX_LABEL_LENGTH for target in targets)):
         return []
-    return sorted(targets, key=lambda target: (_as_number(target) or 0, target))
+    outputs = {case.output.strip() for case in cases} & set(known)
+    return sorted(targets | outputs, key=lambda target: (_as_number(target) or 0, target))
 
 
 def _confusion(cases: Sequence[EvalCase], labels: Sequence[str]) -> list[list[int]]:

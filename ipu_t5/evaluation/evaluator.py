@@ -15,6 +15,7 @@ from ipu_t5.data.checks.text_policy import Audit
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import Decoding, SearchConfig
 from ipu_t5.decoding.search import Hypothesis
+from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
 from ipu_t5.inference.prediction import Scores, TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -22,6 +23,8 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from ipu_t5.data.seqio.eval_set import EvalSet
     from ipu_t5.data.seqio.task_set import TaskSet
+
+MAX_TASKS_REPORTED = 3  # With more, the log has no classification reports. The web page has them all.
 
 
 def read_eval_sets(
@@ -80,6 +83,11 @@ class ModelOutputs(NamedTuple):
 
     def metrics(self, data: EvalSet) -> dict[str, Any]:
         return data.metrics(self.hypotheses, self.predictions, self.scores)
+
+    def error_analysis(self, data: EvalSet, known_labels: Sequence[str]) -> dict[str, Any]:
+        scores = [hypothesis.score for hypothesis in self.hypotheses]
+        rows = zip(data.texts("inputs"), data.texts("targets"), self.texts, scores, data.targets, self.predictions)
+        return analyze_errors([EvalCase(*row) for row in rows], known_labels)
 
 
 def model_outputs(
@@ -204,13 +212,10 @@ class TaskEvaluator:
         if on_record := self._settings.on_record:
 
             def record() -> None:
-                on_record(EvalRecord(result, folder, len(data.examples), options, {}, _error_analysis(data, outputs)))
+                analysis = outputs.error_analysis(data, model.config.labels)
+                on_record(EvalRecord(result, folder, len(data.examples), options, {}, analysis))
+                if "confusion" in analysis and len(self._eval_sets) <= MAX_TASKS_REPORTED:
+                    log.info(f"{data.name} at step {model.step}:\n{classification_report(analysis)}")
 
             on_rank_zero(record, no_timeout=True)
         return result
-
-
-def _error_analysis(data: EvalSet, outputs: ModelOutputs) -> dict[str, Any]:
-    scores = [hypothesis.score for hypothesis in outputs.hypotheses]
-    rows = zip(data.texts("inputs"), data.texts("targets"), outputs.texts, scores, data.targets, outputs.predictions)
-    return analyze_errors([EvalCase(*row) for row in rows])

@@ -8,7 +8,18 @@ import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Optional, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Union,
+)
 
 from ipu_t5.checkpoints import locate, prune_lock, tokenizer_files, weight_sources, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 from ipu_t5 import schedules
-from ipu_t5.checkpoints.history import History, add_events, result_entry, training_entry
+from ipu_t5.checkpoints.history import Evaluation, History, add_events, result_entry, training_entry
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.core import __version__
 from ipu_t5.core.errors import first_line
@@ -109,12 +109,13 @@ class TrainingRecorder(Callback):
 
 @dataclasses.dataclass(frozen=True)
 class EvalRecorder:
-    """Writes each result of a call to `eval` into the run's history."""
+    """Writes the results of a call to `eval` into the run's history."""
 
     model_dir: Path
     split: str
     rank_labels: bool | Sequence[str]
     max_examples: int | None = None
+    _pending: list[Evaluation] = dataclasses.field(default_factory=list)
 
     def __call__(self, record: EvalRecord) -> None:
         is_sample = self.max_examples is not None and record.examples >= self.max_examples
@@ -125,11 +126,25 @@ class EvalRecorder:
         }
         decoding = _decoding(record.options, self.rank_labels, record.details)
         entry = result_entry("eval", record.result, **details, decoding=decoding)
+        self._pending.append(Evaluation(entry, record.error_analysis, record.folder))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Writes the block's results at its end, however that comes. Each write reads the whole history."""
+        try:
+            yield
+        finally:
+            if self._pending:
+                self._write()
+            self._pending.clear()
+
+    def _write(self) -> None:
         try:
             if os.access(self.model_dir, os.W_OK):
-                History(self.model_dir).add_eval(entry, record.error_analysis, record.folder)
+                History(self.model_dir).add_evals(self._pending)
             else:  # It is someone else's run, or there is none.
-                add_events(record.folder, [entry])
+                for entry, _, folder in self._pending:
+                    add_events(folder, [entry])
         except OSError as error:
             log.warning(
                 f"Can't record these results in {self.model_dir} ({first_line(error)}). Reports will lack them."

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import ast
 import base64
+import collections
 import datetime
+import difflib
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from ipu_t5.checkpoints.history import HistoryEntry
+import regex
+
+from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
 from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.core import atomic_files
 from ipu_t5.core.checks import PathLike, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
+from ipu_t5.evaluation.classification_report import class_scores
 from ipu_t5.reports.notebook_tables import format_value
 from ipu_t5.reports.run_history import RunHistory, describe_decoding, describe_examples, read_runs
+from ipu_t5.training.validation import is_lower_better
 
 FILE_NAME = "report.html"
 _GENERATOR = b'<meta name="generator" content="ipu_t5">'
 _LAST_STEPS = 20  # As in the progress bar.
 _MAX_RESULTS = 8  # Rows for one run on one Task. The curves have the rest.
+# A word, or one character of anything else, scripts without spaces included.
+_DIFF_UNIT = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|\X", regex.VERSION1)
 
 
 class Setting(NamedTuple):
@@ -69,6 +77,7 @@ def _page(runs: Sequence[RunHistory]) -> str:
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(format_value=format_value, decoding=describe_decoding, examples=describe_examples)
+    environment.globals.update(class_scores=class_scores, diff=_diff)
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     # A lone point says no more than the table above it.
     charts = [chart for chart in plots.charts_of(runs) if sum(len(curve.steps) for curve in chart.curves) > 1]
@@ -118,8 +127,34 @@ def _results(runs: Sequence[RunHistory]) -> list[dict[str, Any]]:
             chosen = sorted([*evaluations[-_MAX_RESULTS:], *best, *validations[-1:]], key=lambda entry: entry["step"])
             rows += [(run.name, entry, entry["step"] == run.best_step) for entry in chosen]
         metrics = list(dict.fromkeys(name for _, entry, _ in rows for name in entry["metrics"]))
-        tables.append({"task": task, "rows": rows, "metrics": metrics})
+        tables.append({"task": task, "rows": rows, "metrics": metrics, "winners": _winners(rows)})
     return tables
+
+
+def _winners(rows: Sequence[tuple[str, HistoryEntry, bool]]) -> set[tuple[int, str]]:
+    """The (row, metric) of each best score, among those that several runs have on one split and sample size."""
+    comparable = collections.defaultdict(list)
+    for index, (run, entry, _) in enumerate(rows):
+        for metric, value in entry["metrics"].items():
+            if value is not None:
+                score = -value if is_lower_better(metric) else value
+                comparable[metric, entry.get("split"), examples_covered(entry)].append((score, index, run))
+    winners: set[tuple[int, str]] = set()
+    for (metric, _, _), scores in comparable.items():
+        best = [(index, run) for score, index, run in scores if score == max(scores)[0]]
+        if {run for _, run in best} != {run for _, _, run in scores}:  # Where all tie, none has won.
+            winners.update((index, metric) for index, _ in best)
+    return winners
+
+
+def _diff(target: str, output: str) -> list[list[tuple[bool, str]]]:
+    """Each of the two texts in parts, as (whether the other lacks it, its text)."""
+    first, second = _DIFF_UNIT.findall(target), _DIFF_UNIT.findall(output)
+    parts = difflib.SequenceMatcher(str.isspace, first, second, autojunk=False).get_opcodes()
+    return [
+        [(kind != "equal", "".join(first[start:end])) for kind, start, end, _, _ in parts if end > start],
+        [(kind != "equal", "".join(second[start:end])) for kind, _, _, start, end in parts if end > start],
+    ]
 
 
 def _latest_error_analyses(run: RunHistory) -> list[HistoryEntry]:

@@ -188,8 +188,8 @@ def initial_trainer_state(initial: InitialState) -> TrainerState | None:
 class SaveOnFailure(LoopHook):
     """The hook that saves the steps made so far when anything raises.
 
-    If a step isn't finite, either the batch is at fault, or the weights have already diverged. Those aren't saved, since
-    every later attempt would resume from them. The loss on the batch before, which went well, tells which it is.
+    If a step isn't finite, either the batch is at fault, or the weights have already diverged. Those aren't saved,
+    since every later attempt would resume from them. The loss on the batch before, which went well, tells which it is.
     """
 
     def __init__(self, saver: CheckpointSaver, predictor: Predictor):

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
 import numbers
 import re
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
+from ipu_t5.checkpoints.history import History
 from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options, with_options
-from ipu_t5.evaluation.evaluator import audit_eval_set, check_rank_labels, model_outputs, read_eval_sets
+from ipu_t5.evaluation.classification_report import classification_report
+from ipu_t5.evaluation.evaluator import (
+    MAX_TASKS_REPORTED,
+    audit_eval_set,
+    check_rank_labels,
+    model_outputs,
+    read_eval_sets,
+)
 from ipu_t5.inference.prediction import TextModel
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import EarlyStopping
@@ -31,6 +40,7 @@ if TYPE_CHECKING:
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split")
+_ERROR_ANALYSIS = "error analysis"  # What a scorer may return beside its metrics.
 
 
 @dataclass(frozen=True, init=False)
@@ -115,7 +125,7 @@ class Validation:
     def sign(self) -> int:
         """1 if a higher score is better, and -1 if a lower one is."""
         if self.higher_is_better is None:
-            return -1 if _LOWER_IS_BETTER.search(_without_task(self.metric).lower()) else 1
+            return -1 if is_lower_better(self.metric) else 1
         return 1 if self.higher_is_better else -1
 
     def as_given(self) -> dict[str, Any]:
@@ -152,6 +162,11 @@ def numeric_metrics(result: Mapping[str, Any]) -> dict[str, float]:
         for name, value in result.items()
         if name not in _NOT_METRICS and isinstance(value, numbers.Real)
     }
+
+
+def is_lower_better(metric: str) -> bool:
+    """Whether a metric is named like a loss, an error, a distance or a perplexity."""
+    return bool(_LOWER_IS_BETTER.search(_without_task(metric).lower()))
 
 
 def _without_task(metric: str) -> str:
@@ -199,8 +214,9 @@ def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: Te
     options = SearchConfig.of(settings.decoding, model.lengths.targets) if with_metrics else None
     outputs = model_outputs(model, data, options, 0, labels, with_scores=True)
     loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
-    metrics = outputs.metrics(data) if with_metrics else {}
-    return {"loss": loss, **metrics}
+    if not with_metrics:
+        return {"loss": loss}
+    return {"loss": loss, **outputs.metrics(data), _ERROR_ANALYSIS: outputs.error_analysis(data, model.config.labels)}
 
 
 def validation_goal(settings: Validation, scorers: Mapping[str, Scorer]) -> dict[str, Any]:
@@ -231,6 +247,7 @@ class Validator(LoopHook):
     process_group: ProcessGroup
     callback_handler: CallbackHandler
     interrupts: Interrupts
+    _error_analyses: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # The last validation's, by Task.
 
     def on_start(self, step: int, last_step: int) -> None:
         if pending := self.early_stopping.pending_validation:
@@ -242,6 +259,14 @@ class Validator(LoopHook):
         is_due = any(record["step"] % self.every == 0 for record in records)
         if is_due or step == self.callback_handler.run.last_step:
             self._validate(step, is_due)
+
+    def on_stop(self, step: int) -> None:
+        """Logs how the best checkpoint did on each class."""
+        if len(self.scorers) > MAX_TASKS_REPORTED or self.process_group.rank:
+            return
+        for review in History(self.callback_handler.run.model_dir).reviews():
+            if review.get("kind") == "validation" and "confusion" in review:
+                log.info(f"Validation at step {review['step']} on {review['task']}:\n{classification_report(review)}")
 
     def _validate(self, step: int, is_due: bool) -> None:
         """Validates. If that fails or is cut short, it stays pending: the run saves, and the next call validates."""
@@ -261,7 +286,9 @@ class Validator(LoopHook):
         results = []
         for task, scorer in self.scorers.items():
             # All go by the first process's, so that they stop together even if a metric is random.
-            metrics = self.process_group.on_every_rank(functools.partial(scorer.measure, model))[0]
+            metrics = dict(self.process_group.on_every_rank(functools.partial(scorer.measure, model))[0])
+            if analysis := metrics.pop(_ERROR_ANALYSIS, None):
+                self._error_analyses[task] = analysis
             results.append({"step": step, "task": task, "split": self.settings.split, **metrics})
             listed = "  ".join(f"{name} {value:.5g}" for name, value in numeric_metrics(results[-1]).items())
             log.info(f"Validation at step {step} on {task}:  {listed}")
@@ -271,6 +298,9 @@ class Validator(LoopHook):
         run = self.callback_handler.run
         self.early_stopping.update(step, score, self.settings.min_delta, is_due)
         run.best_step = self.early_stopping.best_step
+        if run.best_step in (step, None) and self.process_group.rank == 0:
+            with contextlib.suppress(OSError):  # The recorder warns of a history that can't be written.
+                History(run.model_dir).set_validation_reviews(step, self.settings.split, self._error_analyses)
         if reason := self.early_stopping.reason_to_stop():
             run.stop(reason)
         elif run.best_step is not None:

@@ -7,12 +7,13 @@ import pytest
 
 import ipu_t5
 from ipu_t5.checkpoints.history import History, result_entry
+from ipu_t5.training.interrupts import StopWithoutSaving
 from tests import attribute_tasks
 from tests.reports.reading import labelled_task, lines, read, scalars, tensorboard
 
 
-class Death(BaseException):
-    """No `except Exception` saves a checkpoint for it, so it leaves what a kill would."""
+class Death(StopWithoutSaving):
+    """No checkpoint is saved for it, so it leaves what a kill would."""
 
 
 class DieAt(ipu_t5.Callback):

@@ -70,7 +70,9 @@ def test_no_edited_card_is_replaced(make_model, tmp_path):
         folder = Path(make_model().export(tmp_path / "out"))
         (folder / name).write_text("Mine.")
     cards = contents(make_model().export(folder, overwrite=True))
-    assert cards["README.md"] == cards["README.generated.md"] == b"Mine." and b"## Use" in cards["README.generated.2.md"]
+    assert (
+        cards["README.md"] == cards["README.generated.md"] == b"Mine." and b"## Use" in cards["README.generated.2.md"]
+    )
 
 
 def test_an_export_that_is_cut_short_can_not_be_loaded_and_the_next_replaces_it(make_model, tmp_path, monkeypatch):

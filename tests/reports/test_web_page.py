@@ -1,17 +1,21 @@
 """The report and the plot."""
 
 import base64
+import collections
 import os
+import random
 import shutil
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from sklearn.metrics import confusion_matrix
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 import ipu_t5
 from ipu_t5 import UserError, cli
+from ipu_t5.checkpoints.history import Evaluation, History, result_entry
+from ipu_t5.evaluation.classification_report import class_scores, classification_report
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
 from tests.reports.reading import MARKUP, Page, labelled_task, read
 
@@ -45,6 +49,55 @@ def test_a_report_has_the_runs_numbers_and_a_comparison_its_differences(make_mod
     assert capsys.readouterr().out == "report.html\n"
     differences = [["", "a/run", "b/run"], ["batch_size", "4", "2"], ["optimizer.beta1", "0.0", "0.5"]]
     assert read("report.html").table("settings")[:3] == differences
+
+
+def test_training_shows_each_class_without_an_eval(make_model, said):
+    task = labelled_task()
+    model = make_model(validation=ipu_t5.Validation(every=2, rank_labels=True), learning_rate_schedule=0.03)
+    model.train(task, 6)
+    printed, page = said(), read(ipu_t5.write_report(model.model_dir))
+    (result,) = model.eval(task, rank_labels=True)
+    targets, outputs = (
+        (model.model_dir / "validation_eval" / name).read_text().split("\n")
+        for name in ("labels_targets", f"labels_{result['step']}_outputs")
+    )
+    assert [list(map(int, row[1:])) for row in page.table("confusion")[1:]] == confusion_matrix(
+        targets, outputs
+    ).tolist()
+    assert [row[0] for row in page.table("classes")] == ["Class", "cat", "dog"]
+    assert page.texts.index("Results") < page.texts.index("Mistakes") < page.texts.index("Curves")
+    table = said().rpartition(f"labels at step {result['step']}:\n")[2].strip()
+    assert "precision" in table and f"Validation at step {result['step']} on labels:\n{table}" in printed
+
+
+def test_the_scores_of_each_class_are_scikit_learns():
+    generator = random.Random(0)
+    labels = [f"class {number:02}" for number in range(14)]
+    targets, outputs = generator.choices(labels[:-1], k=200), generator.choices([*labels[1:], "none"], k=200)
+    analysis = analyze_errors([EvalCase("", t, o, 0, t, o) for t, o in zip(targets, outputs)], labels)
+    *scores, examples = precision_recall_fscore_support(targets, outputs, labels=labels, zero_division=0)
+    found = class_scores(analysis)
+    assert [(value or 0) / 100 for each in found for value in each[1:4]] == pytest.approx(
+        [value for row in zip(*scores) for value in row]
+    )
+    assert [each.examples for each in found] == examples.tolist() and found[0].precision is found[-1].recall is None
+    (target, output), count = collections.Counter(
+        pair for pair in sorted(zip(targets, outputs)) if len(set(pair)) > 1
+    ).most_common(1)[0]
+    assert f"{target!r} as {output!r} ({count})".replace("'none'", "no label") in classification_report(analysis)
+
+
+def test_a_comparison_marks_the_winner_and_text_mistakes_are_a_diff(tmp_path):
+    cases = [EvalCase("", "the red cat 猫が走る", "the <b> cat 犬が走る", 0, "target", "output")]
+    for name, metrics in {"a": {"bleu": 9, "wer": 5, "f1": 1}, "b": {"bleu": 7, "wer": 2, "f1": 1}}.items():
+        (tmp_path / name).mkdir()
+        entry = result_entry("eval", {"step": 1, "task": "words", **metrics}, split="test", examples=1)
+        History(tmp_path / name).add_evals([Evaluation(entry, analyze_errors(cases), tmp_path / name)])
+    path = ipu_t5.write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "both.html")
+    assert [row[2:5] for row in read(path).table("results")[1:]] == [["★ 9", "5", "1"], ["7", "★ 2", "1"]]
+    source = Path(path).read_text(encoding="utf-8")
+    assert "the <del>red</del> cat <del>猫</del>が走る" in source
+    assert "the <ins>&lt;b&gt;</ins> cat <ins>犬</ins>が走る" in source
 
 
 @pytest.fixture

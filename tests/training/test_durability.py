@@ -24,8 +24,8 @@ from ipu_t5.checkpoints import prune_lock, run_lock, tokenizer_files, weights
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.inference.loading import CheckpointReader
 from ipu_t5.models.losses import SummedLoss
-from ipu_t5.training import checkpointing, interrupts
 from ipu_t5.optim.multi_tensor import MultiTensorOptimizer
+from ipu_t5.training import checkpointing, interrupts
 from tests import seqio_tasks, tiny
 from tests.conftest import ROOT
 from tests.runs import At, Scripted, scripted_model, steps_in, weights_at
@@ -178,7 +178,7 @@ def test_an_error_in_the_data_costs_no_steps(make_model, pieces):
     source = seqio_tasks.from_generator(type("Rows", (), {"__iter__": lambda self: rows()})())
     seqio_tasks.register("failing", source, seqio_tasks.t5_style(pieces), shuffle_buffer_size=None)
     model = make_model()
-    with pytest.raises(UserError, match="The share has gone"):
+    with pytest.raises(OSError, match="The share has gone"):
         model.train("failing", 10**4)
     made = len((model.model_dir / "metrics.jsonl").read_text().splitlines())
     assert steps_in(model) == [0, made] and made >= 10
@@ -246,7 +246,7 @@ def test_a_run_that_died_at_its_start_is_not_taken_for_trained(make_model, task)
         lambda: make_model("child", model.model_dir).predict(["red"]),
     ]
     for call in calls:
-        with pytest.raises(UserError, match="only its starting weights.*ask for step 0"):
+        with pytest.raises(UserError, match=r"only its starting weights.*ask for step 0"):
             call()
     assert model.predict(["red"], checkpoint_steps=0, max_length=1) and len(model.train(task, 2)) == 2
 
@@ -295,7 +295,7 @@ def test_a_live_run_prunes_nothing_under_a_reader(make_model, task, monkeypatch,
         "init_checkpoint": lambda: make_model("child", callbacks=in_training).train(task, 1, folder / "model.ckpt-1"),
         "model_spec": lambda: make_model("child", folder).predict(["red"], max_length=1),
         "vocabulary": lambda: make_model("child", vocabulary=folder).predict(["red"], max_length=1),
-        "plan": lambda: make_model(estimator=ipu_t5.IPUEstimator(ipus=2, target="rehearsal")).plan(),
+        "plan": lambda: make_model(optimizer="adamw", estimator=ipu_t5.IPUEstimator(ipus=2)).plan(),
     }[reader]()
     assert steps_in(live) == ([2] if reader in ("finetune", "init_checkpoint") else [0, 1, 2])
     with prune_lock.unless_paused(folder) as may_prune:

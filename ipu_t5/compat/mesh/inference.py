@@ -108,7 +108,13 @@ class Inference:
             texts = _lines(inputs), _lines(targets)
             return model.score(*texts, task, split or "validation", scores_file or None, step, template=None)
 
-    def export(self, export_dir: PathLike | None, steps: CheckpointSteps, vocabulary: seqio.Vocabulary | None, overwrite: bool = False) -> str:
+    def export(
+        self,
+        export_dir: PathLike | None,
+        steps: CheckpointSteps,
+        vocabulary: seqio.Vocabulary | None,
+        overwrite: bool = False,
+    ) -> str:
         with pause_pruning(self._run.path):
             step = self._one_step(steps, "Exporting")
             is_the_run = export_dir and local_path(export_dir).resolve() == self._run.path.resolve()

@@ -13,6 +13,7 @@ from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
 from ipu_t5.checkpoints.manager import Checkpoint, Step
 from ipu_t5.checkpoints.mesh.architecture import disagreements
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
+from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.checkpoints.weight_sources import architecture_of
 from ipu_t5.compat.mesh.binding_rules import NOT_SAVED
 from ipu_t5.compat.mesh.config import MeshConfig
@@ -20,7 +21,6 @@ from ipu_t5.compat.mesh.gin_reader import SAVED_FILE
 from ipu_t5.compat.released_models import released_model
 from ipu_t5.config.operative_config import operative_config_path
 from ipu_t5.core import hub
-from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import PathLike, check_int, check_writable_folder
 from ipu_t5.core.errors import UserError
@@ -61,7 +61,9 @@ def train(
                 spec = dataclasses.replace(actual, **config.architecture, scale_decoder_outputs=None)
         elif config.architecture:
             own = from_seqio(vocabulary) if vocabulary else open_tasks(task, split, quiet=True).own_vocabulary()
-            spec = Architecture(**{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embedding_rows(config, own))
+            spec = Architecture(
+                **{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embedding_rows(config, own)
+            )
         model = Model(folder, spec, vocabulary=vocabulary, **config.training_settings())
         with _saving_bindings(config, folder):
             model.train(task, steps, initial or None, split, first_step=first_step)

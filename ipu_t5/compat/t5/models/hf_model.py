@@ -23,7 +23,14 @@ from ipu_t5.compat.mesh.config import text_policy
 from ipu_t5.compat.mesh.inference import lengths_that_fit, report_metrics
 from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.torch_optimizers import FromFactory
-from ipu_t5.core.checks import PathLike, check_int, check_not_input, check_writable_file, check_writable_folder, local_path
+from ipu_t5.core.checks import (
+    PathLike,
+    check_int,
+    check_not_input,
+    check_writable_file,
+    check_writable_folder,
+    local_path,
+)
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import write_json
 from ipu_t5.core.lengths import DEFAULT_LENGTH
@@ -83,7 +90,9 @@ class HfPyTorchModel:
         self._sync_edits()
         network = editable_model.load_network(self._weights())
         if check_int("step", step, minimum=0) not in self.get_all_checkpoint_steps():
-            with locked(check_writable_folder(self._folder)), CheckpointManager(self._folder).writing(step, {}) as folder:
+            with locked(check_writable_folder(self._folder)), CheckpointManager(self._folder).writing(
+                step, {}
+            ) as folder:
                 editable_model.write_checkpoint(folder, network, self._weights())
             self._link_checkpoints()
         elif not editable_model.has_weights(
