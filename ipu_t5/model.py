@@ -22,6 +22,7 @@ from ipu_t5.config.gin_internals import bound_arguments
 from ipu_t5.config.operative_config import OperativeConfigWriter
 from ipu_t5.config.registry import configurable_class, configurable_method
 from ipu_t5.core.checks import (
+    MAX_STEPS,
     UNSET,
     PathLike,
     check_int,
@@ -242,8 +243,8 @@ class Model:
         Returns:
             For each step made: step, loss, learning_rate, examples, tokens and seconds.
         """
-        steps = check_int("steps", steps, minimum=0)
-        first_step = check_int("first_step", first_step, minimum=0)
+        steps = check_int("steps", steps, 0, MAX_STEPS)
+        first_step = check_int("first_step", first_step, 0, MAX_STEPS)
         tasks = open_tasks(mixture_or_task_name, split)
         with self._loader.pause_pruning(init_checkpoint):
             self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
@@ -270,7 +271,7 @@ class Model:
         Returns:
             What `train` does.
         """
-        finetune_steps = check_int("finetune_steps", finetune_steps, minimum=0)
+        finetune_steps = check_int("finetune_steps", finetune_steps, 0, MAX_STEPS)
         tasks = open_tasks(mixture_or_task_name, split)
         initial = pretrained_model_dir
         step = check_step(pretrained_checkpoint_step)
@@ -462,7 +463,6 @@ class Model:
             **options: Any field of `Decoding`.
         """
         decoding = self._arguments.decoding(decoding, options)
-        check_type("overwrite", overwrite, bool)
         source, state, attachments, config, vocabulary, network = self._reader().read(checkpoint_step)
         config = self._arguments.inference_config(config)
         search = SearchConfig.of(decoding, config.lengths.targets)

@@ -13,7 +13,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, Container, Sequence, Union
 
-from ipu_t5.core.checks import check_float, check_type
+from ipu_t5.core.checks import check_float, check_type, checks_arguments
 from ipu_t5.core.errors import UserError
 
 Schedule = Callable[[int, int], float]
@@ -45,6 +45,7 @@ class _LinearSchedule(_NonNegativeSettings):
         raise NotImplementedError
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class Noam(_NonNegativeSettings):
     """T5's pretraining schedule: flat during the warm-up, then 1/sqrt(step), and a linear fall at the end.
@@ -67,6 +68,7 @@ class Noam(_NonNegativeSettings):
         return rate * _ramp(total - step, self.linear_decay_fraction * total)
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class TruncatedRsqrt(_NonNegativeSettings):
     """A rate of 1/sqrt(step), flat during the warm-up, with no fall at the end.
@@ -81,6 +83,7 @@ class TruncatedRsqrt(_NonNegativeSettings):
         return 1 / math.sqrt(max(step, self.warmup_steps, 1))
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class LinearWarmup(_LinearSchedule):
     """A factor that rises from 0 to 1 at the start. Put it in a list with a rate, as in `[0.001, LinearWarmup(100)]`.
@@ -97,6 +100,7 @@ class LinearWarmup(_LinearSchedule):
         return _ramp(step, _steps(self.steps_or_fraction, total_train_steps))
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class LinearDecay(_LinearSchedule):
     """A factor that falls from 1 to 0 at the end. Put it in a list with a rate, as in `[0.001, LinearDecay(0.1)]`.
@@ -113,6 +117,7 @@ class LinearDecay(_LinearSchedule):
         return _ramp(total_train_steps - step, _steps(self.steps_or_fraction, total_train_steps))
 
 
+@checks_arguments()
 @dataclass(frozen=True)
 class LinearDecayRate(_LinearSchedule):
     """A rate that falls linearly from `initial_lr` to 0 at the end.
@@ -168,6 +173,20 @@ def as_schedule(
         return check_float(f"The learning rate for step {step + 1}", float(value))
 
     return checked
+
+
+def depends_on_total(spec: ScheduleSpec, bound_arguments: Callable[[Any], Container[str]]) -> bool:
+    """Whether a schedule's rates may change with the total number of steps. The arguments are `as_schedule`'s."""
+    if isinstance(spec, (list, tuple)):
+        return any(depends_on_total(factor, bound_arguments) for factor in spec)
+    function: Any = spec() if isinstance(spec, type) else spec
+    if isinstance(function, Noam):
+        return function.linear_decay_fraction > 0
+    if isinstance(function, LinearWarmup):
+        return function.steps_or_fraction <= 1
+    if not callable(function) or isinstance(function, TruncatedRsqrt):
+        return False
+    return _parameter_for_total(function, bound_arguments(function)) is not None
 
 
 def _parameter_for_total(function: Callable[..., float], bound: Container[str]) -> inspect.Parameter | None:

@@ -8,12 +8,16 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import difflib
 import inspect
 import json
 import re
-from typing import Any, Callable, DefaultDict, Dict, NamedTuple, Sequence
+from typing import Any, Callable, DefaultDict, Dict, Iterator, NamedTuple, NoReturn, Sequence
 
 from ipu_t5.core import __version__
+from ipu_t5.core.errors import did_you_mean
+from ipu_t5.core.escaping import printable
+from ipu_t5.core.setting_names import our_settings
 from ipu_t5.data.tables import Options
 from ipu_t5.decoding.options import Decoding
 
@@ -29,6 +33,35 @@ class Flag(NamedTuple):
     help: str
     type: Callable[[str], Any] = str
     argument: str | None = None  # The argument that it gives, if that isn't `name`.
+    adds: bool = False  # Whether it takes several values, and may be repeated.
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that can list its flags, and whose errors are one line."""
+
+    def flags(self) -> Iterator[tuple[str, argparse.Action]]:
+        """Each flag, with its dashes, and its action."""
+        return ((flag, action) for action in self._actions for flag in action.option_strings)
+
+    def commands(self) -> dict[str, Parser]:
+        """The parser of each command."""
+        groups = (action for action in self._actions if isinstance(action, argparse._SubParsersAction))
+        return {name: parser for group in groups for name, parser in group.choices.items()}
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}\n")
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value, or a switch's constant, and notes it if an earlier one would be lost."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        value = self.const if self.nargs == 0 else values
+        first_flag, first_value = vars(namespace).setdefault("given", {}).setdefault(self.dest, (flag, value))
+        if str(first_value) != str(value):
+            repeated = f"{flag} is given twice, as {first_value!r} and {value!r}"
+            namespace.conflict = repeated if flag == first_flag else f"{first_flag} and {flag} contradict each other"
+        setattr(namespace, self.dest, value)
 
 
 # argparse puts these functions' names in its errors, as in "invalid checkpoint_steps value".
@@ -97,8 +130,8 @@ _LORA_FLAGS = (
 )
 _READING_FLAGS = [Flag(field.name, "only if the file leaves it in doubt") for field in dataclasses.fields(Options)]
 _FILE_FLAGS = (
-    Flag("train_file", "a file or glob to train on, in place of --task"),
-    Flag("validation_file", "a file or glob to evaluate on"),
+    Flag("train_file", "files or globs to train on, in place of --task; repeating it adds more", adds=True),
+    Flag("validation_file", "files or globs to evaluate on, likewise", adds=True),
     Flag("validation_size", "hold out this share or number of the training rows instead", share_or_count),
     Flag("inputs", "a column's name or position, or a template such as 'summarize: {article}'"),
     Flag("targets", "likewise"),
@@ -176,15 +209,78 @@ _MODEL_COMMANDS = {
 }
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """Parses a command line. It exits with a message for an unknown flag, or for one that contradicts another."""
+    parser = make_parser()
+    if words and not words[0].startswith("-") and words[0] not in parser.commands():
+        hint = did_you_mean(words[0], parser.commands()) or f" Use one of {', '.join(parser.commands())}."
+        parser.error(f"There is no command {words[0]!r}.{hint}")
+    arguments, unknown = parser.parse_known_args(words)
+    command = parser.commands()[arguments.command]
+    if unknown:
+        word = next((word for word in unknown if word.startswith("-")), unknown[0])
+        command.error(_describe_unknown(word.partition("=")[0], command, parser))
+    if "conflict" in arguments:
+        command.error(f"{arguments.conflict}. Leave one out.")
+    return arguments
+
+
+def _describe_unknown(word: str, command: Parser, parser: Parser) -> str:
+    """The message for a word that a command doesn't take, with what the user may have meant."""
+    own = dict(command.flags())
+    if not word.startswith("-") or word in own:
+        return f"{word!r} is out of place. Each flag follows the command, a switch takes no value, and most flags one."
+    name = word.lstrip("-").replace("-", "_")
+    keys = our_settings(name)
+    # A method's flags are `Decoding`'s fields too, and two methods may share an argument.
+    wanted = {*keys, *(key.split(".", 2)[-1] for key in keys if key.startswith(("Decoding.", "Model.train.")))}
+
+    def meant(each: Parser) -> list[str]:
+        return [
+            flag
+            for flag, action in each.flags()
+            if flag == f"--{name}" or wanted & {action.dest, action.dest.split(".", 2)[-1]}
+        ]
+
+    takers = {other: flags[0] for other, each in parser.commands().items() if (flags := meant(each))}
+    if flags := meant(command):
+        hint = f" Did you mean {flags[-1]}?"  # The command's own come after `Model`'s.
+    elif takers:
+        flag = next(iter(takers.values()))
+        hint = f" {'It' if flag == word else flag} is for {', '.join(each for each in takers if takers[each] == flag)}."
+    elif keys and "--gin_param" in own:
+        hint = f' Did you mean --gin_param "{keys[0]} = ..."?'
+    else:
+        near = difflib.get_close_matches(name, [flag.lstrip("-") for flag in own], n=1)
+        hint = f" Did you mean --{near[0]}?" if near else ""
+    return f"There is no flag {word}.{hint or ' --help lists them.'}"
+
+
+def flags_by_setting(command: str) -> dict[str, str]:
+    """The flag for each setting, under the names that messages and gin have for it. This command's come first."""
+    commands = make_parser().commands()
+    spellings: dict[str, str] = {}
+    for parser in (commands[command], *commands.values()):
+        for flag, action in parser.flags():
+            owner, _, argument = action.dest.rpartition(".")
+            is_bare = owner not in ("", "Validation", "LoRA")  # Their arguments' names are other owners' too.
+            for name in (action.dest, argument if is_bare else f"{owner}'s {argument}"):
+                spellings.setdefault(name, flag)
+                if action.nargs == 0:
+                    spellings.setdefault(f"{name}={action.const}", flag)
+    return spellings
+
+
+def make_parser() -> Parser:
     """The parser of `ipu-t5` and all its commands."""
     description = "Train and use T5 models on seqio tasks."
-    parser = argparse.ArgumentParser(prog="ipu-t5", description=description, allow_abbrev=False)
+    parser = Parser(prog="ipu-t5", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
 
     def add_command(name: str, summary: str, takes_gin: bool = True) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.register("action", None, _Once)
         if takes_gin:
             _add_gin_flags(command)
         return command
@@ -245,6 +341,7 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
         _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
     if name == "export":
         _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
+        _add_switch(command, "Model.export.overwrite", "replace files that ipu_t5 didn't write, too")
     if name == "eval":
         _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGE_FLAGS)
@@ -270,6 +367,8 @@ def _add_flags(command: argparse._ActionsContainer, owner: str, flags: Sequence[
             default=argparse.SUPPRESS,  # A flag that is left out passes nothing, since None is a value like any other.
             help=flag.help,
             metavar=flag.name.upper(),
+            action="extend" if flag.adds else _Once,
+            nargs="+" if flag.adds else None,
         )
 
 
@@ -277,5 +376,5 @@ def _add_switch(command: argparse.ArgumentParser, destination: str, summary: str
     argument = destination.rpartition(".")[2]
     flag = f"--{argument}" if value else f"--no_{argument}"
     command.add_argument(
-        flag, dest=destination, action="store_const", const=value, default=argparse.SUPPRESS, help=summary
+        flag, dest=destination, action=_Once, nargs=0, const=value, default=argparse.SUPPRESS, help=summary
     )

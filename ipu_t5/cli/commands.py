@@ -10,23 +10,31 @@ import argparse
 import json
 import math
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable
 
 import gin
 
 from ipu_t5.checkpoints.gin_parser import Reference
+from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
-from ipu_t5.cli.arguments import TRAINING_COMMANDS, Flags, group_flags
+from ipu_t5.cli.arguments import TRAINING_COMMANDS, Flags, flags_by_setting, group_flags, parse_arguments
 from ipu_t5.cli.demo import run_demo
 from ipu_t5.cli.tasks import task_lines
+from ipu_t5.cli.unused_flags import check_flags_used
 from ipu_t5.config import gin_internals, unused_bindings
+from ipu_t5.config.arguments import NAMES
 from ipu_t5.config.gin_files import MODULE, gin_errors, parse_gin
 from ipu_t5.config.operative_config import parse_operative_config
 from ipu_t5.config.registry import bindings_of
+from ipu_t5.config.stages import EarlierStages
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.escaping import printable
+from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process, under_torchrun
+from ipu_t5.core.setting_names import on_command_line
 from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.decoding.options import DEFAULT_OPTIONS
 from ipu_t5.inference.inputs import Inputs
@@ -42,14 +50,30 @@ if TYPE_CHECKING:
 _TASK = "mixture_or_task_name"
 _NEED_NO_RUN = ("check", "plan", "compile")
 _NO_RUN = "runs/not-yet-started"  # Those commands write nothing there.
+_READ_BY_PROGRAMS = ("predict", "export", "report")  # In a pipe, their texts and paths stay exact.
 _SETTINGS_WITH_FLAGS = {"text_policy": TextPolicy, "lora": LoRA, "validation": Validation}
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Does what the parsed command line asks, and prints the result."""
-    for line in _output_lines(arguments):
-        if is_first_process():
-            print(line, flush=True)
+    if arguments.command != "report":
+        _parse_users_gin(arguments)
+    is_exact = arguments.command in _READ_BY_PROGRAMS and not (sys.stdout and sys.stdout.isatty())
+    with on_command_line(_spellings(arguments)):
+        for line in _output_lines(arguments):
+            if is_first_process():
+                print(line if is_exact else printable(line), flush=True)
+
+
+def _spellings(arguments: argparse.Namespace) -> dict[str, str]:
+    """How messages should name each setting: by its flag, unless it has none, or the user gave it in gin."""
+    spellings = {name: f"Model.{name}" for name in (*NAMES, "vocabulary")}
+    spellings.update(flags_by_setting(arguments.command))
+    given = {argument for keywords in group_flags(arguments).values() for argument in keywords}
+    for owner in ("add_task", "Decoding", "Model", f"Model.{arguments.command}", "Validation", "LoRA"):
+        for argument in bindings_of(owner).keys() - given:
+            spellings[f"{owner}'s {argument}" if owner in ("Validation", "LoRA") else argument] = f"{owner}.{argument}"
+    return spellings
 
 
 def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
@@ -58,8 +82,9 @@ def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
 
         runs = [*arguments.runs, *arguments.model_dir]
         return [write_report(runs, arguments.output_file)] if is_first_process() else []
-    _parse_users_gin(arguments)
     flags = group_flags(arguments)
+    scores_files = arguments.command == "score" and _argument(flags, "Model.score", "inputs") is not None
+    check_flags_used(arguments.command, flags, arguments.gin_param, scores_files)
     if arguments.command == "tasks":
         return task_lines()
     if arguments.command == "ipu-check":
@@ -68,7 +93,9 @@ def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
         return run_check(arguments)
     if arguments.command == "demo":
         return run_demo(**{**flags["Model"], "model_dir": _argument(flags, "Model", "model_dir")})
-    return _call_model(arguments, flags)
+    if arguments.command in ("train", "finetune"):
+        _make_earlier_stages(arguments, flags)
+    return _call_model(arguments.command, flags)
 
 
 def _parse_users_gin(arguments: argparse.Namespace) -> None:
@@ -79,13 +106,27 @@ def _parse_users_gin(arguments: argparse.Namespace) -> None:
     parse_gin(arguments.gin_file, arguments.gin_param)
 
 
-def _call_model(arguments: argparse.Namespace, flags: Flags) -> Iterable[str]:
+def _make_earlier_stages(arguments: argparse.Namespace, flags: Flags) -> None:
+    """Trains the stages that come before an operative config's own, if the command is one that repeats its run."""
+    given = {f"{owner}.{argument}" for owner, keywords in flags.items() for argument in keywords}
+    if given != {"Model.model_dir"} or arguments.gin_param or len(arguments.gin_file) != 1:
+        return  # It isn't clear which stages the other settings are for, so `Model` refuses.
+    model_dir = flags["Model"]["model_dir"]
+    calls = EarlierStages(**bindings_of("EarlierStages")).to_make(CheckpointManager(run_folder(model_dir)))
+    for command, name, last_step in calls:
+        file = Path(arguments.gin_file[0]).with_name(name)
+        log.info(f"Repeating the run's earlier stage up to step {last_step}, from {file}.")
+        with gin_internals.using_bindings({}):
+            run(parse_arguments([command, f"--gin_file={file}", f"--model_dir={model_dir}"]))
+
+
+def _call_model(command: str, flags: Flags) -> Iterable[str]:
     """Calls the method that has the command's name, and returns its result as lines."""
-    command = arguments.command
     model_dir = _model_dir(command, flags)
     scores_a_task = command == "score" and _argument(flags, "Model.score", "inputs") is None
     takes_task = command in ("check", "train", "finetune", "eval") or scores_a_task
-    if takes_task or command in TRAINING_COMMANDS:
+    is_whole_stage = bool(bindings_of("EarlierStages"))  # What the stage before it bound mustn't show through.
+    if (takes_task or command in TRAINING_COMMANDS) and not is_whole_stage:
         users_bindings = gin_internals.current_bindings()  # These came first, since they may say where the run is.
         parse_operative_config(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
         if "decoding" in users_bindings.get(("", f"{MODULE}.Validation"), {}):  # It stands for the run's options.
@@ -98,14 +139,15 @@ def _call_model(arguments: argparse.Namespace, flags: Flags) -> Iterable[str]:
     gin_internals.unbind(f"{MODULE}.Decoding", flags[f"Model.{command}"] if command != "compile" else ())
     if flags["add_task"]:  # gin itself makes the call for a reference, as in `Validation.task = @add_task()`.
         gin_internals.add_bindings({("", f"{MODULE}.add_task"): flags["add_task"]})
-    unused_bindings.check_macros_and_scopes_used(arguments.gin_file, arguments.gin_param)
     unused_bindings.check_no_placeholders(command)
 
     model = _make_model(model_dir, flags)
-    unused_bindings.check_training_settings_used(arguments.gin_param, lambda: model.optimizer)
     keywords = _method_keywords(command, flags)
-    if takes_task or "splits" in flags["add_task"]:
+    if takes_task:
         keywords[_TASK] = _task(command, flags, model_dir)
+    for unused in model._arguments.unused_bindings(command):
+        if unused.is_mistake:  # The method warns of the others.
+            raise UserError(unused.message)
     return _result_lines(command, flags, getattr(model, command)(**keywords))
 
 
@@ -120,7 +162,7 @@ def _argument(flags: Flags, name: str, argument: str) -> Any:
 def _model_dir(command: str, flags: Flags) -> PathLike:
     model_dir = _argument(flags, "Model", "model_dir")
     if model_dir is None and command not in _NEED_NO_RUN:
-        raise UserError("Say where the run is, with --model_dir or by binding Model.model_dir.")
+        raise UserError("Say where the run is, with --model_dir.")
     return _NO_RUN if model_dir is None else model_dir
 
 
@@ -132,11 +174,11 @@ def _make_model(model_dir: PathLike, flags: Flags) -> Model:
         keywords["estimator"] = None
     with gin_errors("the settings"):
         model = Model(**keywords)
-        for setting, cls in _SETTINGS_WITH_FLAGS.items():
+        for name, cls in _SETTINGS_WITH_FLAGS.items():
             if changes := flags[cls.__name__]:  # The other fields stay as gin or the run has them.
-                current = getattr(model, setting)
+                current = getattr(model, name)
                 kept = {} if current is None else arguments_of(current)
-                setattr(model, setting, cls(**{**kept, **changes}))
+                setattr(model, name, cls(**{**kept, **changes}))
     return model
 
 
@@ -153,15 +195,18 @@ def _method_keywords(command: str, flags: Flags) -> dict[str, Any]:
 
 
 def _add_task_keywords(flags: Flags) -> dict[str, Any]:
-    """The arguments that flags give to `add_task`. A file replaces its own split, and a run keeps its others."""
+    """The arguments that flags give to `add_task`. Files replace their own split, and a run keeps its others."""
     options = dict(flags["add_task"])
-    files = {split: file for split in ("train", "validation") if (file := options.pop(f"{split}_file", None))}
+    files = {split: paths for split in ("train", "validation") if (paths := options.pop(f"{split}_file", None))}
     if not files:
         return options
-    splits = {**(_argument(flags, "add_task", "splits") or {}), **files}
+    splits = dict(_argument(flags, "add_task", "splits") or {})
+    splits.update(
+        {split: paths[0] if len(paths) == 1 else list(dict.fromkeys(paths)) for split, paths in files.items()}
+    )
     keywords: dict[str, Any] = {"splits": splits}
     if "train" in files or _argument(flags, "add_task", "name") is None:
-        stem = Path(next(iter(files.values()))).name.partition(".")[0]
+        stem = Path(next(iter(files.values()))[0]).name.partition(".")[0]
         keywords["name"] = re.sub(r"[^A-Za-z0-9_]+", "_", stem).strip("_") or "files"
     if "validation" in files:
         keywords["validation_size"] = None
@@ -187,7 +232,7 @@ def _task(command: str, flags: Flags, model_dir: PathLike) -> TaskOrName:
     if task is None or task is gin.REQUIRED:
         folder = local_path(model_dir)
         no_run = "" if folder.exists() or command in TRAINING_COMMANDS else f" (there is no {folder})"
-        raise UserError(f"Say which Task, with --task or --train_file, or give a run's folder as model_dir{no_run}.")
+        raise UserError(f"Say which Task, with --task or --train_file, or give a run's folder as --model_dir{no_run}.")
     return task
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import tempfile
 from typing import Any, Iterator
 
+from ipu_t5.config.gin_internals import evaluate
+from ipu_t5.config.registry import bindings_of
 from ipu_t5.core import hub
 from ipu_t5.core.checks import PathLike
 from ipu_t5.model import Model
@@ -21,13 +23,16 @@ def run_demo(model_dir: PathLike | None = None, seed: int | None = None) -> Iter
     from ipu_t5.tasks import dates  # Loads seqio.
 
     with tempfile.TemporaryDirectory() as scratch:
-        settings: dict[str, Any] = {} if seed is None else {"seed": seed}  # Otherwise gin may bind one.
-        model = Model(model_dir or scratch, hub.T5_SMALL, batch_size=16, learning_rate_schedule=_SCHEDULE, **settings)
+        usual = {"model_spec": hub.T5_SMALL, "batch_size": 16, "learning_rate_schedule": _SCHEDULE}
+        settings: dict[str, Any] = {name: value for name, value in usual.items() if name not in bindings_of("Model")}
+        if seed is not None:
+            settings["seed"] = seed
+        model = Model(model_dir or scratch, **settings)
         held_out = dates.read("validation")
         yield f"The task: {held_out[0][0]!r} -> {held_out[0][1]!r}"
         (before,) = model.eval(dates.NAME, checkpoint_steps=0)
         yield f"Held-out accuracy before training: {before['accuracy']:.1f}"
-        model.train(dates.NAME, _STEPS)
+        model.train(dates.NAME, evaluate(bindings_of("Model.train").get("steps", _STEPS)))
         (after,) = model.eval(dates.NAME)
         yield f"Held-out accuracy after {after['step']} steps: {after['accuracy']:.1f}"
         questions = [question for question, _ in held_out[:_SHOWN]]

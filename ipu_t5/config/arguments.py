@@ -8,14 +8,18 @@ from typing import Any, Mapping, cast
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.prune_lock import pause_pruning
+from ipu_t5.config import unused_bindings
 from ipu_t5.config.gin_files import gin_errors
-from ipu_t5.config.gin_internals import current_bindings, evaluate, original_error, using_bindings
+from ipu_t5.config.gin_internals import current_bindings, evaluate, using_bindings
 from ipu_t5.config.registry import bindings_of, default_estimator, settings_class
-from ipu_t5.core.checks import UNSET, check_int, check_type
+from ipu_t5.config.stages import EarlierStages
+from ipu_t5.core.checks import UNSET, check_seed, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
+from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.text_policy import TextPolicy
-from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, given_options, with_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, changed_options, given_options, with_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer, as_optimizer
@@ -43,6 +47,7 @@ class ModelArguments:
         self.bindings = current_bindings()
         self._automatic_estimator = None if self.given.get("estimator") else default_estimator()
         self._default_optimizers: dict[tuple[type, bool], Optimizer] = {}
+        self._warned: set[str] = set()
         self.settings({})  # Checks them now.
 
     @property
@@ -82,6 +87,22 @@ class ModelArguments:
         saved = self._run.saved_settings()
         return self.settings({name: saved[name] for name in names if name in saved})
 
+    def unused_bindings(self, method: str) -> list[unused_bindings.UnusedBinding]:
+        """The bindings of `parse_gin` that can have no effect on this model, as far as a call of `method` shows."""
+        trains = method in ("train", "finetune")
+        with using_bindings(self.bindings):
+            return unused_bindings.find((lambda name: getattr(self.current(name), name)) if trains else None)
+
+    def check_bindings(self, method: str) -> None:
+        """Warns of unused bindings, and refuses to train a run's later stage without those before it."""
+        for unused in self.unused_bindings(method):
+            self._warn_once(unused.message)
+        with using_bindings(self.bindings):
+            earlier = EarlierStages(**bindings_of("EarlierStages"))
+        if method in ("train", "finetune") and earlier.to_make(self._run):
+            command = "the command at its top makes them all, but only with no other settings"
+            raise earlier.refusal(f"{self._run.path} lacks the earlier ones, and {command}.")
+
     def batch_shape(self) -> BatchShape:
         """The rows and lengths of a training step."""
         return self.current("batch_size", "sequence_length").rows(self.saved_lengths())
@@ -98,7 +119,7 @@ class ModelArguments:
 
     def sampling_seed(self, seed: int | None) -> int:
         """A call's own seed, or else the model's."""
-        return self.current("seed").seed if seed is None else check_int("seed", seed, minimum=0)
+        return self.current("seed").seed if seed is None else check_seed(seed)
 
     def decoding(self, decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
         """A call's `options`, over its `decoding`, or without one, over what gin binds of `Decoding`."""
@@ -106,11 +127,16 @@ class ModelArguments:
         with using_bindings(self.bindings), gin_errors("the decoding options"):
             bound = bindings_of("Decoding") if decoding is None else {}
             values = {name: evaluate(value) for name, value in bound.items() if name not in given}
-        try:
-            with using_bindings({}):  # gin would evaluate even the bindings that an argument beats.
-                return with_options(decoding, {**values, **given})
-        except UserError as error:
-            raise original_error(error) from None
+        with using_bindings({}):  # gin would evaluate even the bindings that an argument beats.
+            decoding = with_options(decoding, {**values, **given})
+        if "alpha" in given and "alpha" in changed_options(decoding) and decoding.beam_size == 1:
+            self._warn_once(f"Only beam search uses {setting('alpha')}. Set a {setting('beam_size')} too, such as 4.")
+        return decoding
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     def _default_optimizer(self, estimator: Estimator, lora: LoRA | None) -> Optimizer:
         """The optimizer for `optimizer=None`. It is cached, since an estimator may log its choice each time."""
@@ -126,15 +152,19 @@ class ModelArguments:
         except _SettingWasCode as code:
             if name == "estimator":
                 return None
+            remedy = advice(
+                python=f"Pass {name} again, or {name}=None for the default.",
+                command_line=f"Give {setting(name)} another value, or go on from Python.",
+            )
             raise UserError(
-                f"{self._run.path} was trained with {name}={code}, which is code that a checkpoint can't hold. "
-                f"Pass {name} again, or {name}=None for the default."
+                f"{self._run.path} was trained with {name}={code}, which is code that a checkpoint can't hold. {remedy}"
             ) from None
         except (UserError, TypeError) as error:
-            cause = original_error(error)
+            if isinstance(stored, dict) and bindings_of(stored.get(CLASS_KEY, "")):
+                raise  # The user's binding is at fault, not the run.
             raise UserError(
-                f"The {name} that {self._run.path} was trained with can't be used. {cause} "
-                f"Pass another {name}, or {name}=None for the default."
+                f"The {name} that {self._run.path} was trained with can't be used. {error} "
+                f"Give another {setting(name)}, or None for the default."
             ) from None
         return default_estimator(value) if name == "estimator" else value
 

@@ -75,6 +75,12 @@ def has_imports() -> bool:
     return bool(gin.config._IMPORTS)
 
 
+def calls_made() -> list[tuple[str, str]]:
+    """The scope and the full selector of each configurable that has been called since gin was last cleared."""
+    with gin.config._OPERATIVE_CONFIG_LOCK:
+        return list(gin.config._OPERATIVE_CONFIG)
+
+
 def evaluate(value: Any) -> Any:
     """A bound value, with its macros filled in and its `@name()` references called."""
     return copy.deepcopy(value)  # Copying is how gin evaluates.
@@ -103,6 +109,16 @@ def original_error(error: BaseException) -> BaseException:
     return error
 
 
+@contextlib.contextmanager
+def original_errors(kind: type[BaseException]) -> Iterator[None]:
+    """Lets errors of this `kind` leave a configurable as they were raised."""
+    try:
+        yield
+    except kind as error:
+        original = original_error(error)
+        raise original from original.__cause__
+
+
 def is_registered(full_selector: str) -> bool:
     """Whether gin has this configurable already. Asking registers nothing."""
     return full_selector in gin.config._REGISTRY
@@ -111,6 +127,11 @@ def is_registered(full_selector: str) -> bool:
 def matching_selectors(selector: str) -> list[str]:
     """The full selectors of the configurables that `selector` could mean."""
     return gin.config._REGISTRY.matching_selectors(selector)
+
+
+def configurable_names() -> set[str]:
+    """The last part of each configurable's selector."""
+    return {selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()}
 
 
 def on_unknown_selector(register: Callable[[str], None]) -> None:

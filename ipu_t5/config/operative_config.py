@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import numbers
 import os
-import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -23,13 +23,14 @@ from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
 from ipu_t5.config.gin_files import gin_errors, is_library_configurable
-from ipu_t5.config.gin_internals import has_imports
+from ipu_t5.config.gin_internals import bound_arguments, has_imports
 from ipu_t5.config.registry import is_settings_class, is_settings_class_name
-from ipu_t5.core.atomic_files import atomic_write
+from ipu_t5.config.stages import HEADER, Stage, write_stages
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.metrics import metric_name
 from ipu_t5.models.architecture import Architecture
+from ipu_t5.schedules import depends_on_total
 from ipu_t5.training.run_settings import RunSettings, arguments_of
 
 if TYPE_CHECKING:
@@ -37,9 +38,14 @@ if TYPE_CHECKING:
     from ipu_t5.data.seqio.task_set import TaskSet
 
 
-_HEADER = "# To repeat this run: ipu-t5"
 _PLACEHOLDER = "%gin.REQUIRED"
-_HELD_BY_CHECKPOINTS = ("Model.vocabulary = ", "Model.model_spec = ", "Model.train.init_checkpoint = ")
+_HELD_BY_CHECKPOINTS = (
+    "Model.vocabulary = ",
+    "Model.model_spec = ",
+    "Model.train.init_checkpoint = ",
+    "Model.validation = None",
+    "EarlierStages.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +79,10 @@ class OperativeConfigWriter:
         }
 
     def write(self, last_step: int) -> None:
-        """Writes the file, for a call that trains up to `last_step`."""
+        """Writes the file, for a call that trains up to `last_step`, and those of the run's earlier stages."""
         task = describe_task(self.tasks.provider, self.tasks.was_named)
-        arguments: dict[str, Any] = {"mixture_or_task_name": task, "split": self.tasks.split}
+        data = {"mixture_or_task_name": task, "split": self.tasks.split}
+        arguments: dict[str, Any] = dict(data)
         initial = self.origin.get("init_checkpoint")
         first_step = self.origin.get("first_step", 0)
         # What the run began with decides. `finetune` takes the first step from a checkpoint, which the hub's lack.
@@ -87,38 +94,60 @@ class OperativeConfigWriter:
             arguments.update(init_checkpoint=initial, steps=last_step)
             if first_step:
                 arguments["first_step"] = first_step
-        write_operative_config(self.folder, "finetune" if is_finetuning else "train", self.arguments(), arguments)
+        method = "finetune" if is_finetuning else "train"
+        step = max((checkpoint.step for checkpoint in CheckpointManager(self.folder).checkpoints()), default=first_step)
+        stage = Stage(
+            method,
+            gin_bindings(method, self.arguments(), arguments),
+            last_step,
+            depends_on_total(self.settings.rate, bound_arguments),
+            settings=_hash(gin_bindings("train", self._deciding_settings(), data)),
+            task=_hash(gin_bindings("train", {}, data)),
+            data=_hash(repr(sorted(self.tasks.fingerprints().items()))),
+            first_step=step,
+        )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_stages(operative_config_path(self.folder), stage, first_step)
+
+    def _deciding_settings(self) -> dict[str, Any]:
+        """The settings that can change the weights. Validation can only by stopping the run."""
+        settings = self.settings
+        return {
+            **settings.by_name(),
+            "save_checkpoints_steps": None,
+            "keep_checkpoint_max": None,
+            "text_policy": settings.text_policy.repair_vocabulary,
+            "validation": settings.validation if settings.validation and settings.validation.patience else None,
+        }
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
 
 
 def is_operative_config(path: Path) -> bool:
     """Whether `path` is an operative config that ipu_t5 wrote, and not Mesh."""
-    return path.is_file() and _HEADER.encode() in path.read_bytes()
+    return path.is_file() and HEADER.encode() in path.read_bytes()
 
 
 def operative_config_path(folder: Path) -> Path:
-    """Where a run's operative config goes. Mesh's file of the same name describes its checkpoints, and is kept."""
+    """Where a run's operative config goes. A file of that name that was there first, such as Mesh's, is kept."""
     usual = folder / OPERATIVE_CONFIG_FILE
-    beside_meshs = folder / OWN_OPERATIVE_CONFIG_FILE
-    if beside_meshs.exists():
-        return beside_meshs
+    beside_it = folder / OWN_OPERATIVE_CONFIG_FILE
+    if beside_it.exists():
+        return beside_it
     if is_operative_config(usual):
         return usual
-    is_meshs = usual.is_file() and re.search(rb"^import mesh_tensorflow|Unitransformer\.", usual.read_bytes(), re.M)
-    return beside_meshs if is_meshs or mesh_checkpoints(folder) else usual
+    was_there_first = usual.exists() and not CheckpointManager(folder).checkpoints()
+    return beside_it if was_there_first or mesh_checkpoints(folder) else usual
 
 
-def write_operative_config(
-    folder: Path, method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]
-) -> None:
-    """Writes the gin file that makes a `Model` with `settings`, and calls its `method` with `arguments`."""
+def gin_bindings(method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> str:
+    """The gin text that makes a `Model` with `settings`, and calls its `method` with `arguments`."""
     writer = _BindingWriter()
     writer.bind("Model", settings)
     writer.bind(f"Model.{method}", arguments)
-    path = operative_config_path(folder)
-    header = f"{_HEADER} {method} --gin_file {path.name} --model_dir <a new folder>"
-    sections = ["\n".join(lines) for lines in ([header], list(_users_own_statements()), *writer.sections) if lines]
-    folder.mkdir(parents=True, exist_ok=True)
-    atomic_write(path, [("\n\n".join(sections) + "\n").encode()])
+    return "\n\n".join("\n".join(lines) for lines in (list(_users_own_statements()), *writer.sections) if lines)
 
 
 def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -> str | EvaluatedReference:
@@ -157,7 +186,7 @@ def parse_operative_config(folder: Path, for_training: bool) -> None:
 def _defines_the_task(line: str) -> bool:
     name = line.partition(" = ")[0].rpartition("/")[2]
     configurable = name.partition(".")[0]
-    is_setting = configurable in ("Model", "Architecture") or is_settings_class_name(configurable)
+    is_setting = configurable in ("Model", "Architecture", "EarlierStages") or is_settings_class_name(configurable)
     return not is_setting or name.endswith(".mixture_or_task_name")
 
 

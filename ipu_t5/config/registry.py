@@ -16,9 +16,11 @@ import gin
 from ipu_t5 import schedules
 from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import MODULE, gin_errors
-from ipu_t5.core.checks import UNSET
+from ipu_t5.config.stages import EarlierStages
+from ipu_t5.core.checks import UNSET, check_keywords, checks_arguments
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import under_torchrun
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.core.torch_defaults import torch_defaults
 from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
 from ipu_t5.data.checks.text_policy import TextPolicy
@@ -40,25 +42,27 @@ _REGISTERING = threading.Lock()
 
 
 def configurable_class(cls: Class) -> Class:
-    """Makes every call of a class take gin's bindings. Doing it twice changes nothing."""
+    """Makes every call of a class take gin's bindings, and check its arguments. Doing it twice changes nothing."""
     with _REGISTERING, gin.unlock_config():  # The user may have called `gin.finalize` before the class was needed.
         if not gin_internals.is_registered(f"{MODULE}.{cls.__name__}"):
+            checks_arguments(_decoding_options(cls))(cls)
             gin.configurable(module=MODULE, allowlist=_bindable_arguments(cls))(cls)
-            if "decoding" in inspect.signature(cls).parameters:
-                _keep_bindings_from_decoding(cls)
+            _wrap_gins_constructor(cls)
     return cls
 
 
-def _keep_bindings_from_decoding(cls: Any) -> None:
-    """Makes a `decoding` that is passed in Python stand for all of its fields, so that no binding changes one."""
+def _wrap_gins_constructor(cls: Any) -> None:
+    """Keeps gin's bindings from the fields of a `decoding` that is passed in Python, and its words from our errors."""
     with_bindings = cls.__init__
-    signature = inspect.signature(with_bindings)
+    parameters = inspect.signature(with_bindings).parameters
 
     @functools.wraps(with_bindings)
     def __init__(*arguments: Any, **keywords: Any) -> None:
-        given = {**signature.bind_partial(*arguments, **keywords).arguments, **keywords}
-        masked = DEFAULT_OPTIONS.keys() - given.keys() if given.get("decoding") is not None else ()
-        with_bindings(*arguments, **keywords, **dict.fromkeys(masked, UNSET))
+        given = {**dict(zip(parameters, arguments)), **keywords}
+        has_decoding = "decoding" in parameters and given.get("decoding") is not None
+        masked = DEFAULT_OPTIONS.keys() - given.keys() if has_decoding else ()
+        with gin_internals.original_errors(UserError):
+            with_bindings(*arguments, **keywords, **dict.fromkeys(masked, UNSET))
 
     cls.__init__ = __init__
 
@@ -68,9 +72,11 @@ def configurable_method(method: Method) -> Method:
     name = method.__name__
     signature = inspect.signature(method)
     _register_reference(method, name, f"{MODULE}.Model", _bindable_arguments(method))
+    checked = checks_arguments(_decoding_options(method))(method)
 
     @functools.wraps(method)
     def with_bindings(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        check_keywords(name, keywords, _argument_names(method))
         given = {**signature.bind_partial(self, *arguments, **keywords).arguments, **keywords}
         if given.get("decoding") is not None:  # It stands for all of its fields, so no binding changes one.
             given.update(DEFAULT_OPTIONS)
@@ -80,9 +86,11 @@ def configurable_method(method: Method) -> Method:
         for key, parameter in signature.parameters.items():
             is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
             if bound.get(key) is gin.REQUIRED or (is_required and key not in {**given, **bound}):
-                raise UserError(f"{name} needs {key}. Pass it, or bind Model.{name}.{key} in gin.")
+                remedy = advice(python=f" Pass it, or bind Model.{name}.{key} in gin.", command_line="")
+                raise UserError(f"{name} needs {setting(key)}.{remedy}")
+        self._arguments.check_bindings(name)
         with torch_defaults():
-            return method(self, *arguments, **bound, **keywords)
+            return checked(self, *arguments, **bound, **keywords)
 
     return cast(Method, with_bindings)
 
@@ -139,10 +147,17 @@ def default_estimator(saved: Estimator | None = None) -> Estimator:
 
 def _bindable_arguments(function: Callable[..., Any]) -> list[str] | None:
     """gin's allowlist, in which the decoding options stand for `**options`. Without one, a misspelt name would pass."""
-    names = list(inspect.signature(function).parameters)
-    if "options" not in names:
-        return None
-    return [name for name in (*names, *DEFAULT_OPTIONS) if name not in ("self", "options")]
+    return _argument_names(function) if _decoding_options(function) else None
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    names = dict.fromkeys([*inspect.signature(function).parameters, *_decoding_options(function)])
+    return [name for name in names if name not in ("self", "options")]
+
+
+def _decoding_options(function: Callable[..., Any]) -> list[str]:
+    """The keywords that a method's or a settings class's `**options` stands for, if it has that."""
+    return list(DEFAULT_OPTIONS) if "options" in inspect.signature(function).parameters else []
 
 
 def _register_reference(
@@ -198,7 +213,8 @@ _register_settings(
     schedules.Noam, schedules.TruncatedRsqrt, schedules.LinearWarmup, schedules.LinearDecay, schedules.LinearDecayRate
 )
 # A checkpoint's architecture, or another Task added from Python, mustn't pick up the bindings of these.
-_register_reference(Architecture, "Architecture")
+_register_reference(checks_arguments()(Architecture), "Architecture")
+_register_reference(EarlierStages, "EarlierStages")
 _register_reference(add_task, "add_task")
 _register_reference(add_mixture, "add_mixture")
 _register_reference(add_attribute_task, "add_attribute_task")

@@ -1,58 +1,68 @@
-"""Checks for bindings that gin accepts but that would do nothing: it takes any name for a macro or a scope.
+"""Finding bindings that gin accepts but that would do nothing, such as those of an optimizer that isn't in use.
 
-Call them once everything is parsed.
+Call these once everything is parsed.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, NamedTuple
 
 import gin
-from gin import config_parser
 
-from ipu_t5 import schedules
-from ipu_t5.checkpoints.gin_parser import Binding, Macro, Reference, map_leaves, parse_statements, read_text
+from ipu_t5.checkpoints.gin_parser import Binding, Macro
 from ipu_t5.config import gin_internals
-from ipu_t5.config.gin_files import MODULE, find_file, is_library_configurable
+from ipu_t5.config.gin_files import MODULE, NO_FILE, is_library_configurable, loose_bindings, names_needed, names_used
+from ipu_t5.config.registry import is_settings_class
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.optim.optimizers import OPTIMIZERS, Optimizer
+from ipu_t5.core.setting_names import our_settings, setting
+from ipu_t5.optim.optimizers import OPTIMIZERS
 
-_PARAMETER = "--gin_param"
 _PLACEHOLDER = Macro("gin.REQUIRED")
 
+# The configurables that act only as the value of one of `Model`'s arguments, by that argument.
+CHOICES = {
+    "optimizer": [cls.__name__ for cls in OPTIMIZERS.values()],
+    "learning_rate_schedule": ["Noam", "TruncatedRsqrt", "LinearWarmup", "LinearDecay", "LinearDecayRate"],
+    "objective": ["Objective", "Cycle", "Infilling"],
+    "estimator": ["TorchEstimator", "DistributedEstimator", "IPUEstimator", "IPUConfig"],
+}
+TASK_MAKERS = ("add_task", "add_mixture", "add_attribute_task", "add_unsupervised_task")
+# What also takes part where one of those is chosen. An attribute Task turns a plain objective into `Infilling`.
+_IMPLIED = {"Objective": "Infilling", "DistributedEstimator": "TorchEstimator", "IPUEstimator": "IPUConfig"}
+# Those that take bindings only when gin calls them, each with a key that it is a value for.
+_CALLED_BY_GIN = {
+    "Architecture": "Model.model_spec",
+    "ipu_config_from_pretrained": "IPUEstimator.config",
+    **dict.fromkeys(TASK_MAKERS, "Model.train.mixture_or_task_name"),
+}
 
-def check_macros_and_scopes_used(files: Sequence[str], parameters: Sequence[str]) -> None:
-    """Refuses a macro or a scope that these gin files and --gin_param bindings set, and that nothing refers to."""
-    # gin keeps neither where a binding came from nor those that later ones replaced, so these are read as data.
-    bindings = [binding for file in files for binding in _file_bindings(file)] + _parameter_bindings(parameters)
-    values = list(gin_internals.bound_references())
-    for binding in bindings:
-        map_leaves(values.append, binding.value)
-    macros = {value.name for value in values if isinstance(value, Macro)}
-    selectors = [f"/{value.selector}" for value in values if isinstance(value, Reference)]
-    for binding in bindings:
+
+class UnusedBinding(NamedTuple):
+    """A binding that has no effect. It is surely a mistake, unless it is in a file, which may serve other runs too."""
+
+    message: str
+    is_mistake: bool
+
+
+def find(model_setting: Callable[[str], Any] | None) -> list[UnusedBinding]:
+    """The bindings of `parse_gin` that have no effect.
+
+    Args:
+        model_setting: Returns the value that training takes for one of `CHOICES`. With None, for a call that doesn't
+            train, whatever could serve training is passed over, since one file may be given to every command.
+    """
+    used = names_used(gin_internals.bound_references())
+    for scope, selector in [*gin_internals.calls_made(), (gin.current_scope_str(), "")]:
+        if selector != gin_internals.MACRO_SELECTOR:
+            used.update([f"@{selector.rpartition('.')[2]}"], (f"{part}/" for part in scope.split("/")))
+    found = []
+    for binding in loose_bindings():
         if not binding.argument:
-            _check_macro_used(binding, macros)
-            continue
-        is_scope_used = not binding.scope or any(f"/{binding.scope}/" in selector for selector in selectors)
-        if not is_scope_used and is_library_configurable(binding.selector):
-            unscoped = f"{binding.selector}.{binding.argument}"
-            raise UserError(f"Nothing runs in the scope {binding.scope!r}. Write {unscoped} without it.")
-
-
-def check_training_settings_used(parameters: Sequence[str], optimizer: Callable[[], Optimizer]) -> None:
-    """Refuses a --gin_param binding of an optimizer or a schedule that the model doesn't use."""
-    optimizers = {cls.__name__ for cls in OPTIMIZERS.values()}
-    referenced = {value.name for value in gin_internals.bound_references() if isinstance(value, Reference)}
-    for binding in _parameter_bindings(parameters):
-        name = binding.name
-        if binding.argument and name in optimizers and name != type(optimizer()).__name__:
-            raise UserError(f"{binding.key} is set, but {name} isn't in use. Add Model.optimizer = @{name}().")
-        if binding.argument and inspect.isclass(getattr(schedules, name, None)) and name not in referenced:
-            raise UserError(
-                f"{binding.key} is set, but {name} isn't in use. Add Model.learning_rate_schedule = @{name}()."
-            )
+            found.append(_unused_macro(binding, used))
+        elif is_library_configurable(binding.selector):  # The user's code may call its own at any time.
+            found.append(_unused_scope(binding, used) or _unused_configurable(binding, used, model_setting))
+    return [unused for unused in found if unused and (model_setting or unused.is_mistake)]
 
 
 def check_no_placeholders(method: str) -> None:
@@ -65,34 +75,61 @@ def check_no_placeholders(method: str) -> None:
         for argument, value in arguments.items():
             if gin_internals.as_data(value) == _PLACEHOLDER:
                 key = scope if is_macro else f"{scope}/{name}.{argument}".lstrip("/")
+                flag = setting(key) if setting(key) != key else "--gin_param"
                 raise UserError(
                     f"{key} needs a value. A run's operative config leaves one open where it was a Python object. "
-                    "Give it with --gin_param or a flag, or use Python."
+                    f"Give it with {flag}, or use Python."
                 )
 
 
-def _check_macro_used(macro: Binding, used: set[str]) -> None:
-    name = f"{macro.scope}/{macro.selector}" if macro.scope else macro.selector
-    if name in used:
-        return
+def _unused_macro(binding: Binding, used: set[str]) -> UnusedBinding | None:
+    (name,) = (each[1:] for each in names_needed(binding))
+    macros = {each[1:] for each in used if each.startswith("%")}
+    if name in macros:
+        return None
     model_arguments = inspect.signature(gin.get_configurable(f"{MODULE}.Model")).parameters
-    hint = f" Did you mean Model.{name}?" if name in model_arguments else did_you_mean(name, used)
-    if hint or macro.source == _PARAMETER:  # A file may well hold macros for other files' use.
-        raise UserError(f"Nothing uses the macro {name}, so setting it would change nothing.{hint}")
+    keys = [f"Model.{name}"] if name in model_arguments else our_settings(name)
+    hint = f" Did you mean {keys[0]}?" if keys else did_you_mean(name, macros)
+    message = f"Nothing uses the macro {name}{_place(binding)}, so setting it changes nothing.{hint}"
+    return UnusedBinding(message, is_mistake=bool(hint) or binding.source == NO_FILE)
 
 
-def _parameter_bindings(parameters: Sequence[str]) -> list[Binding]:
-    return [each for text in parameters for each in parse_statements(text, _PARAMETER) if isinstance(each, Binding)]
+def _unused_scope(binding: Binding, used: set[str]) -> UnusedBinding | None:
+    if names_needed(binding) - {f"@{binding.name}"} <= used:
+        return None
+    unscoped = f"{binding.selector}.{binding.argument}{_place(binding)}"
+    return UnusedBinding(f"Nothing runs in the scope {binding.scope!r}. Write {unscoped} without it.", is_mistake=True)
 
 
-def _file_bindings(file: str) -> Iterator[Binding]:
-    """The bindings of a gin file and of those that it includes."""
-    path = find_file(file)
-    parsed = parse_statements(read_text(path), file) if path else []
-    imports = [each.module for each in parsed if isinstance(each, config_parser.ImportStatement)]
-    is_dynamic = "__gin__.dynamic_registration" in imports  # Its names then have a meaning that only gin knows.
-    for statement in parsed:
-        if isinstance(statement, config_parser.IncludeStatement):
-            yield from _file_bindings(statement.filename)
-        elif isinstance(statement, Binding) and not is_dynamic:
-            yield statement
+def _unused_configurable(
+    binding: Binding, used: set[str], model_setting: Callable[[str], Any] | None
+) -> UnusedBinding | None:
+    if model_setting is None:
+        return None
+    name = binding.name
+    argument = next((argument for argument, names in CHOICES.items() if name in names), None)
+    if argument and not _may_use(model_setting(argument), name):
+        key = f"Model.{argument}"
+    elif name in _CALLED_BY_GIN and f"@{name}" not in used:
+        key = _CALLED_BY_GIN[name]
+    else:
+        return None
+    value = {"IPUConfig": "@IPUEstimator()"}.get(name, f"@{name}()")
+    if name in ("LinearWarmup", "LinearDecay"):  # They are factors, and alone would make a rate of 1.
+        value = f"[0.001, {value}]"
+    message = f"{binding.key} is set{_place(binding)}, but {name} isn't in use. Add {key} = {value}."
+    return UnusedBinding(message, is_mistake=binding.source == NO_FILE)
+
+
+def _may_use(value: Any, name: str) -> bool:
+    """Whether a setting of `Model` is the class `name`, holds one, or is the user's own code, which may make one."""
+    if isinstance(value, (list, tuple)):
+        return any(_may_use(item, name) for item in value)
+    if value is None or isinstance(value, (int, float)):
+        return False
+    cls = value if isinstance(value, type) else type(value)
+    return not is_settings_class(cls) or name in (cls.__name__, _IMPLIED.get(cls.__name__))
+
+
+def _place(binding: Binding) -> str:
+    return "" if binding.source == NO_FILE else f" in {binding.source}"

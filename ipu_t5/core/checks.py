@@ -1,17 +1,25 @@
-"""Checks on the arguments that users give. Each returns the value, or raises a `UserError` that names it."""
+"""Checks on the arguments that users give. Each returns the value, or raises a `UserError` that names it.
+
+On the command line the error names the flag, by `setting_names.setting`.
+"""
 
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 import math
 import numbers
 import os
+import sys
 from pathlib import Path
-from typing import Any, Sequence, TypeVar, Union
+from typing import Any, Callable, Collection, Iterable, Sequence, TypeVar, Union, cast
 
-from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.errors import UnknownArgumentError, UserError, did_you_mean
+from ipu_t5.core.setting_names import setting, suggest_argument
 
 T = TypeVar("T")
+Call = TypeVar("Call", bound=Callable[..., Any])
 PathLike = Union[str, "os.PathLike[str]"]
 
 
@@ -25,29 +33,43 @@ class _Unset(enum.Enum):
 UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. None is a value like any other.
 
 
-def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
+MAX_STEPS = 10**12  # Mesh's gin files say 10**9 for "until stopped".
+MAX_SEED = 2**64 - 1
+_MAX_COUNT = 2**63 - 1  # What Python's slices, NumPy and torch can hold.
+
+
+def check_int(name: str, value: object, minimum: int = 1, maximum: int = _MAX_COUNT) -> int:
     """Checks for a whole number from `minimum` to `maximum`. A bool isn't one, and a NumPy integer is."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         kind = "a positive whole number" if minimum == 1 else f"a whole number, {minimum} or more"
-        raise UserError(f"{name} must be {kind}, not {value!r}.")
-    if maximum is not None and int(value) > maximum:
-        raise UserError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
+        raise UserError(f"{setting(name)} must be {kind}, not {value!r}.")
+    if int(value) > maximum:
+        raise UserError(f"{setting(name)} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
 
 
+def check_seed(value: object) -> int:
+    """Checks for a seed: a whole number that fits in 64 bits."""
+    return check_int("seed", value, 0, MAX_SEED)
+
+
 def check_float(name: str, value: object, minimum: float = 0.0, below: float = math.inf) -> float:
-    """Checks for a number from `minimum` up to, but not including, `below`. NaN fails."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < below:
+    """Checks for a number from `minimum` up to, but not including, `below`. NaN and infinity fail."""
+    number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if isinstance(number, int) and number > sys.float_info.max:
+        number = math.inf
+    if not minimum <= number < below:
+        kind = "a finite number" if number == below == math.inf else "a number"
         limit = "" if below == math.inf else f" and below {below:g}"
-        raise UserError(f"{name} must be a number, at least {minimum:g}{limit}, not {value!r}.")
-    return float(value)
+        raise UserError(f"{setting(name)} must be {kind}, at least {minimum:g}{limit}, not {value!r}.")
+    return float(number)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """Checks for one of `choices`, and suggests the nearest."""
     if value not in choices:
         listed = ", ".join(map(repr, choices))
-        raise UserError(f"{name} must be one of {listed}, not {value!r}.{did_you_mean(str(value), choices)}")
+        raise UserError(f"{setting(name)} must be one of {listed}, not {value!r}.{did_you_mean(str(value), choices)}")
     return value
 
 
@@ -55,8 +77,51 @@ def check_type(name: str, value: T, kind: type) -> T:
     """Checks for a bool, or for an object of one of the classes that ipu_t5 exports."""
     if not isinstance(value, kind):
         expected = "True or False" if kind is bool else f"an ipu_t5.{kind.__name__} object"
-        raise UserError(f"{name} must be {expected}, not {value!r}.")
+        raise UserError(f"{setting(name)} must be {expected}, not {value!r}.")
     return value
+
+
+def check_keywords(call: str, keywords: Iterable[str], known: Collection[str]) -> None:
+    """Refuses a keyword that isn't `known`, and suggests ours, for a misspelling or for Transformers' name."""
+    for name in keywords:
+        if name not in known:
+            hint = suggest_argument(name, known) or f" It takes {', '.join(known)}."
+            raise UnknownArgumentError(f"{call} has no argument {name!r}.{hint}")
+
+
+def checks_arguments(options: Collection[str] = ()) -> Callable[[Call], Call]:
+    """A decorator for a public function, method or class, which refuses an unknown keyword, and text for a `bool`.
+
+    `options` names the keywords that its `**options` takes. Without them, it is left to check those itself.
+    """
+
+    def decorate(call: Any) -> Any:
+        if inspect.isfunction(call):
+            return _checking(call, call.__name__, options)
+        call.__init__ = _checking(call.__init__, call.__name__, options)
+        return call
+
+    return decorate
+
+
+def _checking(function: Call, name: str, options: Collection[str]) -> Call:
+    signature = inspect.signature(function)
+    parameters = signature.parameters.values()
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    known = [each for each in dict.fromkeys([*named, *options]) if each != "self"]
+    takes_any = not options and any(each.kind is each.VAR_KEYWORD for each in parameters)
+    booleans = {each.name for each in parameters if each.annotation in ("bool", "bool | None")}
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        check_keywords(name, () if takes_any else keywords, known)
+        for key, value in signature.bind_partial(*arguments, **keywords).arguments.items():
+            if key in booleans and value not in (True, False, None, UNSET):
+                check_type(key, value, bool)
+        return function(*arguments, **keywords)
+
+    vars(checked)["__signature__"] = signature  # gin reads it without unwrapping.
+    return cast(Call, checked)
 
 
 def local_path(path: object) -> Path:

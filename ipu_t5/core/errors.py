@@ -16,6 +16,10 @@ class UserError(ValueError):
         return printable(super().__str__())
 
 
+class UnknownArgumentError(UserError, TypeError):
+    """A keyword that a call doesn't take."""
+
+
 class NotFoundError(UserError, FileNotFoundError):
     """A file, folder, checkpoint or hub model that isn't there."""
 

@@ -6,9 +6,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
-from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.core.lengths import DEFAULT_LENGTH
+from ipu_t5.core.checks import UNSET, check_float, check_int, check_keywords, check_type
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import DEFAULT_LENGTH, MAX_GIVEN_LENGTH
+from ipu_t5.core.setting_names import setting
+
+MAX_BEAMS = 1024  # The most outputs in progress for one input: a beam_size, or an n_best.
+_MAX_ALPHA = 50  # Past about 70, the penalty of the longest output overflows.
+_MIN_TEMPERATURE = 1e-30  # Logits are divided by it, and mustn't overflow.
 
 
 @dataclass(frozen=True)
@@ -35,20 +40,22 @@ class Decoding:
     max_length: int | None = None
 
     def __post_init__(self) -> None:
-        check_int("beam_size", self.beam_size)
-        check_float("temperature", self.temperature)
-        check_float("alpha", self.alpha)
+        check_int("beam_size", self.beam_size, maximum=MAX_BEAMS)
+        if check_float("temperature", self.temperature):
+            check_float("temperature", self.temperature, _MIN_TEMPERATURE)
+        check_float("alpha", self.alpha, below=_MAX_ALPHA)
         if self.max_length is not None:
-            check_int("max_length", self.max_length)
+            check_int("max_length", self.max_length, maximum=MAX_GIVEN_LENGTH)
         if self.keep_top_k != -1:
-            check_int("keep_top_k, unless it is -1 for no limit,", self.keep_top_k)
+            check_int(f"{setting('keep_top_k')}, unless it is -1 for no limit,", self.keep_top_k)
         if not 0 < check_float("top_p", self.top_p) <= 1:
-            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
-        truncates = self.keep_top_k != -1 or self.top_p < 1
-        if self.beam_size > 1 and (self.temperature or truncates):
-            raise UserError("Beam search doesn't sample. Set beam_size=1, or leave out temperature, keep_top_k, top_p.")
-        if truncates and not self.temperature:
-            raise UserError("keep_top_k and top_p only affect sampling. Set a temperature too, such as 1.0.")
+            raise UserError(f"{setting('top_p')} must be above 0 and at most 1, not {self.top_p!r}.")
+        changed = changed_options(self)
+        sampling = " and ".join(setting(name) for name in ("temperature", "keep_top_k", "top_p") if name in changed)
+        if sampling and self.beam_size > 1:
+            raise UserError(f"Beam search doesn't sample. Set {setting('beam_size', 1)}, or leave out {sampling}.")
+        if sampling and not self.temperature:
+            raise UserError(f"Only sampling uses {sampling}. Set a {setting('temperature')} too, such as 1.0.")
 
 
 DEFAULT_OPTIONS: Mapping[str, Any] = {field.name: field.default for field in dataclasses.fields(Decoding)}
@@ -56,12 +63,7 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {field.name: field.default for field in dat
 
 def with_options(decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
     """`decoding`, or with None the defaults, and `options` in place of the fields that they name."""
-    for name in options:
-        if name not in DEFAULT_OPTIONS:
-            raise UserError(
-                f"There is no argument or decoding option {name!r}. The decoding options are "
-                f"{', '.join(DEFAULT_OPTIONS)}.{did_you_mean(name, DEFAULT_OPTIONS)}"
-            )
+    check_keywords("Decoding", options, DEFAULT_OPTIONS)
     values = dict(DEFAULT_OPTIONS) if decoding is None else options_of(check_type("decoding", decoding, Decoding))
     values.update(given_options(options))
     return Decoding(**values)
@@ -96,13 +98,17 @@ class SearchConfig(Decoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if check_int("n_best", self.n_best) > self.beam_size and not self.temperature:
-            raise UserError(f"n_best={self.n_best} needs a beam_size of {self.n_best} or more, or a temperature.")
+        if check_int("n_best", self.n_best, maximum=MAX_BEAMS) > self.beam_size and not self.temperature:
+            raise UserError(
+                f"{setting('n_best', self.n_best)} needs a {setting('beam_size')} of {self.n_best} or more, "
+                f"or a {setting('temperature')}."
+            )
 
     @classmethod
     def of(cls, decoding: Decoding, target_length: int = DEFAULT_LENGTH, n_best: int = 1) -> SearchConfig:
         """The settings for `decoding`. The model's `target_length` serves where that has no `max_length`."""
-        return cls(**{**options_of(decoding), "max_length": decoding.max_length or target_length}, n_best=n_best)
+        max_length = decoding.max_length or min(target_length, MAX_GIVEN_LENGTH)
+        return cls(**{**options_of(decoding), "max_length": max_length}, n_best=n_best)
 
     @property
     def beams(self) -> int:

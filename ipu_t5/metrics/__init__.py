@@ -6,9 +6,10 @@ first called: together they take seconds to load.
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from ipu_t5.core.checks import check_choice
+from ipu_t5.core.errors import UserError
 from ipu_t5.metrics.classification import (
     accuracy,
     all_match,
@@ -72,6 +73,8 @@ def as_metrics(metrics: Sequence[str | Metric] | str | Metric) -> list[Metric]:
         metrics: A built-in metric's name, a seqio metric function, or a list of those.
     """
     listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+    if not isinstance(listed, Iterable):
+        raise UserError(f"metrics must be a name, a function or a list of those, not {metrics!r}. For none, give [].")
     return [
         metric if callable(metric) else _BY_NAME[check_choice("A metric", metric, list(_BY_NAME))] for metric in listed
     ]

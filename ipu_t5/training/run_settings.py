@@ -12,9 +12,10 @@ import os
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ipu_t5.core.checks import check_float, check_int, check_type
+from ipu_t5.core.checks import check_float, check_int, check_seed, check_type
 from ipu_t5.core.lengths import BatchShape, BatchSize, Lengths, feature_lengths, rows_per_step
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.data.group_by_attribute import Grouping, check_grouping
 from ipu_t5.estimators.interface import Estimator
@@ -69,7 +70,7 @@ class RunSettings:
             check_type(name, getattr(self, name), kind)
         check_type("pack", self.pack, bool)
         check_int("save_checkpoints_steps", self.save_checkpoints_steps)
-        object.__setattr__(self, "seed", check_int("seed", self.seed, minimum=0))
+        object.__setattr__(self, "seed", check_seed(self.seed))
         object.__setattr__(self, "group_by_attribute", check_grouping(self.group_by_attribute))
         if self.sequence_length is not None:
             object.__setattr__(self, "sequence_length", feature_lengths(self.sequence_length))
@@ -121,7 +122,7 @@ class RunSettings:
             if name != "optimizer" or saved[name][CLASS_KEY] == now[CLASS_KEY]:
                 was = "the default" if saved[name] is None else _stored_to_readable(saved[name])
                 value = "the default" if now is None else _stored_to_readable(now)
-                log.warning(f"{name} was {was}, and is now {value}. {_ON_CHANGE[name]}")
+                log.warning(f"{setting(name)} was {was}, and is now {value}. {_ON_CHANGE[name]}")
 
 
 def to_json(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """The commands, and how their flags, gin and a run's operative config combine."""
 
 import json
+import re
+import sys
 
 import gin
 import pytest
@@ -52,11 +54,12 @@ def test_a_spreadsheet_needs_no_python(command, make_model, tmp_path):
     )
     (tmp_path / "my reviews.csv").write_text(f"Id;Review;Label\r\n{rows}", encoding="utf-16")
     flags = ["--train_file", "my reviews.csv", "--inputs", "red {review} <", "--targets", "label"]
-    flags += ["--validation_size", 0.25, "--sequence_length", 12, "--model_spec", make_model("start").export()]
+    flags += ["--validation_size", 0.25, "--model_spec", make_model("start").export()]
+    cutting = [*flags, "--sequence_length", 4, "--model_dir", "cut", "--steps", 1, "--strict"]
+    flags += ["--sequence_length", 12]
     report = command("check", *flags)
     assert "my_reviews, train: 15 rows" in report and "training will add to the vocabulary: '<'" in report
-    cutting = [*flags, "--sequence_length", 4, "--model_dir", "cut", "--steps", 1, "--strict"]
-    assert "turn off strict" in command("train", *cutting, status=2)
+    assert "strict" in command("train", *cutting, status=2)
     command("train", *flags, "--model_dir", "run", "--steps", 1, "--strict", "--repair_vocabulary")
     assert "lose '<'" not in command("check", "--model_dir", "run")
     assert json.loads(command("eval", "--model_dir", "run", "--rank_labels"))["task"] == "my_reviews"
@@ -193,13 +196,25 @@ def test_ipu_check_takes_only_the_ipu_configs_bindings(command, no_poptorch):
         (["--gin_param", "TorchEstimator.precision = 'fp32'"], "precision must be one of"),
         (["--gin_file", "models/smal.gin"], "Did you mean 'models/small.gin'"),
         (["--module_import", "no_such_module"], "no_such_module"),
-        (["--batch_size", "0"], "batch_size must be a positive"),
+        (["--batch_size", "0"], "--batch_size must be a positive"),
+        (["--gin_param", "Model.batch_size = 0"], ": Model.batch_size must be a positive"),
+        (["--batch_size", "1000000000"], "--batch_size must be at most 65,536"),
+        (["--learning_rate", "nan"], "--learning_rate must be a number"),
+        (["--patience", "0"], "--patience must be a positive"),
+        (["--lora_rank", "0"], "--lora_rank must be a positive"),
+        (["--gin_param", "Model.pack = true"], "Write True"),
+        (["--gin_param", "Model.learning_rate = 0.1"], "Did you mean 'learning_rate_schedule'"),
+        (["--gin_param", "Model.optimizer = @Adam()"], "Did you mean 'AdamW'"),
+        (["--gin_param", "Cycle.cycle_weight = 2"], "Add Model.objective = @Cycle()"),
+        (["--gin_param", "Architecture.d_model = 8"], "Add Model.model_spec = @Architecture()"),
+        (["--gin_param", "add_task.seed = 1"], "add_task isn't in use"),
+        (["--gin_param", "A = %A", "--gin_param", "Model.seed = %A"], "leads back to itself"),
         (["--gin_param", "AdamW.weight_decay = 0.1"], "Add Model.optimizer = @AdamW()"),
         (["--gin_param", "Noam.warmup_steps = 5"], "Noam isn't in use"),
         (["--gin_file", "typo.gin"], "Did you mean 'PEAK_RATE'"),
         (["--gin_file", "bare.gin"], "Did you mean Model.batch_size"),
         (["--metrics", "bleu"], "--metrics is for a Task made from files"),
-        ([], "train needs steps"),
+        ([], "train needs --steps.\n"),
     ],
 )
 def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, message):
@@ -209,6 +224,45 @@ def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, mes
     error = command("train", "--model_dir", "run", "--task", "glue_mrpc", *arguments, status=2)
     assert message in error and error.count("\n") == 1 and "In call to" not in error
     assert not (tmp_path / "run").exists()
+
+
+def test_repeated_file_flags_add_their_files(command, tiny_flags, tmp_path):
+    (tmp_path / "more.tsv").write_text("red cat\tred\n" * 3)
+    flags = ["--train_file", "train.tsv", "--train_file", "more.tsv", "train.tsv"]
+    flags += ["--validation_file", "validation.tsv", "--validation_file", "more.tsv"]
+    report = command("check", *tiny_flags[:-4], *flags)
+    assert "train: 43 rows" in report and "validation: 8 rows" in report
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("score --input_file=a --target_file=b --encoding=cp1250", "--encoding is for scoring a Task"),
+        ("score --input_file=a --target_file=b --split=test", "--split is for scoring a Task"),
+        ("score --task=glue_mrpc --template={0}", "--template goes with --input_file"),
+        ("predict", "predict needs --input_file."),
+        ("predict --input_file=a --top_p=0.5", "Only sampling uses --top_p. Set a --temperature too"),
+        ("predict --input_file=a --beam_size=2 --temperature=1", "Set --beam_size 1, or leave out --temperature."),
+    ],
+)
+def test_inference_refuses_a_flag_that_it_would_drop(command, words, message):
+    assert message in command(*words.split(), "--model_dir=run", status=2)
+
+
+def test_a_command_names_the_bindings_that_only_others_use(command, tiny_flags, said):
+    shared = ["--gin_param=Model.eval.max_examples = 2", "--gin_param=Decoding.beam_size = 2"]
+    command("check", *tiny_flags[:-4], "--gin_file=decoding/beam_search.gin", "--gin_param=Model.pack = True")
+    assert "no effect" not in said() and "in use" not in said()
+    command("check", *tiny_flags[:-4], *shared, "--gin_param=AdamW.eps = 0.1", "--seed=1")
+    idle = ["--seed", "Model.eval.max_examples", "Decoding.beam_size", "AdamW.eps"]
+    assert re.findall(r"(\S+) has no effect on check", said()) == idle
+
+
+def test_control_codes_are_escaped_on_a_terminal_and_exact_in_a_pipe(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "predict", lambda *_, **__: ["\x1b[2Jred"])
+    assert command("predict", "--model_dir=run", "--gin_param=Model.predict.json_lines = False") == "\x1b[2Jred\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert command("predict", "--model_dir=run", "--gin_param=Model.predict.json_lines = False") == "\\x1b[2Jred\n"
 
 
 def test_file_flags_and_a_new_decoding_reach_a_runs_validation(command, tiny_flags, tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import re
 import sys
 
 import gin
@@ -54,3 +55,41 @@ def test_bundled_files_make_a_model_beside_a_users_own_models_folder(path, tmp_p
     gin.parse_config_file(f"{path.parent.name}/{path.name}")
     assert gin.config_str().strip()
     assert Model("run").batch_size > 0
+
+
+@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*/*.gin")), ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_no_bundled_binding_is_unused_whatever_overrides_it(path, make_model):
+    ipu_t5.parse_gin(path)
+    model = make_model(optimizer="sgd", learning_rate_schedule=0.1, objective=None)
+    assert model._arguments.unused_bindings("train") == []
+
+
+def test_training_names_each_unused_binding_of_a_file_once(make_model, task, tmp_path, said):
+    unused = ["AdamW.eps", "LinearWarmup.steps_or_fraction", "Architecture.d_model", "add_task.seed", "RATE"]
+    used = ["Adafactor.beta1", "LinearDecay.steps_or_fraction", "Objective.z_loss", "Decoding.alpha"]
+    (tmp_path / "mine.gin").write_text("".join(f"{key} = 0.5\n" for key in unused + used))
+    ipu_t5.parse_gin(tmp_path / "mine.gin")
+    model = make_model(learning_rate_schedule=[0.1, ipu_t5.schedules.LinearDecay()])
+    model.score(["red"], ["cat"])
+    assert "mine.gin" not in said()
+    model.train(task, 1)
+    model.train(task, 2)
+    assert re.findall(r"(\S+)(?: is set)? in \S+mine.gin", said()) == unused
+
+
+def test_a_scope_is_unused_unless_the_model_is_made_in_it(make_model, said):
+    ipu_t5.parse_gin(bindings="big/Model.seed = 3")
+    with gin.config_scope("big"):
+        model = make_model()
+    model.score(["red"], ["cat"])
+    assert "Nothing runs" not in said()
+    ipu_t5.parse_gin(bindings="bgi/Model.seed = 3")
+    make_model().score(["red"], ["cat"])
+    assert "Nothing runs in the scope 'bgi'" in said()
+
+
+def test_a_bad_binding_is_not_blamed_on_the_run(make_model, task):
+    make_model(optimizer=ipu_t5.AdamW()).train(task, 1)
+    ipu_t5.parse_gin(bindings="AdamW.eps = -1")
+    with pytest.raises(UserError, match=r"^AdamW's eps must be [^\n]*-1\.$"):
+        make_model().train(task, 3)

@@ -5,7 +5,8 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import tasks
-from ipu_t5.config.operative_config import describe_task, parse_operative_config, write_operative_config
+from ipu_t5.config.operative_config import describe_task, gin_bindings, parse_operative_config
+from ipu_t5.config.stages import HEADER
 from ipu_t5.core.tensorflow import seqio
 from tests.tasks.reading import shares
 
@@ -29,7 +30,8 @@ def test_a_runs_record_makes_its_mixture_again(tmp_path):
     ipu_t5.add_unsupervised_task("book", {"train": tmp_path}, objective="prefix_lm", noise_density=0.25)
     ipu_t5.add_mixture("inner", ["first", "second"], temperature=2)
     mixture = ipu_t5.add_mixture("outer", ["inner", ("book", 5), "normalize_dates"], temperature=math.inf)
-    write_operative_config(tmp_path, "train", {}, {"mixture_or_task_name": describe_task(mixture)})
+    bindings = gin_bindings("train", {}, {"mixture_or_task_name": describe_task(mixture)})
+    (tmp_path / "operative_config.gin").write_text(f"{HEADER}\n{bindings}")
 
     seqio.TaskRegistry.reset()
     seqio.MixtureRegistry.reset()

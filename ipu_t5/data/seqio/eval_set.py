@@ -115,8 +115,8 @@ class EvalSet:
                     break
         if not 0 < len(counts) <= min(_MAX_LABELS, sum(counts.values()) // 2):
             raise UserError(
-                f"{self.name!r} has no training split whose targets look like labels. "
-                "Leave out rank_labels, or give it the list of words."
+                f"{self.name!r} has no training split whose targets look like labels: at most {_MAX_LABELS} distinct "
+                "ones, with two rows to each on average. Leave out rank_labels, or give it the list of words."
             )
         return sorted(counts)
 
