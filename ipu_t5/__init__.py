@@ -11,6 +11,7 @@ from ipu_t5.config import gin_internals as _gin_internals
 from ipu_t5.config import notebooks as _notebooks
 from ipu_t5.config.gin_files import parse_gin
 from ipu_t5.core import __version__ as __version__
+from ipu_t5.core import triton as _triton
 from ipu_t5.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -143,5 +144,6 @@ def __dir__() -> List[str]:
 
 # TensorFlow only reads data here, and its errors still arrive as exceptions. It looks at this when it is imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+_triton.prevent_llvm_clash()
 _gin_internals.on_unknown_selector(_register_with_gin)  # So that plain gin can bind a name that isn't imported yet.
 _notebooks.allow_rerunning_cells()

@@ -80,21 +80,32 @@ assert not {OPTIONAL}, {OPTIONAL}
         pytest.param("ipu_t5, seqio, torch", marks=pytest.mark.slow),
     ],
 )
-def test_a_local_run_is_quiet_and_offline_in_any_import_order(run_python, pieces, imports):
+def test_a_local_run_is_quiet_and_offline_and_draws_nothing_in_any_import_order(run_python, pieces, imports):
     script = f"""{NO_NETWORK}
 import {imports}
 from tests import tiny
+import numpy, random, torch
 print("imported", file=sys.stderr, flush=True)
+
+def draw(seed=None):
+    if seed:
+        random.seed(seed), numpy.random.seed(seed), torch.manual_seed(seed)
+    return random.random(), numpy.random.rand(), torch.rand(()).item()
+
+draw(seed=1)
 ipu_t5.add_task("words", {{"train": tiny.pairs(9), "validation": tiny.pairs(3)}})
 model = tiny.model("run", {str(pieces)!r})
 model.train("words", 3)
 model.eval("words")
 model.export()
+found = draw()
+draw(seed=1)
+assert found == draw()
 """
     # What TensorFlow prints during the user's own import of it, ahead of ours, is out of our hands.
     early, lines = run_python("-c", script).stderr.split("imported\n")
     assert not early or imports != "ipu_t5"
-    ours = ("Running on", "step ", "Warning: ")
+    ours = ("Starting a new run", "Running on", "step ", "Warning: ")
     assert [line for line in lines.splitlines() if not line.startswith(ours)] == []
 
 

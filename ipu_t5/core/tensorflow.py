@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import importlib.metadata
 import logging
 import os
+import random
 import sys
 import tempfile
-from typing import Iterator
+import threading
+from typing import Any, Iterator
 
-__all__ = ["iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
+import numpy as np
+
+from ipu_t5.core.errors import UserError
+
+__all__ = ["building_dataset", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
+
+_IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
+_IS_BUILDING = contextvars.ContextVar("is_building", default=False)
+_BUILDING_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -37,13 +49,37 @@ def _hide_stderr() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_seqio() -> Iterator[None]:
     """Holds back seqio's advice on offline caching and restarts, which doesn't apply to our streams."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    with _turned_on(_IS_QUIET):
+        yield
+
+
+@contextlib.contextmanager
+def building_dataset() -> Iterator[None]:
+    """The context for building a dataset, quietly, whose order then depends only on the seeds that it is given.
+
+    seqio counts out its seeds in a global variable, so threads take turns. Read the dataset after the block.
+    """
+    with _BUILDING_LOCK, _turned_on(_IS_BUILDING), quiet_seqio():
+        yield
+
+
+@contextlib.contextmanager
+def _turned_on(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        flag.reset(token)
+
+
+def _seeds_of_op(op_seed: Any) -> tuple[Any, Any]:
+    """TensorFlow's `get_seed`, which pairs an op's seed with that of `tf.random.set_seed`, less the latter if building.
+
+    That seed is the user's, and the whole process's, so it can't be unset for a while instead.
+    """
+    if op_seed is None or not _IS_BUILDING.get():
+        return _tensorflows_seeds_of_op(op_seed)
+    return random_seed.DEFAULT_GRAPH_SEED, op_seed % (2**31 - 1)
 
 
 @contextlib.contextmanager
@@ -61,14 +97,50 @@ def iterating(dataset: tf.data.Dataset) -> Iterator[tf.data.Iterator]:
         tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset.take(0)), iterator=resource)
 
 
-with _hide_stderr():
-    import seqio
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Puts back the user's generators. TensorFlow imports JAX and rich, which draw from them as they load."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _check_tensorflow_text() -> None:
+    """Explains the linker's error from a tensorflow-text that was built for another release of TensorFlow."""
+    try:
+        importlib.import_module("tensorflow_text")
+    except Exception as error:
+        found = next(iter(importlib.metadata.distributions(name="tensorflow_text")), None)
+        if found is None or _series(found.version) == _series(tf.__version__):
+            raise
+        raise UserError(
+            f"tensorflow-text {found.version} wasn't built for TensorFlow {tf.__version__}, so seqio can't load. "
+            f'Run `pip install "tensorflow-text=={_series(tf.__version__)}"`, or if there is no such release, '
+            f'`pip install "tensorflow=={_series(found.version)}"`. Then start Python again.'
+        ) from error
+
+
+def _series(version: str) -> str:
+    """2.19.1 -> 2.19.*"""
+    return ".".join([*version.split(".")[:2], "*"])
+
+
+with _hide_stderr(), _keeping_random_state():
     import tensorflow as tf
+    from tensorflow.python.framework import random_seed
+
+    _check_tensorflow_text()
+    import seqio
 
     with contextlib.suppress(RuntimeError):  # The user's own code has already started TensorFlow.
         tf.config.set_visible_devices([], "GPU")
     tf.constant(0)  # Starts the runtime, which has its own things to say.
 
+_tensorflows_seeds_of_op, random_seed.get_seed = random_seed.get_seed, _seeds_of_op
+logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR or not _IS_QUIET.get())
 
 # Marks a function with no branch for AutoGraph to rewrite, which makes it quicker to trace.
 no_autograph = tf.autograph.experimental.do_not_convert
