@@ -207,11 +207,10 @@ def _draw(layer: Any, name: str, state: Tensor, advance: bool = False) -> Tensor
     layer = meta_copy(layer)
     for leaf, parameter in list(layer.named_parameters(recurse=False)):
         setattr(layer, leaf, nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype)))
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(state)
-        layer.initialize()
-        if advance:
-            state.copy_(torch.get_rng_state())
+    generator = torch.Generator().set_state(state)
+    layer.initialize(generator)
+    if advance:
+        state.copy_(generator.get_state())
     return getattr(layer, name).detach()
 
 

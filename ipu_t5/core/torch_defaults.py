@@ -1,4 +1,4 @@
-"""Shields a call from the torch settings of the thread that makes it."""
+"""The torch settings of the thread that makes a call: reading them, and shielding the call from them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,18 @@ from typing import Iterator
 
 import torch
 
-from ipu_t5.core import versions
+_AUTOCAST_TAKES_A_DEVICE = hasattr(torch, "get_autocast_dtype")  # From torch 2.4 on.
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast uses on this device, or None when it is off."""
+    if device.type not in ("cpu", "cuda"):
+        return None
+    if _AUTOCAST_TAKES_A_DEVICE:
+        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
 @contextlib.contextmanager
@@ -23,6 +34,6 @@ def torch_defaults() -> Iterator[None]:
         if not torch.empty(0).is_cpu:  # Only then, since this context slows every operation.
             stack.enter_context(torch.device("cpu"))
         for kind in ("cpu", "cuda"):
-            if versions.autocast_dtype(torch.device(kind)):
+            if autocast_dtype(torch.device(kind)):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, ContextManager, Mapping
+import threading
+from typing import Any, Iterator, Mapping
 
 import torch
 from packaging.version import Version
 
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.probes import Results, falling_back, probe, trial_inputs
 
 _TORCH = Version(torch.__version__).release[:2]
 
@@ -17,14 +19,26 @@ _TORCH = Version(torch.__version__).release[:2]
 TORCH_LOADS_PICKLES_SAFELY = _TORCH >= (2, 6)
 TORCH_FUSES_ATTENTION = _TORCH >= (2, 1)  # With a bias, and without scaling the scores.
 TORCH_FUSES_ADAMW = _TORCH >= (2, 1)  # In 2.0, its `step` slot has another shape than the plain form's.
+TORCH_INITIALIZES_FROM_GENERATORS = _TORCH >= (2, 2)  # Whether `nn.init`'s functions take one.
 # Lets other threads use the GPU during a recording.
 CUDA_GRAPH_OPTIONS: Mapping[str, Any] = {"capture_error_mode": "thread_local"} if _TORCH >= (2, 1) else {}
 
+_ATTENTION_BACKENDS_LOCK = threading.Lock()  # The choice of backends is the whole process's.
 
+
+@functools.lru_cache(maxsize=None)
 def cpu_has_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 natively. An older torch can't tell, and so says no."""
     checks = ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
-    return any(getattr(torch.cpu, check)() for check in checks if hasattr(torch.cpu, check))
+    with falling_back("bfloat16 on the CPU"):
+        return any(getattr(torch.cpu, check)() for check in checks if hasattr(torch.cpu, check)) and _bfloat16_works()
+    return False
+
+
+@probe("bfloat16 on the CPU")
+def _bfloat16_works() -> Results:
+    a, b = trial_inputs((32, 64), (64, 32))
+    return [a.bfloat16() @ b.bfloat16()], [a @ b]
 
 
 @functools.lru_cache(maxsize=None)
@@ -33,13 +47,15 @@ def _x86_features() -> Mapping[str, Any]:
 
     Empty on other processors, and where torch is too old to tell or has no oneDNN. That means the plain kernels.
     """
-    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return features if features.get("avx2") and torch.backends.mkldnn.is_available() else {}
+    with falling_back("the list of the processor's features"):
+        features = dict(getattr(torch.cpu, "get_capabilities", dict)())
+        return features if features.get("avx2") and torch.backends.mkldnn.is_available() else {}
+    return {}
 
 
 def onednn_is_faster() -> bool:
     """Whether oneDNN multiplies float32 faster than torch's default, MKL, which favours Intel's processors."""
-    return "AMD" in _x86_features().get("cpu_name", "") and bool(torch.backends.mkldnn.enabled)
+    return "AMD" in str(_x86_features().get("cpu_name")) and bool(torch.backends.mkldnn.enabled)
 
 
 def cpu_can_prepack(precision: str) -> bool:
@@ -58,24 +74,16 @@ def cpu_has_vnni() -> bool:
     return any(_x86_features().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype that autocast uses on this device, or None when it is off."""
-    if device.type not in ("cpu", "cuda"):
-        return None
-    if _TORCH >= (2, 4):
-        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    if device.type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
-def without_cudnn_attention(device: torch.device) -> ContextManager[Any]:
+@contextlib.contextmanager
+def without_cudnn_attention(device: torch.device) -> Iterator[None]:
     """Rules out cuDNN's fused attention, which torch prefers on recent GPUs, and which plans anew for each shape."""
     if device.type != "cuda" or _TORCH < (2, 5):
-        return contextlib.nullcontext()
+        yield
+        return
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with _ATTENTION_BACKENDS_LOCK, sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def check_float16(device: torch.device) -> None:

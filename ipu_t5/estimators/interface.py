@@ -21,6 +21,8 @@ from ipu_t5.optim.optimizers import Adafactor, Optimizer
 
 OnProgress = Callable[[int], object]  # Called with the number of items just finished.
 
+MAX_ROWS = 2**20  # The most that a setting may put in one pass.
+
 
 class StepBatch(Protocol):
     """All that the loop and the estimators know about a batch. Only its `Workload` looks inside."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from ipu_t5.core.errors import NotFiniteError
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.estimators.interface import TrainerState
+from ipu_t5.optim import foreach
 from ipu_t5.optim.multi_tensor import ShardingInfo
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -155,7 +156,7 @@ class OptimizerStep:
         if self._max_norm is not None:
             factor *= min(1.0, self._max_norm / (norm + 1e-6))  # As in torch's `clip_grad_norm_`.
         if factor != 1 and (gradients := _gradients(self._parameters.values())):
-            torch._foreach_mul_(gradients, factor)
+            foreach.multiply_(gradients, factor)
 
 
 def loss_and_squared_norm(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
@@ -165,7 +166,7 @@ def loss_and_squared_norm(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     """
     gradients = [gradient.float() for gradient in _gradients(parameters)]
     loss = loss.float()
-    squared_norm = torch.stack(torch._foreach_norm(gradients)).square().sum() if gradients else torch.zeros_like(loss)
+    squared_norm = foreach.norms(gradients).square().sum() if gradients else torch.zeros_like(loss)
     return torch.stack([loss, squared_norm])
 
 

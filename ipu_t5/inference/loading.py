@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 ModelSpec = Union[PathLike, Architecture, "transformers.PretrainedConfig", None]
 TaskVocabulary = Callable[[], Optional[Vocabulary]]  # Returns the Task's own, for a model that has none.
 _T5_VOCAB_SIZES = (32_100, 32_128)  # As it is, and padded.
-_LOAD_LOCK = threading.Lock()  # Threads that predict at once share one load.
+_LOAD_LOCK = threading.RLock()  # Threads that predict at once share one load.
 
 
 class ModelLoader:
@@ -58,6 +58,7 @@ class ModelLoader:
         self.model_spec = _as_spec(model_spec)
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
+        self._borrowers: set[threading.Thread] = set()  # Those that have been given the network, and may be running it.
         self._vocabularies: dict[Any, Vocabulary] = {}
 
     def pause_pruning(self, *others: object) -> ContextManager[None]:
@@ -109,6 +110,7 @@ class ModelLoader:
         """The network with these weights, loaded unless it is the one last used."""
         key = cache_key(source)
         with _LOAD_LOCK:
+            self._borrowers.add(threading.current_thread())
             if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
@@ -220,8 +222,12 @@ class ModelLoader:
 
     def network_to_train(self, source: WeightSource, dropout_rate: float | None) -> T5:
         """A network for training to change, and that therefore no longer matches any file."""
-        network = self.network(source, dropout_rate)
-        self._networks.clear()
+        with _LOAD_LOCK:
+            if self._borrowers - {threading.current_thread()}:
+                self._networks.clear()
+            network = self.network(source, dropout_rate)
+            self._networks.clear()
+            self._borrowers.clear()
         return network
 
     @staticmethod

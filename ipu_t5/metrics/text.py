@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import re
 import statistics
 import string
-from typing import Any, Iterator, Mapping, Sequence, Union, cast
+from typing import Any, Mapping, Sequence, Union, cast
 
 import numpy as np
 import regex
@@ -112,14 +111,17 @@ def rouge_scores(
 
 
 def bootstrapped_f_measures(scores: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """The median F-measure of a seeded bootstrap over `rouge_scores`, for each kind of ROUGE."""
-    from rouge_score import scoring
+    """The median F-measure of a seeded bootstrap over `rouge_scores`, for each kind of ROUGE.
 
-    bootstrap = scoring.BootstrapAggregator()
-    for score in scores:
-        bootstrap.add_scores(score)
-    with _numpy_seeded():
-        return {key: 100 * float(interval.mid.fmeasure) for key, interval in bootstrap.aggregate().items()}
+    It draws what rouge-score's `BootstrapAggregator` would from NumPy's global generator, which other threads share.
+    """
+    generator = np.random.RandomState(0)
+    medians = {}
+    for key in scores[0] if scores else ():
+        measures = np.array([score[key].fmeasure for score in scores])
+        means = [generator.choice(measures, len(measures)).mean() for _ in range(1000)]
+        medians[key] = 100 * float(np.median(means))
+    return medians
 
 
 def squad(
@@ -175,17 +177,6 @@ def _reference_sets(targets: References) -> list[list[str]]:
     if isinstance(targets[0], str):
         return [list(cast(Sequence[str], targets))]
     return [list(references) for references in targets]
-
-
-@contextlib.contextmanager
-def _numpy_seeded() -> Iterator[None]:
-    """Seeds NumPy's global generator, from which rouge-score resamples, so that a score repeats."""
-    state = np.random.get_state()
-    np.random.seed(0)
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
 
 
 def _answer_scores(

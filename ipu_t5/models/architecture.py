@@ -11,16 +11,20 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.nn.layers import ACTIVATIONS
 
 _CLASS_NAMES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
-_SIZES = (
-    "vocab_size",
-    "d_model",
-    "d_kv",
-    "d_ff",
-    "num_heads",
-    "num_layers",
-    "num_decoder_layers",
-    "relative_attention_num_buckets",
-)
+# The sizes that decide the parameters, and the most that each may be: several times any released T5's.
+_SIZES = {
+    "vocab_size": 2**22,
+    "d_model": 2**15,
+    "d_kv": 2**12,
+    "d_ff": 2**18,
+    "num_heads": 2**10,
+    "num_layers": 2**10,
+    "num_decoder_layers": 2**10,
+    "relative_attention_num_buckets": 2**12,
+}
+_MAX_PARAMETERS = 10**11
+_MAX_DISTANCE = 2**24
+_MAX_ATTRIBUTES = 2**16
 _CAE_SETTINGS = ("cut_cross_attention", "attribute_embeddings")  # With either on, it isn't Transformers' T5.
 
 # The kinds of saved model.
@@ -81,12 +85,34 @@ class Architecture:
             object.__setattr__(self, "num_decoder_layers", self.num_layers)
         if self.scale_decoder_outputs is None:
             object.__setattr__(self, "scale_decoder_outputs", self.tie_word_embeddings)
-        for name in _SIZES:
-            check_int(name, getattr(self, name))
+        for name, maximum in _SIZES.items():
+            object.__setattr__(self, name, check_int(name, getattr(self, name), maximum=maximum))
+        # The encoder's buckets are for two directions, and in each, half are exact and the rest reach the distance.
+        buckets = check_int("relative_attention_num_buckets", self.relative_attention_num_buckets, minimum=4)
+        check_int(
+            "relative_attention_max_distance", self.relative_attention_max_distance, buckets // 2 + 1, _MAX_DISTANCE
+        )
         check_choice("feed_forward_proj", self.feed_forward_proj, tuple(ACTIVATIONS))
+        check_choice("model_type", self.model_type, tuple(_CLASS_NAMES))
+        check_float("layer_norm_epsilon", self.layer_norm_epsilon, below=1)
         check_float("dropout_rate", self.dropout_rate, below=1)
-        check_type("cut_cross_attention", self.cut_cross_attention, bool)
-        check_int("attribute_embeddings", self.attribute_embeddings, minimum=0)
+        for name in ("tie_word_embeddings", "scale_decoder_outputs", "cut_cross_attention"):
+            check_type(name, getattr(self, name), bool)
+        check_int("attribute_embeddings", self.attribute_embeddings, minimum=0, maximum=_MAX_ATTRIBUTES)
+        self._check_size()
+
+    def _check_size(self) -> None:
+        layers = self.num_layers + self.decoder_layers
+        attention = 4 * self.d_attention * (layers + self.decoder_layers)
+        feed_forward = (3 if self.is_gated else 2) * self.d_ff * layers
+        parameters = self.d_model * (
+            attention + feed_forward + (1 if self.tie_word_embeddings else 2) * self.vocab_size
+        )
+        if parameters > _MAX_PARAMETERS:
+            raise UserError(
+                f"This Architecture has about {parameters / 1e9:,.0f} billion parameters, and the limit is "
+                f"{_MAX_PARAMETERS / 1e9:.0f} billion. Lower d_model, d_ff, num_heads or num_layers."
+            )
 
     @property
     def kind(self) -> str:

@@ -9,7 +9,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core import versions
+from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
+from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.kernels.dense import add_product, linear
 from ipu_t5.nn.layouts import FixedShapeLayout, Layout, flat_layouts
@@ -91,9 +92,10 @@ class SummedLoss(TokenLoss):
     """A `TokenLoss` that returns the sum, so that micro-batches, replicas and stages simply add up."""
 
     def _loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        dtype = versions.autocast_dtype(hidden.device) or self.network.lm_head.weight.dtype
+        dtype = autocast_dtype(hidden.device) or self.network.lm_head.weight.dtype
         # In float16, a gradient taken before the loss is scaled would underflow.
-        if hidden.dim() == 3 or dtype == torch.float16 or not torch.is_grad_enabled():
+        can_fuse = hidden.dim() == 2 and dtype != torch.float16 and torch.is_grad_enabled()
+        if not (can_fuse and _head_and_loss_works(hidden.device)):
             return super()._loss(hidden, targets, weights).sum()
         head = self.network.lm_head.matrix()
         scaled = self.network.scaled_for_head(hidden).to(dtype)
@@ -152,3 +154,16 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, z_loss:
         gradient.sub_(weights * (smoothing / logits.shape[1]))
     gradient.scatter_add_(1, targets, weights * (smoothing - 1))
     return (losses * weights).sum()
+
+
+@probe("the fused head and loss")
+def _head_and_loss_works(device: torch.device) -> Results:
+    """It counts on `log_softmax` to overwrite its own input, which torch doesn't promise."""
+    hidden, head, weights = trial_inputs((6, 8), (40, 8), (6,), device=device)
+    targets, weights = torch.arange(6, device=device), weights.abs()
+    fused = with_gradients(
+        lambda *pair: _HeadAndLoss.apply(*pair, targets, weights, [slice(6)], 0.1, 0.1), hidden, head
+    )
+    return fused, with_gradients(
+        lambda a, b: (token_losses(a @ b.t(), targets, 0.1, 0.1) * weights).sum(), hidden, head
+    )

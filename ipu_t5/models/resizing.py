@@ -105,14 +105,14 @@ def with_cae_changes(
 
     changed = T5(new).share_weights(with_adapters_merged(network))
     token_rms = _rms(network.shared.weight)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        for stack in (changed.encoder, changed.decoder):
-            if stack.attribute_embedding is not None and not old.attribute_embeddings:
-                stack.attribute_embedding.initialize(token_rms)
-            if stack.bottleneck is not None and not old.cut_cross_attention:
-                # In t5-small, embeddings are a hundred times the size of the encoder's output.
-                stack.bottleneck.initialize(_SUMMARY_SCALE * token_rms / _rms(network.encoder.final_layer_norm.weight))
+    generator = torch.Generator().manual_seed(seed)
+    for stack in (changed.encoder, changed.decoder):
+        if stack.attribute_embedding is not None and not old.attribute_embeddings:
+            stack.attribute_embedding.initialize(generator, token_rms)
+        if stack.bottleneck is not None and not old.cut_cross_attention:
+            # In t5-small, embeddings are a hundred times the size of the encoder's output.
+            gain = _SUMMARY_SCALE * token_rms / _rms(network.encoder.final_layer_norm.weight)
+            stack.bottleneck.initialize(generator, gain)
     return placed_like(changed, network)
 
 

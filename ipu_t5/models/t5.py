@@ -155,12 +155,11 @@ class T5(nn.Module):
     def random(cls, architecture: Architecture, seed: int) -> T5:
         """A network with Mesh's initial weights."""
         network = cls(architecture)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            for module in network.modules():
-                is_tied_head = module is network.lm_head and architecture.tie_word_embeddings
-                if (initialize := getattr(module, "initialize", None)) and not is_tied_head:
-                    initialize()
+        generator = torch.Generator().manual_seed(seed)
+        for module in network.modules():
+            is_tied_head = module is network.lm_head and architecture.tie_word_embeddings
+            if (initialize := getattr(module, "initialize", None)) and not is_tied_head:
+                initialize(generator)
         return network
 
     @property

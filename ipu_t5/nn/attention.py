@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ipu_t5.nn.dropout import dropout_mask
 from ipu_t5.nn.kernels.dense import dot_product_attention
 from ipu_t5.nn.layers import OutputProjection, Projection
 from ipu_t5.nn.layouts import Layout
@@ -39,8 +40,9 @@ class PositionBias(nn.Module):
         self._causal = causal
         self._max_distance = max_distance
 
-    def initialize(self) -> None:
-        nn.init.xavier_uniform_(self.weight)
+    def initialize(self, generator: torch.Generator) -> None:
+        bound = math.sqrt(6 / sum(self.weight.shape))  # Glorot's.
+        self.weight.detach().uniform_(-bound, bound, generator=generator)
 
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Positions [queries] and [keys] -> [heads, queries, keys]. A causal bias masks the future."""
@@ -95,7 +97,7 @@ class Attention(nn.Module):
 
     def key_dropout(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Attention dropout. Mesh drops the same weights for every query, so the mask's `shape` has no query axis."""
-        return x * F.dropout(x.new_ones(shape), self._dropout_rate) if self.training and self._dropout_rate else x
+        return x * dropout_mask(x, shape, self._dropout_rate) if self.training and self._dropout_rate else x
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:-1], *self._head_shape)

@@ -33,13 +33,13 @@ class AttributeEmbedding(nn.Module):
         self.table = nn.Parameter(torch.empty(attributes, d_model, dtype=torch.float32))
         self.projection = nn.Parameter(torch.empty(d_model, 2 * d_model, dtype=torch.float32))
 
-    def initialize(self, std: float = 1.0) -> None:
+    def initialize(self, generator: torch.Generator, std: float = 1.0) -> None:
         """Starts as the identity on the token's embedding.
 
         Adafactor would hardly move a table of zeros, so the zeros are in the projection, where they share a tensor with
         the identity.
         """
-        nn.init.normal_(self.table, std=std)
+        self.table.detach().normal_(std=std, generator=generator)
         nn.init.eye_(self.projection)
 
     def forward(self, x: Tensor, attributes: Tensor) -> Tensor:
@@ -56,8 +56,8 @@ class Bottleneck(nn.Module):
         self.weight = nn.Parameter(torch.empty(d_model, d_model, dtype=torch.float32))
         self.bias = nn.Parameter(torch.empty(d_model, dtype=torch.float32))
 
-    def initialize(self, gain: float = 1.0) -> None:
-        nn.init.normal_(self.weight, std=gain * len(self.weight) ** -0.5)
+    def initialize(self, generator: torch.Generator, gain: float = 1.0) -> None:
+        self.weight.detach().normal_(std=gain * len(self.weight) ** -0.5, generator=generator)
         nn.init.zeros_(self.bias)
 
     def forward(self, summary: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ Their weights are float32 and start empty: load them or call `initialize`.
 
 from __future__ import annotations
 
+import math
 from typing import Callable
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 
 from ipu_t5.core import versions
 from ipu_t5.nn.kernels.dense import linear, rms_norm
-from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward
+from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward, sparse_feed_forward_works
 from ipu_t5.nn.lora import LoRALayer, TrainableEmbeddingRows
 
 Dropout = Callable[[Tensor], Tensor]
@@ -32,12 +33,11 @@ class Projection(nn.Module):
         self.lora: LoRALayer | None = None
         self._std = std
 
-    def initialize(self) -> None:
+    def initialize(self, generator: torch.Generator) -> None:
         if self._std is not None:
-            nn.init.normal_(self.weight, std=self._std)
+            self.weight.detach().normal_(std=self._std, generator=generator)
         else:
-            std = self.weight.shape[1] ** -0.5
-            nn.init.trunc_normal_(self.weight, std=std, a=-2 * std, b=2 * std)
+            _truncated_normal_(self.weight.detach(), self.weight.shape[1] ** -0.5, generator)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight) if self.lora is None else linear(x, self.weight) + self.lora(x)
@@ -50,6 +50,15 @@ class Projection(nn.Module):
     def matrix(self) -> Tensor:
         """The whole map, [d_out, d_in]. Fast paths read this, since `weight` leaves out an adapter."""
         return self.weight if self.lora is None else self.weight + self.lora.B @ (self.lora.A * self.lora.scale)
+
+
+def _truncated_normal_(tensor: Tensor, std: float, generator: torch.Generator) -> None:
+    """Fills `tensor` from a normal distribution that is cut off at two standard deviations."""
+    if versions.TORCH_INITIALIZES_FROM_GENERATORS:
+        nn.init.trunc_normal_(tensor, std=std, a=-2 * std, b=2 * std, generator=generator)
+    else:  # What such a torch does with its global generator.
+        bound = math.erf(math.sqrt(2))
+        tensor.uniform_(-bound, bound, generator=generator).erfinv_().mul_(std * math.sqrt(2)).clamp_(-2 * std, 2 * std)
 
 
 class OutputProjection(Projection):
@@ -86,8 +95,8 @@ class Embedding(nn.Module):
         self.weight = nn.Parameter(torch.empty(vocab_size, d_model, dtype=torch.float32))
         self.new_rows: TrainableEmbeddingRows | None = None
 
-    def initialize(self) -> None:
-        nn.init.normal_(self.weight)
+    def initialize(self, generator: torch.Generator) -> None:
+        self.weight.detach().normal_(generator=generator)
 
     def forward(self, tokens: Tensor) -> Tensor:
         # The residual stream starts here, and is float32 whatever the weights are: it outgrows float16.
@@ -104,7 +113,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(d_model, dtype=torch.float32))
         self._epsilon = epsilon
 
-    def initialize(self) -> None:
+    def initialize(self, generator: torch.Generator) -> None:
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -164,6 +173,7 @@ class FeedForward(nn.Module):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
             return False
-        if self.wo_transposed is not None:
-            return True
-        return len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix
+        is_worthwhile = self.wo_transposed is not None or (
+            len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix
+        )
+        return is_worthwhile and sparse_feed_forward_works()

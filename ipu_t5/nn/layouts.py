@@ -11,8 +11,8 @@ from typing import Any, Protocol, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from ipu_t5.nn.dropout import dropout_mask
 from ipu_t5.nn.features import copy_to_device
 
 # A block may hold this many times the attention scores that its examples need...
@@ -49,7 +49,7 @@ class FixedShapeLayout:
         return blocks[0]
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), rate)
+        return x * dropout_mask(x, (x.shape[0], 1, x.shape[2]), rate)
 
 
 class UnpaddedLayout:
@@ -93,7 +93,7 @@ class UnpaddedLayout:
         return per_example.index_select(0, self._example_of_token)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        masks = F.dropout(x.new_ones(len(self.lengths), x.shape[1]), rate)
+        masks = dropout_mask(x, (len(self.lengths), x.shape[1]), rate)
         return _ScaleByExample.apply(x, masks, self._example_of_token)
 
 

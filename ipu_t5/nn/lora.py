@@ -13,8 +13,10 @@ from torch.nn import functional as F
 from ipu_t5.core.checks import check_float, check_int
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.nn.dropout import dropout
 
 ALL_LINEAR = "all-linear"
+_MAX_RANK = 4096  # The widest T5's d_model, at which `B @ A` can be any matrix at all.
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class LoRA:
     """LoRA's settings. It freezes the model, and trains `alpha / rank * B @ A` as an addition to some matrices.
 
     Args:
-        rank: The inner size of `B @ A`.
+        rank: The inner size of `B @ A`, at most 4,096.
         alpha: Scales the addition.
         dropout: The dropout rate on the addition's inputs.
         targets: As PEFT's `target_modules`: the last dotted parts of names, such as "q", "wo" or
@@ -35,8 +37,8 @@ class LoRA:
     targets: Sequence[str] | str = ("q", "v")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rank", check_int("LoRA's rank", self.rank))
-        object.__setattr__(self, "alpha", check_float("LoRA's alpha", self.alpha, minimum=1e-6))
+        object.__setattr__(self, "rank", check_int("LoRA's rank", self.rank, maximum=_MAX_RANK))
+        object.__setattr__(self, "alpha", check_float("LoRA's alpha", self.alpha, minimum=1e-6, below=1e6))
         object.__setattr__(self, "dropout", check_float("LoRA's dropout", self.dropout, below=1))
         targets = self.targets
         if isinstance(targets, str):
@@ -97,7 +99,7 @@ class LoRALayer(nn.Module):
         return self.training and self.dropout > 0
 
     def forward(self, x: Tensor) -> Tensor:
-        low_rank = F.linear(F.dropout(x, self.dropout) if self.dropout_is_active else x, self.A)  # [..., rank]
+        low_rank = F.linear(dropout(x, self.dropout) if self.dropout_is_active else x, self.A)  # [..., rank]
         return F.linear(low_rank * self.scale, self.B)
 
 

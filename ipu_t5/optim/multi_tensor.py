@@ -1,8 +1,8 @@
 """A torch optimizer that updates parameters of one shape together, whole or sharded.
 
 On a GPU a small kernel costs its launch, so an update rule is written once for a stack of tensors, [n, *shape], and
-launches as many kernels for seventy as for one. It never reads a value back from the device. `torch._foreach_*` is used
-only on lists whose shapes match, with Python scalars, since any other form falls back on one kernel for each tensor.
+launches as many kernels for seventy as for one. It never reads a value back from the device. `foreach` is used only on
+lists whose shapes match, with Python scalars, since any other form falls back on one kernel for each tensor.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple,
 
 import torch
 from torch import Tensor
+
+from ipu_t5.optim import foreach
 
 ParameterGroup = Dict[str, Any]  # torch's: "params", and settings such as "lr".
 
@@ -57,8 +59,8 @@ class Chunk:
         """Moves a slot towards the stack `values`. Returns the slot as a stack, which must not be written to."""
         unstacked = values.unbind()
         slots = self.slots(name, like=unstacked[0])
-        torch._foreach_mul_(slots, 1 - one_minus_beta)
-        torch._foreach_add_(slots, unstacked, alpha=one_minus_beta)
+        foreach.multiply_(slots, 1 - one_minus_beta)
+        foreach.add_(slots, unstacked, alpha=one_minus_beta)
         return stack(slots)
 
     def sum_over_shards(self, *partial_sums: Tensor) -> Sequence[Tensor]:
@@ -80,11 +82,11 @@ class Chunk:
     def subtract(self, updates: Tensor, scale: Tensor | None = None) -> None:
         """Takes the stack `updates`, times a `scale` that broadcasts to it, from the parameters."""
         if scale is None:
-            torch._foreach_sub_(self.parameters, updates.unbind())
+            foreach.add_(self.parameters, updates.unbind(), alpha=-1.0)
         elif len(self.parameters) == 1:  # Saves a pass over memory.
             self.parameters[0].addcmul_(updates[0], scale[0], value=-1)
         else:
-            torch._foreach_sub_(self.parameters, (updates * scale).unbind())
+            foreach.add_(self.parameters, (updates * scale).unbind(), alpha=-1.0)
 
 
 def stack(tensors: list[Tensor]) -> Tensor:
@@ -167,5 +169,5 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
             if "step" not in self.state[parameter]:
                 self.state[parameter]["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
         steps = [self.state[parameter]["step"] for parameter in parameters]
-        torch._foreach_add_(steps, 1)
+        foreach.increment_(steps)
         return torch.stack(steps).tolist()

@@ -6,14 +6,16 @@ import abc
 import copy
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, Iterable, Mapping
+from typing import Any, ClassVar, Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from ipu_t5.core import versions
-from ipu_t5.core.checks import check_choice, check_float, check_int
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
+from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.probes import Results, probe, trial_inputs
+from ipu_t5.optim import foreach
 from ipu_t5.optim.adafactor import adafactor_update
 from ipu_t5.optim.multi_tensor import Chunk, MultiTensorOptimizer, ParameterGroup, ShardingInfo, stack
 
@@ -53,6 +55,14 @@ class Optimizer(abc.ABC):
         """
         return [{"params": list(parameters.values())}]
 
+    def check_names(self, names: Collection[str]) -> None:
+        """Refuses a setting that names a parameter which the model lacks.
+
+        Args:
+            names: Those of all the model's parameters, trained or not.
+        """
+        return None
+
     def split_clipping(self) -> tuple[Optimizer, float | None]:
         """These settings without gradient clipping, and its limit, for a caller that knows the norm and clips."""
         return self, None
@@ -73,7 +83,7 @@ class _Regularized(Optimizer):
         if not isinstance(self.no_decay, (tuple, list)) or not all(isinstance(end, str) for end in self.no_decay):
             raise UserError(f"{name}'s no_decay must be a list such as ['layer_norm.weight'], not {self.no_decay!r}.")
         object.__setattr__(self, "no_decay", tuple(self.no_decay))
-        check_float(f"{name}'s weight_decay", self.weight_decay)
+        check_float(f"{name}'s weight_decay", self.weight_decay, below=1000)
         if self.max_grad_norm is not None:
             check_float(f"{name}'s max_grad_norm", self.max_grad_norm, minimum=1e-12)
 
@@ -99,6 +109,15 @@ class _Regularized(Optimizer):
             group = spared if f".{name}".endswith(endings) else decayed
             group["params"].append(parameter)
         return [group for group in (decayed, spared) if group["params"]]
+
+    def check_names(self, names: Collection[str]) -> None:
+        endings = {name.split(".", index)[-1] for name in names for index in range(name.count(".") + 1)}
+        for ending in self.no_decay if self.weight_decay else ():
+            if ending not in endings and ending != "bias":  # A model that has no biases decays none.
+                raise UserError(
+                    f"{type(self).__name__}'s no_decay has {ending!r}, which ends no parameter's name."
+                    f"{did_you_mean(ending, sorted(endings)) or ' Remove it.'}"
+                )
 
     def split_clipping(self) -> tuple[Optimizer, float | None]:
         if self.max_grad_norm is None:
@@ -147,8 +166,10 @@ class Adafactor(_Regularized):
         super().__post_init__()
         check_float("Adafactor's beta1", self.beta1, below=1)
         check_int("Adafactor's min_dim_size_to_factor", self.min_dim_size_to_factor)
+        for name in ("multiply_by_parameter_scale", "factored"):
+            check_type(f"Adafactor's {name}", getattr(self, name), bool)
         for name in ("epsilon1", "epsilon2", "decay_exponent"):
-            check_float(f"Adafactor's {name}", getattr(self, name))
+            check_float(f"Adafactor's {name}", getattr(self, name), below=10)
         if self.clipping_threshold is not None:
             check_float("Adafactor's clipping_threshold", self.clipping_threshold, minimum=1e-6)
 
@@ -187,7 +208,7 @@ class _TwoMoments(_Regularized):
         if not isinstance(self.betas, (tuple, list)) or len(self.betas) != 2:
             raise UserError(f"{name}'s betas must be two numbers, such as (0.9, 0.999), not {self.betas!r}.")
         object.__setattr__(self, "betas", tuple(check_float(f"{name}'s betas", beta, below=1) for beta in self.betas))
-        check_float(f"{name}'s eps", self.eps)
+        check_float(f"{name}'s eps", self.eps, below=10)
 
 
 @dataclass(frozen=True)
@@ -226,9 +247,21 @@ def _keep_steps_in_float32(optimizer: torch.optim.Optimizer, *_: object) -> None
 
 def _suits_fused_adamw(parameter: Tensor) -> bool:
     # The kernel needs each slot laid out like its parameter, and a restored slot is contiguous.
-    return (
-        versions.TORCH_FUSES_ADAMW and parameter.is_cuda and parameter.is_floating_point() and parameter.is_contiguous()
-    )
+    is_suitable = parameter.is_cuda and parameter.is_floating_point() and parameter.is_contiguous()
+    return versions.TORCH_FUSES_ADAMW and is_suitable and _fused_adamw_works(parameter.device)
+
+
+@probe("fused AdamW")
+def _fused_adamw_works(device: torch.device) -> Results:
+    def trained(**form: Any) -> list[Tensor]:
+        weight, *gradients = trial_inputs((4, 8), (4, 8), (4, 8), device=device)
+        optimizer = torch.optim.AdamW([weight], lr=0.5, weight_decay=0.5, **form)
+        for gradient in gradients:
+            weight.grad = gradient
+            optimizer.step()
+        return [weight]
+
+    return trained(fused=True), trained(foreach=False)
 
 
 @dataclass(frozen=True)
@@ -306,13 +339,13 @@ class SGD(_Regularized):
     def _update(self, chunk: Chunk) -> None:
         updates = chunk.gradients
         if chunk.weight_decay:
-            torch._foreach_add_(updates, chunk.parameters, alpha=chunk.weight_decay)
+            foreach.add_(updates, chunk.parameters, alpha=chunk.weight_decay)
         if self.momentum:
             velocities = chunk.slots("velocity", like=updates[0])
-            torch._foreach_mul_(velocities, self.momentum)
-            torch._foreach_add_(velocities, updates)
+            foreach.multiply_(velocities, self.momentum)
+            foreach.add_(velocities, updates)
             updates = velocities
-        torch._foreach_add_(chunk.parameters, updates, alpha=-chunk.learning_rate)
+        foreach.add_(chunk.parameters, updates, alpha=-chunk.learning_rate)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adafactor": Adafactor, "adamw": AdamW, "lamb": LAMB, "sgd": SGD}

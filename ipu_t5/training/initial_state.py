@@ -130,6 +130,7 @@ def with_trainable_parameters(
     elif initial.network.lora and not (lora and has_matching_adapters(initial.network, lora)):
         log.info(f"Merging the starting model's adapter, to train {'a new one' if lora else 'all the weights'}.")
     network = with_lora(initial.network, lora, derive_seed(seed, "lora"))
+    optimizer.check_names(dict(network.named_parameters(remove_duplicate=False)))
     if lora is None:
         ids = added_ids(initial.origin)
         is_trained = as_predicate(variable_filter)

@@ -1,4 +1,4 @@
-"""Every expected value is worked out by hand from the metric's definition."""
+"""Each expected value is worked out by hand, or comes from the library that defines the metric."""
 
 import math
 
@@ -58,6 +58,19 @@ def test_chrf():
 def test_rouge_splits_sentences_and_does_not_stem():
     found = metrics.rouge(["cats run . dogs bark"], ["dogs bark . cats running"])
     assert found == approx({"rouge1": 75, "rouge2": 100 / 3, "rougeLsum": 75, "rouge_tokenizer": "ascii"})
+
+
+def test_rouge_is_rouge_scores_bootstrap_with_seed_0():
+    from rouge_score import rouge_scorer, scoring, tokenizers
+
+    targets, predictions = zip(*tiny.pairs(30))
+    scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2"], tokenizer=tokenizers.DefaultTokenizer())
+    scores, bootstrap = list(map(scorer.score, targets, predictions)), scoring.BootstrapAggregator()
+    for score in scores:
+        bootstrap.add_scores(score)
+    np.random.seed(0)
+    expected = {key: 100 * interval.mid.fmeasure for key, interval in bootstrap.aggregate().items()}
+    assert metrics.text.bootstrapped_f_measures(scores) == approx(expected, rel=1e-12)
 
 
 def test_rouge_repeats_and_leaves_numpy_alone():

@@ -201,7 +201,8 @@ class DeviceOperations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("settings", [Adafactor(), LAMB(weight_decay=0.1), SGD(momentum=0.9)])
-def test_a_gpu_gets_a_few_operations_for_each_shape_and_is_never_waited_for(settings):
+def test_a_gpu_gets_a_few_operations_for_each_shape_and_is_never_waited_for(settings, monkeypatch):
+    monkeypatch.setattr("ipu_t5.optim.foreach._foreach_works", lambda _: True)  # This device has no values to try.
     weights = [torch.empty(shape, device="meta") for shape in T5_SMALL]
     for weight in weights:
         weight.grad = torch.empty_like(weight)

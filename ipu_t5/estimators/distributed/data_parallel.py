@@ -15,7 +15,7 @@ from ipu_t5.core.meta_tensors import materialize, meta_copy
 from ipu_t5.estimators.distributed.process_group import ProcessGrid
 from ipu_t5.estimators.distributed.sharding import shard_and_load
 from ipu_t5.estimators.interface import Workload
-from ipu_t5.estimators.pytorch.placement import Placement
+from ipu_t5.estimators.pytorch.placement import Placement, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
 from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
@@ -36,6 +36,10 @@ class ParallelStrategy(abc.ABC):
         self._recomputed = self.workload.cut_points if self.recompute else ()
         self._max_bytes = activation_budget(self.placement.max_bytes, self._recomputed)
         self.module = self._build()  # Has the parameters that this process holds, under the workload's names.
+
+    def seeded(self, seed: int) -> ContextManager[None]:
+        """The context for `run`, in which dropout depends only on `seed`."""
+        return seeded(self.module, self.placement.device, seed)
 
     @abc.abstractmethod
     def run(self, batch: Batch, scale: float) -> Tensor:
@@ -101,7 +105,7 @@ class ReplicatedDataParallel(_DataParallel):
         if not self._is_warm:
             # DDP regroups the gradients after its first pass. Were that a real one, resuming would change the rounding.
             self._wrapped.train()
-            with self.placement.seeded(0):
+            with self.seeded(0):
                 self._forward_backward(self._dummy_micro_batch(batch), 0.0)
             self._wrapped.zero_grad()
             self._is_warm = True

@@ -65,7 +65,7 @@ class DistributedEstimator(Estimator):
                 check_int(name, getattr(self, name))
         if self.device is not None:
             check_choice("A DistributedEstimator's device", self.device, ("cpu", "cuda"))
-        check_float("timeout", self.timeout, minimum=1)
+        check_float("timeout", self.timeout, minimum=1, below=1e8)
         self._parallel_config.check(world_size())
         self._single_process()  # Checks the settings that the two have in common.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, ContextManager, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.meta_tensors import meta_copy
 from ipu_t5.estimators.distributed.data_parallel import ParallelStrategy
 from ipu_t5.estimators.distributed.sharding import shard_and_load
@@ -101,6 +102,10 @@ class PipelineParallel(ParallelStrategy):
         self._schedule: Schedule1F1B | None = None
         self._shape = (0, 0)  # The number of micro-batches, and the rows in each.
         return copy
+
+    def seeded(self, seed: int) -> ContextManager[None]:
+        # A new schedule makes a trial pass, and winds back only the global generators after it.
+        return seeded_globally(seed, self.placement.device)
 
     def run(self, batch: Batch, scale: float) -> Tensor:
         shares = batch.shares(self.grid.dp_size, equal_rows=True)

@@ -43,7 +43,7 @@ class DistributedTrainer:
         grid = self._grid
         loss_tokens = max(batch.loss_tokens, 1)
         with grid.process_group.reporting_lost_peers(), self._during_step(steps_made + 1):
-            with self._placement.seeded(derive_seed(self._seed, "dropout", steps_made, grid.process_group.rank)):
+            with self._strategy.seeded(derive_seed(self._seed, "dropout", steps_made, grid.process_group.rank)):
                 # Gradients are averaged over the shares, and what is wanted is their sum.
                 scale = self._step.loss_scale * grid.dp_size / loss_tokens
                 local_loss = self._strategy.run(cast(Batch, batch), scale)  # No other kind can be cut into shares.

@@ -24,6 +24,7 @@ from ipu_t5.core.logging import log
 
 _PREFIXES = ("", "inference_")  # Of the fields for training, and of those for inference.
 _DEFAULT_MATMUL_PROPORTION = 0.2
+_MAX_COUNT = 2**16  # Of IPUs, layers, replicas, iterations, micro-batches or pieces.
 _BOOL_FIELDS = (
     "optimizer_state_offchip",
     "replicated_tensor_sharding",
@@ -155,9 +156,7 @@ class IPUConfig:
             self._check_mode(prefix)
         for name in _BOOL_FIELDS:
             check_type(name, getattr(self, name), bool)
-        self._set(
-            "gradient_accumulation_steps", check_int("gradient_accumulation_steps", self.gradient_accumulation_steps)
-        )
+        self._check_count("gradient_accumulation_steps")
         check_choice("output_mode", self.output_mode, ("all", "sum", "final", "default"))
         if self.seed is not None:
             self._set("seed", check_int("seed", self.seed, minimum=0))
@@ -242,7 +241,7 @@ class IPUConfig:
 
     def _check_mode(self, prefix: str) -> None:
         for name in ("ipus_per_replica", "replication_factor", "device_iterations"):
-            self._set(prefix + name, check_int(prefix + name, getattr(self, prefix + name)))
+            self._check_count(prefix + name)
         if getattr(self, prefix + "layers_per_ipu") != [-1]:
             self._check_one_for_each_ipu(prefix, "layers_per_ipu")
 
@@ -262,7 +261,8 @@ class IPUConfig:
     def _check_serialization(self, prefix: str, layer: str) -> None:
         factor, splits = f"{prefix}{layer}_serialization_factor", f"{prefix}serialized_{layer}_splits_per_ipu"
         if getattr(self, splits) is None:
-            self._set(factor, check_int(factor, self._set_default(factor, 1)))
+            self._set_default(factor, 1)
+            self._check_count(factor)
             return
         if getattr(self, factor) is not None:
             raise UserError(f"{factor} and {splits} exclude each other. Give only one.")
@@ -271,6 +271,9 @@ class IPUConfig:
         used = [ipu for ipu, count in enumerate(counts) if count]
         if not used or used[-1] - used[0] >= len(used):
             raise UserError(f"{splits} must have one split or more, on adjacent IPUs, not {counts}.")
+
+    def _check_count(self, name: str) -> None:
+        self._set(name, check_int(name, getattr(self, name), maximum=_MAX_COUNT))
 
     def _check_one_for_each_ipu(self, prefix: str, name: str) -> None:
         values, ipus = getattr(self, prefix + name), getattr(self, prefix + "ipus_per_replica")
@@ -291,7 +294,7 @@ class IPUConfig:
 def _check_counts(name: str, values: Any, minimum: int) -> list[int]:
     if not isinstance(values, (list, tuple)) or not values:
         raise UserError(f"{name} must be a list with a number for each IPU, such as [3, 3, 3, 3], not {values!r}.")
-    return [check_int(f"Each entry of {name}", value, minimum) for value in values]
+    return [check_int(f"Each entry of {name}", value, minimum, _MAX_COUNT) for value in values]
 
 
 def _check_proportion(name: str, value: Any) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.estimators.planning.plan import Plan
+from ipu_t5.estimators.pytorch.placement import seeded
 from ipu_t5.optim.optimizers import Optimizer
 
 
@@ -102,8 +103,7 @@ class _TrainingProgram(_Program):
     def __call__(self, *inputs: Tensor) -> Tensor:
         per_step = self._plan.accumulation * self._plan.replicas
         losses = []
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seed)
+        with seeded(self._graph, torch.device("cpu"), self._seed):
             for part in self._micro_batches(inputs):
                 loss = self._forward(self._graph, part)
                 (loss / per_step).backward()

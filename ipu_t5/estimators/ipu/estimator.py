@@ -20,7 +20,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.estimators.distributed_predictor import DistributedPredictor
-from ipu_t5.estimators.interface import Estimator, Predictor, StepBatch, Trainer, TrainerState, Workload
+from ipu_t5.estimators.interface import MAX_ROWS, Estimator, Predictor, StepBatch, Trainer, TrainerState, Workload
 from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
@@ -89,12 +89,12 @@ class IPUEstimator(Estimator):
         check_choice("target", self.target, TARGETS)
         for name in ("ipus", "micro_batch_size", "inference_batch_size"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, check_int(name, getattr(self, name)))
+                object.__setattr__(self, name, check_int(name, getattr(self, name), maximum=MAX_ROWS))
         if self.ipus and (self.ipus != reserved_ipus(self.ipus) or self.ipus > MAX_IPUS):
             nearest = min(reserved_ipus(self.ipus) // 2, MAX_IPUS)
             raise UserError(f"ipus must be a power of two up to {MAX_IPUS}, such as {nearest}, not {self.ipus}.")
         if self.loss_scaling is not None:
-            check_float("loss_scaling", self.loss_scaling, minimum=1e-6)
+            check_float("loss_scaling", self.loss_scaling, minimum=1e-6, below=1e10)
 
     @property
     def data_parallelism(self) -> int:

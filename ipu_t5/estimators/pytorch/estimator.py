@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.estimators.interface import Estimator, Predictor, Trainer, TrainerState, Workload
+from ipu_t5.estimators.interface import MAX_ROWS, Estimator, Predictor, Trainer, TrainerState, Workload
 from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement, find_device
 from ipu_t5.estimators.pytorch.predictor import TorchPredictor
 from ipu_t5.estimators.pytorch.trainer import MicroBatching, TorchTrainer
@@ -46,9 +46,11 @@ class TorchEstimator(Estimator):
         check_type("tune_allocator", self.tune_allocator, bool)
         check_choice("layout", self.layout, ("flat", "rows"))
         if self.micro_batch_size is not None:
-            check_int("micro_batch_size", self.micro_batch_size)
+            object.__setattr__(
+                self, "micro_batch_size", check_int("micro_batch_size", self.micro_batch_size, 1, MAX_ROWS)
+            )
         if self.memory_gb is not None:
-            check_float("memory_gb", self.memory_gb)
+            check_float("memory_gb", self.memory_gb, below=10_000)
 
     def for_inference(self) -> TorchEstimator:
         """The settings that it predicts and scores with. On a CPU, "auto" becomes float32.

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from dataclasses import dataclass
 from typing import Any, ContextManager, Iterator, Mapping
 
 import torch
+from torch import nn
 
 from ipu_t5.core import versions
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.pytorch.allocator import keeping_freed_memory
+from ipu_t5.models.losses import TokenLoss
+from ipu_t5.nn.dropout import drawing_from
 from ipu_t5.nn.features import Features, copy_to_device
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GB = 2**30
+_GPU_LOCK = threading.RLock()
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
@@ -102,22 +108,34 @@ class Placement:
             return keeping_freed_memory(2 * self.max_bytes)
         return contextlib.nullcontext()
 
-    def autocast(self) -> ContextManager[object]:
-        """The context for a forward pass in this precision."""
-        if self.precision in ("float32", "int8"):
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, PRECISIONS[self.precision])
+    def exclusive(self) -> ContextManager[object]:
+        """The context for passes on the device. On a GPU, threads take turns in it.
+
+        A process may record one CUDA graph at a time, and a graph reads autocast's copies of the weights, all of which
+        are freed when any thread leaves autocast.
+        """
+        return _GPU_LOCK if self.device.type == "cuda" else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Seeds dropout, and leaves the user's own random state as it was."""
-        on_gpu = self.device.type == "cuda"
-        with torch.random.fork_rng(devices=[self.device] if on_gpu else []):
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                with torch.cuda.device(self.device):
-                    torch.cuda.manual_seed(seed)
+    def autocast(self) -> Iterator[None]:
+        """The context for a forward pass in this precision."""
+        if self.precision in ("float32", "int8"):
             yield
+            return
+        # How the gradient of a weight that is used twice gets rounded depends on whether its copy is still cached.
+        is_cached = self.device.type == "cuda" or not torch.is_grad_enabled()
+        with self.exclusive(), torch.autocast(self.device.type, PRECISIONS[self.precision], cache_enabled=is_cached):
+            yield
+
+
+def seeded(module: nn.Module, device: torch.device, seed: int) -> ContextManager[None]:
+    """The context for a step's passes through a workload's `module`, in which what it draws depends only on `seed`.
+
+    Our T5 gets a generator of its own. Any other model draws from the global ones.
+    """
+    if any(isinstance(inner, TokenLoss) for inner in module.modules()):
+        return drawing_from(torch.Generator(device).manual_seed(seed))
+    return seeded_globally(seed, device)
 
 
 def _automatic_precision(device: torch.device, saved: str | None) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import threading
 from typing import Iterator, Mapping, Sequence
 
 import torch
@@ -23,10 +22,6 @@ from ipu_t5.models.costs import decoding_bytes, encoding_bytes, slices_within, t
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import attribute_indices, flat_features
-
-# A process may record one CUDA graph at a time, and a graph reads autocast's copies of the weights, which another
-# thread may free when it leaves autocast.
-_GPU_LOCK = threading.RLock()
 
 
 class TorchPredictor:
@@ -125,8 +120,7 @@ class TorchPredictor:
             self._network.eval()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._placement.tuned_allocator())
-            if not self._is_on_cpu:
-                stack.enter_context(_GPU_LOCK)
+            stack.enter_context(self._placement.exclusive())
             if self._is_on_cpu and (copy := prepacked(self._network, self._placement.precision)):
                 stack.enter_context(torch.inference_mode())
                 yield copy

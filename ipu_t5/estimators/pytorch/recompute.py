@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from ipu_t5.nn.dropout import has_own_generator, with_same_masks
 
 
 def activation_budget(max_bytes: int, recomputed: Sequence[str]) -> int:
@@ -22,7 +24,7 @@ def recomputing(module: nn.Module, names: Sequence[str]) -> Iterator[None]:
     layers = [module.get_submodule(name) for name in names]
     own_forwards = [vars(layer).get("forward") for layer in layers]
     for layer in layers:
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = functools.partial(_checkpointed, layer.forward)
     try:
         yield
     finally:
@@ -30,3 +32,10 @@ def recomputing(module: nn.Module, names: Sequence[str]) -> Iterator[None]:
             del layer.forward
             if forward:
                 layer.forward = forward
+
+
+def _checkpointed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    # torch repeats the masks by winding its global generators back and forth, under the feet of other threads.
+    is_global = not has_own_generator()
+    repeatable = forward if is_global else with_same_masks(forward)
+    return checkpoint(repeatable, *arguments, use_reentrant=False, preserve_rng_state=is_global, **keywords)

@@ -13,7 +13,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
-from ipu_t5.estimators.pytorch.placement import Placement, check_trainable
+from ipu_t5.estimators.pytorch.placement import Placement, check_trainable, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
 from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
@@ -91,8 +91,8 @@ class TorchTrainer:
 
     def _try_passes(self, steps_made: int, batch: StepBatch) -> Tensor | None:
         """Returns the loss, or None if memory ran out."""
-        seed = derive_seed(self._seed, "dropout", steps_made)
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), self._placement.seeded(seed):
+        dropout = seeded(self._workload.module, self._placement.device, derive_seed(self._seed, "dropout", steps_made))
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), dropout, self._placement.exclusive():
             return self._accumulate_gradients(batch)
         # Only out here has the traceback let go of the activations.
         self._step.zero_grad()

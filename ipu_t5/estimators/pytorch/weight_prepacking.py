@@ -17,12 +17,7 @@ from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.attention import Attention
-from ipu_t5.nn.kernels.onednn import (
-    Product,
-    bfloat16_product,
-    float32_product,
-    int8_product,
-)
+from ipu_t5.nn.kernels.onednn import Product, bfloat16_product, float32_product, int8_product, prepacking_works
 from ipu_t5.nn.layers import FeedForward, Projection
 
 _MAX_PARAMETERS = 10**9  # Above this, a second copy in floating point costs too much memory.
@@ -41,7 +36,7 @@ def prepacked(network: T5, precision: str) -> T5 | None:
     """The network's prepacked copy, which is kept until the weights change. None if the network itself should run."""
     parameters = list(network.parameters())
     is_worthwhile = versions.cpu_can_prepack(precision) and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS
-    if precision != "int8" and not is_worthwhile:
+    if precision != "int8" and not (is_worthwhile and prepacking_works(getattr(torch, precision))):
         return None
     fingerprint = [precision, *map(_fingerprint, parameters)]
     with _LOCK:

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_t5.core import versions
-from ipu_t5.nn.kernels.onednn import onednn_linear
+from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
+from ipu_t5.core.torch_defaults import autocast_dtype
+from ipu_t5.nn.kernels.onednn import linear_works, onednn_linear
 
 # oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
 _MIN_MULTIPLICATIONS = 2**24
@@ -31,7 +33,8 @@ def _can_use_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and len(x) * weight.numel() >= _MIN_MULTIPLICATIONS
         and versions.onednn_is_faster()
-        and versions.autocast_dtype(x.device) is None
+        and autocast_dtype(x.device) is None
+        and linear_works()
     )
 
 
@@ -59,9 +62,14 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """RMSNorm over the last axis. The result has the dtype of `weight`."""
     if x.dim() == 2 and x.dtype == weight.dtype == torch.float32:
-        if torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            return (x * _inverse_rms(x, epsilon)).mul_(weight)
+        if _fused_rms_norm_works(x.device):
             return _RMSNorm.apply(x, weight, epsilon)
-        return (x * _inverse_rms(x, epsilon)).mul_(weight)
+    return _plain_rms_norm(x, weight, epsilon)
+
+
+def _plain_rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     normalized = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon)
     return normalized.to(weight.dtype) * weight
 
@@ -91,13 +99,28 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.add_((gradient @ weight)[:, None] * scale, alpha=1 / len(weight)), grad_weight, None
 
 
+@probe("RMSNorm's fused backward pass")
+def _fused_rms_norm_works(device: torch.device) -> Results:
+    inputs = trial_inputs((5, 16), (16,), device=device)
+    fused = with_gradients(lambda x, weight: _RMSNorm.apply(x, weight, 1e-6), *inputs)
+    return fused, with_gradients(lambda x, weight: _plain_rms_norm(x, weight, 1e-6), *inputs)
+
+
 def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     """`softmax(queries @ keys.T + bias) @ values`, unscaled, as T5 has it.
 
     All three are [rows, heads, length, d_kv], and `bias` broadcasts to [rows, heads, queries, keys].
     """
-    if versions.TORCH_FUSES_ATTENTION and _can_fuse(queries, keys, values, bias):
+    if (
+        versions.TORCH_FUSES_ATTENTION
+        and _can_fuse(queries, keys, values, bias)
+        and _fused_attention_works(queries.device, queries.dtype, torch.is_grad_enabled())
+    ):
         return fused_attention(queries, keys, values, bias)
+    return _plain_attention(queries, keys, values, bias)
+
+
+def _plain_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     scores = (queries @ keys.transpose(-1, -2)).float() + bias
     return scores.softmax(-1).to(values.dtype) @ values
 
@@ -120,3 +143,14 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor)
     finite = (bias.clamp(min=_SAFE_MASK) if needs_safe_mask else bias).to(queries.dtype).contiguous()
     with versions.without_cudnn_attention(queries.device):
         return F.scaled_dot_product_attention(queries, keys, values, finite, scale=1.0)
+
+
+@probe("fused attention")
+def _fused_attention_works(device: torch.device, dtype: torch.dtype, needs_gradients: bool) -> Results:
+    inputs = trial_inputs((2, 2, 5, 16), (2, 2, 7, 16), (2, 2, 7, 16), (2, 2, 5, 7), device=device)
+    inputs[-1][0, :, :, 4:] = _SAFE_MASK
+    rounded = [tensor.to(dtype) for tensor in inputs]
+    if needs_gradients:
+        return with_gradients(fused_attention, *rounded), with_gradients(_plain_attention, *inputs)
+    with torch.no_grad():
+        return [fused_attention(*rounded)], [_plain_attention(*inputs)]

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
+
 _MAX_ACTIVE_SHARE = 0.12  # Of the neurons. In float32, dense products win from about twice this share.
 _MAX_THREADS = 8  # The indices are made by one thread, which beyond this would keep the others waiting.
 _FILTERS_LOCK = threading.Lock()
@@ -112,6 +114,16 @@ class SparseFeedForward(torch.autograd.Function):
         return grad_x, grad_wi, grad_wo, None, None
 
 
+@probe("the sparse feed-forward layer")
+def sparse_feed_forward_works() -> Results:
+    x, wi, wo, scales = trial_inputs((6, 16), (12, 16), (16, 12), (6, 12))
+    x[1] = 0  # A token that activates nothing.
+    hidden = (x @ wi.t()).numpy()
+    active = ActiveNeurons(hidden, hidden > 0)
+    sparse = with_gradients(lambda *inputs: SparseFeedForward.apply(*inputs, active, active.gather(scales)), x, wi, wo)
+    return sparse, with_gradients(lambda x, wi, wo: (F.relu(x @ wi.t()) * scales) @ wo.t(), x, wi, wo)
+
+
 class RaggedAttention:
     """Attention in which each query has its own list of keys, as in paged attention.
 
@@ -126,11 +138,30 @@ class RaggedAttention:
     def dot_product_attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attends to `keys` and `values`, float32 tables of [..., d_kv]. The result is shaped like `queries`."""
         d_kv = queries.shape[-1]
-        flat_queries = queries.float().reshape(-1, d_kv)
-        scores = self._indices.sampled_matmul(flat_queries, keys.view(-1, d_kv), self._bias)  # [slots]
+        attend = self._sparse_attention if _sparse_attention_works() else self._plain_attention
+        return attend(queries.float().reshape(-1, d_kv), keys.view(-1, d_kv), values.view(-1, d_kv)).view(queries.shape)
+
+    def _sparse_attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = self._indices.sampled_matmul(queries, keys, self._bias)  # [slots]
         weights = scores.sub_(self._reduce(scores, "max").index_select(0, self._query_of_slot)).exp_()
-        attended = self._indices.matmul(weights, values.view(-1, d_kv))
-        return attended.div_(self._reduce(weights, "sum")[:, None]).view(queries.shape)
+        return self._indices.matmul(weights, values).div_(self._reduce(weights, "sum")[:, None])
+
+    def _plain_attention(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The same, on a copy of each slot's query, key and value."""
+        slots, owners = self._indices.columns, self._query_of_slot
+        scores = (queries[owners] * keys[slots]).sum(1) + (0 if self._bias is None else self._bias)  # [slots]
+        maxima = scores.new_full([len(queries)], -torch.inf).scatter_reduce_(0, owners, scores, "amax")
+        weights = (scores - maxima[owners]).exp()
+        attended = torch.zeros_like(queries).index_add_(0, owners, weights[:, None] * values[slots])
+        return attended / torch.zeros_like(maxima).index_add_(0, owners, weights)[:, None]
 
     def _reduce(self, values: Tensor, how: str) -> Tensor:
         return torch.segment_reduce(values, how, offsets=self._indices.offsets, unsafe=True)
+
+
+@probe("sparse attention")
+def _sparse_attention_works() -> Results:
+    *tables, bias = trial_inputs((3, 8), (6, 8), (6, 8), (8,))
+    # As in a beam search, a query's slots are out of order, and queries share some.
+    attention = RaggedAttention(torch.tensor([4, 0, 2, 5, 4, 1, 3, 2]), torch.tensor([3, 1, 4]), bias)
+    return [attention._sparse_attention(*tables)], [attention._plain_attention(*tables)]
