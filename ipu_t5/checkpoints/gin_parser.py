@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 from gin import config_parser
 
 from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.input_files import InputFile, NotTextError
 
 OPERATIVE_CONFIG_FILE = "operative_config.gin"
 OWN_OPERATIVE_CONFIG_FILE = "ipu_t5_operative_config.gin"  # A run's own record, where Mesh's has the usual name.
@@ -135,11 +136,11 @@ def parse_statements(
 
 
 def read_text(path: Path) -> str:
-    """Decodes a gin file: UTF-8, with or without a byte order mark. Every gin file is read through this."""
+    """A gin file's text, in whatever encoding it was saved. Every gin file is read through this."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} isn't UTF-8 text. Restore it, or save it as UTF-8.") from None
+        return "".join(InputFile(path).lines())
+    except NotTextError as error:
+        raise UserError(f"{error.cause} Restore it, or save it as UTF-8.") from None
 
 
 def read_bindings(path: Path) -> Bindings:

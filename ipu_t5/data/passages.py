@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import collections
 import functools
 import glob
 import mmap
@@ -11,12 +12,12 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
 from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.input_files import InputFile, NotTextError
 
 # A passage's size in bytes, before it runs on to the end of a paragraph.
 _MIN_PASSAGE_BYTES = 256
 _MAX_PASSAGE_BYTES = 8192
 _MIN_PASSAGES = 200  # A small corpus gets shorter passages, so that a few percent of them can be held out.
-_BLOCK_BYTES = 1 << 20
 _BREAKS = tuple(map(re.compile, (rb"\n\r?\n", rb"\n", rb"[ \t\r]", rb"(?=[^\x80-\xbf])")))  # Best first.
 _BOOK_START = re.compile(rb"^\*\*\* ?START OF TH\w+ PROJECT GUTENBERG.*\n", re.MULTILINE)
 _BOOK_END = re.compile(rb"^\*\*\* ?END OF TH\w+ PROJECT GUTENBERG", re.MULTILINE)
@@ -58,7 +59,7 @@ def _index_passages(versions: Sequence[tuple[Path, int, int]], size: int) -> lis
     passages = []
     for path, file_size, _ in versions:
         if file_size:  # An empty file can't be mapped.
-            _check_encoding(path)
+            _check_plain_utf8(path)
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
                 name = str(path)
                 passages += [Passage(name, start, stop, file_size) for start, stop in _ranges(text, size)]
@@ -87,20 +88,12 @@ def _body(text: mmap.mmap) -> tuple[int, int]:
     return len(codecs.BOM_UTF8) if text[:3] == codecs.BOM_UTF8 else 0, len(text)
 
 
-def _check_encoding(path: Path) -> None:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line = 1
-    with path.open("rb") as file:
-        while True:
-            block = file.read(_BLOCK_BYTES)
-            try:
-                decoder.decode(block, final=not block)
-                before = block[: block.index(0)] if 0 in block else None
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start]
-            if before is not None:
-                line += before.count(b"\n")
-                raise UserError(f"{path}, line {line} isn't UTF-8 text. Save it as UTF-8, uncompressed.")
-            if not block:
-                return
-            line += block.count(b"\n")
+def _check_plain_utf8(path: Path) -> None:
+    """Refuses a file whose bytes aren't its text, since passages are read from it by their place."""
+    file = InputFile(path, "utf-8")
+    if file.is_compressed:
+        raise UserError(f"{path} is compressed. Unpack it: running text is read from anywhere in a file.")
+    try:
+        collections.deque(file.pieces(), maxlen=0)
+    except NotTextError as error:
+        raise UserError(f"{error.cause} Save it as UTF-8 text.") from None

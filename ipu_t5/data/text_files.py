@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import json
 import re
@@ -14,32 +13,18 @@ from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.escaping import printable, spreadsheet_cell
 from ipu_t5.core.logging import log
+from ipu_t5.core.input_files import InputFile
 
-# Not `str.splitlines`: it also breaks at form feeds and Unicode separators, which would shift every later row.
-_LINE_END = re.compile(r"\r\n|\r|\n")
 _ANY_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def read_lines(file: PathLike) -> list[str]:
-    """A file's lines, from UTF-8, or UTF-16 with a byte order mark. The final line needs no line end."""
+    """A file's lines, which end at LF, CRLF or CR. The final line needs no line end."""
     path = local_path(file)
     if not path.exists() or path.is_dir():
         hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry.is_file()))
         raise NotFoundError(f"There is no file {path}.{hint or ' Check the path.'}")
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = len(_LINE_END.split(data[: error.start].decode(encoding, errors="replace")))
-        raise UserError(
-            f"{path}, line {line}: byte 0x{data[error.start]:02X} isn't valid {encoding.upper()}. Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        line = len(_LINE_END.split(text[: text.index("\0")]))
-        raise UserError(f"{path}, line {line}: a zero byte, so this is binary, or UTF-16. Save it as UTF-8 text.")
-    lines = _LINE_END.split(text)
-    return lines if lines[-1] else lines[:-1]
+    return [line.rstrip("\n") for line in InputFile(path).lines() if line]
 
 
 def one_line(text: str) -> str:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
+from pathlib import Path
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.core.checks import UNSET, PathLike
 from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.tables import Column, ColumnRequest, Options, is_on_disk, read_rows, resolve_source
 from ipu_t5.data.tables.sources import files_of, holds_plain_texts
 from ipu_t5.data.tables.templates import FilledText, Template
@@ -21,6 +24,7 @@ class Inputs(NamedTuple):
 
     source: Any
     options: Mapping[str, Any]
+    spool: tempfile.TemporaryDirectory | None = None  # Holds a copy of what came from a pipe.
 
     @classmethod
     def of(cls, source: Texts | Inputs, **options: Any) -> Inputs:
@@ -32,10 +36,16 @@ class Inputs(NamedTuple):
         if not isinstance(source, (os.PathLike, Iterable)):
             raise UserError(f"Expected a file or a list of texts, not {source!r:.80}.")
         if Options.from_keywords(**options).missing == "skip":
-            raise UserError("missing='skip' would put the outputs out of line with the rows. Use missing='empty'.")
+            skip, keep = setting("missing", "skip"), setting("missing", "empty")
+            raise UserError(f"{skip} would put the outputs out of line with the rows. Use {keep}.")
         found = resolve_source(source, lists_name_files=False)
         if is_on_disk(found):
             files_of(found)
+        if isinstance(found, Path) and found.is_fifo():  # Choosing a template reads it more than once.
+            spool = tempfile.TemporaryDirectory()
+            copy = Path(spool.name, found.name)
+            copy.write_bytes(found.read_bytes())
+            return cls(copy, options, spool)
         return cls(found, options)
 
     def read(self, inputs: Column | None) -> list[str]:

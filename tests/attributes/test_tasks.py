@@ -110,7 +110,7 @@ def test_seqio_alone_reads_the_text_and_its_attribute():
         ({1: ["red"], "1": ["blue"]}, "written alike"),
         ({None: ["red"], "cold": ["blue"]}, "can't name an attribute"),
         ({"red\u2026": ["red"], "red...": ["blue"]}, "can't tell"),
-        ([("red", "warm"), ("blue", "")], "has no attribute"),
+        ([("red", "warm"), ("blue", "")], "is empty.*missing='skip'"),
     ],
 )
 def test_bad_data_is_refused_before_anything_is_saved(make_model, train, message):

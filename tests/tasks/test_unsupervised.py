@@ -142,7 +142,11 @@ def test_a_resumed_run_sees_the_same_noise(book, make_model):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"a\nb\ncaf\xe9\n", "line 3 isn't UTF-8"), ("a\nb".encode("utf-16-le"), "line 1 isn't UTF-8"), (None, "no file")],
+    [
+        (b"a\nb\ncaf\xe9\n", "line 3 isn't UTF-8"),
+        ("a\nb".encode("utf-16-le"), "line 1: a zero byte"),
+        (None, "no file"),
+    ],
 )
 def test_a_bad_file_is_named(content, message, tmp_path):
     if content:

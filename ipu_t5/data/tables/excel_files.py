@@ -2,93 +2,161 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import datetime
 import decimal
+import io
+import itertools
 import re
 import warnings
 import zipfile
 import zlib
-from typing import IO, TYPE_CHECKING, Any, Iterator
+from typing import Any, Iterator
+from xml.parsers import expat
+
+import openpyxl
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.escape import unescape
 
 from ipu_t5.core.errors import UserError, did_you_mean, first_line
-from ipu_t5.data.tables.encodings import File
-from ipu_t5.data.tables.headers import grid_table, has_names
-from ipu_t5.data.tables.table import HEAD_ROWS, ColumnRequest, NumberedCells, Table
+from ipu_t5.core.input_files import InputFile
+from ipu_t5.core.setting_names import setting
+from ipu_t5.data.tables.grids import Grid, GridRows, grid_table
+from ipu_t5.data.tables.headers import has_names
+from ipu_t5.data.tables.table import HEAD_ROWS, ColumnRequest, ErrorCell, Problem, Table
 
-if TYPE_CHECKING:
-    import openpyxl
+MAX_SHEET_ROWS = 1_048_576  # Excel's own.
 
 _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 # openpyxl has no error of its own. SyntaxError is the XML parsers'.
-_DAMAGED_FILE_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError)
+_DAMAGED_FILE_ERRORS = (
+    zipfile.BadZipFile, zlib.error, expat.ExpatError, OSError, LookupError, SyntaxError, TypeError, ValueError,
+)  # fmt: skip
 
 
-def workbook_table(file: File, request: ColumnRequest) -> Table:
+def workbook_table(file: InputFile, request: ColumnRequest) -> Table:
     """Opens one sheet of a workbook."""
-    grid = Table(file.name, "row", (), _rows(file, request))
-    return grid_table(grid, request, "cells", "Name that column in the header, or clear the cell.", is_ragged=True)
+    content = b"".join(file.chunks())
+    with _damage_refused(file.name):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            file.check_expanded_size(sum(member.file_size for member in archive.infolist()))
+        workbook = _load(content)
+        sheet = workbook[_sheet_title(workbook, file.name, request)]
+        layout = _Layout(sheet)
+
+    def rows(width: int | None) -> GridRows:
+        merged: dict[int, tuple[int, str]] = {}  # By position: the last row that a merged cell covers, and its text.
+        with _damage_refused(file.name):
+            for number, row in enumerate(_cells(sheet, file.name, width), start=1):
+                cells = [_text(cell, layout) for cell in row]
+                for position, last in () if request.lenient else layout.merges.get(number, ()):
+                    if position < len(cells):
+                        merged[position] = last, cells[position]
+                for position, (last, text) in merged.items():
+                    if number <= last:
+                        cells += [""] * (position + 1 - len(cells))
+                        cells[position] = text
+                yield number, cells
+
+    return grid_table(Grid(file.name, "row", rows), request)
 
 
-def _rows(file: File, request: ColumnRequest) -> Iterator[NumberedCells]:
-    with file.open() as stream:
-        try:
-            # A workbook shows either results or formulas, and only both tell a blank from a formula never worked out.
-            results, formulas = _load(stream, data_only=True), _load(stream, data_only=False)
-            title = _sheet_title(results, file.name, request)
-            for number, (row, written) in enumerate(zip(_cells(results[title]), _cells(formulas[title])), start=1):
-                for cell, formula in zip(row, written):
-                    if formula.data_type == "f" and cell.value is None and cell.data_type != "str":
-                        raise UserError(
-                            f"{file.name}, row {number}: the formula in {formula.coordinate} has no saved result. "
-                            "Open the workbook in a spreadsheet program, and save it again."
-                        )
-                yield number, [_as_shown(cell.value, cell.number_format) for cell in row]
-        except UserError:
-            raise
-        except _DAMAGED_FILE_ERRORS as error:
-            raise UserError(f"Can't read {file.name} as xlsx: {first_line(error)}. Save it as xlsx or CSV.") from None
+@contextlib.contextmanager
+def _damage_refused(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except _DAMAGED_FILE_ERRORS as error:
+        raise UserError(f"Can't read {name} as xlsx: {first_line(error)}. Save it as xlsx or CSV.") from None
 
 
-def _load(stream: IO[bytes], data_only: bool) -> openpyxl.Workbook:
-    import openpyxl
-
+def _load(content: bytes) -> openpyxl.Workbook:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About styles and drawings.
-        return openpyxl.load_workbook(stream, read_only=True, data_only=data_only)
+        return openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
 
 
-def _cells(sheet: Any) -> Any:
+class _Layout:
+    """What openpyxl doesn't tell of a sheet that it streams.
+
+    Attributes:
+        merges: By their top row, the position and last row of the cells that are merged downwards.
+        unsaved: The coordinates of the formulas that were never worked out, and so look blank.
+    """
+
+    def __init__(self, sheet: Any):
+        self.merges: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+        self.unsaved: set[str] = set()
+        self._cell: dict[str, str] = {}
+        self._tag = ""
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = self._start
+        parser.CharacterDataHandler = self._characters
+        with sheet._get_source() as source:
+            parser.ParseFile(source)
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._tag = tag.rpartition(":")[2]
+        if self._tag == "c":
+            self._cell = attributes
+        elif self._tag == "f" and self._cell.get("t") != "str":  # A formula's text may be empty.
+            self.unsaved.add(self._cell.get("r", ""))
+        elif self._tag == "mergeCell":
+            column, first, _, last = range_boundaries(attributes["ref"])
+            if last > first:
+                self.merges[first].append((column - 1, last))
+
+    def _characters(self, text: str) -> None:
+        if self._tag == "v" and text.strip():
+            self.unsaved.discard(self._cell.get("r", ""))
+
+
+def _cells(sheet: Any, name: str, width: int | None = None) -> Iterator[Any]:
     sheet.reset_dimensions()  # Some programs state too small a size, which would cut rows off.
-    return sheet.iter_rows()
+    rows = iter(sheet.iter_rows(max_col=width))
+    yield from itertools.islice(rows, MAX_SHEET_ROWS)
+    if next(rows, None) is not None:
+        raise UserError(f"{name} is over Excel's limit of {MAX_SHEET_ROWS:,} rows in a sheet. Save it as CSV.")
 
 
 def _sheet_title(workbook: openpyxl.Workbook, name: str, request: ColumnRequest) -> str:
     wanted = request.options.sheet
-    titles = workbook.sheetnames
+    titles = [sheet.title for sheet in workbook.worksheets]
     if wanted and wanted not in titles:
         raise UserError(f"{name} has no sheet {wanted!r}. Use one of {titles}.{did_you_mean(wanted, titles)}")
     if wanted:
         return wanted
     visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-    filled = [sheet.title for sheet in visible if any(cell.value is not None for row in _cells(sheet) for cell in row)]
-    if len(filled) < 2:
-        return (filled or titles)[0]
-    chosen = next((title for title in filled if _has_names(workbook[title], request.names)), filled[0])
-    request.note(f"{name} has the sheets {filled}, and only {chosen!r} is read. Set sheet to choose.")
-    return chosen
+    filled = [each.title for each in visible if any(c.value is not None for row in _cells(each, name) for c in row)]
+    fitting = [title for title in filled if _could_hold(workbook[title], request)]
+    if len(fitting) > 1:
+        request.doubt(f"{name} has data in the sheets {fitting}. Set {setting('sheet')} to choose one.")
+    return (fitting or filled or titles)[0]
 
 
-def _has_names(sheet: Any, names: list[str]) -> bool:
+def _could_hold(sheet: Any, request: ColumnRequest) -> bool:
+    """Whether a sheet has the names that were asked for, and is wide enough. One of remarks seldom is."""
+    least = 1 if request.names or request.lenient else len(request.columns)
     rows = sheet.iter_rows(max_row=HEAD_ROWS, values_only=True)
-    return any(has_names([str(value) for value in row], names) for row in rows)
+    filled = ([str(value) for value in row if value is not None] for row in rows)
+    return any(len(cells) >= least and has_names(cells, request.names) for cells in filled)
+
+
+def _text(cell: Any, layout: _Layout) -> str:
+    if cell.value is not None:
+        return ErrorCell(cell.value) if cell.data_type == "e" else _as_shown(cell.value, cell.number_format)
+    if layout.unsaved and getattr(cell, "coordinate", None) in layout.unsaved:
+        remedy = "Open the workbook in a spreadsheet program, and save it again."
+        return Problem(f"the formula in {cell.coordinate} has no saved result", remedy)
+    return ""
 
 
 def _as_shown(value: object, number_format: str | None) -> str:
     """A cell as Excel shows it. It keeps 007 and 1.0 as numbers, and what was typed only in their format."""
-    if value is None:
-        return ""
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+        return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

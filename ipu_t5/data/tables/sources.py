@@ -6,23 +6,28 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, Union
+from typing import Any, Iterable, Iterator, Mapping, Sequence, Union
 
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
+from ipu_t5.core.input_files import InputFile
 from ipu_t5.data.tables import records
-from ipu_t5.data.tables.columns import select_rows
-from ipu_t5.data.tables.csv_files import delimited_table, lines_table
-from ipu_t5.data.tables.encodings import File
-from ipu_t5.data.tables.excel_files import workbook_table
+from ipu_t5.data.tables.csv_files import delimited_table, lines_table, stripped_lines
 from ipu_t5.data.tables.json_files import json_table
-from ipu_t5.data.tables.table import FORMATS, ColumnRequest, NumberedCells, Options, Row, Table
+from ipu_t5.data.tables.rows import select_rows
+from ipu_t5.data.tables.table import FORMATS, MAX_ROWS, ColumnRequest, NumberedCells, Options, Row, Table, check_rows
 
 Source = Union[PathLike, Iterable[Any]]
 
-_SUFFIXES = {**{f".{name}": name for name in FORMATS}, ".tab": "tsv", ".ndjson": "jsonl"}
-_SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
-_UNREADABLE = {b"\xd0\xcf\x11\xe0": "an old or locked Excel file", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_SUFFIXES = {**{f".{name}": name for name in FORMATS}, ".tab": "tsv", ".ndjson": "jsonl", ".arrow": "feather"}
+_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "feather", b"PK\x03\x04": "xlsx"}
+_UNREADABLE = {
+    rb"\xd0\xcf\x11\xe0": "an old or locked Excel file",
+    rb"PK\x03\x04.{26}mimetype": "an OpenDocument file",
+    rb".{257}ustar[\0 ]+(00|\0)": "a tar archive",
+    rb"FEA1\0": "in the first Feather format",
+}
+_JSON_START = re.compile(rb'(\[\s*)?\{\s*"')
 _WILDCARD = re.compile(r"[*?[]")
 _ENDED = object()
 
@@ -31,11 +36,15 @@ def resolve_source(source: Any, lists_name_files: bool = True) -> Any:
     """A source with its paths made absolute and its iterators read, so that a later `chdir` can't change it."""
     if isinstance(source, (str, os.PathLike)):
         return local_path(source).absolute()
-    if records.is_dataset(source):
+    if records.is_dataset(source) or records.is_arrow_table(source):
         return source
     if records.is_frame(source):
         return source.copy()
-    if hasattr(source, "to_pylist"):  # Arrow's tables go by column.
+    if hasattr(source, "with_format") and getattr(source, "features", None):  # A streamed Hugging Face dataset.
+        from ipu_t5.data.tables.arrow_files import read_streamed_dataset  # Loads pyarrow.
+
+        return read_streamed_dataset(source)
+    if hasattr(source, "to_pylist"):  # One of Arrow's columns.
         return source.to_pylist()
     if isinstance(source, bytes) or not isinstance(source, Iterable) or (isinstance(source, Mapping) and not source):
         raise UserError(f"A source must be a file, a list of rows, a frame or a dataset, not {source!r:.80}.")
@@ -86,30 +95,43 @@ def holds_plain_texts(source: Any, options: Options) -> bool:
     if not is_on_disk(source):
         return isinstance(source, list) and all(isinstance(item, str) for item in source)
     request = ColumnRequest({"inputs": None}, options, quiet=True)
-    are_lines = (_detect_format(File(path, request), request) == "lines" for path in files_of(source))
+    are_lines = (_detect_format(_open(path, request), request) == "lines" for path in files_of(source))
     return not isinstance(source, dict) and not options.pattern and all(are_lines)
 
 
 def _tables(source: Any, request: ColumnRequest, name: str) -> Iterator[Table]:
     if isinstance(source, dict):
-        yield Table(name, "line", list(source), _side_by_side(source, request, name))
+        yield _side_by_side(source, request, name)
     elif is_on_disk(source):
         for path in files_of(source):
-            yield _file_table(File(path, request), request)
+            yield _file_table(_open(path, request), request)
     elif records.is_frame(source):
         yield records.frame_table(name, source)
-    elif records.is_dataset(source):
-        yield records.dataset_table(name, source)
+    elif isinstance(source, list):
+        table = records.records_table(name, "row", lambda: source, request)
+        yield table._replace(is_ordered=not any(table.columns))
     else:
-        yield records.records_table(name, "row", enumerate(source, start=1), request)
+        from ipu_t5.data.tables.arrow_files import arrow_table, dataset_table  # Loads pyarrow.
+
+        yield (dataset_table if records.is_dataset(source) else arrow_table)(name, source, request)
 
 
-def _file_table(file: File, request: ColumnRequest) -> Table:
+def _open(path: Path, request: ColumnRequest) -> InputFile:
+    return InputFile(path, request.options.encoding, request.quiet)
+
+
+def _file_table(file: InputFile, request: ColumnRequest) -> Table:
     kind = _detect_format(file, request)
-    if kind == "parquet":
-        return records.parquet_table(file)
+    if kind in ("parquet", "feather"):
+        from ipu_t5.data.tables.arrow_files import feather_table, parquet_table  # Loads pyarrow.
+
+        return (parquet_table if kind == "parquet" else feather_table)(file, request)
     if kind == "xlsx":
+        from ipu_t5.data.tables.excel_files import workbook_table  # Loads openpyxl.
+
         return workbook_table(file, request)
+    if file.size > MAX_ROWS:
+        check_rows(file.name, sum(chunk.count(b"\n") for chunk in file.chunks()))
     if kind in ("json", "jsonl"):
         return json_table(file, request, is_named_lines=kind == "jsonl")
     if kind == "lines":
@@ -117,36 +139,39 @@ def _file_table(file: File, request: ColumnRequest) -> Table:
     return delimited_table(file, request, default_separator="," if kind == "csv" else "\t")
 
 
-def _detect_format(file: File, request: ColumnRequest) -> str:
+def _detect_format(file: InputFile, request: ColumnRequest) -> str:
     options = request.options
     for signature, kind in _UNREADABLE.items():
-        if file.start.startswith(signature):
-            raise UserError(f"{file.name} is {kind}, which can't be read. Save it as CSV or xlsx, plain or gzipped.")
+        if re.match(signature, file.start, re.DOTALL):
+            raise UserError(f"{file.name} is {kind}, which can't be read. Save the table in it as CSV or xlsx.")
     signed = next((kind for signature, kind in _SIGNATURES.items() if file.start.startswith(signature)), None)
     if known := options.format or ("lines" if options.pattern else signed or _SUFFIXES.get(file.suffix)):
         return known
     wants_whole_lines = len(request.columns) == 1 and {*map(str, request.fields)} <= {"0"}
     if wants_whole_lines and not options.separator and options.header is None:
         return "lines"
-    return "jsonl" if file.start.startswith(b'{"') and b"\t" not in file.start else "tsv"
+    return "json" if _JSON_START.match(file.start) and b"\t" not in file.start else "tsv"
 
 
-def _side_by_side(columns: Mapping[str, Any], request: ColumnRequest, name: str) -> Iterator[NumberedCells]:
+def _side_by_side(columns: Mapping[str, Any], request: ColumnRequest, name: str) -> Table:
     """Joins line-aligned columns into rows. Each is a list, or a file with a line for each row."""
+    files = {
+        key: [_open(path, request) for path in files_of(each)] for key, each in columns.items() if is_on_disk(each)
+    }
 
-    def values(column: Any) -> Iterable[Any]:
-        if not is_on_disk(column):
-            return column
-        return (text for path in files_of(column) for text in File(path, request).texts())
+    def values(key: str) -> Iterable[Any]:
+        return (text for file in files[key] for text in stripped_lines(file, request)) if key in files else columns[key]
 
-    rows = itertools.zip_longest(*map(values, columns.values()), fillvalue=_ENDED)
-    for number, cells in enumerate(rows, start=1):
-        filled = [cell is not _ENDED and (not isinstance(cell, str) or cell != "") for cell in cells]
-        if any(filled) and any(cell is _ENDED for cell in cells):
-            labels = [str(column) if isinstance(column, Path) else repr(key) for key, column in columns.items()]
-            short = next(label for label, cell in zip(labels, cells) if cell is _ENDED)
-            raise UserError(
-                f"{name}: {labels[filled.index(True)]} has a line {number}, but {short} ends before it. "
-                "Give each the same number of lines."
-            )
-        yield number, cells if any(filled) else ()
+    def read(positions: Sequence[int]) -> Iterator[NumberedCells]:
+        for number, cells in enumerate(itertools.zip_longest(*map(values, columns), fillvalue=_ENDED), start=1):
+            filled = [cell is not _ENDED and (not isinstance(cell, str) or cell != "") for cell in cells]
+            if any(filled) and any(cell is _ENDED for cell in cells):
+                labels = [str(column) if isinstance(column, Path) else repr(key) for key, column in columns.items()]
+                short = next(label for label, cell in zip(labels, cells) if cell is _ENDED)
+                raise UserError(
+                    f"{name}: {labels[filled.index(True)]} has a line {number}, but {short} ends before it. "
+                    "Give each the same number of lines."
+                )
+            yield number, [cells[position] for position in positions] if any(filled) else None
+
+    return Table(name, "line", list(columns), read)

@@ -1,6 +1,10 @@
+import sys
+
 import pytest
 
 from ipu_t5.data.tables import ColumnRequest, Options, read_rows, resolve_source, row_cache
+
+needs_chardet = pytest.mark.skipif(sys.version_info < (3, 10), reason="Only Unicode is detected before Python 3.10")
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +24,6 @@ def save(tmp_path):
     return write
 
 
-def pairs(source, inputs=None, targets=None, **options):
-    request = ColumnRequest({"inputs": inputs, "targets": targets}, Options.from_keywords(**options))
+def pairs(source, inputs=None, targets=None, lenient=False, **options):
+    request = ColumnRequest({"inputs": inputs, "targets": targets}, Options.from_keywords(**options), lenient=lenient)
     return list(read_rows(resolve_source(source), request, "The list"))

@@ -45,15 +45,17 @@ def test_what_a_csv_writer_wrote_is_read_back(folder, rows, separator, line_end,
 @given(st.lists(st.tuples(*[st.text('a ",', min_size=1, max_size=5).filter(lambda text: "a" in text)] * 2), max_size=6))
 def test_bare_quotes_never_merge_rows(folder, rows):
     (folder / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in rows))
-    assert len(pairs(folder / "a.tsv", header=False)) == len(rows)
-    assert pairs(folder / "a.tsv", header=False, quoting="none") == rows
+    assert len(pairs(folder / "a.tsv", 0, 1, header=False, lenient=True)) == len(rows)
+    assert pairs(folder / "a.tsv", 0, 1, header=False, quoting="none") == rows
 
 
 @given(st.lists(st.tuples(any_text, any_text), min_size=1, max_size=4), st.booleans())
 def test_any_text_survives_json_and_a_template(folder, rows, escaped):
     lines = (json.dumps({"x": x, "y": y}, ensure_ascii=escaped) for x, y in rows)
     (folder / "a.jsonl").write_bytes("\n".join(lines).encode())
-    assert pairs(folder / "a.jsonl", "{x}{{y}}", "y") == [(x + "{" + y + "}", y) for x, y in rows]
+    assert pairs(folder / "a.jsonl", "{x}{{y}}", "y", missing="empty", encoding="utf-8") == [
+        (x + "{" + y + "}", y) for x, y in rows
+    ]
 
 
 PIECES = [
@@ -64,13 +66,17 @@ PIECES = [
     b"\xff\xfe",
     b"\x1f\x8b",
     b"\x81",
+    b"BZh",
+    b"PK\x03\x04",
+    b"\x28\xb5\x2f\xfd",
+    b"\xfd7zXZ\0",
 ]
 
 
 @settings(max_examples=200)
 @given(
     st.lists(st.sampled_from(PIECES), max_size=14).map(b"".join),
-    st.sampled_from(["csv", "tsv", "json", "jsonl", "txt", "xlsx", "parquet"]),
+    st.sampled_from(["csv", "tsv", "json", "jsonl", "txt", "xlsx", "parquet", "feather"]),
     st.sampled_from([(), ("x", "y"), (1, 0)]),
 )
 def test_any_bytes_give_text_or_a_message(folder, content, suffix, columns):

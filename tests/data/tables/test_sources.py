@@ -5,17 +5,21 @@ import gzip
 import json
 import os
 import threading
+import zipfile
 
 import numpy as np
 import openpyxl
 import pandas
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 from ipu_t5 import UserError
-from ipu_t5.data.tables import ColumnRequest, Options, row_cache
-from ipu_t5.inference.inputs import read_texts
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.core import input_files
+from ipu_t5.data.tables import ColumnRequest, Options, References, row_cache, table
+from ipu_t5.inference.inputs import Inputs, read_texts
 from tests.data.tables.conftest import pairs
 
 EXAMPLES = [("Łódź {label}", "007"), ("two\nlines", "NA")]
@@ -40,6 +44,140 @@ def test_shapes_of_json(save, name, content):
     assert pairs(save(name, content)) == EXAMPLES
 
 
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table", "values"])
+@pytest.mark.parametrize("index", [[0, 1], ["first", "second"]])
+def test_every_orientation_of_pandas(save, orient, index):
+    file = save("a.json" if orient == "values" else "unnamed", pandas.DataFrame(EXAMPLES, index, ["text", "label"]).to_json(orient=orient))
+    assert pairs(file) == EXAMPLES
+    assert orient == "values" or pairs(file, "text", "label") == EXAMPLES
+
+
+def test_an_orientation_in_doubt_is_settled_by_names(save):
+    file = save("a.json", '{"a": {"c": "1", "d": "2"}, "b": {"c": "3", "d": "4"}}')
+    with pytest.raises(UserError, match=r"orient='index' and 'columns'.*Set inputs and targets"):
+        pairs(file)
+    assert pairs(file, "a", "b") == [("1", "3"), ("2", "4")] and pairs(file, "c", "d") == [("1", "2"), ("3", "4")]
+    assert pairs(file, "a.c", "b.d") == [("1", "4")]
+
+
+def test_several_bad_records_are_named_and_unused_keys_are_not_judged(save):
+    lines = ['{"x": "a", "y": "b", "z": 1, "z": "\\ud800"}', "{", '{"x": "a"}', '{"x": "a", "y": "b"}', "[]"]
+    with pytest.raises(UserError, match=r"jsonl, line 2: .*line 3: .*line 5: "):
+        pairs(save("a.jsonl", "\n".join(lines)), "x", "y")
+
+
+def saved_every_way(frame, folder):
+    frame.to_parquet(folder / "a.parquet")
+    frame.to_feather(folder / "feather")
+    frame.to_json(folder / "a.jsonl", orient="records", lines=True)
+    files = [folder / name for name in ("a.parquet", "feather", "a.jsonl")]
+    return [frame, frame.to_dict("records"), pyarrow.Table.from_pandas(frame), *files]
+
+
+def test_a_list_of_references(tmp_path):
+    frame = pandas.DataFrame({"x": ["a", "b", "c"], "y": [["one", "two"], [], ["three", ""]]})
+    for source in saved_every_way(frame, tmp_path):
+        (_, first), (_, last) = pairs(source, "x", "{x}: {y}", missing="skip")
+        assert isinstance(first, References) and first == "a: one"
+        assert (first.texts, last.texts) == (("a: one", "a: two"), ("c: three",))
+        with pytest.raises(UserError, match="2: column 'y' has no value"):
+            pairs(source)
+        with pytest.raises(UserError, match=r"1: column 'y' holds .* isn't text"):
+            pairs(source, "y", "x")
+    squad = [{"question": "a", "answers": [{"text": "one"}, {"text": "two"}]}]
+    assert pairs(squad, "question", "answers.text")[0][1].texts == ("one", "two")
+
+
+def test_whole_numbers_stay_whole(tmp_path):
+    frame = pandas.DataFrame({"x": ["a", "b", "c"], "y": [1, None, 20], "score": [1, 2, 2.5]})
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_excel(tmp_path / "a.xlsx")
+    sources = [*saved_every_way(frame, tmp_path), tmp_path / "a.csv"]
+    for source in [*sources, frame.dropna(), tmp_path / "a.xlsx"]:
+        assert pairs(source, "x", "y", missing="skip") == [("a", "1"), ("c", "20")]
+    for source in sources:
+        assert [score for _, score in pairs(source, "x", "score")] == ["1.0", "2.0", "2.5"]
+
+
+def test_class_labels_read_as_their_names_and_images_are_left_alone(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
+    columns = {"text": ["a", "b", "c"], "label": [1, -1, 0], "image": [{"bytes": b"no image", "path": None}] * 3}
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(features, image=datasets.Image()))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(str(tmp_path / "saved"))
+    for source in (dataset, dataset.to_iterable_dataset(), tmp_path / "a.parquet", tmp_path / "saved/*.arrow"):
+        assert pairs(source, "text", "label", missing="skip") == [("a", "yes"), ("c", "no")]
+    assert pairs(dataset, "text", "label", lenient=True) == [("a", "1"), ("b", "-1"), ("c", "0")]
+
+
+@pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+def test_only_the_used_columns_count_towards_the_limit(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(input_files, "ALWAYS_ALLOWED_BYTES", 0)
+    write(pyarrow.table({"text": ["a"] * 50, "big": ["x" * 100_000] * 50}), tmp_path / "a", compression="zstd")
+    assert read_texts(tmp_path / "a", "text") == ["a"] * 50
+    with pytest.raises(UserError, match="expands beyond the limit"):
+        read_texts(tmp_path / "a", "big")
+    monkeypatch.setattr(table, "MAX_ROWS", 49)
+    with pytest.raises(UserError, match="limit of 49 rows"):
+        read_texts(tmp_path / "a", "text")
+
+
+def workbook(path, rows, merged=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+def test_merged_cells_give_their_value_to_each_row(tmp_path):
+    rows = [["A title"], ["text", "label"], [], ["a", "yes"], ["b"], ["c", "no"], ["d"]]
+    file = workbook(tmp_path / "a.xlsx", rows, ["A1:B1", "A2:A3", "B2:B3", "B4:B5"])
+    assert pairs(file, missing="empty") == [("a", "yes"), ("b", "yes"), ("c", "no"), ("d", "")]
+
+
+@pytest.mark.parametrize("header", [[], [["text", "label"]]])
+def test_a_sheets_other_cells_do_no_harm(tmp_path, header):
+    rows = [["a", "yes", "=LEN(A2)"], ["b", "yes"], ["c", "no"], ["d", "no"], ["e", "no"], [None, None, None, "#REF!"]]
+    assert pairs(workbook(tmp_path / "a.xlsx", header + rows)) == [tuple(row[:2]) for row in rows[:-1]]
+
+
+def test_a_sheet_of_remarks_is_passed_over(tmp_path):
+    book = openpyxl.load_workbook(workbook(tmp_path / "a.xlsx", [["text", "label"], ["a", "yes"]]))
+    book.create_sheet("Read me", 0).append(["Exported on Monday."])
+    book.save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx") == [("a", "yes")]
+
+
+def test_excels_errors_are_missing_values(tmp_path):
+    file = workbook(tmp_path / "a.xlsx", [["text", "label"], ["a", "yes"], ["b", "#N/A"], ["#NAME?", "no"]])
+    with pytest.raises(UserError, match=r"row 3: column 'label' has Excel's error #N/A.*row 4.*missing='skip'"):
+        pairs(file)
+    assert pairs(file, missing="skip") == [("a", "yes")]
+    assert read_texts(file, "text") == ["a", "b", ""]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'<row r="2"', b'<row r="2000000000"', "limit of 1,048,576 rows"),
+        (b"<row", b" " * 2_000_000 + b"<row", "expands"),
+    ],
+    ids=["rows", "size"],
+)
+def test_a_workbooks_limits(tmp_path, monkeypatch, old, new, message):
+    monkeypatch.setattr(input_files, "ALWAYS_ALLOWED_BYTES", 1_000_000)
+    small = zipfile.ZipFile(workbook(tmp_path / "small.xlsx", [["text"], ["a"]]))
+    with small, zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as changed:
+        for part in small.namelist():
+            changed.writestr(part, small.read(part).replace(old, new))
+    with pytest.raises(UserError, match=message):
+        read_texts(tmp_path / "a.xlsx", "text")
+
+
 def test_json_values_stay_as_typed_and_may_be_nested(save):
     file = save("a.jsonl", '{"a": {"b": [1.10, true]}, "c.d": 1e3}')
     assert pairs(file, "{a.b.0} {a.b.1}", "c.d") == [("1.10 true", "1e3")]
@@ -48,13 +186,13 @@ def test_json_values_stay_as_typed_and_may_be_nested(save):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ('{"x": "a", "y": "b",}', "line 2, column 2. isn't valid JSON"),
+        ('{"x": "a", "y": "b",}', "line 2: column 2. isn't valid JSON"),
         ('{"x": "a"}', "line 2: column 'y' has no value.*missing='skip'"),
         ('{"x": "a", "y": NaN}', "line 2: column 'y' has no value"),
-        ('{"x": "a", "y": ["b"]}', "line 2: column 'y' holds .* as in 'y.0'"),
+        ('{"x": "a", "y": [["b"]]}', "line 2: column 'y' holds .* as in 'y.0'"),
         ('{"x": "a", "y": "\\ud800"}', "line 2: column 'y' .* isn't valid Unicode"),
         ('{"x": "a", "y": "b", "x": "c"}', "line 2: an object has the key 'x' twice"),
-        ('["a", "b"]', "line 2 should be a dict"),
+        ('["a", "b"]', "line 2: it should be a dict"),
         pytest.param("[" * 101 + "]" * 101, "line 2: nested beyond the limit of 100", id="deep"),
         pytest.param("[" * 100_000, "line 2: nested beyond the limit of 100", id="endless"),
     ],
@@ -91,10 +229,13 @@ def test_parquet(tmp_path, save):
         pairs(save("cut.parquet", (tmp_path / "unnamed").read_bytes()[:-20]))
 
 
-def test_xlsx_cells_read_as_shown(tmp_path, save, capsys):
+def test_xlsx_cells_read_as_shown(tmp_path, save):
     shown = [
         *[("007", "General", "007"), (7, "000", "007"), (1, "0.0", "1.0"), (0.125, "0%", "13%"), (3, "General", "3")],
-        *[(0.1 + 0.2, "General", "0.3"), (True, "General", "TRUE"), (None, "General", "")],
+        *[
+            (0.1 + 0.2, "General", "0.3"),
+            (True, "General", "TRUE"),
+        ],
         *[(0.00001, "General", "0.00001"), (-1.5e20, "General", "-150000000000000000000")],
         (datetime.datetime(2024, 2, 1), "yyyy-mm-dd", "2024-02-01"),
     ]
@@ -110,12 +251,12 @@ def test_xlsx_cells_read_as_shown(tmp_path, save, capsys):
     book["Later"].append([1, 2])
     book.save(file)
     assert pairs(file, "x", "y") == [("1", "2")]
-    assert pairs(file, "text", "label") == pairs(file) == [("x", text) for *_, text in shown]
-    assert "only 'Data' is read" in capsys.readouterr().err
+    assert pairs(file, "text", "label") == pairs(file, sheet="Data") == [("x", text) for *_, text in shown]
     for source, sheet, message in [
+        (file, None, "has data in the sheets .*Set sheet"),
         (file, "Sums", "formula in B1 has no saved result"),
         (file, "data", "Did you mean 'Data'"),
-        (save("cut.xlsx", file.read_bytes()[:-50]), None, "as xlsx"),
+        (save("cut.xlsx", file.read_bytes()[:-50]), None, "xlsx file that is cut short"),
     ]:
         with pytest.raises(UserError, match=message):
             pairs(source, sheet=sheet)
@@ -150,7 +291,11 @@ def test_a_hugging_face_dataset(monkeypatch, cache):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [([("a", "b"), ("c",)], "row 2 should have 2 fields"), ([("a", "b"), "cd"], "row 2 should"), (3, "A source must")],
+    [
+        ([("a", "b"), ("c",)], "row 2: it should have 2 fields"),
+        ([("a", "b"), "cd"], "row 2: it should"),
+        (3, "A source must"),
+    ],
 )
 def test_broken_lists(rows, message):
     with pytest.raises(UserError, match=message):
@@ -170,13 +315,13 @@ def test_globs_and_lists_of_files(tmp_path, save):
 
 def test_line_aligned_files(save):
     files = {"inputs": save("a.en", 'a\t"b\n\n\nc\n\n'), "targets": save("a.de", "x\r\n\r\ny\r\nz")}
-    assert pairs(files, "to German: {inputs}") == [
+    assert pairs(files, "to German: {inputs}", missing="empty") == [
         ('to German: a\t"b', "x"),
         ("to German: ", "y"),
         ("to German: c", "z"),
     ]
     with pytest.raises(UserError, match=r"a\.en has a line 4, but .*short ends"):
-        pairs({**files, "targets": save("short", "x\n\ny\n")})
+        pairs({**files, "targets": save("short", "x\n\ny\n")}, missing="skip")
     with pytest.raises(UserError, match="line-aligned files as"):
         pairs([files["targets"], files["inputs"]])
 
@@ -185,7 +330,7 @@ def test_line_aligned_files(save):
 def test_a_lone_cr_shifts_no_lines(save, capsys, end):
     files = {"inputs": save("a.en", f"a\rb{end}c{end}"), "targets": save("a.de", f"x{end}y\rz{end}")}
     assert pairs(files) == [("a\rb", "x"), ("c", "y\rz")]
-    assert "a.de: kept a carriage return (CR) as text in 1 line, the first at line 2" in capsys.readouterr().err
+    assert "a.de has a carriage return (CR) inside 1 line, from line 2" in capsys.readouterr().err
     assert read_texts(files["inputs"]) == ["a\rb", "c"]
     assert read_texts(save("cr.txt", "a\rb\r")) == ["a", "b"]
 
@@ -207,4 +352,4 @@ def test_texts_to_predict_keep_their_place(save):
 def test_texts_from_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[b"a\nb\n"], daemon=True).start()
-    assert read_texts(tmp_path / "pipe") == ["a", "b"]
+    assert Inputs.of(tmp_path / "pipe").for_model(InferenceConfig(templates=["say: {text}"])) == ["say: a", "say: b"]
