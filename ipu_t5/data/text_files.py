@@ -12,8 +12,8 @@ from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.escaping import printable, spreadsheet_cell
-from ipu_t5.core.logging import log
 from ipu_t5.core.input_files import InputFile
+from ipu_t5.core.logging import log
 
 _ANY_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 

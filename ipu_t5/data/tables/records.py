@@ -27,8 +27,10 @@ def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], re
 
     def read(positions: Sequence[int]) -> Iterator[NumberedCells]:
         for number, record in enumerate(records(), start=1):
-            if record is BLANK or isinstance(record, Problem):
-                yield number, None if record is BLANK else record
+            if record is BLANK:
+                yield number, None
+            elif isinstance(record, Problem):
+                yield number, record
             elif are_dicts and isinstance(record, Mapping):
                 yield number, [record.get(keys[position]) if keys else None for position in positions]
             elif not are_dicts and len(cells := _cells(record)) == len(columns):

@@ -235,7 +235,7 @@ def test_several_bad_lines_are_named_whatever_is_wrong_with_each(save):
         ("a.csv", "text,label\na,b", {"inputs": "label"}, "Set targets to choose"),
         ("a.csv", "1,2", {"inputs": 0, "targets": 2}, "no column 2"),
         ("a.csv", "1,2", {"header": 5}, "nothing at line 5"),
-        ("a.csv", bytes(range(256)), {}, "a.csv.* Save it as UTF-8 text, or set encoding"),
+        ("a.csv", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "a.csv.* Save it as UTF-8 text, or set encoding"),
         ("a.csv", 'x,y\n"a\\",b\n"c" d\\"",e', XY, "line 3: a quote opens.*quoting='backslash'"),
         ("a.csv", "a," * 20_000 + "a", {}, "20,001 columns, over the limit of 20,000"),
         ("a.csv", b"1,2\n3,\xe9", {"encoding": "utf-8"}, "line 2: column 1 has the byte 0xE9.*set encoding"),

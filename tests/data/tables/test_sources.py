@@ -47,7 +47,10 @@ def test_shapes_of_json(save, name, content):
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table", "values"])
 @pytest.mark.parametrize("index", [[0, 1], ["first", "second"]])
 def test_every_orientation_of_pandas(save, orient, index):
-    file = save("a.json" if orient == "values" else "unnamed", pandas.DataFrame(EXAMPLES, index, ["text", "label"]).to_json(orient=orient))
+    file = save(
+        "a.json" if orient == "values" else "unnamed",
+        pandas.DataFrame(EXAMPLES, index, ["text", "label"]).to_json(orient=orient),
+    )
     assert pairs(file) == EXAMPLES
     assert orient == "values" or pairs(file, "text", "label") == EXAMPLES
 
