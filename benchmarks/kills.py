@@ -132,7 +132,7 @@ def main() -> None:
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
     for module in (
-        "ipu_t5.data.seqio.training_stream",
+        "ipu_t5.model",
         "ipu_t5.tasks",
         "torch._dynamo",
     ):  # Once, for all forks to share.

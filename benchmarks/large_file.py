@@ -1,28 +1,28 @@
-"""Indexing time, time to start and to resume, and peak memory, on a CSV file that is sorted by label.
+"""Training on a large CSV file that is sorted by label: its memory, its time to start, and resuming after a kill.
 
-    python benchmarks/large_file.py --rows 10000000
+    python benchmarks/large_file.py --rows 1000000 4000000
 
-Each stage is a new process, which reads batches as training does, with no model. The same stages on 1,000 rows show
-what the libraries alone cost. Run it with nothing else busy.
+Each stage is a new process that trains a tiny model, with 1,000 rows held out. The first indexes the file. The second
+starts a new run from the index, and is killed between two checkpoints. The third resumes it, and must reach the first
+one's weights, bit for bit. A file of 10,000 rows shows what the libraries alone cost. Run it with nothing else busy.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import hashlib
-import itertools
-import json
 import os
-import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-BATCH_SIZE = 32
-BATCHES_COMPARED = 50  # More than the saved buffers hold.
+import contest
+
+STEPS = 300
+SAVE_EVERY = 100
+KILLED_AT = 250
 
 
 def write_file(path: Path, rows: int) -> None:
@@ -33,68 +33,52 @@ def write_file(path: Path, rows: int) -> None:
             file.write(f'{row},"Review {row}: the café was busy, and the ""special"" took a while to come",{label}\n')
 
 
-def run_stage(stage: str, folder: Path, batches: int) -> dict:
+def train(folder: str, run: str, kill: bool = False) -> None:
     import ipu_t5
-    from ipu_t5.core.lengths import BatchShape
-    from ipu_t5.data.seqio.task_set import TaskSet
-    from ipu_t5.data.seqio.training_stream import TrainingStream
-    from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 
-    began = time.perf_counter()
-    task = ipu_t5.add_task("large", {"train": folder / "large.csv"}, inputs="review: {text}", targets="label")
-    task.source.check()
-    if stage == "index":
-        return {"seconds": time.perf_counter() - began}
+    class Watch(ipu_t5.Callback):
+        def on_step(self, run: ipu_t5.TrainingRun, record: dict) -> None:
+            times.append(time.perf_counter())
+            if kill and record["step"] == KILLED_AT:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    vocabulary, position = ByteVocabulary(), folder / "position.json"
-    rows = BatchShape(BATCH_SIZE, {"inputs": 128, "targets": 8}, pack=False)
-    with contextlib.closing(TrainingStream(TaskSet("large", "train"), vocabulary, rows, seed=0)) as stream:
-
-        def examples(count: int):
-            return (example for batch in itertools.islice(stream, count) for example in batch.examples)
-
-        stream.start(0, json.loads(position.read_text()) if stage == "resume" else None, folder)
-        first = list(examples(1))
-        result = {"seconds": time.perf_counter() - began}
-        if stage == "start":
-            began = time.perf_counter()
-            labels = [len(example.targets) == len("yes") + 1 for example in examples(batches)]
-            result["examples_a_second"] = len(labels) / (time.perf_counter() - began)
-            result["share_of_yes_in_first_1000"] = sum(labels[:1000]) / len(labels[:1000])
-            position.write_text(json.dumps(stream.save(folder)))
-            first = list(examples(1))
-        following = b"".join(example.inputs.tobytes() for example in [*first, *examples(BATCHES_COMPARED)])
-    return {**result, "examples_after_the_save": hashlib.sha256(following).hexdigest()[:12]}
+    tiny = ipu_t5.Architecture(d_model=8, d_kv=4, d_ff=16, num_heads=2, num_layers=1)
+    model = ipu_t5.Model(Path(folder, run), tiny, save_checkpoints_steps=SAVE_EVERY, callbacks=[Watch()])
+    times = [time.perf_counter()]
+    table = ipu_t5.Dataset(Path(folder, "large.csv"), inputs="review: {text}", targets="label", validation_size=1000)
+    model.train(table, STEPS)
+    contest.report(seconds=times[1] - times[0], steps=len(times) - 1)
 
 
-def measure(rows: int, batches: int) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_file(folder / "large.csv", rows)
-        environment = {**os.environ, "IPU_T5_CACHE_DIR": str(folder / "cache")}
-        for stage in ("index", "start", "resume"):
-            command = [sys.executable, __file__, "--stage", stage, "--folder", name, "--batches", str(batches)]
-            subprocess.run(command, env=environment, check=True)
-        sizes = [sum(file.stat().st_size for file in folder.rglob(kind)) // 10**6 for kind in ("*.csv", "*.sqlite")]
-        print(f"That was {rows:,} rows: a file of {sizes[0]} MB, and an index of {sizes[1]} MB.\n", flush=True)
+def measure(rows: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_file(Path(folder, "large.csv"), rows)
+        os.environ["IPU_T5_CACHE_DIR"] = f"{folder}/cache"
+        whole = contest.run({"folder": folder, "run": "whole"})
+        killed = subprocess.run([sys.executable, __file__, "--kill_in", folder], capture_output=True, text=True)
+        if killed.returncode != -signal.SIGKILL:
+            sys.exit(killed.stderr)
+        resumed = contest.run({"folder": folder, "run": "killed"})
+        weights = {
+            Path(folder, run, f"model.ckpt-{STEPS}", "model.safetensors").read_bytes() for run in ("whole", "killed")
+        }
+        if len(weights) > 1 or resumed["steps"] != STEPS - KILLED_AT // SAVE_EVERY * SAVE_EVERY:
+            sys.exit(f"With {rows:,} rows, the resumed run isn't the unbroken one.")
+        sizes = [sum(file.stat().st_size for file in Path(folder).rglob(kind)) / 1e6 for kind in ("*.csv", "*.sqlite")]
+    figures = [f"{result['seconds']:.1f} s, {result['gb']:.2f} GB" for result in (whole, resumed)]
+    return [f"{rows:,}", *(f"{size:.0f}" for size in sizes), *figures, "bit for bit"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--batches", type=int, default=3000, help="how many to read before saving the position")
-    parser.add_argument("--stage", help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
+    parser.add_argument("--kill_in", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.stage:
-        result = run_stage(arguments.stage, arguments.folder, arguments.batches)
-        result["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6
-        rounded = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
-        print(arguments.stage, json.dumps(rounded))
-    else:
-        measure(1000, batches=200)
-        measure(arguments.rows, arguments.batches)
+    if arguments.kill_in:
+        train(arguments.kill_in, "killed", kill=True)
+    header = ("Rows", "File, MB", "Index, MB", "First step and peak memory", "The same, resumed", "Weights")
+    contest.print_table(header, [measure(rows) for rows in (10_000, *arguments.rows)])
 
 
 if __name__ == "__main__":
-    main()
+    train(**entry) if (entry := contest.my_entry()) else main()

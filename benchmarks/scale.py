@@ -86,16 +86,14 @@ def process_megabytes(field: str) -> float:
 
 def examples_a_second(arguments: argparse.Namespace) -> float:
     """The examples read in a second of processor time, with TensorFlow's threads and the pickling of each batch."""
-    import ipu_t5.tasks
     from ipu_t5.checkpoints.locate import locate_vocabulary
     from ipu_t5.core.lengths import BatchShape
-    from ipu_t5.data.seqio.task_set import TaskSet
-    from ipu_t5.data.seqio.training_stream import TrainingStream
+    from ipu_t5.data.streams import TrainingStream
+    from ipu_t5.training.open_tasks import open_tasks
 
-    ipu_t5.tasks.register()
     rows = BatchShape(2048, {"inputs": 512, "targets": 114}, False)
     with contextlib.closing(
-        TrainingStream(TaskSet(TASK, "train"), locate_vocabulary(arguments.model), rows, 0)
+        TrainingStream(open_tasks(TASK, "train"), locate_vocabulary(arguments.model), rows, 0, None)
     ) as stream:
         stream.start(0, None, None)
         began = time.process_time()

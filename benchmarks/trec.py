@@ -33,7 +33,7 @@ def read(name: str) -> list[tuple[str, str]]:
 
 
 def ours(train: list[tuple[str, str]], test: list[tuple[str, str]], steps: int, seed: int, folder: str) -> float:
-    ipu_t5.add_task("trec", {"train": train, "validation": test})
+    trec = ipu_t5.Dataset({"train": train, "validation": test})
     model = ipu_t5.Model(
         folder,
         peer.MODEL,
@@ -42,8 +42,8 @@ def ours(train: list[tuple[str, str]], test: list[tuple[str, str]], steps: int, 
         estimator=ipu_t5.TorchEstimator(precision="float32"),
         seed=seed,
     )
-    model.train("trec", steps)
-    return model.eval("trec", max_length=8)[0]["accuracy"]
+    model.train(trec, steps)
+    return model.eval(trec, max_length=8)[0]["accuracy"]
 
 
 def theirs(train: list[tuple[str, str]], test: list[tuple[str, str]], steps: int, seed: int, folder: str) -> float:

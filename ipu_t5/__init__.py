@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ipu_t5.attributes.judges import Judges
     from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
     from ipu_t5.data.checks.text_policy import TextPolicy
+    from ipu_t5.data.dataset import Dataset
     from ipu_t5.decoding.options import Decoding
     from ipu_t5.estimators.distributed.estimator import DistributedEstimator
     from ipu_t5.estimators.interface import Estimator
@@ -50,6 +51,7 @@ __all__ = [
     "Architecture",
     "Callback",
     "Cycle",
+    "Dataset",
     "Decoding",
     "DistributedEstimator",
     "Estimator",
@@ -83,6 +85,7 @@ _MODULE_OF = {
     "Architecture": "ipu_t5.models.architecture",
     "Callback": "ipu_t5.training.callbacks",
     "Cycle": "ipu_t5.attributes.cycle",
+    "Dataset": "ipu_t5.data.dataset",
     "Decoding": "ipu_t5.decoding.options",
     "DistributedEstimator": "ipu_t5.estimators.distributed.estimator",
     "Estimator": "ipu_t5.estimators.interface",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -25,6 +26,7 @@ from ipu_t5.core.checks import (
     MAX_STEPS,
     UNSET,
     PathLike,
+    check_float,
     check_int,
     check_not_input,
     check_type,
@@ -36,9 +38,11 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.checks.text_policy import Auditor, TextPolicy
 from ipu_t5.data.group_by_attribute import Attribute, Grouping
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import Decoding, SearchConfig, with_options
 from ipu_t5.estimators.interface import Estimator
@@ -62,6 +66,7 @@ from ipu_t5.training.initial_state import InitialState, load_initial_state, with
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.objective import Objective, VariableFilter
+from ipu_t5.training.open_tasks import TaskOrName, open_all_splits, open_tasks
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.task_metadata import lengths_to_check, with_inference_config
 from ipu_t5.training.validation import Validation
@@ -72,7 +77,6 @@ if TYPE_CHECKING:
 
     from ipu_t5.attributes.judges import Judges
     from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.seqio.task_set import TaskOrName, TaskSet
     from ipu_t5.inference.loading import ModelSpec
 
 
@@ -112,7 +116,8 @@ class Model:
         group_by_attribute: Gives each step one value of the examples' `attribute` feature. They take turns equally,
             or with "proportional" by their sizes, or by weights such as {"formal": 2, "casual": 1}.
         estimator: Where to run. None picks the best device present, as inference does by default.
-        save_checkpoints_steps: Steps between checkpoints, by default 1000. The first and last steps are saved too,
+        save_checkpoints_steps: Steps between checkpoints. None, the default, means 1000, or with `epochs` one epoch.
+            The first and last steps are saved too,
             and the latest every five minutes.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
@@ -151,7 +156,7 @@ class Model:
         lora: LoRA | None = UNSET,
         group_by_attribute: Grouping = UNSET,
         estimator: Estimator | None = UNSET,
-        save_checkpoints_steps: int = UNSET,
+        save_checkpoints_steps: int | None = UNSET,
         keep_checkpoint_max: int | None = UNSET,
         seed: int = UNSET,
         objective: Objective | None = UNSET,
@@ -206,15 +211,15 @@ class Model:
         It loads no weights.
 
         Args:
-            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_name: A `Dataset` or a source for one, a seqio Task or Mixture, or a name.
             split: The one to check. None means all.
             max_examples: Of a split with more rows, it reads a sample of so many. None reads them all.
         """
         limit = None if max_examples is None else check_int("max_examples", max_examples)
         if split is None:
-            task_sets = _open_all_splits(mixture_or_task_name)
+            task_sets = open_all_splits(mixture_or_task_name, self._run)
         else:
-            task_sets = [open_tasks(mixture_or_task_name, split)]
+            task_sets = [open_tasks(mixture_or_task_name, split, self._run)]
         with self._loader.pause_pruning():
             vocabulary = self._loader.training_vocabulary(task_sets[0].own_vocabulary)
         settings = self._arguments.current("batch_size", "sequence_length", "pack", "text_policy")
@@ -225,30 +230,40 @@ class Model:
     def train(
         self,
         mixture_or_task_name: TaskOrName,
-        steps: int,
+        steps: int | None = None,
         init_checkpoint: PathLike | None = None,
         split: str = "train",
         *,
         first_step: int = 0,
+        epochs: float | None = None,
     ) -> list[StepRecord]:
-        """Trains until the run has made `steps` in total, resuming from its latest checkpoint.
+        """Trains until the run has made `steps` or `epochs` in total, resuming from its latest checkpoint.
 
         Args:
-            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_name: A `Dataset` or a source for one, a seqio Task or Mixture, or a name.
             steps: The total to reach.
             init_checkpoint: A run, a checkpoint or a hub name. A new run takes from it the weights that both have.
             split: The one to train on.
             first_step: The step that a new run starts at.
+            epochs: The total to reach on this data, in place of `steps`. By default the learning rate then falls to
+                0 at the end, and a new run validates and saves after each epoch.
 
         Returns:
-            For each step made: step, loss, learning_rate, examples, tokens and seconds.
+            For each step made: step, loss, learning_rate, examples, tokens, seconds, and if the data's size is known,
+            epoch.
         """
-        steps = check_int("steps", steps, 0, MAX_STEPS)
+        if steps is not None and epochs is not None:
+            raise UserError(f"Give {setting('steps')} or {setting('epochs')}, not both.")
+        if steps is None and epochs is None:
+            remedy = advice(python=" Pass one, or bind it in gin, as in Model.train.steps = 200.", command_line="")
+            raise UserError(f"train needs {setting('steps')} or {setting('epochs')}.{remedy}")
+        steps = None if steps is None else check_int("steps", steps, 0, MAX_STEPS)
+        epochs = None if epochs is None else check_float("epochs", epochs, minimum=1e-9, below=1e9)
         first_step = check_int("first_step", first_step, 0, MAX_STEPS)
-        tasks = open_tasks(mixture_or_task_name, split)
+        tasks = open_tasks(mixture_or_task_name, split, self._run)
         with self._loader.pause_pruning(init_checkpoint):
             self._process_group.on_rank_zero(lambda: self._loader.check_start(init_checkpoint), no_timeout=True)
-            return self._train(tasks, init_checkpoint, first_step, steps, "train")
+            return self._train(tasks, init_checkpoint, first_step, steps, "train", epochs)
 
     @configurable_method
     def finetune(
@@ -262,7 +277,7 @@ class Model:
         """Trains for `finetune_steps` past a pretrained model's step. Calling it again resumes.
 
         Args:
-            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_name: A `Dataset` or a source for one, a seqio Task or Mixture, or a name.
             finetune_steps: The steps to add.
             pretrained_model_dir: A run, a Transformers or Mesh folder, or a hub name.
             pretrained_checkpoint_step: One of its steps, chosen as by `eval`'s `checkpoint_steps`.
@@ -272,7 +287,7 @@ class Model:
             What `train` does.
         """
         finetune_steps = check_int("finetune_steps", finetune_steps, 0, MAX_STEPS)
-        tasks = open_tasks(mixture_or_task_name, split)
+        tasks = open_tasks(mixture_or_task_name, split, self._run)
         initial = pretrained_model_dir
         step = check_step(pretrained_checkpoint_step)
         on_rank_zero = self._process_group.on_rank_zero
@@ -305,7 +320,7 @@ class Model:
         """Computes each Task's own metrics, and writes its predictions to `summary_dir`.
 
         Args:
-            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_name: A `Dataset` or a source for one, a seqio Task or Mixture, or a name.
             checkpoint_steps: By default the best, if validation chose one and has seen the latest, and otherwise the
                 latest. Or -1 for the latest, "best", a saved step, a list of those, or "all". None evaluates the
                 latest and then waits for new ones.
@@ -328,7 +343,7 @@ class Model:
         settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
         folder = check_writable_folder(summary_dir or self.model_dir / summary_folder_name(split))
         sources = self._loader.select(checkpoint_steps, timeout)
-        tasks = open_tasks(mixture_or_task_name, split)
+        tasks = open_tasks(mixture_or_task_name, split, self._run)
         evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
         results = Results()
         for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
@@ -418,7 +433,7 @@ class Model:
         Args:
             inputs: A list of texts or a file, as for `predict`. Give these and `targets`, or else a Task.
             targets: Likewise. With k times more targets than inputs, each input serves k targets in a row.
-            mixture_or_task_name: A seqio Task or Mixture, or its name.
+            mixture_or_task_name: A `Dataset` or a source for one, a seqio Task or Mixture, or a name.
             mixture_or_task_split: Its split.
             scores_file: Writes `<scores_file>.scores`, `.targets` and `.lengths`.
             checkpoint_steps: One step, chosen as for `eval`.
@@ -433,7 +448,7 @@ class Model:
             model = self._text_model(self._reader().read(checkpoint_steps))
             scored = model.score_texts(*paired_texts(given.for_model(model.config, template), candidates))
         elif inputs is None and targets is None and mixture_or_task_name is not None:
-            tasks = open_tasks(mixture_or_task_name, mixture_or_task_split)
+            tasks = open_tasks(mixture_or_task_name, mixture_or_task_split, self._run)
             scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps)), tasks)
         else:
             raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
@@ -520,25 +535,38 @@ class Model:
         return with_lora(plugins.planned_network(settings.objective, network), settings.lora)
 
     def _train(
-        self, tasks: TaskSet, initial: PathLike | None, first_step: int, last_step: int, method: str
+        self,
+        tasks: TaskSet,
+        initial: PathLike | None,
+        first_step: int,
+        last_step: int | None,
+        method: str,
+        epochs: float | None = None,
     ) -> list[StepRecord]:
-        """What `train` and `finetune` share. `method` names the caller, for the operative config."""
+        """What `train` and `finetune` share. `method` names the caller, for the operative config.
+
+        With `epochs`, there is no `last_step` until the job has opened the data.
+        """
         run_lock = RunLock()
         with run_lock.held(self._run, self._process_group):
             latest = self._loader.latest()
             saved = latest.state() if latest else {}
-            if not self._has_work(latest.step if latest else first_step, last_step, PENDING_VALIDATION in saved):
+            step = latest.step if latest else first_step
+            if last_step is not None and not self._has_work(step, last_step, PENDING_VALIDATION in saved):
                 return []
             settings = self._arguments.settings(saved.get("settings", {}))
+            if epochs and not saved and "validation" not in self._arguments.given and tasks.can_validate:
+                settings = dataclasses.replace(settings, validation=settings.validation or Validation())
             check_writable_folder(self.model_dir)
             state = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, settings.dropout_rate)
             job, state = self._prepare_for(tasks, state, settings, run_lock)
+            job = dataclasses.replace(job, epochs=epochs)
             resume_pruning()
 
             self._log_device(settings.estimator.describe())
             as_trained = settings.as_trained(job.rows, state.network.architecture.dropout_rate)
             vocabulary = self._loader.vocabulary_name()
-            writer = OperativeConfigWriter(self.model_dir, as_trained, vocabulary, tasks, state.origin, method)
+            writer = OperativeConfigWriter(self.model_dir, as_trained, vocabulary, tasks, state.origin, method, epochs)
             history = with_recorder(job, tasks, state).train(tasks, state, last_step, writer)
             if history:
                 self._loader.keep(self._run.find(-1), state.network)
@@ -607,20 +635,3 @@ class Model:
 
 def _log_device(description: str) -> None:
     log.info(f"Running on {description}.")
-
-
-def open_tasks(mixture_or_task: TaskOrName, split: str, quiet: bool = False) -> TaskSet:
-    """One split of a Task or Mixture, which may be a built-in one."""
-    from ipu_t5 import tasks  # These load seqio.
-    from ipu_t5.data.seqio.task_set import TaskSet
-
-    tasks.register()
-    return TaskSet(mixture_or_task, str(split), quiet=quiet)
-
-
-def _open_all_splits(mixture_or_task: TaskOrName) -> list[TaskSet]:
-    from ipu_t5 import tasks  # These load seqio.
-    from ipu_t5.data.seqio.task_set import find_provider
-
-    tasks.register()
-    return [open_tasks(mixture_or_task, split, quiet=True) for split in sorted(find_provider(mixture_or_task).splits)]

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from ipu_t5.tasks import cnn_dailymail, dates, dpr, glue, mixtures, squad, super_glue, unsupervised, wmt, yelp
+from ipu_t5.data import dates, registry
+from ipu_t5.tasks import yelp
 
 
 def register() -> None:
-    """Registers each built-in Task whose name is free, so that a user's own Task of that name wins."""
-    for module in (dates, glue, super_glue, dpr, squad, cnn_dailymail, wmt, yelp, unsupervised, mixtures):
-        module.register()
+    """Registers each built-in Task whose name is free, so that a user's own Task of that name wins.
+
+    Without seqio, there are only those that don't need it.
+    """
+    is_missing = registry.load_seqio()
+    for name, make in ((dates.NAME, dates.Dates), (yelp.NAME, yelp.Yelp)):
+        if not registry.is_registered(name):
+            registry.register(make())
+    if not is_missing:
+        from ipu_t5.tasks import cnn_dailymail, dpr, glue, mixtures, squad, super_glue, unsupervised, wmt
+
+        for module in (glue, super_glue, dpr, squad, cnn_dailymail, wmt, unsupervised, mixtures):
+            module.register()
 
 
 register()

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.data import public_datasets
+from ipu_t5.data.attribute_dataset import AttributeDataset
 from ipu_t5.data.attribute_splits import References, Texts
-from ipu_t5.data.seqio.attribute_task import AttributeSource, register_attribute_task
-from ipu_t5.data.seqio.data_sources import is_registered
 from ipu_t5.data.text_files import read_lines
 
 NAME = "yelp"
@@ -16,19 +15,16 @@ _ATTRIBUTES = ("negative", "positive")  # Their files end in .0 and .1.
 _FILES = {"train": "sentiment.train", "validation": "sentiment.dev", "test": "sentiment.test"}
 
 
-def register() -> None:
-    if not is_registered(NAME):
-        register_attribute_task(NAME, _Splits(), _Source)
+class Yelp(AttributeDataset):
+    """The built-in Task `yelp`."""
 
-
-class _Source(AttributeSource):
     is_benchmark = True
+
+    def __init__(self) -> None:
+        super().__init__(NAME, lambda lenient: _Splits())
 
     def is_available_offline(self, split: str) -> bool:
         return _has_files(_FILES[split])
-
-    def check(self) -> None:
-        """Does nothing: a split that isn't there matters only to a call that asks for it."""
 
 
 class _Splits:

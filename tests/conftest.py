@@ -25,6 +25,7 @@ from tests.estimators.ipu import stand_in
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "startup")])  # For the processes that tests start.
 DATA_DIR = Path(os.environ.get("IPU_T5_DATA_DIR") or ROOT.parent / "shared" / "data")
+add_task = ipu_t5.add_task.without_loading_seqio  # A few files alone then start in a third of the time.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -68,7 +69,7 @@ def make_model(tmp_path, pieces):
 @pytest.fixture
 def task():
     """The name of a small registered Task."""
-    return ipu_t5.add_task("words", {"train": tiny.pairs(200), "validation": tiny.pairs(12, seed=1)}).name
+    return add_task("words", {"train": tiny.pairs(200), "validation": tiny.pairs(12, seed=1)}).name
 
 
 @pytest.fixture
@@ -155,7 +156,7 @@ def always_sparse(monkeypatch):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, pieces):
     """A tiny model that has been trained for 60 steps."""
-    ipu_t5.add_task("first_words", {"train": tiny.pairs(200)})
+    add_task("first_words", {"train": tiny.pairs(200)})
     model = tiny.model(tmp_path_factory.mktemp("trained"), pieces, learning_rate_schedule=0.03, batch_size=16)
     model.train("first_words", 60)
     return model

@@ -63,7 +63,9 @@ class Scripted(Listener):
         def mark(targets, predictions):
             return {"mark": marks[self.run.step]}
 
-        self.task = ipu_t5.add_task(name, {"train": tiny.pairs(40), "validation": tiny.pairs(2)}, metrics=[mark]).name
+        self.task = ipu_t5.add_task.without_loading_seqio(
+            name, {"train": tiny.pairs(40), "validation": tiny.pairs(2)}, metrics=[mark]
+        ).name
 
 
 def scripted_model(make_model, script, keep=1, **settings):

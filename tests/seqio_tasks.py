@@ -18,6 +18,12 @@ def register(name, source, vocabulary, before=(), after=(), **options):
     )
 
 
+def derived(task):
+    """Registers, in a Task's place, a plain one with the same source and preprocessors."""
+    seqio.TaskRegistry.remove(task.name)
+    return seqio.TaskRegistry.add(task.name, task.source, task.output_features, task.preprocessors).name
+
+
 def mixture(name, members, **options):
     seqio.MixtureRegistry.remove(name)
     return seqio.MixtureRegistry.add(name, members, **options)

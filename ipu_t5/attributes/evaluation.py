@@ -8,7 +8,7 @@ import re
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_t5.attributes.corpus import seeded_sample
 from ipu_t5.attributes.judges import (
@@ -24,6 +24,7 @@ from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import file_name
+from ipu_t5.data.attribute_splits import AttributeSplits
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.text_files import write_lines, write_table
 from ipu_t5.decoding.options import SearchConfig
@@ -32,10 +33,6 @@ from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, output_folder
 from ipu_t5.inference.prediction import TextModel
 from ipu_t5.metrics.text import corpus_bleu
 from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizers
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.attribute_task import AttributeSource
-
 
 _CLITIC = re.compile(r" (n't|'s|'re|'ve|'ll|'d|'m)\b", re.IGNORECASE)
 
@@ -139,7 +136,7 @@ def _bleu(pairs: Sequence[tuple[str, str]], tokenizers: Mapping[str, str]) -> fl
 class TransferEvaluator:
     """The `Evaluator` for attribute Tasks. The settings' `max_examples` is of each attribute's texts."""
 
-    sources: dict[str, AttributeSource]  # By Task.
+    sources: dict[str, AttributeSplits]  # By Task.
     split: str
     settings: EvalSettings
     summary_dir: Path | None  # None writes nothing.
@@ -182,7 +179,7 @@ class TransferEvaluator:
         source = self.sources[task]
         texts = source.texts(self.split)
         references = source.references(self.split)
-        training = source.texts("train") if "train" in source.splits else None
+        training = source.texts("train") if "train" in source.names else None
         attributes = [str(config.attributes[config.index(name)]) for name in training or config.attributes]
         by_name = {(str(origin), str(target)): group for (origin, target), group in references.items()}
         rows = []

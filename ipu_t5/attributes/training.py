@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.evaluation.evaluator import EvalSettings
 from ipu_t5.inference.prediction import TextModel
 from ipu_t5.models.t5 import T5
@@ -25,9 +26,6 @@ from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob
 from ipu_t5.training.objective import Objective
 from ipu_t5.training.validation import Scorer, Validation, numeric_metrics, task_scorers
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 def with_recipe(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> tuple[TrainingJob, InitialState]:
@@ -67,9 +65,7 @@ def network_for_planning(objective: Objective, network: T5) -> T5:
 
 def _recipe_for(objective: Objective, tasks: TaskSet) -> Recipe | None:
     """The recipe to train with, if any. For an attribute Task, a plain `Objective` means `Infilling`."""
-    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
-
-    if attribute_sources(tasks):
+    if tasks.attribute_splits():
         if type(objective) is Objective:
             # Passing the defaults too would overwrite those of Infilling's that are bound in gin.
             return Infilling(
@@ -89,7 +85,8 @@ def _fit(
 ) -> tuple[Corpus, RewriterConfig, list[float]]:
     """Reads the texts, and returns their corpus, the model's config, and the rare attributes' oversampling rates."""
     tasks.check_files()
-    parts = [(task.source.texts(tasks.split), rate) for task, rate in zip(tasks.members, tasks.rates) if rate]
+    splits = tasks.attribute_splits()
+    parts = [(splits[task.name].texts(tasks.split), rate) for task, rate in tasks.drawn]
     corpus = Corpus.of((texts for texts, _ in parts), tasks.fingerprints())
     corpus.attributes_by_tokens(initial.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
     if not initial.resumed:
@@ -125,10 +122,8 @@ def transfer_scorers(
 
     The quick classifier is their judge.
     """
-    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
-
     scorers = {}
-    for task, source in attribute_sources(tasks).items():
+    for task, source in tasks.attribute_splits().items():
         texts = source.texts(tasks.split)
         limit = math.ceil(settings.max_examples / max(1, len(texts))) if settings.max_examples else None
         held_out = {context.rewriter_config.index(name): seeded_sample(group, limit) for name, group in texts.items()}

@@ -42,6 +42,7 @@ KIND = "t5"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 PROVISIONAL = "provisional"  # In the state of a checkpoint that was saved by the clock.
+BUFFERS_FOLDER = "data_buffers"
 _DAMAGED_PREFIX = "damaged-"
 _POLL_SECONDS = 1.0
 
@@ -114,6 +115,11 @@ class Checkpoint:
         origin = self.state().get("origin", {})
         goes_on_in_place = Path(origin.get("init_checkpoint") or "").parent == self.folder.parent
         return origin.get("first_step") == self.step and not goes_on_in_place
+
+    def buffers(self) -> Path:
+        """The folder of a seqio Task's saved iterators. They hold training rows, so it lies beside the checkpoint."""
+        inside = self.state().get("buffers")
+        return self.folder / inside if inside else self.folder.parent / BUFFERS_FOLDER / str(self.step)
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
@@ -271,6 +277,18 @@ class CheckpointManager:
                 self._folders.delete(superseded, is_protected)
                 if keep:
                     self._folders.prune(keep, is_protected)
+
+    def new_buffers(self, step: int) -> Path:
+        """Where the checkpoint that is being saved may keep its buffers. The folder isn't made until it has any."""
+        folder = self.path / BUFFERS_FOLDER / str(step)
+        shutil.rmtree(folder, ignore_errors=True)
+        return folder
+
+    def prune_buffers(self) -> None:
+        """Deletes the buffers of the checkpoints that are gone."""
+        for folder in (self.path / BUFFERS_FOLDER).glob("*"):
+            if folder.name.isdecimal() and self.at(int(folder.name)).is_gone():
+                shutil.rmtree(folder, ignore_errors=True)
 
     def at(self, step: int) -> Checkpoint:
         """The checkpoint of `step`, whether or not it has been saved."""

@@ -1,6 +1,7 @@
 """The migration from format 1, which is made as a checkpoint's state is read. It changes no file.
 
 Format 1 kept a run's template, and its settings in full, only in the `operative_config.gin` beside its checkpoints.
+It held out rows by their numbers, and kept no record of them.
 """
 
 from __future__ import annotations
@@ -8,10 +9,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from ipu_t5.checkpoints.gin_parser import (
     OPERATIVE_CONFIG_FILE,
@@ -22,6 +26,9 @@ from ipu_t5.checkpoints.gin_parser import (
     read_bindings,
 )
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.seeds import derive_seed, shuffled_indices
+
+RELEASED_SPLITS = "released_splits"  # In a migrated state: what `released_held_out_rows` goes by.
 
 _SAVED_AS_TEXT = ("optimizer", "objective", "learning_rate_schedule", "lora", "text_policy", "validation")
 _NOT_SETTINGS = ("model_dir", "model_spec", "vocabulary")
@@ -51,13 +58,21 @@ def from_format_1(state: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
     # The operative config is of the run's latest call, and these are the checkpoint's own.
     settings.update({name: described[name] for name in ("sequence_length", "seed") if name in described})
     tasks = [bindings.get(f"{method}.mixture_or_task_name", None) for method in ("train", "finetune")]
-    templates = [template for task in tasks if task for template in _templates(_to_json(task, bindings))]
+    trained = [each for task in tasks if task for each in _trained_tasks(_to_json(task, bindings))]
+    templates = [task.get("inputs") if task.get("@") == "add_task" else None for task in trained]
+    position = state.get("data") or {}
+    streams = [group["position"] for group in position["groups"]] if "groups" in position else [position]
     lengths = settings.get("sequence_length")
     return {
         **state,
         "format_version": 2,
         "settings": {name: value for name, value in settings.items() if name not in _NOT_SETTINGS},
         "inference": {"templates": list(dict.fromkeys(templates)), "sequence_length": lengths, "lengths": lengths},
+        "buffers": ".",
+        RELEASED_SPLITS: {
+            "fingerprints": streams[0].get("fingerprints", {}),
+            "sizes_and_seeds": [[task.get("validation_size"), task.get("seed", 0)] for task in trained],
+        },
     }
 
 
@@ -109,14 +124,69 @@ def _parse_repr(described: Any) -> Any:
         return _unstorable(described)
 
 
-def _templates(task: Any) -> Iterator[Any]:
-    """The templates of a recorded Task, a Mixture or a (member, rate) pair. A member at rate 0 is only evaluated."""
+def _trained_tasks(task: Any) -> Iterator[dict[str, Any]]:
+    """The calls that made a recorded Task, a Mixture or a (member, rate) pair. A member at rate 0 is only evaluated."""
     if isinstance(task, list):
-        yield from _templates(task[0]) if task[1] else ()
+        yield from _trained_tasks(task[0]) if task[1] else ()
     elif isinstance(task, dict) and task["@"] == "add_mixture":
-        yield from (template for member in task["tasks"] for template in _templates(member))
+        yield from (each for member in task["tasks"] for each in _trained_tasks(member))
     else:
-        yield task.get("inputs") if isinstance(task, dict) and task["@"] == "add_task" else None
+        yield task if isinstance(task, dict) else {}
+
+
+def released_held_out_rows(
+    run: Path,
+    states: Callable[[], Iterable[Mapping[str, Any]]],
+    name: str,
+    pairs: Sequence[Sequence[Any]],
+    size: float | None,
+    seed: int,
+    for_attributes: bool,
+) -> np.ndarray | None:
+    """The positions of the `pairs` that a run of format 1 held out, or None if it wasn't trained on them.
+
+    The rows are drawn by number again, and the others must have a fingerprint that one of its `states` has saved. If
+    the file has changed since, only the texts that `eval` wrote can tell.
+    """
+    records = [state[RELEASED_SPLITS] for state in states() if RELEASED_SPLITS in state]
+    fingerprints = {item for record in records for item in record["fingerprints"].items()}
+    recorded = (tuple(each) for record in records for each in record["sizes_and_seeds"])
+    for each_size, each_seed in dict.fromkeys([(size, seed), *recorded, (None, 0)]) if fingerprints else ():
+        draw = _held_out_by_attribute if for_attributes else _held_out_by_number
+        held_out = draw(pairs, each_size, each_seed)
+        kept = np.delete(np.arange(len(pairs)), held_out).tolist()
+        # Rows that were on disk had only a sample in their fingerprint.
+        for stride in {1 if isinstance(pairs, list) else len(kept) + 1, max(1, len(kept) // 200)}:
+            facts = [len(kept), *(tuple(pairs[position]) for position in kept[::stride])]
+            if hashlib.sha256(repr(facts).encode()).hexdigest()[:16] in {value for _, value in fingerprints}:
+                return held_out
+    if not size or name not in dict(fingerprints):
+        return None
+    evaluated = run / "validation_eval" / f"{name}_{'targets' if for_attributes else 'inputs'}"
+    lines = evaluated.read_text(encoding="utf-8").split("\n") if evaluated.is_file() else []
+    places = {" ".join(line.split()): place for place, line in enumerate(lines)}
+    texts = (" ".join(pair[for_attributes].split()) for pair in pairs)
+    if found := sorted((places[text], position) for position, text in enumerate(texts) if text in places):
+        return np.array([position for _, position in found])
+    raise UserError(
+        f"{run} held out rows of {name!r} by their numbers, and the rows have changed since, so there is no telling "
+        "which they were. Train one step with the data as it was, after which the run knows them by content. "
+        "Or give a validation file in place of validation_size."
+    )
+
+
+def _held_out_by_number(rows: Sequence[Any], size: float | None, seed: int) -> np.ndarray:
+    count = 0 if size is None else size if isinstance(size, int) else max(1, round(size * len(rows)))
+    return np.sort(shuffled_indices(np.arange(min(count, len(rows))), len(rows), derive_seed(seed, "validation")))
+
+
+def _held_out_by_attribute(pairs: Sequence[Sequence[str]], size: float | None, seed: int) -> np.ndarray:
+    """As `_held_out_by_number`, among each attribute's distinct texts, with every copy of those."""
+    distinct: dict[str, list[str]] = {}
+    for name, text in dict.fromkeys(map(tuple, pairs)):
+        distinct.setdefault(name, []).append(text)
+    held_out = {(name, own[row]) for name, own in distinct.items() for row in _held_out_by_number(own, size, seed)}
+    return np.flatnonzero([tuple(pair) in held_out for pair in pairs])
 
 
 def released_export_files(folder: Path) -> list[str]:

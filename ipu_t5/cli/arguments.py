@@ -132,10 +132,12 @@ _READING_FLAGS = [Flag(field.name, "only if the file leaves it in doubt") for fi
 _FILE_FLAGS = (
     Flag("train_file", "files or globs to train on, in place of --task; repeating it adds more", adds=True),
     Flag("validation_file", "files or globs to evaluate on, likewise", adds=True),
+    Flag("test_file", "files or globs to evaluate on once training has ended, likewise", adds=True),
     Flag("validation_size", "hold out this share or number of the training rows instead", share_or_count),
     Flag("inputs", "a column's name or position, or a template such as 'summarize: {article}'"),
     Flag("targets", "likewise"),
     Flag("metrics", "such as accuracy, or bleu,rouge", lambda text: text.split(",")),
+    Flag("attribute", "the column that Model.group_by_attribute goes by"),
     *_READING_FLAGS,
 )
 _MODEL_COMMANDS = {
@@ -144,8 +146,14 @@ _MODEL_COMMANDS = {
         [_TASK, _SPLIT, Flag("max_examples", "the most rows to read of each split", int)],
     ),
     "train": (
-        "Train up to a total number of steps, resuming if the run has begun.",
-        [_TASK, Flag("steps", "the total to reach", int), Flag("init_checkpoint", "weights to start from"), _SPLIT],
+        "Train up to a total number of steps or epochs, resuming if the run has begun.",
+        [
+            _TASK,
+            Flag("steps", "the total to reach", int),
+            Flag("epochs", "the total to reach, in place of --steps", share_or_count),
+            Flag("init_checkpoint", "weights to start from"),
+            _SPLIT,
+        ],
     ),
     "finetune": (
         "Train for a number of steps past a pretrained model's.",
@@ -349,7 +357,10 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
         _add_switch(command, "Model.predict.json_lines", "write each output as JSON, keeping its line breaks")
         _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)
     if _TASK in method_flags:
-        _add_flags(command.add_argument_group("your own files"), "add_task", _FILE_FLAGS)
+        own_files = command.add_argument_group("your own files")
+        _add_flags(own_files, "add_task", _FILE_FLAGS)
+        if name in TRAINING_COMMANDS:
+            _add_switch(own_files, "add_task.balance", "train on each label equally often")
 
 
 def _add_report_flags(command: argparse.ArgumentParser) -> None:
@@ -372,7 +383,7 @@ def _add_flags(command: argparse._ActionsContainer, owner: str, flags: Sequence[
         )
 
 
-def _add_switch(command: argparse.ArgumentParser, destination: str, summary: str, value: bool = True) -> None:
+def _add_switch(command: argparse._ActionsContainer, destination: str, summary: str, value: bool = True) -> None:
     argument = destination.rpartition(".")[2]
     flag = f"--{argument}" if value else f"--no_{argument}"
     command.add_argument(

@@ -9,10 +9,9 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import Any, Iterable
 
 import gin
 
@@ -27,7 +26,7 @@ from ipu_t5.config import gin_internals, unused_bindings
 from ipu_t5.config.arguments import NAMES
 from ipu_t5.config.gin_files import MODULE, gin_errors, parse_gin
 from ipu_t5.config.operative_config import parse_operative_config
-from ipu_t5.config.registry import bindings_of
+from ipu_t5.config.registry import TOTALS, bindings_of
 from ipu_t5.config.stages import EarlierStages
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import UserError
@@ -36,21 +35,23 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process, under_torchrun
 from ipu_t5.core.setting_names import on_command_line
 from ipu_t5.data.checks.text_policy import TextPolicy
+from ipu_t5.data.dataset import name_of_source
+from ipu_t5.data.registry import is_provider
+from ipu_t5.data.tables import resolve_source
 from ipu_t5.decoding.options import DEFAULT_OPTIONS
 from ipu_t5.inference.inputs import Inputs
 from ipu_t5.inference.prediction import as_line, as_lines
 from ipu_t5.model import Model
 from ipu_t5.nn.lora import LoRA
+from ipu_t5.training.open_tasks import TaskOrName
 from ipu_t5.training.run_settings import arguments_of
 from ipu_t5.training.validation import Validation
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.task_set import TaskOrName
 
 _TASK = "mixture_or_task_name"
 _NEED_NO_RUN = ("check", "plan", "compile")
 _NO_RUN = "runs/not-yet-started"  # Those commands write nothing there.
 _READ_BY_PROGRAMS = ("predict", "export", "report")  # In a pipe, their texts and paths stay exact.
+_SPLIT_ARGUMENTS = {"eval": "split", "score": "mixture_or_task_split"}
 _SETTINGS_WITH_FLAGS = {"text_policy": TextPolicy, "lora": LoRA, "validation": Validation}
 
 
@@ -131,7 +132,11 @@ def _call_model(command: str, flags: Flags) -> Iterable[str]:
         parse_operative_config(run_folder(model_dir), for_training=command in TRAINING_COMMANDS)
         if "decoding" in users_bindings.get(("", f"{MODULE}.Validation"), {}):  # It stands for the run's options.
             gin_internals.unbind(f"{MODULE}.Validation", DEFAULT_OPTIONS)
+        if users_bindings.get(("", f"{MODULE}.Model.train"), {}).keys() & TOTALS:
+            gin_internals.unbind(f"{MODULE}.Model.train", TOTALS)
         gin_internals.add_bindings(users_bindings)
+    if flags["add_task"].keys() & {"test_file", "validation_file"} == {"test_file"} and command in _SPLIT_ARGUMENTS:
+        flags[f"Model.{command}"].setdefault(_SPLIT_ARGUMENTS[command], "test")
     flags["add_task"] = _add_task_keywords(flags)
     for name, given in flags.items():
         # gin evaluates a binding even if an argument beats it, and it may be a macro or a placeholder with no value.
@@ -148,7 +153,15 @@ def _call_model(command: str, flags: Flags) -> Iterable[str]:
     for unused in model._arguments.unused_bindings(command):
         if unused.is_mistake:  # The method warns of the others.
             raise UserError(unused.message)
-    return _result_lines(command, flags, getattr(model, command)(**keywords))
+    result = getattr(model, command)(**keywords)
+    if command in ("train", "finetune") and _has_test_file(keywords[_TASK]):
+        return [_metrics_line({**each, "split": "test"}) for each in model.eval(keywords[_TASK], split="test")]
+    return _result_lines(command, flags, result)
+
+
+def _has_test_file(task: TaskOrName) -> bool:
+    """Whether it is the Task of the file flags or of `add_task`'s bindings, and has a test split."""
+    return is_provider(task) and task.name == bindings_of("add_task").get("name") and "test" in task.splits
 
 
 def _argument(flags: Flags, name: str, argument: str) -> Any:
@@ -197,22 +210,32 @@ def _method_keywords(command: str, flags: Flags) -> dict[str, Any]:
 def _add_task_keywords(flags: Flags) -> dict[str, Any]:
     """The arguments that flags give to `add_task`. Files replace their own split, and a run keeps its others."""
     options = dict(flags["add_task"])
-    files = {split: paths for split in ("train", "validation") if (paths := options.pop(f"{split}_file", None))}
+    files = {split: paths for split in ("train", "validation", "test") if (paths := options.pop(f"{split}_file", None))}
     if not files:
         return options
-    splits = dict(_argument(flags, "add_task", "splits") or {})
+    earlier = _argument(flags, "add_task", "splits") or {}
+    splits = dict(earlier)
     splits.update(
         {split: paths[0] if len(paths) == 1 else list(dict.fromkeys(paths)) for split, paths in files.items()}
     )
     keywords: dict[str, Any] = {"splits": splits}
     if "train" in files or _argument(flags, "add_task", "name") is None:
-        stem = Path(next(iter(files.values()))[0]).name.partition(".")[0]
-        keywords["name"] = re.sub(r"[^A-Za-z0-9_]+", "_", stem).strip("_") or "files"
+        keywords["name"] = name_of_source(Path(next(iter(files.values()))[0]))
     if "validation" in files:
         keywords["validation_size"] = None
     elif "validation_size" in options:
         splits.pop("validation", None)
+    stated = bindings_of("add_task").get("encoding")
+    if stated and earlier:  # It holds for the files that it was stated for, and a new one has only the flag's.
+        by_split = stated if isinstance(stated, dict) else dict.fromkeys(earlier, stated)
+        kept = {split: by_split.get(split) for split in splits if _paths(splits[split]) == _paths(earlier.get(split))}
+        encodings = {**kept, **(dict.fromkeys(files, options.pop("encoding")) if "encoding" in options else {})}
+        keywords["encoding"] = {split: encoding for split, encoding in encodings.items() if encoding} or None
     return {**keywords, **options}
+
+
+def _paths(source: Any) -> Any:
+    return source and resolve_source(source)
 
 
 def _task(command: str, flags: Flags, model_dir: PathLike) -> TaskOrName:

@@ -28,14 +28,15 @@ from ipu_t5.config.registry import is_settings_class, is_settings_class_name
 from ipu_t5.config.stages import HEADER, Stage, write_stages
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
-from ipu_t5.metrics import metric_name
+from ipu_t5.data import registry
+from ipu_t5.data.protocol import Provider
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.schedules import depends_on_total
 from ipu_t5.training.run_settings import RunSettings, arguments_of
 
 if TYPE_CHECKING:
     from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 _PLACEHOLDER = "%gin.REQUIRED"
@@ -66,16 +67,18 @@ class OperativeConfigWriter:
     tasks: TaskSet
     origin: Mapping[str, Any]
     method: str
+    epochs: float | None = None
 
     def arguments(self) -> dict[str, Any]:
         """`Model`'s arguments. LoRA and validation are left out when off, so that binding a field turns them on."""
         spec = self.origin.get("model_spec")
         settings = self.settings.by_name()
+        off_by_default = ("lora",) if self.epochs else ("lora", "validation")
         return {
             "model_dir": self.folder,
             "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
             "vocabulary": self.vocabulary or self.origin.get("vocabulary"),
-            **{name: value for name, value in settings.items() if value or name not in ("lora", "validation")},
+            **{name: value for name, value in settings.items() if value or name not in off_by_default},
         }
 
     def write(self, last_step: int) -> None:
@@ -88,10 +91,13 @@ class OperativeConfigWriter:
         # What the run began with decides. `finetune` takes the first step from a checkpoint, which the hub's lack.
         starts_at_its_step = bool(first_step and initial and not hub_name(initial))
         is_finetuning = starts_at_its_step or bool(initial and not first_step and self.method == "finetune")
+        is_finetuning = is_finetuning and not self.epochs  # Only `train` counts those.
         if is_finetuning:
             arguments.update(pretrained_model_dir=initial, finetune_steps=last_step - first_step)
         else:
-            arguments.update(init_checkpoint=initial, steps=last_step)
+            arguments.update(
+                init_checkpoint=initial, **({"epochs": self.epochs} if self.epochs else {"steps": last_step})
+            )
             if first_step:
                 arguments["first_step"] = first_step
         method = "finetune" if is_finetuning else "train"
@@ -100,7 +106,7 @@ class OperativeConfigWriter:
             method,
             gin_bindings(method, self.arguments(), arguments),
             last_step,
-            depends_on_total(self.settings.rate, bound_arguments),
+            bool(self.epochs) or depends_on_total(self.settings.rate, bound_arguments),
             settings=_hash(gin_bindings("train", self._deciding_settings(), data)),
             task=_hash(gin_bindings("train", {}, data)),
             data=_hash(repr(sorted(self.tasks.fingerprints().items()))),
@@ -116,6 +122,7 @@ class OperativeConfigWriter:
             **settings.by_name(),
             "save_checkpoints_steps": None,
             "keep_checkpoint_max": None,
+            "counts_epochs": bool(self.epochs),
             "text_policy": settings.text_policy.repair_vocabulary,
             "validation": settings.validation if settings.validation and settings.validation.patience else None,
         }
@@ -150,18 +157,12 @@ def gin_bindings(method: str, settings: Mapping[str, Any], arguments: Mapping[st
     return "\n\n".join("\n".join(lines) for lines in (list(_users_own_statements()), *writer.sections) if lines)
 
 
-def describe_task(provider: seqio.Task | seqio.Mixture, by_name: bool = False) -> str | EvaluatedReference:
+def describe_task(provider: Provider, by_name: bool = False) -> str | EvaluatedReference:
     """A Task's name, or the call that makes it, if that can be written down."""
     if by_name and has_imports():
         return provider.name  # The file imports the user's modules, and they remain the Task's one definition.
-    if call := getattr(provider, "defining_call", None):
-        return EvaluatedReference(*call)
-    describe = getattr(getattr(provider, "source", None), "arguments", None)
-    arguments = describe() if callable(describe) else None
-    metrics = [metric_name(metric) for metric in getattr(provider, "metric_fns", ())]
-    if arguments is None or None in metrics:
-        return provider.name
-    return EvaluatedReference("add_task", {"name": provider.name, **arguments, "metrics": metrics})
+    call = provider.defining_call
+    return EvaluatedReference(*call) if call else provider.name
 
 
 def parse_operative_config(folder: Path, for_training: bool) -> None:
@@ -209,8 +210,8 @@ class _BindingWriter:
             lines.append(f"{selector}.{name} = {literal}")
 
     def _literal(self, value: Any) -> str | None:
-        if hasattr(value, "output_features"):  # A member of a mixture.
-            value = describe_task(value)
+        if registry.is_provider(value):  # A member of a mixture, or the Task to validate on.
+            value = describe_task(registry.find(value))
         if is_settings_class(value):
             value = value()
         if is_settings_class(type(value)) or type(value) is Architecture:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, Attachments
 from ipu_t5.core.errors import UserError
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.evaluation.evaluator import EvalSettings, Evaluator, TaskEvaluator
 from ipu_t5.inference.prediction import Rewriter
 from ipu_t5.models.t5 import T5
@@ -16,8 +17,6 @@ from ipu_t5.training.objective import Objective
 
 if TYPE_CHECKING:
     from ipu_t5.attributes.judges import Judges
-    from ipu_t5.data.seqio.attribute_task import AttributeSource
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 def rewriter_of(attachments: Attachments) -> Rewriter | None:
@@ -40,7 +39,7 @@ def attachments_for_export(attachments: Attachments) -> Attachments:
 
 def with_recipe(job: TrainingJob, tasks: TaskSet, start: InitialState) -> tuple[TrainingJob, InitialState]:
     """Sets up the recipe of an attribute Task. Training on any other leaves a model that doesn't rewrite."""
-    if not job.objective.is_recipe and not _attribute_sources(tasks):
+    if not job.objective.is_recipe and not tasks.attribute_splits():
         return job, start._replace(attachments={})
     from ipu_t5.attributes import training
 
@@ -60,7 +59,7 @@ def evaluator_for(
     tasks: TaskSet, settings: EvalSettings, summary_dir: Path, judges: Judges | None, strength: float | None
 ) -> Evaluator:
     """The evaluator for this kind of Task. It refuses the settings of the other kind."""
-    sources = _attribute_sources(tasks)
+    sources = tasks.attribute_splits()
     if not sources:
         if judges is not None or strength is not None:
             raise UserError(f"judges and strength are for attribute Tasks, and {tasks.name!r} isn't. Leave them out.")
@@ -71,9 +70,3 @@ def evaluator_for(
     from ipu_t5.attributes.judges import Judges
 
     return TransferEvaluator(sources, tasks.split, settings, summary_dir, judges or Judges(), strength)
-
-
-def _attribute_sources(tasks: TaskSet) -> dict[str, AttributeSource]:
-    from ipu_t5.data.seqio.attribute_task import attribute_sources  # Loads seqio.
-
-    return attribute_sources(tasks)

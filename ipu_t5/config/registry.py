@@ -24,6 +24,7 @@ from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.core.torch_defaults import torch_defaults
 from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
 from ipu_t5.data.checks.text_policy import TextPolicy
+from ipu_t5.data.dataset import Dataset
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
@@ -38,6 +39,7 @@ from ipu_t5.training.validation import Validation
 Class = TypeVar("Class", bound=type)
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+TOTALS = ("steps", "epochs")  # The two ways to say how long `train` trains.
 _REGISTERING = threading.Lock()
 
 
@@ -80,6 +82,8 @@ def configurable_method(method: Method) -> Method:
         given = {**signature.bind_partial(self, *arguments, **keywords).arguments, **keywords}
         if given.get("decoding") is not None:  # It stands for all of its fields, so no binding changes one.
             given.update(DEFAULT_OPTIONS)
+        if any(given.get(total) is not None for total in TOTALS):  # So does either of these for the other.
+            given.update(dict.fromkeys(TOTALS))
         with gin_internals.using_bindings(self._arguments.bindings), gin_errors(f"the arguments of {name}"):
             unevaluated = bindings_of(f"Model.{name}")
             bound = {key: gin_internals.evaluate(value) for key, value in unevaluated.items() if key not in given}
@@ -215,7 +219,7 @@ _register_settings(
 # A checkpoint's architecture, or another Task added from Python, mustn't pick up the bindings of these.
 _register_reference(checks_arguments()(Architecture), "Architecture")
 _register_reference(EarlierStages, "EarlierStages")
-_register_reference(add_task, "add_task")
-_register_reference(add_mixture, "add_mixture")
-_register_reference(add_attribute_task, "add_attribute_task")
+_register_reference(Dataset, "Dataset")
+for _function in (add_task, add_mixture, add_attribute_task):
+    _register_reference(vars(_function)["without_loading_seqio"], _function.__name__)
 _register_reference(add_unsupervised_task, "add_unsupervised_task")

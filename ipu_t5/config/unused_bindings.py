@@ -27,7 +27,7 @@ CHOICES = {
     "objective": ["Objective", "Cycle", "Infilling"],
     "estimator": ["TorchEstimator", "DistributedEstimator", "IPUEstimator", "IPUConfig"],
 }
-TASK_MAKERS = ("add_task", "add_mixture", "add_attribute_task", "add_unsupervised_task")
+TASK_MAKERS = ("Dataset", "add_task", "add_mixture", "add_attribute_task", "add_unsupervised_task")
 # What also takes part where one of those is chosen. An attribute Task turns a plain objective into `Infilling`.
 _IMPLIED = {"Objective": "Infilling", "DistributedEstimator": "TorchEstimator", "IPUEstimator": "IPUConfig"}
 # Those that take bindings only when gin calls them, each with a key that it is a value for.

@@ -39,6 +39,7 @@ class Batch:
 
     rows: Sequence[Sequence[Example]]
     attribute: str | int | None = None
+    epoch: float | None = None  # The epochs that have been read once this batch has, if the data's size is known.
 
     @property
     def examples(self) -> list[Example]:

@@ -28,6 +28,10 @@ class WriteError(UserError, OSError):
     """A file that couldn't be written, as on a full disk."""
 
 
+class NotInstalledError(UserError, ImportError):
+    """A library that a feature needs, and that isn't installed."""
+
+
 class NoMemoryError(UserError):
     """A step that doesn't fit on the device, and has changed no weight."""
 

@@ -15,7 +15,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.errors import NotInstalledError, UserError
 
 __all__ = ["building_dataset", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
 
@@ -108,6 +108,20 @@ def _keeping_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+@contextlib.contextmanager
+def _explaining_absence() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if sys.platform == "win32":
+            remedy = "seqio's tensorflow-text has no wheels for Windows. Use WSL, or give your files to ipu_t5.Dataset."
+        else:
+            remedy = "Run `pip install seqio`, or give your files to ipu_t5.Dataset, which needs neither."
+        raise NotInstalledError(
+            f"This needs seqio and TensorFlow, and {error.name} isn't installed. {remedy}"
+        ) from None
+
+
 def _check_tensorflow_text() -> None:
     """Explains the linker's error from a tensorflow-text that was built for another release of TensorFlow."""
     try:
@@ -128,7 +142,7 @@ def _series(version: str) -> str:
     return ".".join([*version.split(".")[:2], "*"])
 
 
-with _hide_stderr(), _keeping_random_state():
+with _explaining_absence(), _hide_stderr(), _keeping_random_state():
     import tensorflow as tf
     from tensorflow.python.framework import random_seed
 

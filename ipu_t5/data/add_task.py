@@ -1,23 +1,20 @@
-"""`add_task`, `add_unsupervised_task` and `add_attribute_task`: seqio Tasks over a user's own files or lists."""
+"""`add_task`, `add_unsupervised_task` and `add_attribute_task`: named Tasks over a user's own files or lists."""
 
 from __future__ import annotations
 
 import functools
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from ipu_t5.core.checks import PathLike, check_choice, check_float, check_int, local_path
+from ipu_t5.core.checks import PathLike, check_choice, check_float, check_seed, checks_arguments, local_path
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.attribute_splits import (
-    Direction,
-    SplitsWithValidation,
-    UserAttributeSplits,
-)
+from ipu_t5.data import registry
+from ipu_t5.data.attribute_dataset import AttributeDataset
+from ipu_t5.data.attribute_splits import Direction, UserAttributeSplits
+from ipu_t5.data.dataset import OPTION_NAMES, Dataset
 from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.data.held_out import check_validation_size
 from ipu_t5.data.tables import Column, Options, Source
-from ipu_t5.data.tables.splitting import check_validation_size
-from ipu_t5.data.user_splits import UserSplits
-from ipu_t5.metrics import Metric, as_metrics
-from ipu_t5.tokenizers.normalization import comparable_text
+from ipu_t5.metrics import Metric
 
 if TYPE_CHECKING:
     from ipu_t5.core.tensorflow import seqio
@@ -26,6 +23,8 @@ if TYPE_CHECKING:
 _OBJECTIVES = ("span_corruption", "prefix_lm", "iid_denoising")
 
 
+@registry.registers
+@checks_arguments(OPTION_NAMES)
 def add_task(
     name: str,
     splits: Mapping[str, Source],
@@ -35,35 +34,43 @@ def add_task(
     metrics: Sequence[str | Metric] | str | Metric = ("accuracy",),
     validation_size: float | None = None,
     seed: int = 0,
+    balance: bool = False,
+    attribute: Column | None = None,
     **options: Any,
 ) -> seqio.Task:
-    """Registers a `seqio.Task`, replacing any of that name, and returns it. Files are read when first needed.
+    """Registers a `Dataset` as a `seqio.Task`, replacing any of that name, and returns the Task. It reads nothing yet.
+
+    Without seqio, `Model` still knows the name, and the `Dataset` is returned.
 
     Args:
         name: The name to give to `Model.train` and `Model.eval`.
-        splits: Such as {"train": source, "validation": source}. A source is a file (TSV, CSV, JSON Lines, JSON,
-            Parquet or xlsx, perhaps gzipped), a glob or a list of files; line-aligned files as {"inputs": file,
-            "targets": file}; a list of pairs or dicts; a pandas frame; or a Hugging Face dataset.
-        inputs: A column's name, its position from 0, or a template such as "summarize: {article}". A source with
-            two columns, or with columns named inputs and targets, needs neither this nor `targets`.
-        targets: The column or template of the text to write, in the same forms as `inputs`.
-        metrics: Names from `ipu_t5.metrics`, or seqio metric functions.
-        validation_size: Moves this share, or this number, of the "train" rows into a "validation" split.
-        seed: Chooses the rows that `validation_size` moves.
-        **options: For what a file leaves in doubt: `format`, `encoding`, `separator`, `quoting`, `header`,
-            `pattern`, `sheet` and `missing`. See `ipu_t5.data.tables.Options`.
+        splits: Such as {"train": source, "validation": source}. The sources are as for `Dataset`.
+        inputs: As for `Dataset`.
+        targets: As for `Dataset`.
+        metrics: As for `Dataset`.
+        validation_size: As for `Dataset`.
+        seed: As for `Dataset`.
+        balance: As for `Dataset`.
+        attribute: As for `Dataset`.
+        **options: As for `Dataset`.
     """
     if not isinstance(name, str) or not isinstance(splits, Mapping) or not splits:
         raise UserError("add_task takes a name and a dict of splits, as in add_task('mine', {'train': 'train.tsv'}).")
-    metric_functions = as_metrics(metrics)
-    columns = {"inputs": inputs, "targets": targets}
-    user_splits = UserSplits(name, splits, columns, Options.from_keywords(**options), validation_size, seed)
+    dataset = Dataset(
+        splits,
+        inputs=inputs,
+        targets=targets,
+        metrics=metrics,
+        validation_size=validation_size,
+        seed=seed,
+        balance=balance,
+        attribute=attribute,
+        **options,
+    )
+    return dataset.renamed(name)
 
-    from ipu_t5.data.seqio.data_sources import UserSource, register_text_task  # Loads seqio.
 
-    return register_text_task(name, UserSource(user_splits), metric_functions, comparable_text)
-
-
+@checks_arguments()
 def add_unsupervised_task(
     name: str,
     splits: Mapping[str, PathLike | Sequence[PathLike]],
@@ -130,6 +137,8 @@ def _noise_settings(objective: str, density: float | None, span_length: float | 
     return settings
 
 
+@registry.registers
+@checks_arguments(OPTION_NAMES)
 def add_attribute_task(
     name: str,
     splits: Mapping[str, Mapping[Attribute, Source] | Source],
@@ -143,6 +152,8 @@ def add_attribute_task(
     **options: Any,
 ) -> seqio.Task:
     """Registers a `seqio.Task` for attribute transfer, replacing any of that name, and returns it.
+
+    As `add_task` does, it works without seqio too.
 
     Args:
         name: The name to give to `Model.train` and `Model.eval`.
@@ -167,14 +178,9 @@ def add_attribute_task(
     columns = {"text": text, "attribute": attribute, "reference": reference}
     given = UserAttributeSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
     size = check_validation_size(validation_size, given.names)
-    seed = check_int("seed", seed, minimum=0)
+    seed = check_seed(seed)
     if size and "train" in (references or {}):
         raise UserError("validation_size can't hold out references. Give a 'validation' split with its own instead.")
-
-    from ipu_t5.data.seqio.attribute_task import register_attribute_task  # Loads seqio.
-
-    task = register_attribute_task(name, SplitsWithValidation(given, size, seed) if size else given)
-    if given.arguments:
-        holdout = {"validation_size": size, "seed": seed} if size else {}
-        task.defining_call = ("add_attribute_task", {"name": name, **given.arguments, **holdout})
-    return task
+    holdout = {"validation_size": size, "seed": seed} if size else {}
+    call = ("add_attribute_task", {"name": name, **given.arguments, **holdout}) if given.arguments else None
+    return AttributeDataset(name, given.with_leniency, size, seed, call)

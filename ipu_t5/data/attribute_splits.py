@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import os
 import re
@@ -10,7 +11,6 @@ from typing import Any, Dict, Hashable, List, Mapping, Optional, Protocol, Seque
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
-from ipu_t5.data.tables.splitting import train_test_split
 
 Texts = Dict[Attribute, List[str]]
 Direction = Tuple[Attribute, Attribute]
@@ -19,6 +19,7 @@ References = Dict[Direction, Sequence[Optional[str]]]  # A rewrite, or None, for
 _FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
 _MAX_FILES_CHECKED = 100
 _FEW_ATTRIBUTES = 5
+MAX_ATTRIBUTES = 256  # Each takes a megabyte of every checkpoint, and `eval` rewrites each text toward all of them.
 
 
 class AttributeSplits(Protocol):
@@ -30,34 +31,6 @@ class AttributeSplits(Protocol):
     def texts(self, split: str) -> Texts: ...
 
     def references(self, split: str) -> References: ...
-
-
-class SplitsWithValidation:
-    """Splits whose validation split is held out of the training texts. Every copy of such a text leaves training."""
-
-    def __init__(self, whole: AttributeSplits, size: float, seed: int):
-        self._whole = whole
-        self._size = size
-        self._seed = seed
-        self.names = [*whole.names, "validation"]
-
-    def texts(self, split: str) -> Texts:
-        if split not in ("train", "validation"):
-            return self._whole.texts(split)
-        return {name: self._part(name, own, split) for name, own in self._whole.texts("train").items()}
-
-    def references(self, split: str) -> References:
-        return self._whole.references(split)
-
-    def _part(self, name: Attribute, texts: Sequence[str], split: str) -> list[str]:
-        try:
-            kept, held_out = train_test_split([(text,) for text in dict.fromkeys(texts)], self._size, self._seed)
-        except UserError as error:
-            raise UserError(f"For the attribute {name!r}, {error}") from None
-        if split == "validation":
-            return [text for (text,) in held_out]
-        is_kept = {text for (text,) in kept}
-        return [text for text in texts if text in is_kept]
 
 
 class UserAttributeSplits:
@@ -77,6 +50,7 @@ class UserAttributeSplits:
     ):
         self._name = task_name
         self._options = options
+        self._lenient = False
         self._columns = columns
         self._tables = {str(split) for split, source in splits.items() if _is_table(source, columns["attribute"])}
         if columns["attribute"] is not None and not self._tables:
@@ -96,12 +70,18 @@ class UserAttributeSplits:
         self._references = {split: _resolve_each(own) for split, own in references.items()}
         self._caches: dict[Hashable, RowCache] = {}
         if "train" in self._sources.keys() - self._tables:
-            _check_two_or_more(list(self._sources["train"]), self._subject("train"))
+            _check_attribute_count(list(self._sources["train"]), self._subject("train"))
         given = {"splits": self._sources}
         if references:
             given["references"] = self._references
         named = {key: value for key, value in columns.items() if value is not None}
         self.arguments = {**given, **named, **options.given()} if is_on_disk(given) else None
+
+    def with_leniency(self, lenient: bool) -> UserAttributeSplits:
+        """These splits, read as `ColumnRequest`'s argument `lenient` says."""
+        changed = copy.copy(self)
+        changed._lenient = lenient
+        return changed
 
     def texts(self, split: str) -> Texts:
         source = self._sources[split]
@@ -165,7 +145,7 @@ class UserAttributeSplits:
                 "Choose the right columns with text= and attribute=."
             )
         if split == "train":
-            _check_two_or_more(list(found), subject)
+            _check_attribute_count(list(found), subject)
         return dict(sorted(found.items()))
 
     def _column(self, key: Hashable, source: Source, role: str, subject: str, keep_blanks: bool = False) -> list[str]:
@@ -188,10 +168,11 @@ class UserAttributeSplits:
         subject: str,
         keep_blanks: bool = False,
     ) -> Sequence[Row]:
+        key = key, self._lenient
         if key not in self._caches:
-            request = ColumnRequest(columns, self._options, keep_blanks)
+            request = ColumnRequest(columns, self._options, keep_blanks, lenient=self._lenient)
             self._caches[key] = RowCache(source, request, subject[0].upper() + subject[1:])
-        return self._caches[key].rows()
+        return self._caches[key].read().rows
 
     def _subject(self, split: str) -> str:
         return f"the {split!r} split of {self._name!r}"
@@ -228,7 +209,12 @@ def _are_files(source: Source) -> bool:
     return all(map(_FILE_NAME.search, source)) or any(map(os.path.isfile, source[:_MAX_FILES_CHECKED]))
 
 
-def _check_two_or_more(names: Sequence[Attribute], subject: str) -> None:
+def _check_attribute_count(names: Sequence[Attribute], subject: str) -> None:
     if len(names) < 2:
         has = f"only the attribute {names[0]!r}" if names else "no texts"
         raise UserError(f"There is nothing to transfer between: {subject} has {has}. Give it two attributes or more.")
+    if len(names) > MAX_ATTRIBUTES:
+        raise UserError(
+            f"There are {len(names):,} attributes in {subject}, such as {names[0]!r:.60}, and the limit is "
+            f"{MAX_ATTRIBUTES}. Choose another column as the attribute, or merge the rare ones."
+        )

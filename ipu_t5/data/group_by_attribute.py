@@ -10,6 +10,16 @@ from ipu_t5.core.errors import UserError, did_you_mean
 Attribute = Union[str, int]
 Grouping = Union[bool, str, Mapping[Any, float]]
 
+MAX_ATTRIBUTES = 1000
+
+
+def check_attribute_count(count: int, task: str) -> None:
+    if count > MAX_ATTRIBUTES:
+        raise UserError(
+            f"{task!r} has over {MAX_ATTRIBUTES:,} attributes, which is the limit for group_by_attribute. "
+            "Choose a column or feature whose values recur, or merge the rare ones."
+        )
+
 
 def check_grouping(grouping: Grouping) -> Grouping:
     """Checks the setting `group_by_attribute`, and returns it."""

@@ -9,11 +9,30 @@ import sentencepiece
 
 from ipu_t5.core import hub
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.tensorflow import seqio
+from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
 
 
-class _InMemoryVocabulary(seqio.SentencePieceVocabulary):
+class _SharingVocabulary(seqio.SentencePieceVocabulary):
+    """A SentencePiece vocabulary whose TensorFlow tokenizer is shared by all that have its pieces.
+
+    seqio's makes another for each feature of each pipeline, at over 10 MB apiece with T5's pieces.
+    """
+
+    @property
+    def tf_tokenizer(self) -> Any:
+        return _tf_tokenizer(self.sp_model)
+
+
+@functools.lru_cache(maxsize=4)
+def _tf_tokenizer(serialized: bytes) -> Any:
+    import tensorflow_text
+
+    with tf.init_scope():  # Outside the function that is being traced, so that others can use it too.
+        return tensorflow_text.SentencepieceTokenizer(model=serialized)
+
+
+class _InMemoryVocabulary(_SharingVocabulary):
     """A seqio vocabulary with no file. Ours may have come from a tokenizer.json, or a checkpoint since pruned."""
 
     def __init__(self, load: Callable[[], Any]):
@@ -67,11 +86,20 @@ def to_seqio(vocabulary: Vocabulary) -> seqio.Vocabulary:
     return _InMemoryVocabulary(lambda: vocabulary)
 
 
+def with_shared_tokenizer(vocabulary: seqio.Vocabulary) -> seqio.Vocabulary:
+    """A Task's own vocabulary, made to share its TensorFlow tokenizer with other Tasks if it is seqio's usual kind."""
+    if type(vocabulary) is not seqio.SentencePieceVocabulary:
+        return vocabulary
+    sharing = _SharingVocabulary(vocabulary.sentencepiece_model_file)
+    vars(sharing).update(vars(vocabulary))
+    return sharing
+
+
 def from_seqio(vocabulary: seqio.Vocabulary) -> Vocabulary:
     """The `Vocabulary` that gives the same ids as seqio's."""
     if isinstance(vocabulary, _InMemoryVocabulary):
         return vocabulary._vocabulary
-    if type(vocabulary) is seqio.SentencePieceVocabulary:
+    if type(vocabulary) in (seqio.SentencePieceVocabulary, _SharingVocabulary):
         return _parse_sentencepiece(vocabulary.sp_model)
     if type(vocabulary) is seqio.ByteVocabulary:
         return ByteVocabulary()

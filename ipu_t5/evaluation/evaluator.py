@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
@@ -12,6 +12,8 @@ from ipu_t5.core.escaping import file_name
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.data.checks.text_policy import Audit
+from ipu_t5.data.eval_set import EvalSet
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import Decoding, SearchConfig
 from ipu_t5.decoding.search import Hypothesis
@@ -19,10 +21,6 @@ from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
 from ipu_t5.inference.prediction import Scores, TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.eval_set import EvalSet
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 MAX_TASKS_REPORTED = 3  # With more, the log has no classification reports. The web page has them all.
 
@@ -35,15 +33,13 @@ def read_eval_sets(
     scored: bool = False,
 ) -> list[EvalSet]:
     """Each Task's examples. With `scored`, Tasks that have no metrics are left out, provided that some other has."""
-    from ipu_t5.data.seqio.eval_set import EvalSet  # Loads seqio.
-
-    chosen = tasks.tasks(vocabulary)
-    if scored and any(task.metric_objs for task in chosen):
+    chosen = tasks.members
+    if scored and any(task.has_metrics for task in chosen):
         for task in chosen:
-            if not task.metric_objs:
+            if not task.has_metrics:
                 log.warning(f"Leaving out {task.name!r}, which has no metrics.")
-        chosen = [task for task in chosen if task.metric_objs]
-    return [EvalSet(task, tasks.split, vocabulary, sequence_length, limit) for task in chosen]
+        chosen = [task for task in chosen if task.has_metrics]
+    return [task.eval_set(tasks.split, vocabulary, sequence_length, limit) for task in chosen]
 
 
 def audit_eval_set(model: TextModel, data: EvalSet, max_length: int | None = None) -> None:
@@ -181,6 +177,7 @@ class TaskEvaluator:
         eval_sets = self._read(model)
         # Whatever can refuse does so before the first Task is decoded.
         for data in eval_sets:
+            data.check_labels(model.config.labels, needs_labels=False)
             audit_eval_set(model, data, options.max_length)
         labels = [data.label_words(rank_labels, model.config.labels) if rank_labels else () for data in eval_sets]
         return [self._evaluate(model, data, options, seed, words) for data, words in zip(eval_sets, labels)]
@@ -208,7 +205,7 @@ class TaskEvaluator:
         metrics = outputs.metrics(data)
         if not metrics:
             log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {folder}.")
-        result = {"step": model.step, "task": data.name, **metrics}
+        result = {"step": model.step, "task": data.name, **metrics, **data.overlap}
         if on_record := self._settings.on_record:
 
             def record() -> None:

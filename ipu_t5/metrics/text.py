@@ -70,7 +70,7 @@ def chrf(targets: References, predictions: Sequence[str]) -> dict[str, Any]:
 
 
 def rouge(
-    targets: Sequence[str],
+    targets: Sequence[str | Sequence[str]],
     predictions: Sequence[str],
     score_keys: Sequence[str] = ROUGE_KEYS,
     tokenizer: str | None = None,
@@ -80,21 +80,23 @@ def rouge(
     With the "ascii" tokenizer, sentences end at a newline or at " . ". With "unicode", also at any script's full stop.
 
     Args:
-        targets: A reference for each prediction.
+        targets: For each prediction, its reference or a list of them. The best match counts.
         predictions: The model's texts.
         score_keys: The kinds of ROUGE, by rouge-score's names, which are also the result's keys.
         tokenizer: "ascii" for the published rules, which know only English, or "unicode". None lets the targets choose.
     """
-    tokenizers = _word_tokenizers(targets, tokenizer)
+    rows = [[target] if isinstance(target, str) else list(target) for target in targets]
+    tokenizers = _word_tokenizers([" ".join(row) for row in rows], tokenizer)
     scores = []
-    for name, target, prediction in zip(tokenizers, targets, predictions):
-        if name == ASCII:
-            scores += rouge_scores([target], [prediction], score_keys)
-        else:
-            target, prediction = (
-                tokenization.split_sentences(tokenization.fold_case(text)) for text in (target, prediction)
+    for name, row, prediction in zip(tokenizers, rows, predictions):
+        options = {}
+        if name != ASCII:
+            prediction, *row = (
+                tokenization.split_sentences(tokenization.fold_case(text)) for text in (prediction, *row)
             )
-            scores += rouge_scores([target], [prediction], score_keys, tokenizer=_UnicodeTokenizer())
+            options["tokenizer"] = _UnicodeTokenizer()
+        each = rouge_scores(row, [prediction] * len(row), score_keys, **options)
+        scores.append({key: max((one[key] for one in each), key=lambda score: score.fmeasure) for key in score_keys})
     return {**bootstrapped_f_measures(scores), "rouge_tokenizer": tokenizer_name(tokenizers)}
 
 

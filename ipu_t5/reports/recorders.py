@@ -19,6 +19,7 @@ from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.core import __version__
 from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.decoding.options import SearchConfig, changed_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.training.callbacks import Callback, TrainingRun
@@ -27,7 +28,6 @@ from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.run_settings import to_readable
 
 if TYPE_CHECKING:
-    from ipu_t5.data.seqio.task_set import TaskSet
     from ipu_t5.estimators.ipu.estimator import IPUEstimator
     from ipu_t5.evaluation.evaluator import EvalRecord
     from ipu_t5.training.job import TrainingJob
@@ -181,8 +181,9 @@ def _describe_call(
         distributed_type=device_type,
         total_train_batch_size=job.rows.size,
         optimizer=to_readable(job.settings.optimizer),
-        lr_scheduler_type=_schedule_name(to_readable(schedule)),
+        lr_scheduler_type="linear" if job.decays else _schedule_name(to_readable(schedule)),
         lr_scheduler_warmup_steps=_warmup_steps(schedule, run.last_step - initial.origin.get("first_step", 0)),
+        num_epochs=job.epochs,
         training_precision=trainer.get("precision"),
         label_smoothing_factor=job.objective.label_smoothing,
         **sizes,
@@ -191,7 +192,7 @@ def _describe_call(
         "last_step": run.last_step,
         "device": estimator.describe(),
         "origin": initial.origin,
-        "data": _data(tasks, initial),
+        "data": _data(tasks),
         "hyperparameters": hyperparameters.listed(),
         "settings": run.settings,
         "versions": library_versions(),
@@ -215,12 +216,10 @@ def _with_precision(estimator: Any, precision: str | None) -> Estimator:
     return dataclasses.replace(estimator, precision=precision) if is_auto else estimator
 
 
-def _data(tasks: TaskSet, initial: InitialState) -> dict[str, Any]:
-    shares = {task.name: share for task, share in tasks.drawn_tasks(initial.vocabulary)}
+def _data(tasks: TaskSet) -> dict[str, Any]:
+    shares = {task.name: share for task, share in tasks.drawn}
     data = {"name": tasks.name, "split": tasks.split, "shares": shares}
-    source: Any = getattr(tasks.provider, "source", None)  # A Mixture has none.
-    arguments = source.arguments() if hasattr(source, "arguments") else None
-    template = arguments.get("inputs") if arguments else None
+    template = tasks.members[0].template if tasks.members[0].name == tasks.name else None  # A Mixture has none.
     if isinstance(template, str) and "{" in template:
         data["template"] = template
     return data

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
+from ipu_t5.data import registry
+from ipu_t5.data.mixture import Mixture
+from ipu_t5.training.open_tasks import TaskOrName, find_provider
 
 if TYPE_CHECKING:
     import seqio
 
-    from ipu_t5.data.seqio.task_set import TaskOrName
 
-
+@registry.registers
 def add_mixture(
     name: str,
     tasks: Sequence[TaskOrName | tuple[TaskOrName, float]] | Mapping[TaskOrName, float],
@@ -24,11 +26,12 @@ def add_mixture(
     """Registers a `seqio.Mixture`, replacing any of that name, and returns it. It reads no data yet.
 
     A member's share of the examples is in proportion to min(weight, maximum) ** (1 / temperature). Its weight is the
-    rate that it is given, or else the number of its training examples.
+    rate that it is given, or else the number of its training examples. As `add_task` does, it works without seqio too.
 
     Args:
         name: The name to give to `Model.train` and `Model.eval`.
-        tasks: Tasks or Mixtures, or their names: a list, in which any may be a (member, rate) pair, or a dict of rates.
+        tasks: `Dataset`s, Tasks, Mixtures or names: a list, in which any may be a (member, rate) pair, or a dict of
+            rates.
         temperature: Above 1, evens out the shares. `math.inf` makes them equal.
         maximum: Caps the weights, so that a huge Task can't crowd out the others.
     """
@@ -38,13 +41,9 @@ def add_mixture(
         check_float("temperature", temperature, minimum=0.1)
     if maximum is not None and not check_float("maximum", maximum):
         raise UserError("A maximum of 0 leaves nothing to draw. Raise it, or leave it out.")
-    entries = [_member_and_rate(entry) for entry in (tasks.items() if isinstance(tasks, Mapping) else tasks)]
-
-    from ipu_t5 import tasks as built_in  # These load seqio.
-    from ipu_t5.data.seqio.mixing_rates import register_mixture
-
-    built_in.register()
-    return register_mixture(name, entries, temperature, maximum)
+    entries = map(_member_and_rate, tasks.items() if isinstance(tasks, Mapping) else tasks)
+    members = [(find_provider(member), rate) for member, rate in entries]
+    return Mixture(name, members, temperature, maximum, registry.latest)
 
 
 def _member_and_rate(entry: Any) -> tuple[TaskOrName, float | None]:

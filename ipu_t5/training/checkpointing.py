@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Iterator, Sequence, TypeVar
 
 import torch
 
@@ -22,19 +22,18 @@ from ipu_t5.core.errors import NoMemoryError, NotFiniteError, WriteError, first_
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.data.streams import Stream
 from ipu_t5.estimators.interface import Predictor, Trainer, TrainerState
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
 from ipu_t5.training.initial_state import InitialState
-from ipu_t5.training.loop import LoopHook, StepRecord
+from ipu_t5.training.loop import LoopHook, StepRecord, is_due
 from ipu_t5.training.run_settings import RunSettings
 from ipu_t5.training.vocabulary_repair import optimizer_state_after_repair
 
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.grouped_stream import Stream
-
 T = TypeVar("T")
 
+DEFAULT_SAVE_STEPS = 1000
 SECONDS_BETWEEN_SAVES = 5 * 60
 _MAX_SHARE_SAVING = 0.05  # A model that is slow to save is saved less often, to take at most this share of the time.
 _SECONDS_BETWEEN_MILESTONES = 2 * 60 * 60  # As in Mesh, pruning spares one checkpoint in this long.
@@ -61,7 +60,7 @@ class SaveClock:
 
 @dataclass
 class CheckpointSaver(LoopHook):
-    """The hook that saves at a new run's start, every `save_checkpoints_steps`, at each new best, and at the end.
+    """The hook that saves at a new run's start, `every` so often, at each new best, and at the end.
 
     It saves by the clock too. Such a checkpoint is provisional, and is deleted once there is a later one.
     """
@@ -74,6 +73,7 @@ class CheckpointSaver(LoopHook):
     process_group: ProcessGroup
     callback_handler: CallbackHandler
     early_stopping: EarlyStopping
+    every: int | None  # Steps, or None for an epoch.
 
     def __post_init__(self) -> None:
         self.attempted_step = self.initial.step
@@ -96,8 +96,7 @@ class CheckpointSaver(LoopHook):
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         step = records[-1]["step"]
-        is_due = any(record["step"] % self.settings.save_checkpoints_steps == 0 for record in records)
-        if is_due or step == self.callback_handler.run.best_step:
+        if is_due(records, self.every) or step == self.callback_handler.run.best_step:
             self.save(step)
         elif self.process_group.broadcast(self._clock.is_due()):
             self.save(step, is_provisional=True)
@@ -156,10 +155,11 @@ class CheckpointSaver(LoopHook):
             write_vocabulary(folder, self.initial.vocabulary)
             write_attachments(folder, self.initial.attachments)
             write_tensors(folder / OPTIMIZER_FILE, trainer_state.tensors)
-            state["data"] = self.stream.save(folder)
+            state["data"] = self.stream.save(self.checkpoints.new_buffers(step))
         if milestone:
             self._last_milestone = time.monotonic()
         self.checkpoints.prune(self.settings.keep_checkpoint_max, superseded=self._provisional)
+        self.checkpoints.prune_buffers()
         self._provisional = [each for each in self._provisional if not self.checkpoints.at(each).is_gone()]
         if is_provisional:
             self._provisional.append(step)
@@ -183,6 +183,16 @@ def initial_trainer_state(initial: InitialState) -> TrainerState | None:
         return None
     saved = TrainerState(settings, read_tensors(initial.resumed.folder / OPTIMIZER_FILE))
     return optimizer_state_after_repair(saved, initial)
+
+
+@dataclass
+class StreamCommitter(LoopHook):
+    """The hook that tells the stream which batches have been trained on. It comes first, since another may raise."""
+
+    stream: Stream
+
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        self.stream.commit()
 
 
 class SaveOnFailure(LoopHook):
@@ -228,6 +238,7 @@ class SaveOnFailure(LoopHook):
             self._saver.save(step)
             raise NoMemoryError(f"{error} Step {step} is saved, with the data at the next batch.") from None
         elif self._all_have_raised and not is_saved:
+            self._saver.stream.rollback()
             self._save_before(error, step)
 
     def _save_before(self, error: BaseException, step: int) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, Protocol, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterator, Mapping, Protocol, Sequence
 
 from ipu_t5.checkpoints.best_metric import BestMetric
 from ipu_t5.checkpoints.history import keep_earlier_records
@@ -18,25 +18,32 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import defer
 from ipu_t5.core.processes import ProcessGroup, torchrun_processes
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.checks.text_policy import Auditor, audit_training_text
+from ipu_t5.data.streams import GroupedStream, Stream, TrainingStream
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer
 from ipu_t5.inference.prediction import TextModel
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
 from ipu_t5.training.callbacks import Callback, CallbackHandler, TrainingRun
-from ipu_t5.training.checkpointing import SKIPPED_BATCHES, CheckpointSaver, SaveOnFailure, initial_trainer_state
+from ipu_t5.training.checkpointing import (
+    DEFAULT_SAVE_STEPS,
+    SKIPPED_BATCHES,
+    CheckpointSaver,
+    SaveOnFailure,
+    StreamCommitter,
+    initial_trainer_state,
+)
 from ipu_t5.training.early_stopping import PENDING_VALIDATION, EarlyStopping
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import LoopHook, StepRecord, run_loop
 from ipu_t5.training.objective import Objective, T5Workload
+from ipu_t5.training.open_tasks import find_provider
 from ipu_t5.training.progress import MixtureReporter, ProgressReporter
 from ipu_t5.training.run_settings import RunSettings, to_readable
 from ipu_t5.training.validation import ScorerFactory, Validation, Validator, task_scorers, validation_goal
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.grouped_stream import Stream
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 
 class SettingsWriter(Protocol):
@@ -61,6 +68,7 @@ class TrainingJob:
         objective: That of the `settings`, unless a plug-in has bound it to this run's data.
         make_scorers: Makes what measures each Task in validation.
         scorer_details: What else decides those scores, for the run's history.
+        epochs: The total to reach, if the call counts those and not steps.
     """
 
     checkpoints: CheckpointManager
@@ -73,6 +81,7 @@ class TrainingJob:
     callbacks: Sequence[Callback] = ()
     make_scorers: ScorerFactory = task_scorers
     scorer_details: Mapping[str, str] = field(default_factory=dict)
+    epochs: float | None = None
 
     @property
     def estimator(self) -> Estimator:
@@ -82,22 +91,55 @@ class TrainingJob:
     def process_group(self) -> ProcessGroup:
         return self.estimator.process_group()
 
+    @property
+    def decays(self) -> bool:
+        """Whether it makes the learning rate fall to 0 at the end, as it does by default when it counts epochs."""
+        return bool(self.epochs) and self.settings.learning_rate_schedule is None
+
+    @property
+    def _save_every(self) -> int | None:
+        """The steps between checkpoints, or None for an epoch."""
+        return self.settings.save_checkpoints_steps or (None if self.epochs else DEFAULT_SAVE_STEPS)
+
     def workload(self, network: T5) -> T5Workload:
         """The network with this job's loss and batch shape, for the estimator to train or plan."""
         return T5Workload(network, self.objective, self.rows, self.settings.variable_filter)
 
-    def train(self, tasks: TaskSet, initial: InitialState, last_step: int, record: SettingsWriter) -> list[StepRecord]:
-        """Opens the data and the estimator's trainer, trains up to `last_step`, and returns a record of each step."""
+    def train(
+        self, tasks: TaskSet, initial: InitialState, last_step: int | None, record: SettingsWriter
+    ) -> list[StepRecord]:
+        """Opens the data and the estimator's trainer, trains up to `last_step` or `epochs`, and returns the records."""
         if self.estimator.defers_weights:
             defer(initial.network)  # Whole weights, as after a repair, would fall behind the shards that are trained.
         workload = self.workload(initial.network)
-        self._check_processes(self.schedule(initial.step, last_step))
         trainer_state = initial_trainer_state(initial)
         with closing(self._stream(tasks, initial)) as stream:
             self.process_group.on_rank_zero(lambda: self._start_stream(stream, tasks, initial))
+            job, last_step = self._for_epochs(stream, initial) if last_step is None else (self, last_step)
+            is_validation_owed = self.settings.validation and PENDING_VALIDATION in initial.saved_state()
+            if last_step == initial.step and not is_validation_owed:
+                log.warning(
+                    f"Nothing to do: {self.checkpoints.path} has made {self.epochs:g} epochs of {tasks.name!r}. "
+                    f"Ask for more in total, or use a new {setting('model_dir')}."
+                )
+                return []
+            self._check_processes(job.schedule(initial.step, last_step))
             trainer = self.estimator.trainer(workload, self.settings.optimizer, self.settings.seed, trainer_state)
             with closing(trainer):
-                return self._run(trainer, stream, tasks, initial, last_step, record)
+                return job._run(trainer, stream, tasks, initial, last_step, record)
+
+    def _for_epochs(self, stream: Stream, initial: InitialState) -> tuple[TrainingJob, int]:
+        """The job with any decay of its learning rate, and the step at which it will have made its epochs."""
+        began, steps = self.process_group.on_rank_zero(
+            lambda: (stream.first_step, stream.count_batches()), no_timeout=True
+        )
+
+        def decayed(
+            step: int, last_step: int
+        ) -> float:  # From where this data began: an earlier Task's steps don't count.
+            return self.schedule(step, last_step) * (last_step - step) / max(1, last_step - began)
+
+        return replace(self, schedule=decayed) if self.decays else self, initial.step + steps
 
     def _run(
         self,
@@ -116,6 +158,7 @@ class TrainingJob:
         predictor = model.predictor
 
         early_stopping = self._early_stopping(initial)
+        tasks.record_training()
         validators = self._validators(tasks, initial, model, early_stopping, callback_handler, interrupts)
         if reason := early_stopping.reason_to_stop():
             log.warning(
@@ -126,7 +169,7 @@ class TrainingJob:
         run.best_step = early_stopping.best_step
 
         # Everything that can refuse has come before this, the first write to disk.
-        self._write_settings(record, initial, last_step)
+        self._write_settings(record, tasks, initial, last_step)
 
         saver = CheckpointSaver(
             self.checkpoints,
@@ -137,10 +180,19 @@ class TrainingJob:
             self.process_group,
             callback_handler,
             early_stopping,
+            self._save_every,
         )
         save_on_failure = SaveOnFailure(saver, predictor)
         # The saver follows the validator, so that a checkpoint holds the validation of its own step.
-        hooks = [ProgressReporter(), callback_handler, *validators, saver, save_on_failure, MixtureReporter(stream)]
+        hooks = [
+            StreamCommitter(stream),
+            ProgressReporter(),
+            callback_handler,
+            *validators,
+            saver,
+            save_on_failure,
+            MixtureReporter(stream),
+        ]
         batches = save_on_failure.track(self._batches(stream, initial, predictor, callback_handler, save_on_failure))
 
         def schedule(step: int, last_step: int) -> float:
@@ -197,10 +249,10 @@ class TrainingJob:
         validation = self.settings.validation
         if not validation:
             return []
-        held_out = _validation_tasks(validation, tasks)
+        held_out = _validation_tasks(validation, tasks, self.checkpoints)
         scorers = self.make_scorers(held_out, validation, model, initial, self.settings.sequence_length)
         early_stopping.set_goal(to_readable(validation_goal(validation, scorers)))
-        every = validation.every or self.settings.save_checkpoints_steps
+        every = validation.every or self._save_every
         return [
             Validator(
                 validation, every, scorers, model, early_stopping, self.process_group, callback_handler, interrupts
@@ -221,7 +273,7 @@ class TrainingJob:
             batch = self.process_group.on_rank_zero(stream.__next__)
             if initial.origin.get("lengths_are_of_a_sample"):
                 self._stop_if_truncated(batch, callback_handler)
-            return self.objective.prepare(batch, predictor)
+            return replace(self.objective.prepare(batch, predictor), epoch=batch.epoch)
 
         while True:
             yield save_on_failure.together(next_batch)
@@ -236,13 +288,14 @@ class TrainingJob:
             )
             callback_handler.stop_with_error(error, "the data")
 
-    def _write_settings(self, record: SettingsWriter, initial: InitialState, last_step: int) -> None:
+    def _write_settings(self, record: SettingsWriter, tasks: TaskSet, initial: InitialState, last_step: int) -> None:
         def write() -> None:
             with write_errors("the run's settings", self.checkpoints.path):
                 self.run_lock.before_writing(self.checkpoints)
                 if not initial.resumed:
                     keep_earlier_records(self.checkpoints.path)
                 record.write(last_step)
+                tasks.record.write(self.checkpoints.path, is_new_run=not initial.resumed)
 
         record.settings.report_changes(initial.saved_state().get("settings", {}))
         self.process_group.on_rank_zero(write)
@@ -261,32 +314,31 @@ class TrainingJob:
         process_group.check_same("the learning rate", f"{first_rate:.6g}", "Give them one schedule.")
 
     def _stream(self, tasks: TaskSet, initial: InitialState) -> Stream:
-        from ipu_t5.data.seqio.grouped_stream import GroupedStream  # These load seqio.
-        from ipu_t5.data.seqio.training_stream import TrainingStream
-
-        if self.settings.group_by_attribute:
-            return GroupedStream(
-                tasks, initial.vocabulary, self.rows, self.settings.seed, self.settings.group_by_attribute
-            )
-        return TrainingStream(tasks, initial.vocabulary, self.rows, self.settings.seed)
+        arguments = tasks, initial.vocabulary, self.rows, self.settings.seed, self.epochs
+        grouping = self.settings.group_by_attribute
+        return GroupedStream(*arguments, grouping) if grouping else TrainingStream(*arguments)
 
     def _start_stream(self, stream: Stream, tasks: TaskSet, initial: InitialState) -> None:
         """Checks the training text, and moves the stream to where the run left off."""
         tasks.check_files()
         audit_training_text(tasks, initial.vocabulary, self.rows, self.auditor, bool(self.settings.sequence_length))
         saved = initial.saved_state()
-        stream.start(initial.step, saved.get("data"), initial.resumed.folder if initial.resumed else None)
+        stream.start(initial.step, saved.get("data"), initial.resumed.buffers() if initial.resumed else None)
         for _ in range(saved.get(SKIPPED_BATCHES, 0)):
             next(stream)
+        stream.commit()
 
 
-def _validation_tasks(validation: Validation, trained: TaskSet) -> TaskSet:
-    from ipu_t5.data.seqio.task_set import TaskSet  # Loads seqio.
-
+def _validation_tasks(validation: Validation, trained: TaskSet, run: CheckpointManager) -> TaskSet:
     try:
-        return TaskSet(trained.provider if validation.task is None else validation.task, validation.split)
+        provider = (
+            trained.provider if validation.task is None else find_provider(validation.task, validation.split, run)
+        )
+        if provider == trained.provider:
+            return trained.with_split(validation.split)
+        return TaskSet(provider, validation.split, trained.record)
     except UserError as error:
         raise UserError(
-            f"Can't validate. {error} Validation takes a task and a split, and add_task a validation_size. "
+            f"Can't validate. {error} Validation takes a task and a split, and a Dataset a validation_size. "
             "validation=None turns it off."
         ) from None

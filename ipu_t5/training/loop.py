@@ -7,6 +7,7 @@ import math
 import time
 from typing import Any, Callable, Dict, Iterator, Sequence
 
+from ipu_t5.core.batch import Batch
 from ipu_t5.core.errors import NotFiniteError, UserError
 from ipu_t5.estimators.interface import StepBatch, StepResult, Trainer
 from ipu_t5.schedules import Schedule
@@ -88,6 +89,11 @@ def run_loop(
     return history
 
 
+def is_due(records: Sequence[StepRecord], every: int | None) -> bool:
+    """Whether one of these steps is a multiple of `every`, or for None, ends an epoch."""
+    return any((record["step"] % every if every else record["epoch"] % 1) == 0 for record in records)
+
+
 def _step_record(step: int, batch: StepBatch, update: StepResult, seconds: float) -> StepRecord:
     if not math.isfinite(update.loss):  # An IPU has made the update already.
         raise NotFiniteError.without_saving(f"The loss at step {step} is {update.loss}")
@@ -95,4 +101,6 @@ def _step_record(step: int, batch: StepBatch, update: StepResult, seconds: float
     record["seconds"] = seconds
     if batch.attribute is not None:
         record["attribute"] = batch.attribute
+    if isinstance(batch, Batch) and batch.epoch is not None:
+        record["epoch"] = batch.epoch
     return record

@@ -5,16 +5,14 @@ from __future__ import annotations
 import collections
 import math
 import time
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 from tqdm import tqdm
 
 from ipu_t5.core.logging import is_interactive, log, progress_bar
 from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.data.streams import Stream
 from ipu_t5.training.loop import LoopHook, StepRecord
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.grouped_stream import Stream
 
 _WINDOW = 20  # Steps that the loss and the speed are averaged over.
 _SECONDS_BETWEEN_LINES = 10
@@ -64,9 +62,10 @@ class ProgressReporter(LoopHook):
         )
         left = tqdm.format_interval((self._last_step - last["step"]) * seconds)
         by_attribute = f" ({self._by_attribute()})" if 0 < len(self._losses) <= _MAX_ATTRIBUTES_IN_A_LINE else ""
+        epoch = f"  epoch {last['epoch']:.2f}" if "epoch" in last else ""
         return (
-            f"step {last['step']}/{self._last_step}  loss {loss:.4f}{by_attribute}  rate {last['learning_rate']:.2g}  "
-            f"{tokens / seconds:,.0f} tokens/s  {left} left"
+            f"step {last['step']}/{self._last_step}{epoch}  loss {loss:.4f}{by_attribute}  "
+            f"rate {last['learning_rate']:.2g}  {tokens / seconds:,.0f} tokens/s  {left} left"
         )
 
 

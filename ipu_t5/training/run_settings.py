@@ -18,6 +18,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.setting_names import setting
 from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.data.group_by_attribute import Grouping, check_grouping
+from ipu_t5.data.registry import is_provider
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.nn.lora import LoRA
@@ -58,7 +59,7 @@ class RunSettings:
     lora: LoRA | None = None
     group_by_attribute: Grouping = False
     estimator: Estimator = dataclasses.field(default_factory=TorchEstimator)
-    save_checkpoints_steps: int = 1000
+    save_checkpoints_steps: int | None = None
     keep_checkpoint_max: int | None = None
     seed: int = 0
     objective: Objective = dataclasses.field(default_factory=Objective)
@@ -69,7 +70,8 @@ class RunSettings:
         for name, kind in {"estimator": Estimator, "objective": Objective, "text_policy": TextPolicy}.items():
             check_type(name, getattr(self, name), kind)
         check_type("pack", self.pack, bool)
-        check_int("save_checkpoints_steps", self.save_checkpoints_steps)
+        if self.save_checkpoints_steps is not None:
+            check_int("save_checkpoints_steps", self.save_checkpoints_steps)
         object.__setattr__(self, "seed", check_seed(self.seed))
         object.__setattr__(self, "group_by_attribute", check_grouping(self.group_by_attribute))
         if self.sequence_length is not None:
@@ -139,7 +141,7 @@ def to_json(value: Any) -> Any:
         if all(isinstance(key, str) and key != CLASS_KEY for key in value):
             return {key: to_json(item) for key, item in value.items()}
         return {CLASS_KEY: "dict", "items": to_json(list(value.items()))}
-    if hasattr(value, "output_features"):  # A Task, which only its name can stand for.
+    if is_provider(value) and getattr(value, "is_named", True):  # Only its name can stand for a Task.
         return value.name
     kind = value if isinstance(value, type) else type(value)
     if dataclasses.is_dataclass(kind) and kind.__module__.startswith("ipu_t5."):

@@ -10,13 +10,15 @@ import numbers
 import re
 import statistics
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
 from ipu_t5.checkpoints.history import History
 from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.data.eval_set import EvalSet
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options, with_options
 from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.evaluator import (
@@ -27,16 +29,13 @@ from ipu_t5.evaluation.evaluator import (
     read_eval_sets,
 )
 from ipu_t5.inference.prediction import TextModel
+from ipu_t5.training import loop
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import EarlyStopping
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.interrupts import Interrupts
 from ipu_t5.training.loop import LoopHook, StepRecord
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.eval_set import EvalSet
-    from ipu_t5.data.seqio.task_set import TaskOrName, TaskSet
-
+from ipu_t5.training.open_tasks import TaskOrName
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split")
@@ -48,8 +47,8 @@ class Validation:
     """Measures the model as it trains, keeps its best checkpoint, and can stop it early.
 
     Args:
-        every: Steps between validations. None means `save_checkpoints_steps`. The last step is validated too.
-        task: The Task or Mixture to validate on. None means the one being trained.
+        every: Steps between validations. None means as between checkpoints. The last step is validated too.
+        task: The `Dataset`, Task or Mixture to validate on. None means the one being trained.
         split: The split of it to validate on.
         max_examples: Uses a random sample of so many from each Task, the same one every time.
         metric: What makes a checkpoint the best: "loss" or one of the Task's metrics. For a Mixture it is the mean
@@ -193,6 +192,7 @@ def task_scorers(
     """The default `ScorerFactory`: the loss, and each Task's own metrics as `eval` computes them."""
     scorers = {}
     for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
+        data.check_labels(model.config.labels, needs_labels=True)
         audit_eval_set(model, data, settings.decoding.max_length)
         is_ranked = settings.rank_labels and _wants_metrics(settings, data)
         labels = data.label_words(settings.rank_labels, model.config.labels) if is_ranked else ()
@@ -215,8 +215,13 @@ def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: Te
     outputs = model_outputs(model, data, options, 0, labels, with_scores=True)
     loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
     if not with_metrics:
-        return {"loss": loss}
-    return {"loss": loss, **outputs.metrics(data), _ERROR_ANALYSIS: outputs.error_analysis(data, model.config.labels)}
+        return {"loss": loss, **data.overlap}
+    return {
+        "loss": loss,
+        **outputs.metrics(data),
+        **data.overlap,
+        _ERROR_ANALYSIS: outputs.error_analysis(data, model.config.labels),
+    }
 
 
 def validation_goal(settings: Validation, scorers: Mapping[str, Scorer]) -> dict[str, Any]:
@@ -240,7 +245,7 @@ class Validator(LoopHook):
     """The hook that validates `every` so many steps and at the last, and stops the run when its patience is spent."""
 
     settings: Validation
-    every: int
+    every: int | None  # Steps, or None for an epoch.
     scorers: Mapping[str, Scorer]
     model: TextModel
     early_stopping: EarlyStopping
@@ -256,7 +261,7 @@ class Validator(LoopHook):
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
         step = records[-1]["step"]
-        is_due = any(record["step"] % self.every == 0 for record in records)
+        is_due = loop.is_due(records, self.every)
         if is_due or step == self.callback_handler.run.last_step:
             self._validate(step, is_due)
 

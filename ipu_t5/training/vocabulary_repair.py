@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
@@ -10,14 +10,11 @@ from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_pieces, tasks_to_read
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
 from ipu_t5.training.initial_state import ADDED_IDS, InitialState, added_ids
-
-if TYPE_CHECKING:
-    from ipu_t5.data.seqio.task_set import TaskSet
-
 
 _REPAIRED_FOR = "repaired_for"  # In a run's origin: the data that has been read for its characters.
 

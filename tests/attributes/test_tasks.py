@@ -7,13 +7,18 @@ import pytest
 import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.core.tensorflow import seqio
+from ipu_t5.training.open_tasks import open_tasks
 from tests.attributes.conftest import sentences, splits
 
 TEXTS = {"cold": ["blue, with a\ttab", 'a "grey" one'], "warm": ["red", "ünïcode"]}
 
 
+def opened(task, split="train"):
+    return open_tasks(task, split).members[0].attribute_splits
+
+
 def texts_of(split, **options):
-    return ipu_t5.add_attribute_task("mine", {"train": split}, **options).source.texts("train")
+    return opened(ipu_t5.add_attribute_task("mine", {"train": split}, **options)).texts("train")
 
 
 def test_every_kind_of_source_gives_the_same_texts(tmp_path):
@@ -36,7 +41,7 @@ def test_every_kind_of_source_gives_the_same_texts(tmp_path):
 
 def test_validation_size_holds_out_some_of_each_attribute_with_all_their_copies():
     texts = {"warm": [f"red {n}" for n in range(10)] * 3, "cold": [f"blue {n}" for n in range(20)]}
-    source = ipu_t5.add_attribute_task("mine", {"train": texts}, validation_size=0.2).source
+    source = opened(ipu_t5.add_attribute_task("mine", {"train": texts}, validation_size=0.2))
     held_out = source.texts("validation")
     assert {name: len(own) for name, own in held_out.items()} == {"warm": 2, "cold": 4}
     assert source.texts("train") == {name: [t for t in own if t not in held_out[name]] for name, own in texts.items()}
@@ -53,7 +58,9 @@ def test_references_have_a_column_of_their_own(tmp_path):
 
     def references(file, **options):
         given = {"text": "text", "attribute": "mood", "references": {"test": {"cold": tmp_path / file}}, **options}
-        return ipu_t5.add_attribute_task("mine", {"test": tmp_path / "all.csv"}, **given).source.references("test")
+        return opened(ipu_t5.add_attribute_task("mine", {"test": tmp_path / "all.csv"}, **given), "test").references(
+            "test"
+        )
 
     assert references("cold.txt") == references("cold.csv", reference="rewrite") == {("cold", "warm"): ["pink"]}
     with pytest.raises(UserError, match="reference"):
@@ -66,7 +73,7 @@ def test_blank_lines_dont_shift_the_references():
     def references(rewrites):
         given = {"test": {"cold": ["a", "", "c", "d"], "warm": ["e"]}}
         task = ipu_t5.add_attribute_task("mine", given, references={"test": {"cold": rewrites}})
-        return task.source.references("test")["cold", "warm"]
+        return opened(task, "test").references("test")["cold", "warm"]
 
     assert references(["A", "B", "", "D"]) == references(["A", "", "D"]) == ["A", None, "D"]
     with pytest.raises(UserError, match=r"3 texts.* 2 references"):
@@ -143,10 +150,7 @@ def test_a_mixture_has_the_attributes_of_all_its_tasks(make_model, colours):
 
 
 def test_yelp_trains_on_no_sentence_that_it_is_tested_on(data_dir):
-    from ipu_t5 import tasks
-
-    tasks.register()
-    source = seqio.get_mixture_or_task("yelp").source
+    source = opened("yelp")
     train, test, references = source.texts("train"), source.texts("test"), source.references("test")
     held_out = {text for split in ("validation", "test") for texts in source.texts(split).values() for text in texts}
     assert held_out.isdisjoint(train["negative"] + train["positive"])

@@ -16,6 +16,7 @@ import ipu_t5
 from ipu_t5 import cli
 from ipu_t5.cli.arguments import make_parser
 from ipu_t5.compat import command as mesh_command
+from ipu_t5.data import dates
 from ipu_t5.training import run_settings
 from tests.estimators.ipu import stand_in
 from tests.manual import inputs
@@ -84,8 +85,7 @@ def test_page(page, small_world, monkeypatch):
 @pytest.fixture
 def small_world(tmp_path, monkeypatch, tiny_hub):
     """A working folder with the reader's files, offline, in which models, data, lengths and runs are all small."""
-    from ipu_t5.compat.mesh import bundled_gin_files  # These load seqio.
-    from ipu_t5.tasks import dates
+    from ipu_t5.compat.mesh import bundled_gin_files  # Loads seqio.
 
     inputs.write_readers_files(tmp_path / "work")
     inputs.write_public_sets(tmp_path / "data")
@@ -106,11 +106,11 @@ def small_world(tmp_path, monkeypatch, tiny_hub):
     train = ipu_t5.Model._train
     feature_lengths = run_settings.feature_lengths
 
-    def train_briefly(model, tasks, initial, first_step, last_step, method):
+    def train_briefly(model, tasks, initial, first_step, last_step, method, epochs=None):
         latest = model._loader.latest()
         reached = latest.step if latest else first_step
-        last_step = reached + 1 if last_step > reached + MAX_STEPS else last_step
-        return train(model, tasks, initial, first_step, last_step, method)
+        last_step = reached + 1 if last_step and last_step > reached + MAX_STEPS else last_step
+        return train(model, tasks, initial, first_step, last_step, method, epochs)
 
     def short_lengths(sequence_length):
         return {name: min(length, MAX_TOKENS) for name, length in feature_lengths(sequence_length).items()}

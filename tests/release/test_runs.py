@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -66,6 +67,13 @@ def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name)
     assert contents("runs") == before
 
 
+@pytest.fixture
+def released_order(monkeypatch):
+    """Reads tables through seqio, as the release did, so that the batches are its own and the steps compare."""
+    monkeypatch.setattr("ipu_t5.data.seqio.providers.only_tokenizes", lambda task: False)
+
+
+@pytest.mark.usefixtures("released_order")
 @pytest.mark.parametrize("settings", ["given again", "left out"])
 @pytest.mark.parametrize("name", kinds.KINDS)
 def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name, settings):
@@ -75,6 +83,39 @@ def test_a_run_resumes_from_its_weights_and_optimizer_state(copy_run, name, sett
     assert found["steps"] == list(map(close_to, expected["resumed"]["steps"]))
     assert found["scores"] == close_to(expected["resumed"]["scores"])
     assert far_from(found["scores"], expected["scores_with_fresh_optimizer"])
+
+
+@pytest.mark.parametrize("name", ["plain", "mixture", "cycle"])
+def test_a_run_on_a_table_goes_on_in_the_new_order(copy_run, name, said):
+    copy_run(name)
+    found, expected = kinds.resume(name, {})["steps"], EXPECTED[name]["resumed"]["steps"]
+    for key in ("step", "learning_rate"):
+        assert [step[key] for step in found] == close_to([step[key] for step in expected])
+    assert not re.search("has changed|Starting|fresh state|don't compare", said())
+
+
+@pytest.mark.parametrize("history", ["trained since", "evaluated", "neither"])
+def test_the_held_out_rows_stay_when_the_file_is_sorted(copy_run, history):
+    evaluated = copy_run("plain") / "validation_eval" / "reviews_inputs"
+    expected = evaluated.read_text()
+    if history == "trained since":
+        kinds.resume("plain", {})
+    if history != "evaluated":
+        evaluated.unlink()
+    header, *rows = Path("data/reviews.csv").read_text().splitlines(keepends=True)
+    Path("data/reviews.csv").write_text("".join([header, *sorted(rows)]))
+    if history == "neither":
+        with pytest.raises(ipu_t5.UserError, match="no telling which they were"):
+            kinds.open_run("plain").eval(kinds.reviews())
+    else:
+        assert "also_in_train" not in kinds.open_run("plain").eval(kinds.reviews(), summary_dir="again")[0]
+        assert Path("again/reviews_inputs").read_text() == expected
+
+
+def test_rows_that_a_run_trained_on_are_not_held_out_later(copy_run):
+    copy_run("lora")
+    with pytest.raises(ipu_t5.UserError, match="has trained on all but 0"):
+        kinds.open_run("lora").eval(ipu_t5.Dataset("data/dishes.tsv", validation_size=4))
 
 
 def test_the_best_checkpoint_and_the_held_out_rows_are_the_same(copy_run):
@@ -124,6 +165,7 @@ def test_the_trainer_resumes_from_its_weights_and_optimizer_state(copy_run):
     assert far_from(found, EXPECTED["trainer"]["resumed_with_fresh_optimizer"])
 
 
+@pytest.mark.usefixtures("released_order")
 @pytest.mark.parametrize("step", [2, 3], ids=["without checksums", "with checksums"])
 def test_a_lone_checkpoint_opens_and_resumes(tmp_path, capsys, step):
     shutil.copytree(HERE / "format_1" / f"model.ckpt-{step}", tmp_path / "run" / f"model.ckpt-{step}")

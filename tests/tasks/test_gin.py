@@ -30,7 +30,7 @@ def test_a_runs_record_makes_its_mixture_again(tmp_path):
     ipu_t5.add_unsupervised_task("book", {"train": tmp_path}, objective="prefix_lm", noise_density=0.25)
     ipu_t5.add_mixture("inner", ["first", "second"], temperature=2)
     mixture = ipu_t5.add_mixture("outer", ["inner", ("book", 5), "normalize_dates"], temperature=math.inf)
-    bindings = gin_bindings("train", {}, {"mixture_or_task_name": describe_task(mixture)})
+    bindings = gin_bindings("train", {}, {"mixture_or_task_name": describe_task(mixture.definition)})
     (tmp_path / "operative_config.gin").write_text(f"{HEADER}\n{bindings}")
 
     seqio.TaskRegistry.reset()

@@ -7,10 +7,10 @@ import pytest
 import ipu_t5
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.tensorflow import seqio, tf
-from ipu_t5.data.seqio.task_set import TaskSet
-from ipu_t5.data.seqio.training_stream import TrainingStream
+from ipu_t5.data.streams import TrainingStream
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
 from ipu_t5.training.add_mixture import add_mixture
+from ipu_t5.training.open_tasks import open_tasks
 from tests.tasks.reading import shares
 
 
@@ -64,8 +64,8 @@ def test_plain_seqio_tasks_are_counted_unaided(tmp_path):
 
 def test_training_draws_the_planned_shares(pieces):
     vocabulary = SentencePieceVocabulary(pieces.read_bytes())
-    tasks = TaskSet(add_mixture("mix", ["big", "small"], temperature=2), "train")
-    stream = TrainingStream(tasks, vocabulary, BatchShape(800, {"inputs": 4, "targets": 4}, False), seed=0)
+    tasks = open_tasks(add_mixture("mix", ["big", "small"], temperature=2), "train")
+    stream = TrainingStream(tasks, vocabulary, BatchShape(800, {"inputs": 4, "targets": 4}, False), seed=0, epochs=None)
     stream.start(0, None, None)
     with contextlib.closing(stream):
         drawn = collections.Counter(vocabulary.decode(example.inputs) for [example] in next(stream).rows)

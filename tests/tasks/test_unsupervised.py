@@ -10,8 +10,8 @@ from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data import passages
 from ipu_t5.data.add_task import add_unsupervised_task
 from ipu_t5.data.seqio import span_denoising
-from ipu_t5.data.seqio.mixing_rates import count_examples
-from ipu_t5.data.seqio.task_set import TaskSet, read_task
+from ipu_t5.data.seqio.reading import prepare_task, read_task
+from ipu_t5.data.seqio.task import count_examples
 from ipu_t5.data.vocabularies import to_seqio
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary, ModelProto, SentencePieceVocabulary
 from tests import tiny
@@ -112,7 +112,7 @@ def test_held_out_passages_are_never_trained_on(book):
 
 
 def test_noise_is_seeded_and_the_size_is_estimated(book, vocabulary):
-    [task] = TaskSet(add_unsupervised_task("book", {"train": book}), "train").tasks(vocabulary)
+    task = prepare_task(add_unsupervised_task("book", {"train": book}), vocabulary)
     lengths = {"inputs": 48, "targets": 48}
 
     def read(seed):

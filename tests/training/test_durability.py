@@ -164,9 +164,8 @@ def test_an_error_between_steps_costs_none(make_model, task, monkeypatch, source
         model.train(task, 4)
     assert caught.value is error and steps_in(model) == [0, 2]
     assert len(model.train(task, 4)) == 2
-    if source == "callback":
-        whole.train(task, 4)
-        assert_same_weights(model, whole, 4)
+    whole.train(task, 4)
+    assert_same_weights(model, whole, 4)
 
 
 def test_an_error_in_the_data_costs_no_steps(make_model, pieces):

@@ -19,10 +19,10 @@ from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece, read_vocabula
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data.checks.vocabulary_coverage import needed_pieces
-from ipu_t5.data.seqio.task_set import TaskSet
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, to_seqio
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary
 from ipu_t5.training import vocabulary_repair
+from ipu_t5.training.open_tasks import open_tasks
 from tests import seqio_tasks, tiny
 
 CHINESE = "".join(map(chr, range(0x4E00, 0x4E00 + 3000)))
@@ -38,7 +38,7 @@ def original(pieces):
 
 def needed(task, vocabulary, repair_vocabulary=None):
     task = ipu_t5.add_task("rows", {"train": task}) if isinstance(task, list) else task
-    return needed_pieces(TaskSet(task, "train"), vocabulary, ROWS, TextPolicy(repair_vocabulary=repair_vocabulary))
+    return needed_pieces(open_tasks(task, "train"), vocabulary, ROWS, TextPolicy(repair_vocabulary=repair_vocabulary))
 
 
 def tensors_at(model, step, file="model.safetensors"):
@@ -131,10 +131,15 @@ def test_data_that_needs_nothing_leaves_the_model_as_it_was(make_model, said):
     assert not added_at(models[0], 1) and "vocabulary" not in said()
 
 
+def benchmark_of(pairs):
+    source = seqio_tasks.from_generator(pairs)
+    source.is_benchmark = True
+    return seqio_tasks.register("benchmark", source, ModelsOwnVocabulary())
+
+
 def test_what_was_chosen_elsewhere_is_left_alone(make_model, original, pieces):
     own = seqio_tasks.register("own", seqio_tasks.from_generator([("red", "[")]), seqio_tasks.t5_style(pieces))
-    benchmark = ipu_t5.add_task("benchmark", {"train": [("red", "<")]})
-    benchmark.source.is_benchmark = True
+    benchmark = benchmark_of([("red", "<")])
     ipu_t5.add_task("mine", {"train": [("red", "{")]})
     ipu_t5.add_task("never_drawn", {"train": [("red", "}")]})
     seqio_tasks.mixture("kinds", [("own", 1), ("benchmark", 1), ("mine", 1), ("never_drawn", 0)])
@@ -150,8 +155,7 @@ def test_what_was_chosen_elsewhere_is_left_alone(make_model, original, pieces):
 def test_a_benchmarks_losses_are_no_warning(make_model, monkeypatch):
     warnings = []
     monkeypatch.setattr(vocabulary_repair.log, "warning", warnings.append)
-    benchmark = ipu_t5.add_task("benchmark", {"train": [("red " * 20, "<")]})
-    benchmark.source.is_benchmark = True
+    benchmark = benchmark_of([("red " * 20, "<")])
     make_model().train(benchmark, 1)
     (model := make_model("own")).train(ipu_t5.add_task("symbols", {"train": SYMBOLS}), 1)
     assert not warnings
@@ -232,8 +236,8 @@ def test_accuracy_minds_what_the_vocabulary_can_write(original):
     task = ipu_t5.add_task("code", {"train": SYMBOLS})
 
     def are_same(vocabulary, one, other):
-        (prepared,) = TaskSet(task, "train").tasks(vocabulary)
-        return prepared.postprocess_fn(one) == prepared.postprocess_fn(other)
+        data = open_tasks(task, "train").members[0].eval_set("train", vocabulary, None)
+        return data.postprocess([one]) == data.postprocess([other])
 
     indenting = original.with_pieces(["\n", *SPACE_RUNS])
     for texts in [("a:\n    b", "a:\n  b"), ("    a", "a"), ("a    b", "a b")]:

@@ -23,8 +23,8 @@ from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import feature_lengths
 from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data import registry
 from ipu_t5.data.checks.text_policy import TextPolicy
-from ipu_t5.data.seqio.task_set import find_provider, registered_names
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.optim.optimizers import Adafactor
@@ -206,7 +206,7 @@ class _Variable(str):
 
 def _vocabulary_of(name: str | None) -> seqio.Vocabulary | None:
     """The vocabulary of a registered Task or Mixture, if there is one of that name and it has its own."""
-    if name is None or name not in registered_names():
+    if name is None or name not in registry.names():
         return None
-    vocabulary = find_provider(name).output_features["targets"].vocabulary
+    vocabulary = seqio.get_mixture_or_task(name).output_features["targets"].vocabulary
     return None if isinstance(vocabulary, ModelsOwnVocabulary) else vocabulary

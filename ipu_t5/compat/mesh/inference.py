@@ -23,16 +23,18 @@ from ipu_t5.core.checks import PathLike, check_int, check_not_input, check_writa
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process, under_torchrun
-from ipu_t5.core.tensorflow import quiet_seqio, seqio
-from ipu_t5.data.seqio.eval_set import EvalSet, FirstRows
-from ipu_t5.data.seqio.task_set import TEXT_FEATURES, TaskOrName, TaskSet, find_provider, reading_errors
+from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.eval_set import EvalSet, FirstRows
+from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import read_lines
+from ipu_t5.data.texts import TEXT_FEATURES
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.evaluation.evaluator import read_eval_sets, summary_folder_name, write_eval_files
 from ipu_t5.inference.inputs import Texts
 from ipu_t5.inference.loading import ModelLoader
-from ipu_t5.model import Model, open_tasks
+from ipu_t5.model import Model
 from ipu_t5.tokenizers.vocabulary import Vocabulary
+from ipu_t5.training.open_tasks import TaskOrName, open_tasks
 
 
 class Inference:
@@ -57,7 +59,7 @@ class Inference:
         fit_lengths: bool,
     ) -> None:
         folder = self._output_folder(summary_dir, summary_folder_name(split), "summary_dir")
-        tasks = open_tasks(task, split, quiet=True)
+        tasks = open_tasks(task, split, self._run, quiet=True)
         limit = self._config.get("mesh_eval_dataset_fn.num_eval_examples")
         limit = None if limit in (-1, None) else FirstRows(check_int("num_eval_examples", limit))
         model = None
@@ -188,11 +190,9 @@ class Inference:
 def lengths_that_fit(tasks: TaskSet, vocabulary: Vocabulary, lengths: Mapping[str, int]) -> dict[str, int]:
     """Raises `lengths` until no example is cut. Padding costs nothing here, so they are never lowered."""
     longest = dict(lengths)
-    for task in tasks.tasks(vocabulary):
-        with reading_errors(task.name, tasks.split), quiet_seqio():
-            dataset = task.get_dataset(None, tasks.split, task.requires_caching, shuffle=False, seed=0)
-            for features in dataset.as_numpy_iterator():
-                longest.update({name: max(longest[name], len(features.get(name, ()))) for name in TEXT_FEATURES})
+    for task in tasks.members:
+        found = task.longest_examples(tasks.split, vocabulary)
+        longest.update({name: max(longest[name], length) for name, length in zip(TEXT_FEATURES, found)})
     return longest
 
 
@@ -219,7 +219,7 @@ def _eval_scores(model: Model, data: EvalSet, step: int, split: str, folder: Pat
     predictions = data.postprocess(scores)
     if is_first_process():
         write_eval_files(folder, data, step, outputs=scores, predictions=predictions)
-    results = (metric(data.targets, predictions) for metric in find_provider(data.name).metric_fns)
+    results = (metric(data.targets, predictions) for metric in data.metric_functions)
     return {"step": step, "task": data.name, **{name: value for each in results for name, value in each.items()}}
 
 

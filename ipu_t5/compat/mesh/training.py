@@ -27,11 +27,11 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.task_set import TaskOrName
 from ipu_t5.data.vocabularies import from_seqio
-from ipu_t5.model import Model, open_tasks
+from ipu_t5.model import Model
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.tokenizers.vocabulary import Vocabulary
+from ipu_t5.training.open_tasks import TaskOrName, open_tasks
 
 _MESHS_DEFAULT_SIZES = {"d_model": 1024, "d_ff": 4096, "num_heads": 8, "num_layers": 6, "d_kv": 128}
 

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterable, Iterator, List, NamedTuple, Sequence
+from typing import Iterable, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 
@@ -16,18 +16,14 @@ from ipu_t5.core.batch import Example, truncate_and_append_eos
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, BatchShape
 from ipu_t5.core.logging import log
-from ipu_t5.data.checks.text_policy import Audit, SideAudit, TextPolicy, chunks
+from ipu_t5.data.checks.text_policy import Audit, SideAudit, TextPolicy
 from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_pieces, tasks_to_read
+from ipu_t5.data.eval_set import MAX_LABELS, label_spelling
 from ipu_t5.data.packing import pack_rows
+from ipu_t5.data.task_set import TaskSet, splits_of
+from ipu_t5.data.texts import TaskTexts, chunks
 from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
 
-if TYPE_CHECKING:
-    from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.seqio.task_set import TaskSet
-    from ipu_t5.data.seqio.task_texts import TaskTexts
-
-
-_MAX_LABELS = 100
 _EXAMPLES_SHOWN = 3
 _PACKING_SAMPLE = 5000  # Examples that the packing is tried on.
 _LOST_SPACES = re.compile(r"\A | \Z|  ")
@@ -72,21 +68,20 @@ class SplitReport:
     packing: tuple[float, float]  # The share of a fixed row's slots that hold real tokens: unpacked, and packed.
     examples: list[tuple[str, str]]  # As the model will see them.
     added_pieces: Sequence[str] = ()  # What training will add to the vocabulary. The other fields count on these.
+    similar_labels: Sequence[Sequence[str]] = ()  # Groups that differ only by case or spaces, training's included.
 
 
 def check_tasks(
     task_sets: Sequence[TaskSet], vocabulary: Vocabulary, shape: BatchShape, limit: int | None, *, policy: TextPolicy
 ) -> list[SplitReport]:
     """A report for each Task in each of `task_sets`, which are the splits of one Task or Mixture."""
-    from ipu_t5.data.seqio.task_texts import TaskTexts  # Loads seqio.
-
-    vocabulary, added = _vocabulary_as_trained(task_sets[0].provider, vocabulary, shape, limit, policy)
+    vocabulary, added = _vocabulary_as_trained(task_sets[0], vocabulary, shape, limit, policy)
     by_task: dict[str, dict[str, TaskTexts]] = collections.defaultdict(dict)
     missing = []
     for tasks in task_sets:
-        for task in tasks.tasks(vocabulary):
+        for task in tasks.members:
             try:
-                by_task[task.name][tasks.split] = TaskTexts(task, tasks.split, shape.feature_lengths, limit)
+                by_task[task.name][tasks.split] = task.texts(tasks.split, vocabulary, shape.feature_lengths, limit)
             except NotFoundError as error:
                 missing.append(error)
     if not any(by_task.values()):
@@ -98,17 +93,15 @@ def check_tasks(
 
 
 def _vocabulary_as_trained(
-    provider: seqio.Task | seqio.Mixture,
+    any_split: TaskSet,
     vocabulary: Vocabulary,
     shape: BatchShape,
     limit: int | None,
     policy: TextPolicy,
 ) -> tuple[Vocabulary, dict[str, list[str]]]:
     """The vocabulary that a run on the "train" split would have, and the new pieces by the Tasks that were read."""
-    from ipu_t5.data.seqio.task_set import TaskSet  # Loads seqio.
-
-    if "train" in provider.splits and isinstance(vocabulary, SentencePieceVocabulary):
-        tasks = TaskSet(provider, "train", quiet=True)
+    if "train" in splits_of(any_split.provider) and isinstance(vocabulary, SentencePieceVocabulary):
+        tasks = any_split.with_split("train", quiet=True)
         with contextlib.suppress(NotFoundError):  # The report itself says which splits are missing.
             if pieces := needed_pieces(tasks, vocabulary, shape, policy, limit):
                 return vocabulary.with_pieces(pieces), dict.fromkeys(tasks_to_read(tasks, policy), pieces)
@@ -119,14 +112,25 @@ def _report_task(name: str, splits: dict[str, TaskTexts], shape: BatchShape) -> 
     """A report for each split. "train" is read first, so that the others can be compared with it."""
     reports = []
     trained: set[int] = set()
+    trained_labels: Iterable[str] = ()
     for split in sorted(splits, key=lambda split: split != "train"):
         statistics = _SplitStatistics(splits[split].vocabulary, shape, trained)
         for chunk in chunks(splits[split]):
             statistics.add(chunk)
-        reports.append(statistics.report(name, split, splits[split]))
+        reports.append(statistics.report(name, split, splits[split], trained_labels))
         if split == "train":
             trained = statistics.inputs_seen
+            trained_labels = reports[-1].labels or ()
     return reports
+
+
+def _similar_labels(labels: Iterable[str], trained: Iterable[str]) -> list[list[str]]:
+    """The spellings of each of `labels` that has several, among those and the ones that are `trained` on."""
+    spellings = collections.defaultdict(list)
+    for label in dict.fromkeys([*trained, *labels]):
+        spellings[label_spelling(label)].append(label)
+    own = set(labels)
+    return [group for group in spellings.values() if len(group) > 1 and own.intersection(group)]
 
 
 class _SplitStatistics:
@@ -160,10 +164,10 @@ class _SplitStatistics:
                     self._note(f"spaces in {side}", text)
             self._pairs_seen.add(hash((source, target)))
             self.inputs_seen.add(hash(source))
-            if len(self._labels) <= _MAX_LABELS:
+            if len(self._labels) <= MAX_LABELS:
                 self._labels[target] += 1
 
-    def report(self, task: str, split: str, texts: TaskTexts) -> SplitReport:
+    def report(self, task: str, split: str, texts: TaskTexts, trained_labels: Iterable[str]) -> SplitReport:
         count = self._audit.inputs.count
         examples = [self._example(*pair) for pair in self._first]
         self._audit.add_passages(texts.passages())
@@ -172,7 +176,7 @@ class _SplitStatistics:
             shown = [(decode(example.inputs), decode(example.targets)) for example in examples[:_EXAMPLES_SHOWN]]
         else:
             shown = [(source, target) for source, target in self._first[:_EXAMPLES_SHOWN]]
-        has_labels = 0 < len(self._labels) <= min(_MAX_LABELS, count // 2)
+        has_labels = 0 < len(self._labels) <= min(MAX_LABELS, count // 2)
         return SplitReport(
             task=task,
             split=split,
@@ -188,6 +192,7 @@ class _SplitStatistics:
             labels=dict(self._labels.most_common()) if has_labels else None,
             packing=_packing_efficiency(examples, self._shape),
             examples=shown,
+            similar_labels=_similar_labels(self._labels, trained_labels) if has_labels or trained_labels else [],
         )
 
     def _note(self, kind: str, text: str) -> None:
@@ -227,6 +232,7 @@ def _packing_efficiency(examples: Sequence[Example], shape: BatchShape) -> tuple
     while sum(map(len, packed)) < len(examples):
         batch, left_over = pack_rows(endless, shape.size, shape.lengths)
         packed += batch
+        assert left_over
         endless = itertools.chain([left_over], endless)
     slots = sum(shape.lengths)
     return tokens(examples) / (len(examples) * slots), tokens(itertools.chain(*packed)) / (len(packed) * slots)
@@ -257,6 +263,8 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
         shares = [f"{_quoted(label)} {count / report.rows_read:.1%}" for label, count in report.labels.items()]
         rest = f", ... {shares[-1]} ({len(shares)} in all)" if len(shares) > _ITEMS_SHOWN else ""
         yield f"  labels: {', '.join(shares[:_ITEMS_SHOWN])}{rest}"
+    for spellings in report.similar_labels[:_ITEMS_SHOWN]:
+        yield f"  ! The labels {' and '.join(map(_quoted, spellings))} differ only by case or spaces."
     yield f"  fixed rows would be {report.packing[0]:.0%} full, or {report.packing[1]:.0%} with pack=True"
     yield "  as the model sees it:"
     yield from (f"    {_quoted(source)} -> {_quoted(target)}" for source, target in report.examples)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, TypeVar
+from typing import Iterable, Iterator, Sequence
 
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import advice, setting
+from ipu_t5.data.protocol import Task
+from ipu_t5.data.task_set import TaskSet
+from ipu_t5.data.texts import TaskTexts, chunks, references_of
 from ipu_t5.tokenizers.normalization import is_indented, is_safe_to_normalize
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.seqio.task_set import TaskSet
-    from ipu_t5.data.seqio.task_texts import TaskTexts
-
-
-T = TypeVar("T")
-
 _SENTINEL = re.compile(r"(?<!\S)<extra_id_\d+>")  # As in seqio, a sentinel counts only at the start of a word.
-_CHUNK_SIZE = 2000
 _CHARACTERS_SHOWN = 8
 INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
 
@@ -96,7 +90,7 @@ class SideAudit:
         if self.cut:
             yield (
                 f"{self.cut:,} of {self.count:,} {self.side} are cut to {self.limit} tokens "
-                f"(a sequence_length of {max(self.lengths)} would hold them all)"
+                f"(a {setting('sequence_length')} of {max(self.lengths)} would hold them all)"
             )
         if self.lost:
             shown = " ".join(repr(character) for character, _ in self.lost.most_common(_CHARACTERS_SHOWN))
@@ -161,7 +155,8 @@ class Auditor:
             return
         message = f"In {subject}, {'; '.join(audit.problems())}."
         if self.policy.strict:
-            raise UserError(f"{message} Fix that, or turn off strict.")
+            remedy = advice(python="turn off strict", command_line="leave out --strict")
+            raise UserError(f"{message} Fix that, or {remedy}.")
         if message not in self._logged:
             self._logged.add(message)
             if published:
@@ -183,13 +178,6 @@ def _unless_encoded(sentinel: str, vocabulary: Vocabulary) -> str:
     return "" if len(vocabulary.encode(sentinel)) == 1 else sentinel
 
 
-def chunks(items: Iterable[T], size: int = _CHUNK_SIZE) -> Iterator[list[T]]:
-    """The items in lists of `size`, the last perhaps shorter."""
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
-
-
 def audit_training_text(
     tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, auditor: Auditor, cuts: bool
 ) -> None:
@@ -197,20 +185,19 @@ def audit_training_text(
 
     `cuts` says whether the lengths are the user's, and not those that were found to hold every text.
     """
-    from ipu_t5.data.seqio.task_set import is_benchmark  # These load seqio.
-    from ipu_t5.data.seqio.task_texts import TaskTexts
-
-    trained = tasks.drawn_tasks(vocabulary)
+    trained = tasks.drawn
     limit = None if auditor.policy.strict else max(_MIN_SAMPLE, _SAMPLE // len(trained))
     for task, _ in trained:
         reads_all = cuts and _may_cut(task, tasks.split, shape)
-        texts = TaskTexts(task, tasks.split, shape.feature_lengths, None if reads_all else limit)
+        texts = task.texts(tasks.split, vocabulary, shape.feature_lengths, None if reads_all else limit)
         audit = Audit(texts.vocabulary, shape.lengths).add_task(texts)
-        auditor.report(texts.subject, audit, published=is_benchmark(task))
+        auditor.report(texts.subject, audit, published=task.is_benchmark)
 
 
-def _may_cut(task: seqio.Task, split: str, shape: BatchShape) -> bool:
+def _may_cut(task: Task, split: str, shape: BatchShape) -> bool:
     """Whether it is in memory, and has a text that may be too long. Counting those exactly takes only seconds."""
-    pairs = task.source.pairs(split) if hasattr(task.source, "pairs") else None
+    pairs = task.pairs(split)
     inputs, targets = shape.lengths
-    return isinstance(pairs, list) and any(len(pair[0]) >= inputs or len(pair[1]) >= targets for pair in pairs)
+    return isinstance(pairs, list) and any(
+        len(text) >= inputs or max(map(len, references_of(target))) >= targets for text, target in pairs
+    )

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 import unicodedata
-from typing import TYPE_CHECKING, Iterable, Sequence
+from typing import Iterable, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
-from ipu_t5.data.checks.text_policy import TextPolicy, chunks, without_markers
+from ipu_t5.data.checks.text_policy import TextPolicy, without_markers
+from ipu_t5.data.task_set import TaskSet
+from ipu_t5.data.texts import chunks
 from ipu_t5.tokenizers.normalization import is_blank, is_indented, is_safe_to_normalize
 from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
-
-if TYPE_CHECKING:
-    from ipu_t5.core.tensorflow import seqio
-    from ipu_t5.data.seqio.task_set import TaskSet
 
 _MAX_LABELS = 10_000
 _PASSAGES_AT_ONCE = 100
@@ -24,11 +22,9 @@ _ASCII = bytes(range(128))
 
 def tasks_to_read(tasks: TaskSet, policy: TextPolicy) -> list[str]:
     """The names of the Tasks whose text may add pieces."""
-    from ipu_t5.data.seqio.task_set import is_benchmark  # Loads seqio.
-
-    drawn = [task for task, rate in zip(tasks.members, tasks.rates) if rate]
+    drawn = [task for task, _ in tasks.drawn]
     if policy.repair_vocabulary is None:
-        return [task.name for task in drawn if _takes_models_vocabulary(task) and not is_benchmark(task)]
+        return [task.name for task in drawn if not (task.is_benchmark or task.own_vocabulary())]
     return [task.name for task in drawn] if policy.repair_vocabulary else []
 
 
@@ -36,22 +32,20 @@ def needed_pieces(
     tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, policy: TextPolicy, limit: int | None = None
 ) -> list[str]:
     """The pieces to give to `SentencePieceVocabulary.with_pieces`. A `limit` caps the rows read of each Task."""
-    from ipu_t5.data.seqio.task_texts import TaskTexts  # Loads seqio.
-
     names = tasks_to_read(tasks, policy)
     if not names or not isinstance(vocabulary, SentencePieceVocabulary):  # Bytes lose nothing, and code can't be told.
         return []
     needed: set[str] = set()
-    for original, task in zip(tasks.members, tasks.tasks(vocabulary)):
+    for task in tasks.members:
         if task.name not in names:
             continue
-        texts = TaskTexts(task, tasks.split, shape.feature_lengths, limit)
+        texts = task.texts(tasks.split, vocabulary, shape.feature_lengths, limit)
         scanner = _PieceScanner(vocabulary)
         for chunk in chunks(texts.untokenized()):
             scanner.add_pairs(*zip(*chunk))
         for passages in chunks(texts.passages(), _PASSAGES_AT_ONCE):
             scanner.add(passages, in_targets=True)
-        if (pieces := scanner.pieces()) and not _takes_models_vocabulary(original):
+        if (pieces := scanner.pieces()) and task.own_vocabulary():
             raise UserError(
                 f"{task.name!r} tokenizes with a vocabulary of its own, so repairing the model's wouldn't help it. "
                 "Give its features ipu_t5.data.vocabularies.ModelsOwnVocabulary(), or use add_task."
@@ -69,12 +63,6 @@ def describe_pieces(pieces: Sequence[str]) -> str:
     if len(characters) == len(pieces):
         return shown
     return f"{shown}, and indentation" if shown else "indentation"
-
-
-def _takes_models_vocabulary(task: seqio.Task) -> bool:
-    from ipu_t5.data.vocabularies import ModelsOwnVocabulary  # Loads seqio.
-
-    return isinstance(task.output_features["targets"].vocabulary, ModelsOwnVocabulary)
 
 
 class _PieceScanner:

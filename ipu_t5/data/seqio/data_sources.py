@@ -1,6 +1,6 @@
 """This library's seqio `DataSource`s, and the functions that register Tasks over them.
 
-A source holds pairs of text, plain text for an unsupervised objective, or a public data set. Its Task takes its
+A source holds a `Dataset`, plain text for an unsupervised objective, or a public data set. Its Task takes its
 vocabulary from the model that reads it.
 """
 
@@ -15,23 +15,27 @@ import numpy as np
 
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.logging import log
-from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.core.seeds import shuffled_indices
+from ipu_t5.core.tensorflow import building_dataset, seqio, tf
+from ipu_t5.data.dataset import TableProvider
+from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.passages import Passage, find_passages, find_text_files
 from ipu_t5.data.postprocessors import string_label_to_class_id, with_token_count
 from ipu_t5.data.prompts import Record, TextExample
 from ipu_t5.data.public_datasets import PublicSplit, SplitFiles
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.table_task import TableTask
 from ipu_t5.data.tables import ColumnRequest, Options, RowCache
-from ipu_t5.data.tables.row_cache import BLOCK_ROWS, RowsOnDisk
-from ipu_t5.data.tables.splitting import shuffled_indices
-from ipu_t5.data.user_splits import UserSplits
+from ipu_t5.data.tables.row_cache import BLOCK_ROWS, RowsOnDisk, mapped, take
+from ipu_t5.data.texts import TEXT_FEATURES, references_of
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.metrics import Metric, token_loss
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-ReadSplit = Callable[[str], Sequence[Sequence[str]]]
 Columns = Mapping[str, Union[tf.Tensor, tf.RaggedTensor]]
 PromptFn = Callable[[Record], Union[TextExample, Sequence[TextExample]]]
 
+ATTRIBUTE_FEATURE = "attribute"
 _SAMPLED_PASSAGES = 64
 
 
@@ -81,87 +85,93 @@ class RandomAccessSource(seqio.DataSource):
         """The split's rows, in that order."""
 
 
-class PairSource(RandomAccessSource):
-    """A source of (input, target) pairs of text. `read(split)` returns them, when they are needed."""
+class DatasetSource(RandomAccessSource):
+    """The source through which seqio reads a `Dataset`. `Model` reads the `Dataset` itself, wherever it can.
 
-    def __init__(self, splits: Iterable[str], read: ReadSplit):
-        super().__init__(splits)
-        self._read = read
+    Args:
+        dataset: Whose rows it gives, as its files are at the time. A row with several references gives its first.
+        opened: Gives these rows instead: those of one call of a `Model`, without what its run holds out.
+        cut_to: A vocabulary and a length, to which templated inputs are then shortened field by field.
+    """
+
+    def __init__(
+        self, dataset: TableProvider, opened: TableTask | None = None, cut_to: tuple[Vocabulary, int] | None = None
+    ):
+        super().__init__(dataset.splits)
+        self.dataset = dataset
+        self.task: seqio.Task | None = None  # The one that was made for it, as against one that a user has derived.
+        self._opened = opened
+        self._cut_to = cut_to
 
     def pairs(self, split: str) -> Sequence[Sequence[str]]:
-        return self._read(split)
+        return mapped(self._open().pairs(split), lambda pair: (pair[0], references_of(pair[1])[0]))
 
     def num_input_examples(self, split: str) -> int:
-        return len(self._read(split))
+        return self._open().known_size(split)
+
+    def _open(self) -> TableTask:
+        return self._opened or self.dataset.open(SplitRecord())
 
     def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
-        return _pairs_dataset(self._read(split), order)
+        table = self._open()
+        pairs, attributes = table.pairs(split), table.attributes(split)
+
+        def take_rows(positions: np.ndarray) -> list[list[str]]:
+            rows = [[text, references_of(target)[0]] for text, target in take(pairs, positions)]
+            for row, position in zip(rows, positions.tolist() if self._cut_to else ()):
+                row[0] = (self._cut_to and table.shortened_inputs(split, position, *self._cut_to)) or row[0]
+            for row, attribute in zip(rows, take(attributes, positions) if attributes else ()):
+                row.append(str(attribute))
+            return rows
+
+        rows = RowsOnDisk(len(pairs), take_rows)
+        names = (*TEXT_FEATURES, ATTRIBUTE_FEATURE) if attributes else TEXT_FEATURES
+        dataset = _texts_dataset(rows if isinstance(pairs, RowsOnDisk) else list(rows), order, names)
+        if attributes and not isinstance(attributes[0], str):
+            return dataset.map(lambda row: {**row, names[-1]: tf.strings.to_number(row[names[-1]], tf.int64)})
+        return dataset
 
 
-def _pairs_dataset(pairs: Sequence[Sequence[str]], order: RowOrder) -> tf.data.Dataset:
-    if isinstance(pairs, RowsOnDisk):
-        return _streamed_dataset(pairs, order)
-    ordered = np.array(pairs, dtype=object).reshape(-1, 2)[order.indices(len(pairs))]
-    inputs, targets = (tf.constant(column, tf.string) for column in ordered.T)
-    return tf.data.Dataset.from_tensor_slices({"inputs": inputs, "targets": targets})
+def _texts_dataset(rows: Sequence[Sequence[str]], order: RowOrder, names: Sequence[str]) -> tf.data.Dataset:
+    """Rows of texts, as features with these names."""
+    if isinstance(rows, RowsOnDisk):
+        return _streamed_dataset(rows, order, names)
+    ordered = np.array(rows, dtype=object).reshape(-1, len(names))[order.indices(len(rows))]
+    return tf.data.Dataset.from_tensor_slices(
+        {n: tf.constant(column, tf.string) for n, column in zip(names, ordered.T)}
+    )
 
 
-def _streamed_dataset(pairs: RowsOnDisk, order: RowOrder) -> tf.data.Dataset:
+def _streamed_dataset(rows: RowsOnDisk, order: RowOrder, names: Sequence[str]) -> tf.data.Dataset:
     """Maps block numbers to rows. Unlike a generator's, such a pipeline's place can be saved and restored at once."""
-    shard = order.shard(len(pairs))
+    shard = order.shard(len(rows))
     seed = int(np.random.default_rng().integers(2**30)) if order.seed is None else int(order.seed)
 
     def read_block(start: int) -> np.ndarray:
         positions = np.arange(start, min(start + BLOCK_ROWS, len(shard)))
         if order.shuffle:
             positions = shuffled_indices(positions, len(shard), seed)
-        rows = pairs.take(shard.start + shard.step * positions)
-        return np.array([[text.encode() for text in row] for row in rows], dtype=object)
+        block = rows.take(shard.start + shard.step * positions)
+        return np.array([[text.encode() for text in row] for row in block], dtype=object)
 
     def features(start: tf.Tensor) -> dict[str, tf.Tensor]:
-        block = tf.ensure_shape(tf.numpy_function(read_block, [start], tf.string, stateful=False), [None, 2])
-        return {"inputs": block[:, 0], "targets": block[:, 1]}
+        block = tf.ensure_shape(tf.numpy_function(read_block, [start], tf.string, stateful=False), [None, len(names)])
+        return {name: block[:, column] for column, name in enumerate(names)}
 
     return tf.data.Dataset.range(0, len(shard), BLOCK_ROWS).map(features).unbatch()
 
 
-class CheckedSource(PairSource):
-    """A source of a user's own data: it may be registered again, and all its splits are read before training."""
-
-    def check(self) -> None:
-        """Reads every split, so that a broken file shows at once."""
-        for split in self.splits:
-            self._read(split)
-
-
-class UserSource(CheckedSource):
-    """The source of the files and lists that were given to `add_task`."""
-
-    def __init__(self, splits: UserSplits):
-        super().__init__(splits.names, splits.pairs)
-        self.user_splits = splits
-
-    def arguments(self) -> dict[str, Any] | None:
-        """`add_task`'s arguments other than `name` and `metrics`, or None if a source is in memory."""
-        return self.user_splits.arguments()
-
-
-def with_pairs(task: seqio.Task, read: ReadSplit) -> seqio.Task:
-    """A copy of the Task that takes its pairs from `read`."""
-    return internals.with_source(task, PairSource(task.splits, read))
-
-
-def register_text_task(
+def text_task(
     name: str,
     source: seqio.DataSource,
     metrics: Sequence[Metric],
     postprocess: Callable[..., Any] | None = None,
     after_tokenizing: Sequence[internals.Preprocessor] = (),
 ) -> seqio.Task:
-    """Registers a Task that tokenizes with the model's vocabulary, in place of any Task or Mixture of that name."""
+    """Makes a Task that tokenizes with the model's vocabulary."""
     feature = seqio.Feature(ModelsOwnVocabulary())
     try:
-        task = seqio.Task(
+        return seqio.Task(
             name,
             source,
             output_features={"inputs": feature, "targets": feature},
@@ -169,13 +179,17 @@ def register_text_task(
             postprocess_fn=postprocess,
             metric_fns=metrics,
         )
-        _ = task.metric_fns  # Makes seqio check their signatures now.
     except ValueError as error:
         raise UserError(first_line(error)) from None
-    seqio.MixtureRegistry.remove(name)
-    seqio.TaskRegistry.remove(name)
-    seqio.TaskRegistry.add_provider(name, task)
-    return task
+
+
+def replace_registered(provider: seqio.Task | seqio.Mixture) -> seqio.Task | seqio.Mixture:
+    """Registers a Task or a Mixture, in place of any of its name, and returns it."""
+    seqio.MixtureRegistry.remove(provider.name)
+    seqio.TaskRegistry.remove(provider.name)
+    registry = seqio.TaskRegistry if isinstance(provider, seqio.Task) else seqio.MixtureRegistry
+    registry.add_provider(provider.name, provider)
+    return provider
 
 
 def is_registered(name: str) -> bool:
@@ -220,7 +234,7 @@ class CorpusSource(RandomAccessSource):
 
 def register_corpus_task(name: str, source: CorpusSource, objective: internals.Preprocessor) -> seqio.Task:
     """Registers an unsupervised Task, in place of any Task or Mixture of that name."""
-    return register_text_task(name, source, [token_loss], with_token_count, after_tokenizing=[objective])
+    return replace_registered(text_task(name, source, [token_loss], with_token_count, after_tokenizing=[objective]))
 
 
 def estimate_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | None) -> int:
@@ -229,8 +243,9 @@ def estimate_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] |
     if not passages:
         return 0
     sample = passages[:: max(1, len(passages) // _SAMPLED_PASSAGES)]
-    made = sum(1 for _ in task.preprocess_postcache(_passages_dataset(sample), lengths, seed=0))
-    return round(made * _total_bytes(passages) / _total_bytes(sample))
+    with building_dataset():
+        examples = task.preprocess_postcache(_passages_dataset(sample), lengths, seed=0)
+    return round(sum(1 for _ in examples) * _total_bytes(passages) / _total_bytes(sample))
 
 
 def _total_bytes(passages: Sequence[Passage]) -> int:
@@ -341,11 +356,11 @@ class LargePublicSource(PublicSource):
             rows = ((example["inputs"], example["targets"]) for example in self._examples(split, files))
             request = ColumnRequest({"inputs": None, "targets": None}, Options())
             cache = RowCache([self._name, *files.paths], request, f"The {split!r} split of {self._name!r}")
-            self._loaded[split] = version, cache.keep(rows, version)
+            self._loaded[split] = version, cache.keep(rows, version).rows
         return self._loaded[split][1]
 
     def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
-        return _pairs_dataset(self.pairs(split), order)
+        return _texts_dataset(self.pairs(split), order, TEXT_FEATURES)
 
 
 def register_public_task(
@@ -359,7 +374,7 @@ def register_public_task(
         postprocess = functools.partial(string_label_to_class_id, label_classes=source.label_words)
     for name in names:
         if not is_registered(name):
-            register_text_task(name, source, [_if_labelled(metric) for metric in metrics], postprocess)
+            replace_registered(text_task(name, source, [_if_labelled(metric) for metric in metrics], postprocess))
 
 
 def _if_labelled(metric: Metric) -> Metric:

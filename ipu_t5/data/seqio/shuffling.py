@@ -23,17 +23,20 @@ import numpy as np
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
+from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.data_sources import RandomAccessSource
-from ipu_t5.data.seqio.task_reader import REPLAY_LIMIT, read_iterator, with_checkpoint_options, write_iterator
-from ipu_t5.data.seqio.task_set import (
+from ipu_t5.data.seqio.reading import (
+    REPLAY_LIMIT,
     UnseededDatasetFn,
     has_tokens,
     is_cached,
+    read_iterator,
     read_task,
     reading_errors,
     repeats_forever,
+    with_checkpoint_options,
+    write_iterator,
 )
 
 
@@ -171,7 +174,7 @@ class TaskShuffler:
         return is_whole and len(rows) >= _MIN_ROWS and _is_spread_evenly(sample[: len(rows) // 2], rows)
 
     def _source_rows(self, shuffle: bool, seed: int) -> tf.data.Dataset:
-        with quiet_seqio():
+        with building_dataset():
             source = internals.cached_source(self.task, self._split) if is_cached(self.task) else self.task.source
             return source.get_dataset(split=self._split, shuffle=shuffle, seed=seed)
 
@@ -194,7 +197,7 @@ class TaskShuffler:
         rows = dataset = source
         done = 0  # The steps that `rows` have been through.
         # The steps that are left count their seeds up from `seed`.
-        with quiet_seqio(), seqio.map_seed_manager(seed // 2 + 1):
+        with building_dataset(), seqio.map_seed_manager(seed // 2 + 1):
             for index, step in enumerate(steps):
                 given = dataset.repeat(epochs) if index == repeat_at and epochs != 1 else dataset
                 dataset = internals.apply_preprocessor(task, step, given, self._lengths)
@@ -271,6 +274,7 @@ class WindowShuffle:
         """Returns the window's first block. It may write files whose names begin with `prefix`."""
         with self._lock:
             for file in Path(self._folder.name).iterdir():
+                prefix.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, f"{prefix}{file.suffix}")
             return self._start
 

@@ -1,41 +1,34 @@
-"""A Task's texts as they are before tokenizing and cutting, and the lengths of the longest."""
+"""A seqio Task's texts as they are before tokenizing and cutting, and the lengths of the longest."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import inspect
 import itertools
 import re
 from pathlib import Path
-from typing import Generator, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Generator, Iterator, Mapping, Sequence
 
-from ipu_t5.core.lengths import DEFAULT_LENGTH, Lengths
+from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import progress_bar
-from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
+from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.attribute_task import AttributeSource
-from ipu_t5.data.seqio.task_set import (
-    TEXT_FEATURES,
-    UNCUT,
+from ipu_t5.data.seqio.reading import (
     is_benchmark,
     known_size,
+    only_tokenizes,
     read_task,
     reading_errors,
     repeats_forever,
 )
+from ipu_t5.data.texts import TEXT_FEATURES, UNCUT, LongestTexts, TaskTexts
 from ipu_t5.data.vocabularies import from_seqio
-from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-_ONLY_TOKENIZES = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim]
 _TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
-_SAMPLE_RUNS = 20  # A sample of a file is so many runs of rows, spread evenly, since files are often sorted.
 _ROWS_IN_A_PASSAGE = 50  # Roughly, for sizing a sample.
 ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
 _BATCH_ROWS = 1000
-
 _CHUNK_ROWS = 2000
-_CONTROL_CODE_TOKENS = 32  # A recipe puts its attribute's control code beside the text, on either side.
 _USUAL_STEPS = (seqio.preprocessors.append_eos_after_trim,)
 
 
@@ -52,7 +45,7 @@ def is_finite(
     """
     is_function = isinstance(task.source, seqio.FunctionDataSource)
     if is_function and not stages:
-        with reading_errors(task.name, split), quiet_seqio():
+        with reading_errors(task.name, split), building_dataset():
             stages = [task.source.get_dataset(split=split, shuffle=False, seed=0)]
     if any(map(repeats_forever, stages)):
         return False
@@ -61,41 +54,29 @@ def is_finite(
     return trust_stated_size and known_size(task, split) is not None
 
 
-class TaskTexts:
-    """An iterable of a split's (input, target) texts: all of them, or with a `limit`, a sample."""
+class SeqioTexts(TaskTexts):
+    """The `TaskTexts` of a seqio Task. TensorFlow reads them, unless they are simply its source's pairs."""
 
     def __init__(self, task: seqio.Task, split: str, lengths: Mapping[str, int], limit: int | None = None):
+        self._is_direct = hasattr(task.source, "pairs") and only_tokenizes(task)
+        pairs = task.source.pairs(split) if self._is_direct else ()
+        super().__init__(task.name, split, pairs, from_seqio(task.output_features["targets"].vocabulary), limit)
         self._task = task
-        self._split = split
         self._lengths = lengths
-        self._limit = limit
-        self.vocabulary = from_seqio(task.output_features["targets"].vocabulary)
         self.rows = known_size(task, split)
-        self.is_sample = False  # Known once it has been read.
-        # Generated text, such as span corruption's, is made to fit and has no earlier form.
-        self.is_original = True
-        self.generated_lengths: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
-
-    @property
-    def subject(self) -> str:
-        """What was read, in words for a message."""
-        return f"{'a sample of ' if self.is_sample else ''}the {self._split!r} split of {self._task.name!r}"
 
     def __iter__(self) -> Iterator[Sequence[str]]:
-        return self._with_progress(self._from_source() if self._is_direct else self._through_seqio(self._limit))
-
-    def untokenized(self) -> Iterator[Sequence[str]]:
-        """As `originals`, but it stops short of seqio's tokenizing step, and ends even if the Task doesn't."""
-        if hasattr(self._task.source, "passages"):
-            return iter(())
-        return self._with_progress(self._from_source() if self._is_direct else self._before_tokenizing())
+        return super().__iter__() if self._is_direct else self._with_progress(self._through_seqio(self._limit))
 
     def originals(self) -> Iterator[Sequence[str]]:
-        """The texts as they were before tokenizing. It stops at once if the Task keeps none."""
         return itertools.takewhile(lambda _: self.is_original, self)
 
+    def untokenized(self) -> Iterator[Sequence[str]]:
+        if hasattr(self._task.source, "passages"):
+            return iter(())
+        return iter(self) if self._is_direct else self._with_progress(self._before_tokenizing())
+
     def passages(self) -> Iterator[str]:
-        """The plain text that an unsupervised Task makes its examples from. Other Tasks have none."""
         passages = self._task.source.passages(self._split) if hasattr(self._task.source, "passages") else []
         stride = 1 if self._limit is None else max(1, len(passages) * _ROWS_IN_A_PASSAGE // self._limit)
         self.is_sample |= stride > 1
@@ -103,26 +84,6 @@ class TaskTexts:
             with Path(passage.file).open("rb") as file:
                 file.seek(passage.start)
                 yield re.sub("\r\n?", "\n", file.read(passage.stop - passage.start).decode(errors="replace"))
-
-    @property
-    def _is_direct(self) -> bool:
-        """Whether the source's pairs are the Task's texts, so that TensorFlow isn't needed to read them."""
-        return hasattr(self._task.source, "pairs") and list(self._task.preprocessors) == _ONLY_TOKENIZES
-
-    def _with_progress(self, pairs: Generator[Sequence[str], None, None]) -> Iterator[Sequence[str]]:
-        total = min(self.rows, self._limit or self.rows) if self.rows else None
-        with contextlib.closing(pairs):
-            yield from progress_bar(iterable=pairs, total=total, desc=self._task.name, leave=False, delay=2)
-
-    def _from_source(self) -> Generator[Sequence[str], None, None]:
-        pairs = self._task.source.pairs(self._split)
-        if self._limit is None or len(pairs) <= self._limit:
-            yield from pairs
-            return
-        self.is_sample = True
-        for run in range(_SAMPLE_RUNS):
-            stretch = range(run * len(pairs) // _SAMPLE_RUNS, (run + 1) * len(pairs) // _SAMPLE_RUNS)
-            yield from (pairs[index] for index in stretch[: (self._limit + run) // _SAMPLE_RUNS])
 
     def _before_tokenizing(self) -> Generator[Sequence[str], None, None]:
         task = self._task
@@ -134,7 +95,7 @@ class TaskTexts:
             with contextlib.closing(pairs):
                 yield from itertools.takewhile(lambda _: self.is_original, pairs)
             return
-        with reading_errors(task.name, self._split), quiet_seqio(), seqio.map_seed_manager(0):
+        with reading_errors(task.name, self._split), building_dataset(), seqio.map_seed_manager(0):
             stages = [task.source.get_dataset(split=self._split, shuffle=False, seed=0)]
             for step in early:
                 stages.append(internals.apply_preprocessor(task, step, stages[-1], self._lengths))
@@ -175,52 +136,20 @@ class TaskTexts:
         return str(self.vocabulary.decode(features[name].numpy()))
 
 
-class LongestTexts(NamedTuple):
-    """The lengths of a split's longest input and longest target, and whether only a sample was read."""
-
-    lengths: Lengths  # In tokens, EOS included. Texts under the default length may go uncounted.
-    is_sample: bool = False
-
-
-def longest_texts(task: seqio.Task, split: str) -> LongestTexts:
-    """Measures a split's longest texts, for a model that was given no `sequence_length` and so must cut none.
-
-    The Task must tokenize for the model. A benchmark's texts are cut at the published lengths, and don't count.
-    """
+def longest_texts(task: seqio.Task, split: str, for_attributes: bool = False) -> LongestTexts:
+    """As `Task.longest_texts`, for a seqio Task that tokenizes for the model."""
     if is_benchmark(task):
         return LongestTexts(Lengths(0, 0))
     limit = None if is_finite(task, split) else ENDLESS_ROWS
     if not hasattr(task.source, "pairs") and not takes_lengths(task):
         return _measure_tokens(task, split, limit)
-    texts = TaskTexts(task, split, Lengths()._asdict(), limit)
-    found = _measure_texts(texts.originals(), from_seqio(task.output_features["targets"].vocabulary))
-    if isinstance(task.source, AttributeSource):
-        length = max(found) + _CONTROL_CODE_TOKENS
-        found = Lengths(length, length)
-    return LongestTexts(found, texts.is_sample)
+    return LongestTexts.of(SeqioTexts(task, split, Lengths()._asdict(), limit), for_attributes)
 
 
 def takes_lengths(task: seqio.Task) -> bool:
     """Whether a preprocessor, such as span corruption, makes its examples to fit the lengths that it is told."""
     steps = (step for step in task.preprocessors if step not in _USUAL_STEPS)
     return any("sequence_length" in inspect.signature(step).parameters for step in steps)
-
-
-def _measure_texts(pairs: Iterable[Sequence[str]], vocabulary: Vocabulary) -> Lengths:
-    longest = Lengths(0, 0)
-    pairs = iter(pairs)
-    while chunk := list(itertools.islice(pairs, _CHUNK_ROWS)):
-        found = (max(vocabulary.lengths(list(filter(_may_be_long, side))), default=0) for side in zip(*chunk))
-        longest = Lengths(*map(max, longest, found))
-    return longest
-
-
-def _may_be_long(text: str) -> bool:
-    """Whether a text could exceed the default length.
-
-    A token takes at least a character of ASCII. Others may be several bytes, or normalize to several characters.
-    """
-    return len(text) * (1 if text.isascii() else 18) + 2 > DEFAULT_LENGTH
 
 
 def _measure_tokens(task: seqio.Task, split: str, limit: int | None) -> LongestTexts:

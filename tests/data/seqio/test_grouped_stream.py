@@ -133,7 +133,10 @@ def test_bad_turns_are_refused_before_anything_is_written(make_model, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
-def test_a_task_without_attributes_is_refused(make_model, task, tmp_path):
-    with pytest.raises(ipu_t5.UserError, match=r"needs a feature named 'attribute'.*'words'"):
+def test_a_task_without_attributes_is_refused(make_model, task, pieces, tmp_path):
+    with pytest.raises(ipu_t5.UserError, match=r"needs an attribute for each row.*'words'"):
         make_model(group_by_attribute=True).train(task, 1)
+    plain = seqio_tasks.register("plain", seqio_tasks.from_generator([("red", "cat")]), seqio_tasks.t5_style(pieces))
+    with pytest.raises(ipu_t5.UserError, match=r"needs a feature named 'attribute'.*'plain'"):
+        make_model(group_by_attribute=True).train(plain, 1)
     assert not (tmp_path / "run").exists()

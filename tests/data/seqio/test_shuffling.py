@@ -224,9 +224,9 @@ def test_a_long_source_resumes_in_a_later_window(open_stream, tmp_path, monkeypa
     saved = stream.save(tmp_path)
     rest = take(stream, 8)
     assert sorted(first[:512]) == sorted(MORE_PAIRS[:512]) and sorted(first + rest[:600]) == sorted(MORE_PAIRS)
-    assert bool(list(tmp_path.glob("data_iterator_source*"))) == (kind != "generator")
+    assert bool(list(tmp_path.glob("source_*"))) == (kind != "generator")
     if kind == "damaged":
-        next(tmp_path.glob("data_iterator_source*.data*")).write_bytes(b"")
+        next(tmp_path.glob("source_*.data*")).write_bytes(b"")
     loaded, load = [], WindowShuffle._load
     monkeypatch.setattr(WindowShuffle, "_load", lambda self: loaded.append(self._stop) or load(self))
     assert take(open_stream(task, saved, size=100), 8) == rest
@@ -253,14 +253,14 @@ def test_a_checkpoint_does_not_hold_the_window(open_stream, tmp_path, monkeypatc
     take(stream, 1)
     stream.save(tmp_path)
     # Less than seqio's own buffer would take.
-    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("data_iterator*")) < 1000 * 100
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*data_iterator*")) < 1000 * 100
 
 
 def test_a_position_counted_in_seqios_order_begins_a_shuffled_epoch(open_stream, tmp_path):
     stream = open_stream(lines_task(tmp_path, shuffle_buffer_size=None))
     take(stream, 2)
     saved = stream.save(tmp_path)
-    del saved["orders"]  # As the first release wrote it.
+    del saved["readers"]["lines"]["orders"]  # As the first release wrote it.
     epoch = take(open_stream(lines_task(tmp_path), saved), 12)
     assert sorted(epoch) == sorted(PAIRS)
     assert_mixed(epoch)

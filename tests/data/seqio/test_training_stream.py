@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import shutil
 
 import pytest
 import seqio
@@ -15,6 +16,12 @@ from tests import seqio_tasks, tiny
 def take(stream, steps):
     batches = itertools.islice(stream, steps)
     return [(tuple(e.inputs), tuple(e.targets)) for batch in batches for e in batch.examples]
+
+
+@pytest.fixture
+def task():
+    """A Task that a user has derived from `add_task`'s, which is therefore read through seqio."""
+    return seqio_tasks.derived(ipu_t5.add_task("words", {"train": tiny.pairs(200)}))
 
 
 @pytest.fixture
@@ -54,6 +61,30 @@ def test_a_saved_position_continues_exactly(open_stream, tmp_path, request, monk
     assert bool(list(tmp_path.glob("data_iterator*"))) == (kind != "generated" and steps > 3)
 
 
+@pytest.mark.parametrize("has_buffers", [True, False])
+def test_a_packed_run_keeps_its_rows_beside_its_checkpoints(
+    make_model, noised_file, monkeypatch, tmp_path, has_buffers
+):
+    monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 5)
+    settings = {"pack": True, "keep_checkpoint_max": 1, "save_checkpoints_steps": 1}
+    expected = make_model("whole", **settings).train(noised_file, 5)
+    make_model(**settings).train(noised_file, 3)
+    assert not list((tmp_path / "run" / "model.ckpt-3").glob("*data*"))
+    assert [folder.name for folder in (tmp_path / "run" / "data_buffers").iterdir()] == ["3"]
+    if not has_buffers:
+        shutil.rmtree(tmp_path / "run" / "data_buffers")
+    assert [step["loss"] for step in make_model().train(noised_file, 5)] == [step["loss"] for step in expected[3:]]
+
+
+def test_a_rollback_returns_to_the_last_commit_across_passes(open_stream, task, tmp_path):
+    stream = open_stream(task, pack=True)
+    take(stream, 2)
+    stream.commit()
+    expected = take(stream, 12)
+    stream.rollback()
+    assert len(expected) > 200 and take(open_stream(task, stream.save(tmp_path), pack=True), 12) == expected
+
+
 def test_resuming_late_reads_no_more_than_one_pass_again(open_stream, pieces, tmp_path, monkeypatch):
     monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 10)
     reads = []
@@ -87,11 +118,11 @@ def test_a_damaged_iterator_file_falls_back_to_replaying(open_stream, task, tmp_
 
 def test_resuming_on_changed_data_reads_none_of_the_old(open_stream, vocabulary, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 50)
-    ipu_t5.add_task("edited", {"train": [("red", "red")] * 400})
+    seqio_tasks.derived(ipu_t5.add_task("edited", {"train": [("red", "red")] * 400}))
     stream = open_stream("edited", pack=True)
     take(stream, 1)
     saved = stream.save(tmp_path)
-    ipu_t5.add_task("edited", {"train": [("cat", "cat")] * 400})
+    seqio_tasks.derived(ipu_t5.add_task("edited", {"train": [("cat", "cat")] * 400}))
     assert {vocabulary.decode(inputs) for inputs, _ in take(open_stream("edited", saved), 3)} == {"cat"}
     assert "The data of 'edited' has changed" in capsys.readouterr().err
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipu_t5 import UserError
-from ipu_t5.data.tables.splitting import shuffled_indices, train_test_split
+from ipu_t5.core.seeds import shuffled_indices
 from tests.data.tables.conftest import pairs
 
 AWKWARD = "ab \"',;|\t\n{}\\é€\u2028"
@@ -85,8 +85,6 @@ def test_any_bytes_give_text_or_a_message(folder, content, suffix, columns):
         assert all(type(a) is type(b) is str for a, b in pairs(folder / f"b.{suffix}", *columns))
 
 
-@given(st.integers(2, 3000), st.integers(0, 2**40), st.floats(0.01, 0.5))
-def test_shuffles_and_held_out_splits_have_each_row_once(count, seed, share):
+@given(st.integers(2, 3000), st.integers(0, 2**40))
+def test_a_shuffle_has_each_row_once(count, seed):
     assert sorted(shuffled_indices(np.arange(count), count, seed)) == list(range(count))
-    kept, held = train_test_split(range(count), share, seed)
-    assert sorted(kept + held) == list(range(count)) and len(held) == max(1, round(share * count))

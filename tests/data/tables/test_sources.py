@@ -285,9 +285,11 @@ def test_a_hugging_face_dataset(monkeypatch, cache):
     assert pairs(dataset.select([1])) == EXAMPLES[1:]
     monkeypatch.setattr(row_cache, "MEMORY_LIMIT", 0)
     for rows in ([0, 1], [1, 0]):
-        indexed = row_cache.RowCache(
-            dataset.select(rows), ColumnRequest({"inputs": None, "targets": None}, Options()), "It"
-        ).rows()
+        indexed = (
+            row_cache.RowCache(dataset.select(rows), ColumnRequest({"inputs": None, "targets": None}, Options()), "It")
+            .read()
+            .rows
+        )
         assert list(indexed) == [EXAMPLES[row] for row in rows]
     assert len(list(cache.glob("*/*.sqlite"))) == 2
 

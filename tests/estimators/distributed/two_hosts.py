@@ -45,7 +45,7 @@ def main(folder):
         for command in (f"addr add {address}/24 dev wire{host}", f"link set wire{host} up", "link set lo up"):
             subprocess.run([*enter[host], "ip", *command.split()], check=True)
 
-    preload(["ipu_t5.data.seqio.training_stream", "torch.distributed.run", "torch._dynamo"])
+    preload(["ipu_t5.data.seqio.providers", "torch.distributed.run", "torch._dynamo"])
     fork = multiprocessing.get_context("fork")
     first = fork.Process(target=forked_torchrun, args=(folder, 0, os.getpid()))
     doomed = fork.Process(target=forked_torchrun, args=(folder, 1, second.pid))

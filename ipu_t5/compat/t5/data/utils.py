@@ -11,7 +11,7 @@ from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.released_models import DEFAULT_VOCABULARY, released_vocabulary
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.mixing_rates import count_examples
+from ipu_t5.data.seqio.task import count_examples
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.tokenizers.vocabulary import T5_SENTINELS
 

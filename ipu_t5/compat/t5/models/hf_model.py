@@ -36,15 +36,15 @@ from ipu_t5.core.json_files import write_json
 from ipu_t5.core.lengths import DEFAULT_LENGTH
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.task_set import TaskOrName
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.evaluation.evaluator import summary_folder_name
 from ipu_t5.inference.loading import ModelLoader, ModelSpec
-from ipu_t5.model import Model, open_tasks
+from ipu_t5.model import Model
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.training.objective import Objective
+from ipu_t5.training.open_tasks import TaskOrName, open_tasks
 
 __all__ = ["HfPyTorchModel"]
 __getattr__ = module_getattr(__name__)

@@ -24,11 +24,11 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength, feature_lengths, rows_per_step
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
-from ipu_t5.data.seqio.task_set import TaskOrName
 from ipu_t5.inference.inputs import Texts
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.schedules import ScheduleSpec
 from ipu_t5.training.objective import VariableFilter
+from ipu_t5.training.open_tasks import TaskOrName
 
 __all__ = ["MtfModel"]
 __getattr__ = module_getattr(__name__)

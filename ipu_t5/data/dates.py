@@ -5,8 +5,7 @@ from __future__ import annotations
 import datetime
 import random
 
-from ipu_t5 import metrics
-from ipu_t5.data.seqio.data_sources import PairSource, is_registered, register_text_task
+from ipu_t5.data.dataset import Dataset
 
 NAME = "normalize_dates"
 _SPLITS = {"validation": slice(0, 200), "train": slice(200, 8200)}
@@ -16,14 +15,16 @@ _MONTHS = "January February March April May June July August September October N
 _FORMS = ("{month} {day}, {year}", "{day} {month} {year}", "the {nth} of {month}, {year}", "{month:.3} {nth} {year}")
 
 
-class _GeneratedSource(PairSource):
+class Dates(Dataset):
+    """The built-in Task `normalize_dates`."""
+
+    def __init__(self) -> None:
+        super().__init__({split: read(split) for split in _SPLITS})
+        self.name = NAME
+        self.is_named = True
+
     def is_available_offline(self, split: str) -> bool:
         return True
-
-
-def register() -> None:
-    if not is_registered(NAME):
-        register_text_task(NAME, _GeneratedSource(_SPLITS, read), [metrics.accuracy])
 
 
 def read(split: str) -> list[tuple[str, str]]:

@@ -1,152 +1,26 @@
-"""`group_by_attribute`'s training stream, in which every batch holds one attribute, and the attributes take turns."""
+"""`AttributeRows`: a seqio Task's rows divided by attribute, for `group_by_attribute`."""
 
 from __future__ import annotations
 
 import array
 import collections
-import contextlib
 import tempfile
 import threading
-from pathlib import Path
-from typing import Any, Iterator, Mapping, Union
+from typing import Mapping
 
 import numpy as np
 
-from ipu_t5.core.batch import Batch
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import progress_bar
-from ipu_t5.core.seeds import derive_seed
-from ipu_t5.core.tensorflow import iterating, no_autograph, quiet_seqio, seqio, tf
-from ipu_t5.data.group_by_attribute import Attribute, Grouping, next_attribute, step_shares
+from ipu_t5.core.seeds import shuffled_indices
+from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
+from ipu_t5.data.eval_set import empty_split_error
+from ipu_t5.data.group_by_attribute import Attribute, check_attribute_count
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.shuffling import TaskShuffler
-from ipu_t5.data.seqio.task_set import (
-    ATTRIBUTE_FEATURE,
-    TaskSet,
-    empty_split_error,
-    has_tokens,
-    is_cached,
-    known_size,
-    read_task,
-    reading_errors,
-    repeats_forever,
-)
-from ipu_t5.data.seqio.training_stream import TaskMixingStats, TrainingStream, matching_position
-from ipu_t5.data.tables.splitting import shuffled_indices
-from ipu_t5.tokenizers.vocabulary import Vocabulary
+from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
+from ipu_t5.data.seqio.reading import has_tokens, is_cached, known_size, read_task, reading_errors, repeats_forever
 
 _BLOCK_ROWS = 256  # Rows that cross between TensorFlow and Python at a time.
-
-
-class _AttributeTaskSet(TaskSet):
-    """The Tasks that have an attribute, each at the rate at which it would supply that attribute's examples."""
-
-    is_shuffled = True
-
-    def __init__(self, whole: TaskSet, drawn: list[tuple[seqio.Task, float]], fingerprints: dict[str, str]):
-        vars(self).update(vars(whole))
-        self._tasks = [task for task, _ in drawn]
-        self._fingerprints = fingerprints
-        self.size = sum(rate for _, rate in drawn)  # As a share of all the examples that the Mixture would give.
-        self.rates = [rate / self.size for _, rate in drawn]
-
-    def tasks(self, vocabulary: Vocabulary) -> list[seqio.Task]:
-        return self._tasks
-
-    def fingerprints(self) -> dict[str, str]:
-        return self._fingerprints
-
-
-class GroupedStream:
-    """Endless batches of one attribute each, from a `TrainingStream` for each. It has that class's methods."""
-
-    def __init__(self, tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, seed: int, grouping: Grouping):
-        self._tasks = tasks
-        self._vocabulary = vocabulary
-        self._shape = shape
-        self._seed = seed
-        self._grouping = grouping
-        self._identity = {"task": tasks.name, "split": tasks.split, "seed": seed, "grouped": True}
-        self._streams: dict[Attribute, TrainingStream] = {}
-        self._shares: dict[Attribute, float] = {}
-        self._turns: collections.Counter[Attribute] = collections.Counter()
-        self._resources = contextlib.ExitStack()
-
-    def start(self, step: int, saved: Mapping[str, Any] | None, folder: Path | None) -> None:
-        divided = self._divide_by_attribute()
-        self._shares = step_shares(self._grouping, {name: tasks.size for name, tasks in divided.items()})
-        saved = matching_position(saved, self._identity)
-        groups = {group["attribute"]: group for group in saved["groups"]} if saved else {}
-        # With other shares, the old counts would give one attribute a long run of turns to catch up.
-        if {name: group["share"] for name, group in groups.items()} == self._shares:
-            self._turns.update({name: group["turns"] for name, group in groups.items()})
-        for name in self._shares:
-            seed = derive_seed(self._seed, "attribute", repr(name))
-            stream = self._streams[name] = TrainingStream(divided[name], self._vocabulary, self._shape, seed)
-            self._resources.callback(stream.close)
-            stream.start(step, groups.get(name, {}).get("position"), folder)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self
-
-    def __next__(self) -> Batch:
-        name = next_attribute(self._shares, self._turns)
-        self._turns[name] += 1
-        return Batch(next(self._streams[name]).rows, name)
-
-    def save(self, folder: Path) -> dict[str, Any]:
-        groups = [  # A list, since JSON would turn a key of 1 into "1".
-            {
-                "attribute": name,
-                "share": self._shares[name],
-                "turns": self._turns[name],
-                "position": stream.save(folder, f"data_iterator_{index}"),
-            }
-            for index, (name, stream) in enumerate(self._streams.items())
-        ]
-        return {"identity": self._identity, "groups": groups}
-
-    def shares(self) -> list[TaskMixingStats]:
-        """Each attribute's share of the steps, and the epochs of its most repeated Task."""
-        steps = max(1, sum(self._turns.values()))
-        epochs = {name: max(task.epochs or 0 for task in stream.shares()) for name, stream in self._streams.items()}
-        return [
-            TaskMixingStats(f"attribute {name!r}", share, self._turns[name] / steps, epochs[name])
-            for name, share in self._shares.items()
-        ]
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _with_seeded_order(self, task: seqio.Task, seed: int) -> seqio.Task:
-        """The Task, with its rows in one order in every run, since an attribute's are shuffled by their numbers."""
-        shuffler = TaskShuffler(task, self._tasks.split, self._shape.feature_lengths)
-        if task.shuffle_buffer_size is None or not shuffler.shuffles_without_seed():
-            return task
-        self._resources.callback(shuffler.close)
-        with reading_errors(task.name, self._tasks.split):
-            return shuffler.shuffled_task(seed, 1)
-
-    def _divide_by_attribute(self) -> dict[Attribute, _AttributeTaskSet]:
-        tasks = self._tasks
-        seed = derive_seed(self._seed, "attributes")
-        task_rows = []
-        for task, rate in tasks.drawn_tasks(self._vocabulary):  # Refuses any that has no attribute, before reading.
-            rows = AttributeRows(self._with_seeded_order(task, seed), tasks.split, self._shape.feature_lengths, seed)
-            self._resources.callback(rows.close)
-            task_rows.append((rows, rate))
-        drawn = collections.defaultdict(list)
-        for rows, rate in task_rows:
-            counts = rows.read()
-            total = sum(counts.values())
-            for name, count in counts.items():
-                drawn[name].append((rows.task_of(name), rate * count / total))
-        fingerprints = tasks.fingerprints()
-        return {name: _AttributeTaskSet(tasks, own, fingerprints) for name, own in drawn.items()}
-
-
-Stream = Union[TrainingStream, GroupedStream]
 
 
 class AttributeRows:
@@ -178,6 +52,7 @@ class AttributeRows:
                 for value, row in zip(attributes.numpy().tolist(), rows.numpy()):
                     attribute = value.decode() if isinstance(value, bytes) else int(value)
                     self._spans[attribute].extend((self._file.tell(), self._file.write(row)))
+                check_attribute_count(len(self._spans), name)
                 bar.update(len(rows))
         if not self._spans:
             raise empty_split_error(name, self._split)
@@ -238,7 +113,7 @@ def _preprocess_until_tokenizing(
     """The rows while they are still text, or else once they have an attribute, and the preprocessors left to run."""
     if is_cached(task):
         return read_task(task, split, lengths, shuffle=False, seed=seed), ()
-    with quiet_seqio(), seqio.map_seed_manager(seed):
+    with building_dataset(), seqio.map_seed_manager(seed):
         dataset = task.source.get_dataset(split=split, shuffle=False, seed=seed)
         for index, step in enumerate(task.preprocessors):
             following = internals.apply_preprocessor(task, step, dataset, lengths)
