@@ -16,7 +16,7 @@ import torch
 from ipu_t5.attributes.corpus import even_sample
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
-from ipu_t5.core.logging import progress_bar
+from ipu_t5.core.logging import no_transformers_bars, progress_bar
 from ipu_t5.data.group_by_attribute import Attribute
 
 if TYPE_CHECKING:
@@ -205,12 +205,10 @@ class _Judge:
 def _without_transformers_output() -> Iterator[None]:
     from transformers.utils import logging
 
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
     try:
-        yield
+        with no_transformers_bars():
+            yield
     finally:
         logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()

@@ -43,7 +43,7 @@ STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 PROVISIONAL = "provisional"  # In the state of a checkpoint that was saved by the clock.
 BUFFERS_FOLDER = "data_buffers"
-_DAMAGED_PREFIX = "damaged-"
+DAMAGED_PREFIX = "damaged-"
 _POLL_SECONDS = 1.0
 
 
@@ -167,7 +167,7 @@ class CheckpointManager:
         """Renames the damaged checkpoints after the newest intact one, so that training can save their steps again."""
         intact, damaged = self._newest_intact(to_resume=True)
         for checkpoint, damage in damaged.items():
-            aside = checkpoint.folder.rename(_unused_path(self.path / f"{_DAMAGED_PREFIX}{checkpoint.folder.name}"))
+            aside = self._folders.set_aside(checkpoint.step, DAMAGED_PREFIX)
             log.warning(
                 f"{checkpoint.folder} is damaged: {damage}. It is set aside as {aside.name}, for you to inspect or "
                 f"delete. Training goes on from step {intact and intact.step}."
@@ -408,6 +408,10 @@ class CheckpointFolders:
     def prune(self, keep: int, is_protected: Callable[[int], bool], order: Callable[[int], float] = int) -> None:
         """Deletes all but the last `keep` by `order`, and the steps that are protected."""
         self.delete(sorted(self.steps(), key=order)[:-keep], is_protected)
+
+    def set_aside(self, step: int, prefix: str) -> Path:
+        """Renames a checkpoint with a prefix, so that it no longer counts as one, and returns its new path."""
+        return self.path(step).rename(_unused_path(self.parent / f"{prefix}{self.path(step).name}"))
 
     def delete(self, steps: Collection[int], is_protected: Callable[[int], bool]) -> None:
         """Deletes those of `steps` that aren't protected. A failure only warns."""

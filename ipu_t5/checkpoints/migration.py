@@ -43,6 +43,10 @@ _GENERATION_KEYS = """decoder_start_token_id do_sample eos_token_id length_penal
     temperature top_k top_p"""
 _TOKENIZER_KEYS = """clean_up_tokenization_spaces eos_token extra_ids ipu_t5_custom_vocabulary legacy model_input_names
     model_max_length pad_token tokenizer_class unk_token"""
+_TRAINER_FILES = """adapter_config.json adapter_model.safetensors added_tokens.json chat_template.jinja config.json
+    generation_config.json ipu_config.json merges.txt model.safetensors preprocessor_config.json processor_config.json
+    sentencepiece.bpe.model special_tokens_map.json spiece.model tokenizer.json tokenizer_config.json training_args.json
+    vocab.json vocab.txt"""
 
 
 def from_format_1(state: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
@@ -211,3 +215,12 @@ def released_export_files(folder: Path) -> list[str]:
     if has_only("tokenizer_config.json", _TOKENIZER_KEYS):
         model += ["tokenizer_config.json", "spiece.model", "tokenizer.json"]
     return [*model, "attributes.json", "attribute_lexicon.safetensors"]
+
+
+def released_trainer_files(folder: Path) -> list[str]:
+    """The files in `folder` that the release's `IPUTrainer.save_model` may have written, unless it is a checkpoint."""
+    with contextlib.suppress(OSError):
+        is_saved_model = b'"ipu_config_name"' in (folder / "training_args.json").read_bytes()
+        if is_saved_model and not folder.resolve().name.startswith("checkpoint-"):
+            return _TRAINER_FILES.split()
+    return []

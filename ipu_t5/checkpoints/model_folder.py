@@ -7,13 +7,13 @@ import hashlib
 import itertools
 import json
 from pathlib import Path
-from typing import Iterable, Iterator, Mapping
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ipu_t5.checkpoints import peft_format, tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES
 from ipu_t5.checkpoints.checksums import file_checksum
-from ipu_t5.checkpoints.migration import released_export_files
-from ipu_t5.core.atomic_files import output_file, staged_files, write_errors
+from ipu_t5.checkpoints.migration import released_export_files, released_trainer_files
+from ipu_t5.core.atomic_files import file_names, output_file, staged_files, write_errors
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import write_json
 from ipu_t5.core.logging import log
@@ -44,19 +44,44 @@ def staged_model(folder: Path, overwrite: bool, remedy: str) -> Iterator[Path]:
 
     Unless `overwrite`, it refuses to replace or delete a file that isn't as ipu_t5 wrote it, and gives the `remedy`.
     """
-    earlier = _replaceable(folder, _MODEL_FILES, overwrite, remedy)
-    with write_errors("the model", folder), staged_files(
-        folder, _MODEL_FILES, (MANIFEST_FILE, *_CONFIG_FILES)
-    ) as staging:
+    if not overwrite:
+        check_no_loss(folder, foreign_files(folder, _MODEL_FILES), remedy)
+    with replacing_model(folder, _MODEL_FILES) as staging:
         yield staging
-        manifest = {path.name: [file_checksum(path)] for path in staging.iterdir()}
-        earlier.update(_replaceable(folder, manifest.keys() - set(_MODEL_FILES), overwrite, remedy))
-        write_json(staging / MANIFEST_FILE, manifest)
+        if not overwrite:
+            check_no_loss(folder, foreign_files(folder, file_names(staging) - set(_MODEL_FILES)), remedy)
+
+
+@contextlib.contextmanager
+def replacing_model(folder: Path, obsolete: Collection[str]) -> Iterator[Path]:
+    """`staged_model` for a caller that makes its own checks. The files named in `obsolete` are deleted."""
+    with write_errors("the model", folder), staged_files(folder, obsolete, (MANIFEST_FILE, *_CONFIG_FILES)) as staging:
+        yield staging
+        written = {name: [file_checksum(staging / name)] for name in file_names(staging)}
+        replaced = {*written, *obsolete}
+        present = _checksums(folder, replaced)
+        kept = {name: sums for name, sums in _manifest(folder).items() if name not in replaced}
+        write_json(staging / MANIFEST_FILE, {**kept, **written})
         # If it is killed while the files are moved in, the mixture can't be loaded, and the next call may replace it.
         with output_file(folder / MANIFEST_FILE) as path:
-            write_json(path, {name: earlier.get(name, []) + manifest.get(name, []) for name in {*earlier, *manifest}})
-        for name in _CONFIG_FILES:
+            write_json(path, {**kept, **{name: present.get(name, []) + written.get(name, []) for name in replaced}})
+        for name in replaced.intersection(_CONFIG_FILES):
             (folder / name).unlink(missing_ok=True)
+
+
+def foreign_files(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are in `folder`, and aren't as ipu_t5 wrote them."""
+    manifest = _manifest(folder)
+    return [name for name, (checksum,) in _checksums(folder, names).items() if checksum not in manifest.get(name, ())]
+
+
+def check_no_loss(folder: Path, foreign: Sequence[str], remedy: str) -> None:
+    """Refuses a save that would replace or delete these files of the user's, if there are any."""
+    if foreign:
+        raise UserError(
+            f"{folder} has files that ipu_t5 didn't write, or that have been changed since, and saving a model there "
+            f"would replace or delete them: {', '.join(foreign)}. {remedy}"
+        )
 
 
 def write_card(folder: Path, card: str) -> None:
@@ -70,27 +95,20 @@ def write_card(folder: Path, card: str) -> None:
         temporary.write_bytes(_signed(card.encode(errors="replace")))
 
 
-def _replaceable(folder: Path, names: Iterable[str], overwrite: bool, remedy: str) -> dict[str, list[str]]:
-    """The checksums of those of `names` that are in `folder`. It raises if any may not be replaced."""
-    paths = [folder / name for name in sorted(names) if (folder / name).exists()]
-    for path in paths:
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:
+    """A manifest of those of `names` that are in `folder`."""
+    present = [name for name in sorted(names) if (folder / name).exists()]
+    for path in (folder / name for name in present):
         if not path.is_file():
             raise UserError(f"{path} is a folder, where a model has a file. Move it, or save the model elsewhere.")
-    present = {path.name: file_checksum(path) for path in paths}
-    manifest = _read_manifest(folder) or {name: [present.get(name, "")] for name in released_export_files(folder)}
-    if not overwrite and (others := [name for name in present if present[name] not in manifest.get(name, ())]):
-        raise UserError(
-            f"{folder} has files that ipu_t5 didn't write, or that have been changed since, and saving a model there "
-            f"would replace or delete them: {', '.join(others)}. {remedy}"
-        )
-    return {name: [checksum] for name, checksum in present.items()}
+    return {name: [file_checksum(folder / name)] for name in present}
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def _manifest(folder: Path) -> Manifest:
     with contextlib.suppress(OSError, ValueError):
-        if isinstance(manifest := json.loads((folder / MANIFEST_FILE).read_bytes()), dict):
+        if isinstance(manifest := json.loads((folder / MANIFEST_FILE).read_bytes()), dict) and manifest:
             return manifest
-    return {}
+    return _checksums(folder, released_export_files(folder) or released_trainer_files(folder))
 
 
 def _signed(card: bytes) -> bytes:

@@ -96,9 +96,10 @@ def staged_files(folder: Path, obsolete: Iterable[str] = (), last: Sequence[str]
     """
     with _staging_folder(folder) as staging:
         yield staging
-        names = {path.name for path in staging.iterdir()}
+        names = file_names(staging)
         for name in names:
             _fsync(staging / name)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if (folder / name).is_file():  # A private file stays private.
                 with contextlib.suppress(OSError):
                     shutil.copymode(folder / name, staging / name)
@@ -107,6 +108,11 @@ def staged_files(folder: Path, obsolete: Iterable[str] = (), last: Sequence[str]
         for name in [*(names - set(last)), *(name for name in last if name in names)]:
             (staging / name).replace(folder / name)
         _fsync(folder)
+
+
+def file_names(folder: Path) -> set[str]:
+    """The files in a folder and its subfolders, by their paths from it."""
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import contextlib
 import logging
 import sys
 import warnings
-from typing import Any
+from typing import Any, Iterator
 
 from tqdm import TqdmWarning, tqdm
 
@@ -85,3 +85,17 @@ def progress_bar(desc: str = "", **options: Any) -> tqdm:
         warnings.simplefilter("ignore", TqdmWarning)  # A notebook without widgets gets a text bar, which will do.
         from tqdm.auto import tqdm as any_tqdm
     return any_tqdm(desc=printable(desc), disable=not is_interactive(), dynamic_ncols=True, **options)
+
+
+@contextlib.contextmanager
+def no_transformers_bars() -> Iterator[None]:
+    """Turns Transformers' progress bars off within the block."""
+    from transformers.utils import logging as their_logging
+
+    has_bars = their_logging.is_progress_bar_enabled()
+    their_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if has_bars:
+            their_logging.enable_progress_bar()

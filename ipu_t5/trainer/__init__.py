@@ -2,7 +2,7 @@
 
 The package translates. `arguments`, `ipu_config`, `optimization` and `generation` turn a script's settings into ours,
 `batches` its data set into batches, and the wrappers its model into a `Workload`. `trainer` then runs the library's own
-training loop and estimators on them.
+training loop and estimators on them. `checkpoints`, `resuming` and `saving` keep what it makes.
 """
 
 from __future__ import annotations

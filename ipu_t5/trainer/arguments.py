@@ -19,13 +19,37 @@ import torch
 import transformers
 from transformers.trainer_utils import IntervalStrategy, SchedulerType
 
-from ipu_t5.core.checks import check_choice, check_float, check_int, local_path
+from ipu_t5.core.checks import (
+    MAX_SEED,
+    MAX_STEPS,
+    check_choice,
+    check_float,
+    check_int,
+    check_type,
+    checks_arguments,
+    local_path,
+)
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.lengths import MAX_BATCH_SIZE, MAX_GIVEN_LENGTH
+from ipu_t5.decoding.options import MAX_BEAMS
 
 _INTERVALS = ("no", "steps", "epoch")
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd")
 _SCHEDULERS_NEEDING_METRICS = ("reduce_lr_on_plateau", "greedy")
 _LOG_LEVELS = {**transformers.logging.get_log_levels_dict(), "passive": None}
+_RANGES = {  # Of the whole numbers.
+    "per_device_train_batch_size": (1, MAX_BATCH_SIZE),
+    "per_device_eval_batch_size": (1, MAX_BATCH_SIZE),
+    "gradient_accumulation_steps": (1, MAX_BATCH_SIZE),
+    "n_ipu": (1, 65_536),
+    "dataloader_num_workers": (0, 1024),
+    "max_steps": (-1, MAX_STEPS),
+    "save_total_limit": (0, MAX_STEPS),
+    "seed": (0, 2**32 - 1),  # NumPy's limit, for `model_init`.
+    "data_seed": (0, MAX_SEED),
+    "generation_max_length": (2, MAX_GIVEN_LENGTH),
+    "generation_num_beams": (1, MAX_BEAMS),
+}
 
 
 def _option(default: Any, text: str) -> Any:
@@ -37,11 +61,11 @@ class SupportedArguments:
     """The arguments that have their usual effect."""
 
     output_dir: str = _option("trainer_output", "Where checkpoints, metrics and the model are written.")
-    overwrite_output_dir: bool = False
+    overwrite_output_dir: bool = _option(False, "Delete an earlier run's checkpoints, and replace any model's files.")
     do_train: bool = False
     do_eval: bool = False
     do_predict: bool = False
-    resume_from_checkpoint: Optional[str] = _option(None, "A checkpoint folder, for the script to pass to train.")
+    resume_from_checkpoint: Optional[str] = _option(None, "A checkpoint folder, unless train is given another.")
 
     ipu_config_name: Optional[str] = _option(None, "An ipu_config.json, its folder or its hub repository.")
     ipu_config_overrides: Optional[str] = _option(None, "Such as 'device_iterations=4,layers_per_ipu=[3 3 3 3]'.")
@@ -108,7 +132,7 @@ class SupportedArguments:
     run_name: Optional[str] = None
     project: str = "huggingface"
 
-    save_strategy: str = _option("steps", "no, steps, epoch or best.")
+    save_strategy: str = _option("steps", "no, steps, epoch or best. Under any, an error or a signal saves.")
     save_steps: float = 500
     save_total_limit: Optional[int] = None
     save_only_model: bool = False
@@ -160,7 +184,6 @@ class UnsupportedArguments:
     past_index: int = _option(-1, "Leave it out.")
     debug: str = _option("", "Leave it out.")
     batch_eval_metrics: bool = _option(False, "Use preprocess_logits_for_metrics to save memory.")
-    restore_callback_states_from_checkpoint: bool = _option(False, "Leave it out: callbacks start afresh.")
 
 
 @dataclasses.dataclass
@@ -174,12 +197,15 @@ class GenerationArguments:
     sortish_sampler: bool = _option(False, "Ignored: inputs are always sorted by length for generation.")
 
 
+@checks_arguments()
 @dataclasses.dataclass
 class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArguments):
     """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`.
 
     A script's `--help` describes them, and docs/trainer.md lists those that are ignored or refused.
     """
+
+    restore_callback_states_from_checkpoint: bool = _option(True, "Such as early stopping's count of misses.")
 
     # Scripts and integrations ask for these. There is always one process.
     should_log = should_save = True
@@ -188,6 +214,7 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
     parallel_mode = transformers.training_args.ParallelMode.NOT_PARALLEL
 
     def __post_init__(self) -> None:
+        self._check_types()
         for field in dataclasses.fields(UnsupportedArguments):
             if (value := getattr(self, field.name)) and value != field.default:
                 raise UserError(f"IPUTrainer doesn't support {field.name}={value!r}. {field.metadata['help']}")
@@ -217,6 +244,16 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
     @property
     def eval_batch_size(self) -> int:
         return self.per_device_eval_batch_size
+
+    @property
+    def best_metric_key(self) -> Optional[str]:
+        """`metric_for_best_model`, as evaluation names it."""
+        name = self.metric_for_best_model
+        return f"eval_{name}" if name and not name.startswith("eval_") else name
+
+    @property
+    def saves_best(self) -> bool:
+        return self.load_best_model_at_end or self.save_strategy == "best"
 
     @property
     def n_gpu(self) -> int:
@@ -249,18 +286,46 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
     def to_sanitized_dict(self) -> Dict[str, Any]:
         return {name: x if isinstance(x, (int, float, str)) else str(x) for name, x in self.to_dict().items()}
 
+    def unused(self) -> List[str]:
+        """Describes the arguments that were given, and that have no effect without another."""
+        needs = {}
+        if self.eval_strategy != "steps":
+            needs["eval_steps"] = "eval_strategy='steps'"
+        if self.eval_strategy == "no":
+            needs.update(dict.fromkeys(("metric_for_best_model", "eval_delay"), "an eval_strategy"))
+        if not self.metric_for_best_model:
+            needs["greater_is_better"] = "metric_for_best_model"
+        if not getattr(self, "predict_with_generate", False):
+            names = ("generation_max_length", "generation_num_beams", "generation_config")
+            needs.update(dict.fromkeys(names, "predict_with_generate=True"))
+        return [f"{name} has no effect without {other}." for name, other in needs.items() if getattr(self, name, None)]
+
+    def _check_types(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type in (bool, Optional[bool]) and value not in (True, False, None):
+                check_type(field.name, value, bool)
+        for name in ("label_names", "include_for_metrics"):
+            if isinstance(value := getattr(self, name), str):
+                raise UserError(f"{name} must be a list, such as [{value!r}].")
+        if not isinstance(self.metric_for_best_model, (str, type(None))):
+            raise UserError(f"metric_for_best_model must be a metric's name, not {self.metric_for_best_model!r}.")
+
     def _check_numbers(self) -> None:
-        for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-            check_int(name, getattr(self, name))
-        for name in ("gradient_accumulation_steps", "n_ipu"):
-            if getattr(self, name) is not None:
-                check_int(name, getattr(self, name))
-        for name in ("learning_rate", "weight_decay", "warmup_steps", "num_train_epochs"):
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in _RANGES and (value is not None or field.default is not None):
+                check_int(field.name, value, *_RANGES[field.name])
+        for name in ("learning_rate", "weight_decay", "adam_epsilon"):
             check_float(name, getattr(self, name))
-        for name in ("seed", "dataloader_num_workers"):
-            check_int(name, getattr(self, name), minimum=0)
-        check_int("max_steps", self.max_steps, minimum=-1)
-        check_int("save_total_limit", self.save_total_limit or 0, minimum=0)
+        for name in ("warmup_steps", "num_train_epochs"):
+            check_float(name, getattr(self, name), below=MAX_STEPS)
+        for name in ("eval_delay", "loss_scaling"):
+            check_float(name, getattr(self, name) or 0)
+        for name in ("adam_beta1", "adam_beta2"):
+            check_float(name, getattr(self, name), below=1)
+        if self.max_grad_norm not in (None, -1, math.inf):  # Scripts turn clipping off with these too.
+            check_float("max_grad_norm", self.max_grad_norm)
         check_float("label_smoothing_factor", self.label_smoothing_factor, below=1)
         if check_float("warmup_ratio", self.warmup_ratio) > 1:
             raise UserError(
@@ -302,7 +367,7 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
                 setattr(self, f"{kind}_steps", int(steps) if steps >= 1 else steps)
 
     def _resolve_best_model(self) -> None:
-        if self.load_best_model_at_end or self.save_strategy == "best":
+        if self.saves_best:
             self.metric_for_best_model = self.metric_for_best_model or "loss"
             if self.eval_strategy == "no" or self.save_strategy not in ("best", self.eval_strategy):
                 raise UserError(
@@ -324,6 +389,7 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
         self.logging_dir = str(self.logging_dir or Path(self.output_dir) / "runs")
 
 
+@checks_arguments()
 @dataclasses.dataclass
 class IPUSeq2SeqTrainingArguments(GenerationArguments, IPUTrainingArguments):
     """`IPUTrainingArguments`, and the arguments for generation."""

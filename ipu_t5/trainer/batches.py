@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import multiprocessing
 import pickle
@@ -10,15 +11,17 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Seque
 
 import numpy as np
 import torch
-import transformers
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers.trainer_pt_utils import get_length_grouped_indices
 from transformers.trainer_utils import has_length
 
+from ipu_t5.checkpoints.weights import digest_of
 from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.arguments import IPUTrainingArguments
+from ipu_t5.training.interrupts import blocked_signals, leave_signals_to_parent
 
 _PROBED_EXAMPLES = 8
 
@@ -59,17 +62,16 @@ class _SeededBatches(Dataset):
 
     dataset: Any
     collate: _Collate
-    batches: Sequence[tuple[int | None, list[int]]]  # A seed and the examples' indices.
+    batches: Sequence[tuple[int, list[int]]]  # A seed and the examples' indices.
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __getitem__(self, index: int) -> Features:
         seed, indices = self.batches[index]
-        if seed is not None:
-            transformers.set_seed(seed)
         several = getattr(self.dataset, "__getitems__", None)
-        return self.collate(several(indices) if several else [self.dataset[index] for index in indices])
+        with seeded_globally(seed):
+            return self.collate(several(indices) if several else [self.dataset[index] for index in indices])
 
 
 class BatchLoader:
@@ -117,20 +119,32 @@ class BatchLoader:
 
     def first(self) -> Features:
         """A batch to plan and compile with. On an IPU, it also finds dynamic padding before anything is compiled."""
-        source = self.dataset if self._is_stream else map(self.dataset.__getitem__, range(self.examples or 0))
-        examples = list(itertools.islice(source, _PROBED_EXAMPLES))
-        if not examples:
-            raise UserError("The data set has no examples. Add some.")
-        if self._on_ipu:
-            for example in examples:
-                self._checked(self._collate([example]))
-        return self._checked(self._collate(examples))
+        with seeded_globally(self._seed("first")):
+            examples = list(itertools.islice(self._examples(), _PROBED_EXAMPLES))
+            if not examples:
+                raise UserError("The data set has no examples. Add some.")
+            if self._on_ipu:
+                for example in examples:
+                    self._checked(self._collate([example]))
+            return self._checked(self._collate(examples))
+
+    def fingerprint(self) -> str:
+        """A hash of what the collator makes of the examples, whatever the batch size and the seed."""
+        digest = hashlib.sha256()
+        examples = self._examples()
+        groups = iter(lambda: list(itertools.islice(examples, _PROBED_EXAMPLES)), [])
+        for batch in _seeding_each(map(self._collate, groups), seed=0):
+            digest.update(digest_of({name: x.detach() for name, x in batch.items() if torch.is_tensor(x)}).encode())
+        return digest.hexdigest()[:16]
 
     def epoch(self, epoch: int, skipped: int) -> Iterator[Features]:
         """An epoch's batches after the first `skipped`. A data set without a length is one endless epoch."""
         if self.count is not None:
             return self._read(epoch, skipped)
         return itertools.islice(self._endless_epochs(), skipped, None)
+
+    def _examples(self) -> Iterator[Any]:
+        yield from self.dataset if self._is_stream else map(self.dataset.__getitem__, range(self.examples or 0))
 
     def _endless_epochs(self) -> Iterator[Features]:
         for epoch in itertools.count():
@@ -142,19 +156,23 @@ class BatchLoader:
 
     def _read(self, epoch: int | None, skipped: int) -> Iterator[Features]:
         loader: Iterable[Features]
+        purpose = "evaluation" if epoch is None else epoch
+        # Without a generator of its own, a loader draws its workers' seeds from the user's.
+        options = {"generator": torch.Generator().manual_seed(self._seed("workers", purpose)), **self._workers}
         if self._is_stream:
             if epoch is not None and hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
-            stream = DataLoader(self.dataset, self.rows, collate_fn=self._collate, **self._workers)
+            unseeded = DataLoader(self.dataset, self.rows, collate_fn=self._collate, **options)
+            stream = _start(unseeded) if self._workers else _seeding_each(unseeded, self._seed("stream", purpose))
             loader = itertools.islice((x for x in stream if count_rows(x) >= self._min_rows), skipped, None)
         else:
             order = self._order(epoch)
             batches = [
-                (None if epoch is None else self._seed("batch", epoch, index), order[index * self.rows :][: self.rows])
+                (self._seed("batch", purpose, index), order[index * self.rows :][: self.rows])
                 for index in range(skipped, len(self))
             ]
             seeded = _SeededBatches(self.dataset, self._collate, [(seed, x.tolist()) for seed, x in batches])
-            loader = DataLoader(seeded, batch_size=None, collate_fn=dict, **self._workers)
+            loader = _start(DataLoader(seeded, batch_size=None, collate_fn=dict, **options))
         return map(self._checked, loader)
 
     def _order(self, epoch: int | None) -> torch.Tensor:
@@ -169,8 +187,11 @@ class BatchLoader:
     def _lengths(self) -> list[int]:
         if self._args.length_column_name in getattr(self._original, "column_names", ()):
             return list(self._original[self._args.length_column_name])
-        examples = map(self.dataset.__getitem__, range(len(self.dataset)))
-        return [max(len(x) for x in example.values() if hasattr(x, "__len__") and np.ndim(x)) for example in examples]
+        with seeded_globally(self._seed("lengths")):
+            return [
+                max(len(x) for x in example.values() if hasattr(x, "__len__") and np.ndim(x))
+                for example in self._examples()
+            ]
 
     def _seed(self, *purpose: str | int) -> int:
         return derive_seed(self._args.seed if self._args.data_seed is None else self._args.data_seed, *purpose)
@@ -209,7 +230,29 @@ class BatchLoader:
                     f"pickled ({first_line(error)}). Use a class or function from the top of a module in place of a "
                     "lambda or inner function, or set dataloader_num_workers=0."
                 ) from None
-        return {"num_workers": self._args.dataloader_num_workers, "multiprocessing_context": method}
+        count = self._args.dataloader_num_workers
+        return {"num_workers": count, "multiprocessing_context": method, "worker_init_fn": _start_worker}
+
+
+def _start(loader: DataLoader) -> Iterator[Features]:
+    with blocked_signals():
+        return iter(loader)
+
+
+def _start_worker(index: int) -> None:
+    leave_signals_to_parent()  # Its death would be an error in the trainer, perhaps in the middle of an update.
+
+
+def _seeding_each(batches: Iterable[Features], seed: int) -> Iterator[Features]:
+    """The batches, each read with the global generators seeded for it."""
+    with seeded_globally(seed):
+        iterator = iter(batches)
+    for index in itertools.count():
+        with seeded_globally(derive_seed(seed, index)):
+            batch = next(iterator, None)
+        if batch is None:
+            return
+        yield batch
 
 
 class _NullFile:

@@ -9,7 +9,8 @@ from typing import Any, Callable, Iterator, Mapping, Union
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core.errors import DeviceError, NotFiniteError, Remedy, UserError
+from ipu_t5.core.errors import DeviceError, NoMemoryError, NotFiniteError, Remedy, UserError
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.ipu.poptorch_backend import ipu_is_present
 from ipu_t5.estimators.ipu.predictor import CompiledGraph
@@ -21,6 +22,7 @@ from ipu_t5.nn.features import Features
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.ipu_config import IPUConfig
 
+NOT_FINITE_REMEDY = "with a lower learning_rate, or in float32: with fp32 on an IPU, and elsewhere without fp16."
 _REMEDIES: Mapping[Remedy | str, str] = {
     Remedy.FLOAT16: "float16 (leave out fp32)",
     Remedy.SMALLER_BATCHES: (
@@ -35,11 +37,13 @@ _REMEDIES: Mapping[Remedy | str, str] = {
 class TorchDevice(TorchEstimator):
     """A CPU or GPU, which can also run any module's forward pass."""
 
-    def forward(self, module: nn.Module, features: Features, call: Callable[..., Any] | None = None) -> Any:
+    def forward(
+        self, module: nn.Module, features: Features, call: Callable[..., Any] | None = None, seed: int = 0
+    ) -> Any:
         """Calls `module`, or one of its methods, without dropout or gradients. Results stay on the device."""
         placement = Placement.choose(self.device, self.precision, self.memory_gb, {})
         module.to(placement.device).eval()
-        with torch.no_grad(), placement.autocast():
+        with seeded_globally(seed, placement.device), torch.no_grad(), placement.autocast():
             return (call or module)(**placement.to_device(features))
 
 
@@ -57,7 +61,8 @@ class IPUDevice(IPUEstimator):
             self._attached.append(compiled)
         size = compiled.plan.rows_per_call
         calls = zip(*(tensor.split(size) for tensor in features.values()))
-        return torch.cat([compiled.program(*(_pad_rows(x, size) for x in call)) for call in calls])[:rows]
+        with seeded_globally(0):  # Some models draw numbers even without dropout.
+            return torch.cat([compiled.program(*(_pad_rows(x, size) for x in call)) for call in calls])[:rows]
 
     def fetch_weights(self) -> None:
         """Brings the host's weights up to date with any training in progress."""
@@ -109,8 +114,9 @@ def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool) ->
         precision = "float32"
         if args.fp16 or args.bf16:
             precision = "float16" if args.fp16 else "bfloat16"
-        # Our network cuts a step into passes by itself, and its loss doesn't depend on how.
-        return TorchDevice(str(args.device), precision, micro_batch_size=None if is_t5 else args.train_batch_size)
+        if is_t5:  # Our network cuts a step into passes by itself, and its loss doesn't depend on how.
+            return TorchDevice(str(args.device), precision, recompute=args.gradient_checkpointing)
+        return TorchDevice(str(args.device), precision, micro_batch_size=args.train_batch_size)
     if args.bf16:
         raise UserError("An IPU has no bfloat16. Leave out bf16 for float16, or use fp32.")
     return IPUDevice(
@@ -134,8 +140,12 @@ def trainer_remedies() -> Iterator[None]:
         if not error.finding:  # It has been worded already.
             raise
         raise NotFiniteError(
-            f"{error.finding}, so training stopped without saving. Resume from the last checkpoint with a lower "
-            "learning rate, or in float32: with fp32 on an IPU, and elsewhere without fp16."
+            f"{error.finding}, so training stopped without saving. Resume from the last checkpoint {NOT_FINITE_REMEDY}"
+        ) from error
+    except NoMemoryError as error:
+        raise NoMemoryError(
+            "The GPU ran out of memory, even for one example at a time. Resume with gradient_checkpointing=True, bf16 "
+            "or shorter examples."
         ) from error
 
 

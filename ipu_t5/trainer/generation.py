@@ -11,13 +11,16 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ipu_t5.core.batch import EOS_ID, PAD_ID
-from ipu_t5.core.checks import check_int
+from ipu_t5.core.checks import check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
-from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.core.lengths import MAX_GIVEN_LENGTH
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.decoding.options import MAX_BEAMS, SearchConfig
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import TorchDevice, cast_floats
 
 _DEFAULT_LENGTH = 20
+_LIMITS = {"max_length": MAX_GIVEN_LENGTH, "max_new_tokens": MAX_GIVEN_LENGTH, "num_beams": MAX_BEAMS}
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _BEAMS = ("num_beams", "length_penalty")
 _HANDLED = (
@@ -55,16 +58,30 @@ def generation_config(
             setattr(config, name, value)
     if overrides.get("max_length") and not overrides.get("max_new_tokens"):
         config.max_new_tokens = None
+    for name, limit in _LIMITS.items():
+        if (value := getattr(config, name)) is not None:
+            check_int(name, value, maximum=limit)
+    if config.do_sample is not None:
+        check_type("do_sample", config.do_sample, bool)
     if (config.num_return_sequences or 1) > 1:
         raise UserError("Metrics need one output for each input. Leave out num_return_sequences.")
     return config
 
 
+def chosen_options(config: GenerationConfig) -> dict[str, str]:
+    """The options that aren't at their defaults, as text."""
+    incidental = ("transformers_version", "use_cache")
+    return {name: str(x) for name, x in _changed(config).items() if not name.startswith(("_", *incidental))}
+
+
+def _changed(config: GenerationConfig) -> dict[str, Any]:
+    defaults = vars(GenerationConfig())
+    return {name: x for name, x in vars(config).items() if x is not None and x != defaults.get(name)}
+
+
 def unsupported_options(config: GenerationConfig) -> list[str]:
     """The options in `config` that our decoders can't honour."""
-    defaults = vars(GenerationConfig())
-    changed = {name: x for name, x in vars(config).items() if x is not None and x != defaults.get(name)}
-    unsupported = [name for name, value in changed.items() if not _is_supported(name, value)]
+    unsupported = [name for name, value in _changed(config).items() if not _is_supported(name, value)]
     if (config.length_penalty or 0) < 0:
         unsupported.append("a negative length_penalty")
     if config.do_sample and (config.num_beams or 1) > 1:
@@ -94,15 +111,14 @@ def search_config(config: GenerationConfig) -> SearchConfig:
 
 
 def generate_with_transformers(
-    model: PreTrainedModel, device: TorchDevice, batches: Sequence[Features], config: GenerationConfig
+    model: PreTrainedModel, device: TorchDevice, batches: Sequence[Features], config: GenerationConfig, seed: int
 ) -> list[Tensor]:
     """Calls the model's own `generate`, and pads each batch's tokens to the longest output allowed."""
     outputs = []
-    for batch in batches:
+    for index, batch in enumerate(batches):
         inputs = {name: x for name, x in batch.items() if name != "labels" and not name.startswith("decoder_")}
-        tokens = device.forward(
-            model, {**cast_floats(inputs, torch.float32), "generation_config": config}, model.generate
-        ).cpu()
+        inputs = {**cast_floats(inputs, torch.float32), "generation_config": config}
+        tokens = device.forward(model, inputs, model.generate, derive_seed(seed, "sample", index)).cpu()
         missing = max(0, 1 + _new_tokens(config) - tokens.shape[1])
         outputs.append(torch.nn.functional.pad(tokens, (0, missing), value=config.pad_token_id or PAD_ID))
     return outputs

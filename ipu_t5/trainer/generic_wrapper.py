@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.nn.features import Features
@@ -90,6 +91,7 @@ class GenericWrapper:
         self._device = device
         self._label_names = label_names
         self._smoothing = args.label_smoothing_factor
+        self._seed = args.seed
         self._on_ipu = isinstance(device, IPUDevice)
         self._input_type = torch.float16 if self._on_ipu and not args.fp32 else torch.float32
         self._formula: LossFormula | None = None
@@ -133,7 +135,7 @@ class GenericWrapper:
         return BatchScore(loss, self._count(batch), predictions if with_logits else None)
 
     def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
-        return generate_with_transformers(self._model, self._generation_device(), batches, config)
+        return generate_with_transformers(self._model, self._generation_device(), batches, config, self._seed)
 
     def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
         assert isinstance(self._device, IPUDevice)
@@ -143,7 +145,8 @@ class GenericWrapper:
 
     def profile(self, batch: Features) -> ModelProfile:
         probe = _Logits(copy_module(self._traceable), traced=False)
-        return measure_profile(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
+        with seeded_globally(self._seed):
+            return measure_profile(probe, self.cut_points, self._inputs(take_rows(batch, slice(1))))
 
     @functools.cached_property
     def _traceable(self) -> nn.Module:
@@ -159,7 +162,8 @@ class GenericWrapper:
             raise UserError("Batch norm's running statistics aren't fetched from an IPU. Train it with use_cpu=True.")
         probe = _Logits(copy_module(self._traceable), traced=False).eval()
         trained = {name: p for name, p in probe.model.named_parameters() if p.requires_grad}
-        output = probe(**self._inputs(take_rows(batch, slice(1)))).sum()
+        with seeded_globally(self._seed):
+            output = probe(**self._inputs(take_rows(batch, slice(1)))).sum()
         gradients = torch.autograd.grad(output, list(trained.values()), allow_unused=True)
         model = copy_module(self._traceable)
         freeze_in_copy(model, [name for name, gradient in zip(trained, gradients) if gradient is None])

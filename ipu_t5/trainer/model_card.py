@@ -38,10 +38,23 @@ def model_card(
         "license": details["license"] or "",  # Given None, it would ask the hub.
     }
     summary = TrainingSummary(
-        **{**details, **filled}, eval_results=eval_results, eval_lines=eval_lines, hyperparameters=hyperparameters
+        **{**details, **filled},
+        eval_results=eval_results,
+        eval_lines=_table(eval_lines or []),
+        hyperparameters=hyperparameters,
     )
     summary.license = details["license"]
     return summary.to_model_card()
+
+
+def _table(rows: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    """The rows with the same columns in the same order, and no text that would end a cell."""
+
+    def cell(value: Any) -> Any:
+        return value if isinstance(value, (int, float)) else " ".join(str(value).split()).replace("|", r"\|")
+
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [{cell(name): cell(row.get(name, "")) for name in columns} for row in rows] or None
 
 
 def _results_of_best(args: IPUTrainingArguments, state: TrainerState) -> dict[str, Any] | None:

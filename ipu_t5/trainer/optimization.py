@@ -7,6 +7,7 @@ that should be and carries the learning rate for Transformers' schedulers and ca
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import warnings
 from typing import Any, Iterator
@@ -61,6 +62,17 @@ def step_scheduler(scheduler: LRScheduler) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r".*optimizer\.step\(\)")  # It sees that its optimizer never steps.
         scheduler.step()
+
+
+def schedule_state(scheduler: LRScheduler) -> tuple[dict[str, Any], list[float]]:
+    """Where a schedule is: the scheduler's own state, and the rates that it has given its optimizer."""
+    return copy.deepcopy(scheduler.state_dict()), [group["lr"] for group in scheduler.optimizer.param_groups]
+
+
+def restore_schedule(scheduler: LRScheduler, state: tuple[dict[str, Any], list[float]]) -> None:
+    scheduler.load_state_dict(copy.deepcopy(state[0]))
+    for group, rate in zip(scheduler.optimizer.param_groups, state[1]):
+        group["lr"] = rate
 
 
 def learning_rate(optimizer: torch.optim.Optimizer) -> float:

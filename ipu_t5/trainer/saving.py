@@ -1,79 +1,155 @@
-"""Saved models and `checkpoint-<step>` folders, laid out as by Transformers' `Trainer` but without its pickles.
+"""Saved models, metrics and states, laid out as by Transformers' `Trainer` but without its pickles.
 
 A saved model is made to be shared, so this machine's absolute paths are kept out of it.
 """
 
 from __future__ import annotations
 
-import math
+import contextlib
+import filecmp
 import os
 import re
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Iterator, Mapping
 
 import safetensors.torch
 import transformers
 from torch import Tensor, nn
-from transformers.trainer_utils import get_last_checkpoint
 
-from ipu_t5.checkpoints.manager import OPTIMIZER_FILE, CheckpointFolders
+from ipu_t5.checkpoints import model_folder, peft_format
 from ipu_t5.checkpoints.weights import (
+    CONFIG_FILE,
     PEFT_CONFIG_FILE,
     WEIGHT_FILES,
     read_tensors,
     shard_names,
     weight_file,
-    write_tensors,
 )
-from ipu_t5.core.checks import PathLike, local_path
-from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.atomic_files import INCOMPLETE_PREFIX, file_names, free_bytes, output_file, staged_files, write_errors
+from ipu_t5.core.errors import UserError, WriteError
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.json_files import read_json, write_json
-from ipu_t5.core.logging import log
-from ipu_t5.estimators.interface import TrainerState
+from ipu_t5.core.logging import no_transformers_bars
 
 TRAINER_STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.json"
-_OPTIMIZER_SETTINGS_FILE = "optimizer.json"
 
-_CONFIG_FILES = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "ipu_config.json")
+_CONFIG_FILES = (CONFIG_FILE, "tokenizer_config.json", "preprocessor_config.json", "ipu_config.json")
 _PATH_KEYS = ("name_or_path", "_file", "_dir")  # By their endings, since a label or a token may look like a path.
 _BASE_KEY = "base_model_name_or_path"
+# Saving a model sets the first three, and using a tokenizer the others.
+_INCIDENTAL_KEYS = ("architectures", "dtype", "torch_dtype", "padding", "truncation")
 
 
-def checkpoint_folders(output_dir: str) -> CheckpointFolders:
-    return CheckpointFolders(Path(output_dir), "checkpoint-")
+@contextlib.contextmanager
+def staged_model(folder: Path, model: nn.Module, overwrite: bool) -> Iterator[Path]:
+    """Yields a staging folder for a model's files. Unless `overwrite`, they replace nothing of the user's."""
+    if _is_unfinished_checkpoint(folder):  # It is new, and will appear all at once.
+        yield folder
+        return
+    with model_folder.replacing_model(folder, _obsolete_files(model)) as staging:
+        yield staging
+        card = staging / model_folder.CARD_FILE  # PEFT writes one, which says less than any that is there.
+        text = card.read_text(encoding="utf-8") if card.exists() else None
+        card.unlink(missing_ok=True)
+        if not overwrite:
+            _check_nothing_is_lost(folder, staging, model)
+    if text and not (folder / card.name).exists():
+        model_folder.write_card(folder, text)
 
 
-def find_checkpoint(wanted: PathLike | bool | None, output_dir: str) -> Path | None:
-    """The checkpoint to resume from. `wanted` is a folder, True for the latest, or false for none."""
-    if not wanted:
-        return None
-    if wanted is True:
-        if Path(output_dir).is_dir() and (latest := get_last_checkpoint(output_dir)):
-            return Path(latest)
-    elif (folder := local_path(wanted)).is_dir():
-        return folder
-    place = f"in {output_dir}" if wanted is True else f"at {wanted}"
-    raise NotFoundError(f"There is no checkpoint {place}. Check the path, or leave out resume_from_checkpoint.")
+def try_saving(
+    folder: Path, model: nn.Module, save_model: Callable[[str], None], optimizer_bytes: int, overwrite: bool
+) -> None:
+    """Saves the model and deletes it again, so that what would fail at the first save fails before the first step."""
+    with write_errors("a checkpoint", folder), staged_files(folder) as staging:
+        trial = staging / f"{INCOMPLETE_PREFIX}checkpoint-0"
+        trial.mkdir()
+        try:
+            save_model(str(trial))
+        except (UserError, OSError, safetensors.SafetensorError):
+            raise
+        except Exception as error:
+            raise UserError(
+                "The model, its configs or its processing_class can't be saved, so training hasn't begun. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        if (free := free_bytes(folder)) < optimizer_bytes:
+            raise WriteError(
+                f"The disk of {folder} lacks {(optimizer_bytes - free) / 2**20:,.1f} MB for a checkpoint. Free some "
+                "space, or use another output_dir or save_only_model=True."
+            )
+        (trial / model_folder.CARD_FILE).unlink(missing_ok=True)
+        for path in trial.rglob("*.safetensors"):  # Training will change them, even if the folder has these now.
+            path.write_bytes(b"")
+        if not overwrite:
+            _check_nothing_is_lost(folder, trial, model)
+        shutil.rmtree(trial)
 
 
-def prune(folders: CheckpointFolders, limit: int, protected: list[Path]) -> None:
-    """Applies `save_total_limit`. The `protected` checkpoints count towards it, but always stay."""
-    resolved = {path.resolve() for path in protected}
+def _check_nothing_is_lost(folder: Path, staging: Path, model: nn.Module) -> None:
+    """Refuses to replace a user's file. One that the script has saved by itself, with the same content, is no loss."""
+    names = {*file_names(staging), *_obsolete_files(model)}
+    foreign = model_folder.foreign_files(folder, names)
+    lost = [name for name in foreign if not _has_same_content(folder / name, staging / name)]
+    model_folder.check_no_loss(folder, lost, "Use another output_dir, or overwrite_output_dir=True.")
 
-    def is_protected(step: int) -> bool:
-        return folders.path(step).resolve() in resolved
 
-    def recency(step: int) -> float:  # By time and not by step, since an earlier run may have left later steps.
-        return math.inf if is_protected(step) else folders.path(step).stat().st_mtime_ns
+def _obsolete_files(model: nn.Module) -> tuple[str, ...]:
+    """Another model's files that would be loaded in place of this one's, or over them."""
+    config = (CONFIG_FILE,) if hasattr(model, "save_pretrained") else ()
+    return (*WEIGHT_FILES, *peft_format.FILES, *config)
 
-    folders.prune(limit, is_protected, order=recency)
+
+def _has_same_content(old: Path, new: Path) -> bool:
+    def content(path: Path) -> Any:
+        values = read_json(path)
+        if not isinstance(values, dict):
+            return values
+        return {key: x for key, x in values.items() if key not in _INCIDENTAL_KEYS and not key.endswith(_PATH_KEYS)}
+
+    with contextlib.suppress(UserError, FileNotFoundError):
+        return content(old) == content(new) if old.suffix == ".json" else filecmp.cmp(old, new, shallow=False)
+    return False
+
+
+def _is_unfinished_checkpoint(folder: Path) -> bool:
+    return folder.name.startswith(f"{INCOMPLETE_PREFIX}checkpoint-")
+
+
+def write_values(path: Path, values: Mapping[str, Any]) -> None:
+    """Writes metrics or a state as JSON. An array becomes a list, and what else JSON lacks becomes text."""
+    write_json(path, _as_json(values))
+
+
+def update_results(path: Path, metrics: Mapping[str, Any], keep_others: bool) -> None:
+    """Writes a file of metrics atomically. It refuses to replace a file that holds anything else."""
+    earlier = {}
+    if path.exists():
+        try:
+            earlier = {**read_json(path)}
+        except (UserError, TypeError):
+            raise UserError(f"{path} isn't a file of metrics, so it isn't replaced. Move it or delete it.") from None
+    with output_file(path) as temporary:
+        write_values(temporary, {**earlier, **metrics} if keep_others else metrics)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_as_json, value))
+    if hasattr(value, "tolist"):
+        return _as_json(value.tolist())
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
 
 
 def write_model(folder: Path, model: nn.Module) -> None:
     """Saves the model in its own way, if it has one, and unless it is Transformers' own, all its weights too."""
     if save_pretrained := getattr(model, "save_pretrained", None):
-        save_pretrained(folder)
+        with no_transformers_bars():  # Their stream may have been closed.
+            save_pretrained(folder)
     if not isinstance(model, transformers.PreTrainedModel):
         safetensors.torch.save_model(model, str(folder / WEIGHT_FILES[0]))
 
@@ -85,57 +161,15 @@ def load_weights(folder: Path, model: nn.Module | transformers.PreTrainedModel) 
         tensors.update(read_tensors(folder / name))
     if isinstance(model, transformers.PreTrainedModel) and tensors.keys() - model.state_dict().keys():
         # Transformers 5 writes some models under the names that Transformers 4 gave their weights.
-        saved = type(model).from_pretrained(folder) if _same_kind(folder, model) else None
+        with no_transformers_bars(), seeded_globally(0):
+            saved = type(model).from_pretrained(folder) if _same_kind(folder, model) else None
         tensors = tensors if saved is None else saved.state_dict()
     _check_fit(folder, model, tensors)
     model.load_state_dict(tensors, strict=False)
 
 
-def write_optimizer(folder: Path, state: TrainerState) -> None:
-    write_json(folder / _OPTIMIZER_SETTINGS_FILE, dict(state.settings))
-    write_tensors(folder / OPTIMIZER_FILE, state.tensors)
-
-
-def read_optimizer(folder: Path) -> TrainerState | None:
-    """A checkpoint's optimizer state, or None, with a warning, if it has none of ours."""
-    if not (folder / _OPTIMIZER_SETTINGS_FILE).exists():
-        log.warning(
-            f"{folder} has no optimizer state of IPUTrainer's. Training goes on from its weights with fresh state."
-        )
-        return None
-    settings = read_json(folder / _OPTIMIZER_SETTINGS_FILE)
-    if not isinstance(settings, dict) or "optimizer" not in settings:
-        raise UserError(
-            f"{folder / _OPTIMIZER_SETTINGS_FILE} names no optimizer. Restore it, or delete it for fresh state."
-        )
-    return TrainerState(settings, read_tensors(folder / OPTIMIZER_FILE))
-
-
-def read_state(folder: Path) -> transformers.TrainerState:
-    """A checkpoint's `TrainerState`, less other releases' fields. A folder of weights alone is at step 0."""
-    state = transformers.TrainerState()
-    if (folder / TRAINER_STATE_FILE).exists():
-        values = read_json(folder / TRAINER_STATE_FILE)
-        if not isinstance(values, dict) or not isinstance(values.get("global_step"), int):
-            raise UserError(f"{folder / TRAINER_STATE_FILE} has no global_step. Restore it, or use another checkpoint.")
-        vars(state).update({name: value for name, value in values.items() if name in vars(state)})
-    if state.best_model_checkpoint:
-        _find_best(state, folder)
-    return state
-
-
-def _find_best(state: transformers.TrainerState, folder: Path) -> None:
-    """Finds the best checkpoint now, rather than at the end: the run may have moved, or its best been pruned."""
-    recorded = Path(state.best_model_checkpoint)
-    found = [path for path in (folder.parent / recorded.name, recorded) if path.is_dir()]
-    state.best_model_checkpoint = str(found[0]) if found else None
-    if not found:
-        log.warning(f"The best checkpoint so far, {recorded}, is gone. The best will be chosen from those to come.")
-        state.best_metric = None
-
-
 def _same_kind(folder: Path, model: transformers.PreTrainedModel) -> bool:
-    return read_json(folder / "config.json").get("model_type") == model.config.model_type
+    return read_json(folder / CONFIG_FILE).get("model_type") == model.config.model_type
 
 
 def _check_fit(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -165,24 +199,21 @@ def drop_paths_from_configs(folder: Path) -> None:
             write_json(path, kept)
 
 
-def make_adapters_relative(folder: Path) -> None:
-    """Has each PEFT adapter name a local base by the path from its own folder, and PEFT's card by its name.
+def make_adapters_relative(folder: Path, destination: Path) -> None:
+    """Has each PEFT adapter name a local base by the path from its folder in `destination`, and PEFT's card by name.
 
     A checkpoint's is left as PEFT wrote it, so that `from_pretrained` finds its base from any working folder.
     """
-    for path in (*folder.glob(PEFT_CONFIG_FILE), *folder.glob(f"*/{PEFT_CONFIG_FILE}")):
+    if re.search(r"checkpoint-\d+$", destination.name):
+        return
+    for path in folder.rglob(PEFT_CONFIG_FILE):
         values = read_json(path)
-        if _is_in_checkpoint(path, folder) or not is_absolute_path(base := values.get(_BASE_KEY)):
+        if not is_absolute_path(base := values.get(_BASE_KEY)):
             continue
-        relative = Path(os.path.relpath(base, path.parent)).as_posix()
+        relative = Path(os.path.relpath(base, destination / path.parent.relative_to(folder))).as_posix()
         write_json(path, {**values, _BASE_KEY: relative})
-        if (card := folder / "README.md").exists():
+        if (card := folder / model_folder.CARD_FILE).exists():
             card.write_text(card.read_text(encoding="utf-8").replace(base, shorten_paths(base)), encoding="utf-8")
-
-
-def _is_in_checkpoint(path: Path, folder: Path) -> bool:
-    """Whether an adapter's file is a checkpoint's. The folder of one that is being written has a prefix."""
-    return any(re.search(r"checkpoint-\d+$", name) for name in (folder.name, path.parent.name))
 
 
 def _without_paths(values: Any) -> Any:

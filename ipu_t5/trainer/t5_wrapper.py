@@ -100,7 +100,7 @@ class T5Wrapper:
 
     def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
         if isinstance(self._device, TorchDevice) and unsupported_options(config):
-            return generate_with_transformers(self._model, self._device, batches, config)
+            return generate_with_transformers(self._model, self._device, batches, config, self._seed)
         inputs = [tokens for batch in batches for tokens in _inputs(batch)]
         prompts = [Prompt(tokens, seed=derive_seed(self._seed, "sample", index)) for index, tokens in enumerate(inputs)]
         options = search_config(config)

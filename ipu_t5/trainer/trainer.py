@@ -15,20 +15,26 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, Type, Union
 import torch
 import transformers
 from torch import nn
-from transformers import trainer_callback, trainer_utils
+from transformers import trainer_utils
 
-from ipu_t5.core.checks import PathLike, check_writable_folder
-from ipu_t5.core.errors import UserError
-from ipu_t5.core.json_files import read_json, write_json
+from ipu_t5.checkpoints.model_folder import write_card
+from ipu_t5.checkpoints.run_lock import locked
+from ipu_t5.core.atomic_files import output_file
+from ipu_t5.core.checks import PathLike, check_writable_folder, checks_arguments
+from ipu_t5.core.errors import UserError, did_you_mean
+from ipu_t5.core.escaping import file_name, printable
+from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.ipu import config as estimator_config
 from ipu_t5.optim.optimizers import Optimizer
-from ipu_t5.trainer import optimization, saving
+from ipu_t5.trainer import optimization, resuming, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.batches import BatchLoader, take_rows
+from ipu_t5.trainer.callbacks import CallbackHandler
+from ipu_t5.trainer.checkpoints import Checkpoint, OutputFolder, RunState
 from ipu_t5.trainer.devices import Device, IPUDevice, choose_device, trainer_remedies
 from ipu_t5.trainer.evaluation_loop import EvaluationLoop
-from ipu_t5.trainer.generation import generation_config
+from ipu_t5.trainer.generation import chosen_options, generation_config
 from ipu_t5.trainer.generic_wrapper import GenericWrapper
 from ipu_t5.trainer.ipu_config import IPUConfig, resolve_config, single_ipu_config
 from ipu_t5.trainer.model_card import card_hyperparameters, model_card
@@ -59,6 +65,7 @@ _NEVER_CALLED = (
 )
 
 
+@checks_arguments()
 class IPUTrainer:
     """Trains and evaluates a Transformers model on IPUs if there are any, or else on a GPU or the CPU.
 
@@ -102,7 +109,6 @@ class IPUTrainer:
         processing_class: Any = None,
     ):
         self.args = self._check_arguments(args, ipu_config)
-        transformers.set_seed(self.args.seed)
         transformers.logging.set_verbosity(self.args.get_process_log_level())
         if (model is None) == (model_init is None):
             raise UserError("IPUTrainer needs either model or model_init. Give one of them.")
@@ -111,7 +117,7 @@ class IPUTrainer:
         self.model: Any = model
         self.model_init = model_init
         if model_init:
-            self.model = model_init()
+            self._make_model()
         self.processing_class = tokenizer if processing_class is None else processing_class
         self.data_collator = data_collator or _default_collator(self.processing_class)
         self.eval_data_collator = eval_data_collator or self.data_collator
@@ -123,6 +129,7 @@ class IPUTrainer:
         if self.lr_scheduler and not self.optimizer:
             self.optimizer = self.lr_scheduler.optimizer
         self._given_optimizer, self._given_scheduler = self.optimizer, self.lr_scheduler
+        self._schedule_start: tuple[dict[str, Any], list[float]] | None = None
 
         self.label_names = self.args.label_names or _default_label_names(self.model)
         self.ipu_config = resolve_config(ipu_config, self.args)
@@ -130,11 +137,12 @@ class IPUTrainer:
         self._wrapped_parameters: list[tuple[int, torch.Size, torch.dtype]] | None = None
         self._prepare_model()
         self._training_began = False
+        self._run_id: str | None = None
         self.ran_on_ipu = False
         check_writable_folder(self.args.output_dir).mkdir(parents=True, exist_ok=True)
 
         self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
-        self.callback_handler = trainer_callback.CallbackHandler(
+        self.callback_handler = CallbackHandler(
             self._all_callbacks(callbacks or []), self.model, self.processing_class, self.optimizer, self.lr_scheduler
         )
         self.fire("on_init_end")
@@ -142,6 +150,7 @@ class IPUTrainer:
             self._compile()
             sys.exit(0)  # As in optimum-graphcore, whose scripts would go on to train.
 
+    @checks_arguments()
     @trainer_remedies()
     def train(
         self,
@@ -152,7 +161,8 @@ class IPUTrainer:
         """Trains the model, and returns the last step, the mean loss and the speed.
 
         Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the latest in `output_dir`.
+            resume_from_checkpoint: A checkpoint's folder, or True for the latest in `output_dir`. None means that
+                of the arguments.
             trial: Must be None, since there is no hyperparameter search.
             ignore_keys_for_eval: `evaluate`'s `ignore_keys`, for the evaluations during training.
         """
@@ -161,28 +171,20 @@ class IPUTrainer:
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise UserError("The arguments ask for evaluation during training. Give the trainer an eval_dataset.")
         if self.model_init and self._training_began:  # Each run starts from a new model, as in Transformers.
-            transformers.set_seed(self.args.seed)
-            self.model = self.model_init()
+            self._make_model()
         self._generation_config()  # Refuses bad options now, not at the first evaluation.
         self._prepare_model()
-        began = time.time()
-        batches = self._training_batches()
-        checkpoint = saving.find_checkpoint(resume_from_checkpoint, self.args.output_dir)
-        saved = saving.read_optimizer(checkpoint) if checkpoint else None
-        self._initialize_state(batches, checkpoint)
-        optimizer = self._translate_optimizer(self.optimizer)
-        if checkpoint:
-            saving.load_weights(checkpoint, self.model)
-        with optimization.freezing_unoptimized_parameters(self.optimizer, self.model):
-            workload = self._wrapper.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
-            with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
-                run = TrainingLoop(self, self._wrapper, training, batches, ignore_keys_for_eval)
-                try:
-                    run.train()
-                finally:
-                    self._fetch_weights()
-        return self._finish(run, began)
+        for message in self.args.unused():
+            log.warning(message)
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
+        with locked(check_writable_folder(self.args.output_dir), "output_dir"):
+            output = OutputFolder(self.args)
+            checkpoint = output.find(resume_from_checkpoint)
+            output.check_free(checkpoint, self._run_id)
+            return self._train(output, checkpoint, ignore_keys_for_eval)
 
+    @checks_arguments()
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
@@ -196,12 +198,15 @@ class IPUTrainer:
         """
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
-            dataset = self.eval_dataset[dataset]
+            known = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
+            if dataset not in known:
+                hint = did_you_mean(dataset, known) or " Give the data set itself."
+                raise UserError(f"The trainer has no eval_dataset called {dataset!r}.{hint}")
+            dataset = known[dataset]
         if dataset is None:
             raise UserError("There is nothing to evaluate. Give an eval_dataset, here or to the trainer.")
-        named = {f"_{name}": each for name, each in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
         metrics: dict[str, float] = {}
-        for suffix, each in named.items():
+        for suffix, each in _by_suffix(dataset).items():
             own = self._predict(
                 each, self._evaluation_loop(ignore_keys, evaluating=True), metric_key_prefix + suffix
             ).metrics
@@ -210,6 +215,7 @@ class IPUTrainer:
         self.fire("on_evaluate", metrics)
         return metrics
 
+    @checks_arguments()
     def predict(
         self, test_dataset: Any, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "test"
     ) -> trainer_utils.PredictionOutput:
@@ -227,24 +233,27 @@ class IPUTrainer:
     def save_model(self, output_dir: str | None = None) -> None:
         """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path.
 
+        It replaces only files that ipu_t5 wrote, unless the arguments have `overwrite_output_dir`.
+
         Args:
             output_dir: The folder. None means that of the arguments.
         """
-        folder = check_writable_folder(output_dir or self.args.output_dir)
-        folder.mkdir(parents=True, exist_ok=True)
+        destination = check_writable_folder(output_dir or self.args.output_dir)
         self._fetch_weights()
-        saving.write_model(folder, self.model)
-        if self.processing_class is not None:
-            self.processing_class.save_pretrained(folder)
-        self.ipu_config.save_pretrained(folder)
-        arguments = {name: saving.shorten_paths(value) for name, value in self.args.to_dict().items()}
-        write_json(folder / saving.ARGUMENTS_FILE, arguments)
-        saving.drop_paths_from_configs(folder)
-        saving.make_adapters_relative(folder)
+        with saving.staged_model(destination, self.model, self.args.overwrite_output_dir) as folder:
+            saving.write_model(folder, self.model)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+            self.ipu_config.save_pretrained(folder)
+            arguments = {name: saving.shorten_paths(value) for name, value in self.args.to_dict().items()}
+            saving.write_values(folder / saving.ARGUMENTS_FILE, arguments)
+            saving.drop_paths_from_configs(folder)
+            saving.make_adapters_relative(folder, destination)
 
     def save_state(self) -> None:
         """Writes `trainer_state.json` in `output_dir`."""
-        self.state.save_to_json(str(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE))
+        with output_file(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE) as path:
+            saving.write_values(path, vars(self.state))
 
     def log(self, logs: dict[str, Any]) -> None:
         """Adds an entry to `state.log_history`, and gives it to the callbacks.
@@ -265,10 +274,13 @@ class IPUTrainer:
             metrics: The values, by name.
         """
         width = max(map(len, metrics), default=0)
-        print(f"***** {split} metrics *****")
+        lines = [f"***** {split} metrics *****"]
         for name, value in sorted(metrics.items()):
-            print(f"  {name:<{width}} = {round(value, 4) if isinstance(value, float) else value}")
+            lines.append(f"  {name:<{width}} = {round(value, 4) if isinstance(value, float) else value}")
+        with contextlib.suppress(OSError, ValueError):  # The stream is closed, and the script has more to save.
+            print(printable("\n".join(lines)))
 
+    @checks_arguments()
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
         """Writes `<split>_results.json` in `output_dir`.
 
@@ -279,10 +291,9 @@ class IPUTrainer:
         """
         folder = Path(self.args.output_dir)
         metrics = trainer_utils.denumpify_detensorize(metrics)
-        write_json(folder / f"{split}_results.json", metrics)
+        saving.update_results(folder / f"{file_name(split)}_results.json", metrics, keep_others=False)
         if combined:
-            path = folder / "all_results.json"
-            write_json(path, {**(read_json(path) if path.exists() else {}), **metrics})
+            saving.update_results(folder / "all_results.json", metrics, keep_others=True)
 
     def create_model_card(
         self,
@@ -296,7 +307,7 @@ class IPUTrainer:
         dataset: str | list[str] | None = None,
         dataset_args: str | list[str] | None = None,
     ) -> None:
-        """Writes `README.md` in `output_dir`, with the results and hyperparameters.
+        """Writes `README.md` in `output_dir`, with the results and hyperparameters. An edited one is kept.
 
         Args:
             language: The model's language.
@@ -319,7 +330,7 @@ class IPUTrainer:
             mixed_precision=self.mixed_precision,
         )
         card = model_card(self.model, self.args, self.state, details, hyperparameters)
-        (Path(self.args.output_dir) / "README.md").write_text(card, encoding="utf-8")
+        write_card(Path(self.args.output_dir), card)
 
     def create_optimizer(self) -> torch.optim.Optimizer:
         """Returns the torch optimizer that says what to run. A subclass may set `self.optimizer` to another."""
@@ -394,6 +405,11 @@ class IPUTrainer:
             )
         return args or IPUTrainingArguments("tmp_trainer")
 
+    def _make_model(self) -> None:
+        assert self.model_init
+        with seeded_globally(self.args.seed):
+            self.model = self.model_init()
+
     @trainer_remedies()
     def _prepare_model(self) -> None:
         """Chooses a device and wraps the model, again if the script has since replaced, resized or cast any weights."""
@@ -427,16 +443,75 @@ class IPUTrainer:
         rows = self.args.eval_batch_size * self.ipu_config.batch_size_factor(for_inference=True)
         return self._batches(dataset, self.eval_data_collator, rows, 1)
 
-    def _initialize_state(self, batches: BatchLoader, checkpoint: Path | None) -> None:
-        """Sets the state, the optimizer and the schedule to where this call to `train` begins."""
+    def _train(
+        self, output: OutputFolder, checkpoint: Checkpoint | None, ignore_keys: Sequence[str] | None
+    ) -> trainer_utils.TrainOutput:
+        began = time.time()
+        batches = self._training_batches()
+        run = (checkpoint and checkpoint.run_state()) or RunState()
+        saved = None
+        if checkpoint:
+            resuming.check_same_origin(self.model, run, checkpoint)
+            saved = checkpoint.optimizer_state()
+        self._initialize_state(batches, checkpoint, run)
+        self._initialize_optimizer(is_resumed=checkpoint is not None)
+        optimizer = self._translate_optimizer(self.optimizer)
+        self._load_start(checkpoint, run)
+        with optimization.freezing_unoptimized_parameters(self.optimizer, self.model):
+            self._check_savable(output, optimizer)
+            workload = self._wrapper.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
+            with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
+                output.make_room(run.run_id, self.state.global_step, checkpoint)
+                self._run_id = resuming.RUN_IDS[self.model] = run.run_id
+                loop = TrainingLoop(self, self._wrapper, training, batches, output, run, ignore_keys)
+                try:
+                    loop.train()
+                finally:
+                    self._fetch_weights()
+                with loop.saving_on_failure():
+                    return self._finish(loop, began)
+
+    def _load_start(self, checkpoint: Checkpoint | None, run: RunState) -> None:
+        """Loads any checkpoint's weights, and says where the run's come from."""
+        if checkpoint:
+            saving.load_weights(checkpoint.folder, self.model)
+            log.info(f"Resuming from {checkpoint.folder}, at step {self.state.global_step}.")
+            return
+        run.origin = resuming.origin_of(self.model)
+        source = "an earlier call to train" if self.model in resuming.RUN_IDS else resuming.source_of(self.model)
+        log.info(f"Starting from the weights of {source or 'the model as the script built it'}.")
+
+    def _check_savable(self, output: OutputFolder, optimizer: Optimizer) -> None:
+        if self.state.global_step >= self.state.max_steps:
+            return
+        self.callback_handler.check_savable()
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        has_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
+        # A new run is likely to end with `save_model`, which it would be too late to refuse then.
+        is_new = not self.state.global_step and not self._run_id
+        saving.try_saving(
+            output.path,
+            self.model,
+            self.save_model,
+            optimizer_bytes=4 * trained * optimizer.full_size_slots * has_optimizer,
+            overwrite=self.args.overwrite_output_dir or not is_new,
+        )
+
+    def _initialize_state(self, batches: BatchLoader, checkpoint: Checkpoint | None, run: RunState) -> None:
+        """Sets the trainer's state, and the run's, to where this call to `train` begins."""
         args = self.args
-        state = saving.read_state(checkpoint) if checkpoint else transformers.TrainerState()
+        state = checkpoint.trainer_state() if checkpoint else transformers.TrainerState()
         if args.max_steps <= 0 and batches.count is None:
             raise UserError("The train_dataset has no length, so epochs can't be counted. Set max_steps.")
         planned = state.max_steps
         state.max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * len(batches))
+        goal, order = self._goal(), self._data_order(batches)
         if checkpoint:
-            _warn_of_changed_schedule(checkpoint, state, planned, args.train_batch_size)
+            resuming.warn_of_changed_schedule(state, run, checkpoint, planned, args.train_batch_size)
+            resuming.carry_over_place(state, run, checkpoint, order, batches.count or state.max_steps)
+            if resuming.carry_over_best(state, run, checkpoint, goal) and args.restore_callback_states_from_checkpoint:
+                self.callback_handler.restore(state.stateful_callbacks or {})
+        run.goal, run.data_order = goal, order
         state.num_train_epochs = math.ceil(state.max_steps / (batches.count or state.max_steps))
         state.train_batch_size = args.train_batch_size
         state.epoch = state.epoch or 0
@@ -445,7 +520,37 @@ class IPUTrainer:
                 setattr(state, name, math.ceil(steps * state.max_steps) if steps < 1 else steps)
         self.state = state
         self.control = transformers.TrainerControl()
+        self.callback_handler.train_dataloader = batches
 
+    def _goal(self) -> dict[str, Any] | None:
+        """What decides the best checkpoint, by the arguments' names."""
+        args = self.args
+        if not args.best_metric_key or self.eval_dataset is None:
+            return None
+        datasets = _by_suffix(self.eval_dataset)
+        generation = self._generation_config()
+        return {
+            "metric_for_best_model": args.best_metric_key,
+            "greater_is_better": bool(args.greater_is_better),
+            "load_best_model_at_end": bool(args.saves_best),
+            "label_smoothing_factor": args.label_smoothing_factor,
+            "eval_dataset": {name: self._evaluation_batches(each).fingerprint() for name, each in datasets.items()},
+            "generation_config": generation and chosen_options(generation),
+        }
+
+    def _data_order(self, batches: BatchLoader) -> dict[str, Any]:
+        """What decides the batches, in the words of a warning."""
+        return {
+            "the train_dataset's length": batches.examples,
+            "the total batch": [batches.rows, self.ipu_config.device_iterations],
+            "the seed": self.args.seed if self.args.data_seed is None else self.args.data_seed,
+            "train_sampling_strategy": self.args.train_sampling_strategy,
+            "dataloader_drop_last": bool(self.args.dataloader_drop_last),
+        }
+
+    def _initialize_optimizer(self, is_resumed: bool) -> None:
+        """Makes the optimizer and the schedule, and brings the schedule to the state's step."""
+        state = self.state
         if self._training_began:  # What the last call made from the arguments has run its course.
             self.optimizer, self.lr_scheduler = self._given_optimizer, self._given_scheduler
         self._training_began = True
@@ -453,13 +558,21 @@ class IPUTrainer:
         self.create_scheduler(state.max_steps)
         if not hasattr(self.lr_scheduler, "get_lr") or "Plateau" in type(self.lr_scheduler).__name__:
             raise UserError("The scheduler must depend on the step alone. Use one such as LambdaLR.")
+        if self._given_scheduler:
+            self._schedule_start = self._schedule_start or optimization.schedule_state(self.lr_scheduler)
+            if is_resumed:  # An earlier call may have taken it beyond the checkpoint.
+                optimization.restore_schedule(self.lr_scheduler, self._schedule_start)
+        if is_resumed and self.lr_scheduler.last_epoch > state.global_step:
+            raise UserError(
+                f"The scheduler is at step {self.lr_scheduler.last_epoch}, and the checkpoint at {state.global_step}. "
+                "Make a new optimizer and scheduler."
+            )
         for _ in range(state.global_step - self.lr_scheduler.last_epoch):
             optimization.step_scheduler(self.lr_scheduler)
         handler = self.callback_handler
         handler.model = self.model
         handler.optimizer = self.optimizer
         handler.lr_scheduler = self.lr_scheduler
-        handler.train_dataloader = batches
 
     def _translate_optimizer(self, described: torch.optim.Optimizer) -> Optimizer:
         optimizer = optimization.convert_optimizer(described, self.model, self.args.max_grad_norm)
@@ -467,14 +580,13 @@ class IPUTrainer:
             optimization.check_runs_on_ipu(optimizer)
         return optimizer
 
-    def _finish(self, run: TrainingLoop, began: float) -> trainer_utils.TrainOutput:
-        self._note_ipu_use(bool(run.losses))
+    def _finish(self, loop: TrainingLoop, began: float) -> trainer_utils.TrainOutput:
+        self._note_ipu_use(bool(loop.losses))
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-            log.info(f"Loading the best model, {self.state.best_model_checkpoint}.")
-            saving.load_weights(Path(self.state.best_model_checkpoint), self.model)
-        loss = statistics.fmean(run.losses) if run.losses else 0.0
-        steps = len(run.losses) // self.ipu_config.device_iterations
-        metrics = {**trainer_utils.speed_metrics("train", began, run.examples, steps), "train_loss": loss}
+            loop.load_best()
+        loss = statistics.fmean(loop.losses) if loop.losses else 0.0
+        steps = len(loop.losses) // self.ipu_config.device_iterations
+        metrics = {**trainer_utils.speed_metrics("train", began, loop.examples, steps), "train_loss": loss}
         self.log(metrics)
         self.fire("on_train_end")
         return trainer_utils.TrainOutput(self.state.global_step, loss, metrics)
@@ -542,23 +654,15 @@ class IPUTrainer:
                 self._device.compile_training(
                     workload, optimizer, self._wrapper.step_batch(take_rows(example, slice(1)))
                 )
-        for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+        for dataset in _by_suffix(self.eval_dataset).values():
             if dataset is not None:
                 self._evaluation_loop(None, evaluating=True).compile(self._evaluation_batches(dataset))
         log.info("Compiled. Exiting, as compile_only asks.")
 
 
-def _warn_of_changed_schedule(
-    checkpoint: Path, state: transformers.TrainerState, planned_steps: int, batch_size: int
-) -> None:
-    if state.global_step >= state.max_steps:
-        log.warning(f"{checkpoint} is at step {state.global_step} of {state.max_steps}, so nothing is left to train.")
-    elif state.global_step and (planned_steps, state.train_batch_size) != (state.max_steps, batch_size):
-        log.warning(
-            f"{checkpoint} is from a run of {planned_steps} steps with micro-batches of {state.train_batch_size}, and "
-            f"this one has {state.max_steps} and {batch_size}. It goes on from step {state.global_step} of the new "
-            "schedule and data order."
-        )
+def _by_suffix(dataset: Any) -> dict[str, Any]:
+    """One evaluation set or a dictionary of them, by what each adds to the prefix of its metrics."""
+    return {f"_{name}": each for name, each in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
 
 
 def _default_collator(processor: Any) -> Any:
@@ -619,6 +723,8 @@ class IPUSeq2SeqTrainer(IPUTrainer):
     def _generation_config(self) -> transformers.GenerationConfig | None:
         args: Any = self.args
         if not getattr(args, "predict_with_generate", False):
+            if self._generation_options:
+                log.warning(f"{min(self._generation_options)} has no effect without predict_with_generate=True.")
             return None
         options = {
             "max_length": args.generation_max_length,

@@ -2,13 +2,18 @@
 
 A `Trainer` step is one call to an IPU, as in optimum-graphcore: `device_iterations` optimizer updates at one learning
 rate. The loop counts updates. Other devices make the same updates, so that a script trains alike on all.
+
+What follows a step is listed in `RunState.pending` until it is done. A checkpoint can so be saved whatever has raised,
+and a resume first does what is left.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import dataclasses
 import itertools
-import statistics
+import time
 from pathlib import Path
 from typing import Any, Iterator, Protocol, Sequence
 
@@ -17,20 +22,21 @@ import transformers
 from torch import nn
 
 from ipu_t5.checkpoints.best_metric import is_improvement
-from ipu_t5.core.atomic_files import atomic_delete
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.errors import NotFiniteError, UserError, WriteError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, Trainer
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.batches import BatchLoader, count_rows, take_rows
+from ipu_t5.trainer.callbacks import CallbackHandler
+from ipu_t5.trainer.checkpoints import Checkpoint, OutputFolder, RunState, write_optimizer
+from ipu_t5.trainer.devices import NOT_FINITE_REMEDY
 from ipu_t5.trainer.ipu_config import IPUConfig
 from ipu_t5.trainer.model_wrapper import ModelWrapper
-from ipu_t5.training.checkpointing import check_finite
-from ipu_t5.training.interrupts import Interrupts
+from ipu_t5.training.checkpointing import SaveClock, check_finite, has_diverged
+from ipu_t5.training.interrupts import Interrupts, StopWithoutSaving
 from ipu_t5.training.loop import LoopHook, StepRecord, run_loop
 
 
@@ -44,6 +50,7 @@ class LoopOwner(Protocol):
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler
     state: transformers.TrainerState
     control: transformers.TrainerControl
+    callback_handler: CallbackHandler
 
     def fire(self, event: str) -> None: ...
 
@@ -54,8 +61,8 @@ class LoopOwner(Protocol):
     def save_model(self, output_dir: str) -> None: ...
 
 
-class _EpochStopped(Exception):
-    """A callback has asked for the epoch, or all training, to end."""
+class _Signalled(Exception):
+    """A signal has come, so nothing more is to be done but saving."""
 
 
 class TrainingLoop(LoopHook):
@@ -67,139 +74,226 @@ class TrainingLoop(LoopHook):
         wrapper: ModelWrapper,
         trainer: Trainer,
         batches: BatchLoader,
+        output: OutputFolder,
+        run: RunState,
         ignore_keys: Sequence[str] | None,
     ):
         self._owner = owner
         self._wrapper = wrapper
         self._trainer = trainer
         self._batches = batches
+        self._output = output
+        self._run = run
         self._ignore_keys = ignore_keys
         self._args = owner.args
         self._state = owner.state
         self._updates_per_step = owner.ipu_config.device_iterations
         self._epoch_steps = batches.count or self._state.max_steps
-        self._epoch, self._steps_done = divmod(self._state.global_step, self._epoch_steps)
-        if self._args.ignore_data_skip:
-            self._steps_done = 0
+        if trainer.steps_per_call > 1:  # An IPU can't begin within a step.
+            run.updates_in_step = 0
         self._settings = optimization.fixed_settings(owner.optimizer)
-        self._unlogged: list[StepRecord] = []
-        self._score: float | None = None  # At the last evaluation.
+        self._interrupts = Interrupts(ProcessGroup())
+        self._clock = SaveClock()
+        self._saved_step = self._state.global_step
+        self._has_failed_to_save = False
+        self._is_whole = True  # Whether the weights are those that the state describes.
+        self._recent_batches: collections.deque[Features] = collections.deque(maxlen=2)
         self.losses: list[float] = []
         self.examples = 0
-        self._interrupts = Interrupts(ProcessGroup())
 
     def train(self) -> None:
-        """Trains to the last step. A signal waits for a checkpoint, unless the arguments ask for none."""
-        with contextlib.nullcontext() if self._args.save_strategy == "no" else self._interrupts.deferred_signals():
-            self._train_epochs()
+        """Trains to the last step. A signal takes effect once the steps made are saved."""
+        with self._interrupts.deferred_signals(), self.saving_on_failure():
+            with contextlib.suppress(_Signalled):
+                self._train_epochs()
+            if (reason := self._interrupts.reason_to_stop()) and self._state.global_step != self._saved_step:
+                self._save()
+                log.info(f"Stopped at step {self._saved_step}, which is saved, because {reason}.")
+                self._owner.fire("on_save")
         self._interrupts.deliver()
 
-    def _train_epochs(self) -> None:
-        self._owner.fire("on_train_begin")
-        if self._args.eval_on_start:
-            self._owner.evaluate(ignore_keys=self._ignore_keys)
-        last_epoch = self._state.num_train_epochs
-        if self._args.ignore_data_skip:  # The resumed epoch starts again, so the steps may reach into one more.
-            last_epoch += 1
-        while self._state.global_step < self._state.max_steps and self._epoch < last_epoch:
-            if self._owner.control.should_training_stop:
-                break
-            self._owner.fire("on_epoch_begin")
-            with contextlib.suppress(_EpochStopped):
-                self._train_epoch()
-            self._owner.fire("on_epoch_end")
-            self._log_evaluate_save()
-            self._epoch += 1
-            self._steps_done = 0
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Saves the steps made if the block raises, and leaves its error as the one that the user sees."""
+        try:
+            yield
+        except BaseException as error:
+            is_unsaved = self._state.global_step != self._saved_step and not self._has_failed_to_save
+            if not (is_unsaved and self._is_whole) or isinstance(error, StopWithoutSaving):
+                raise
+            if self._save_after(error) and isinstance(error, NotFiniteError):
+                raise NotFiniteError(
+                    f"{error.finding}, so that step wasn't made. Those before it are saved in "
+                    f"{self._output.at(self._saved_step).folder}. Look for a bad example, or resume {NOT_FINITE_REMEDY}"
+                ) from None
+            raise
+
+    def load_best(self) -> None:
+        best = Checkpoint(Path(self._state.best_model_checkpoint)).verified(weights_only=True)
+        log.info(f"Loading the best model, {best.folder}.")
+        self._is_whole = False
+        saving.load_weights(best.folder, self._owner.model)
 
     def on_start(self, step: int, last_step: int) -> None:
         self._last_update = last_step
         self._owner.fire("on_step_begin")
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
-        self._unlogged += records
-        self.losses += [record["loss"] for record in records]
-        self.examples += sum(record["examples"] for record in records)
-        if records[-1]["step"] % self._updates_per_step:
+        run = self._run
+        self._is_whole = True
+        for record in records:
+            self.losses.append(record["loss"])
+            self.examples += record["examples"]
+            run.unlogged_loss += record["loss"]
+        run.unlogged_updates += len(records)
+        run.learning_rate = records[-1]["learning_rate"]
+        run.updates_in_step = records[-1]["step"] % self._updates_per_step
+        if run.updates_in_step:
             return
-        self._end_step()
-        if self._owner.control.should_epoch_stop or self._owner.control.should_training_stop:
-            raise _EpochStopped
-        if records[-1]["step"] < self._last_update:
+        self._count_step()
+        self._send("on_step_end")
+        self._is_epoch_stopped = self._owner.control.should_epoch_stop or self._owner.control.should_training_stop
+        if records[-1]["step"] < self._last_update and not self._is_epoch_stopped:
             self._owner.fire("on_step_begin")
 
+    def on_error(self, step: int, error: BaseException) -> None:
+        self._is_whole = True
+
+    def _train_epochs(self) -> None:
+        owner, run = self._owner, self._run
+        owner.fire("on_train_begin")
+        if self._state.global_step:
+            self._finish_pending()
+        elif self._args.eval_on_start:
+            self._interrupts.run_interruptibly(lambda: owner.evaluate(ignore_keys=self._ignore_keys))
+        if run.steps_in_epoch >= self._epoch_steps:
+            run.epoch, run.steps_in_epoch = run.epoch + 1, 0
+        if self._args.ignore_data_skip and run.steps_in_epoch:
+            run.steps_in_epoch = run.updates_in_step = 0
+            run.restarted_epochs += 1
+        for epoch in range(run.epoch, self._state.num_train_epochs + run.restarted_epochs):
+            if self._is_over():
+                break
+            if epoch > run.epoch:
+                run.epoch, run.steps_in_epoch = epoch, 0
+            owner.fire("on_epoch_begin")
+            self._train_epoch()
+            self._send("on_epoch_end")
+
+    def _finish_pending(self) -> None:
+        """Does what the resumed step was still owed."""
+        owner, run = self._owner, self._run
+        if owner.callback_handler.has_stopped_early():
+            owner.control.should_training_stop = True
+        if "on_step_end" in run.pending:
+            self._send("on_step_end")
+        elif "evaluate" in run.pending:
+            owner.control.should_evaluate, owner.control.should_save = True, "save" in run.pending
+            self._log_evaluate_save()
+        if "on_epoch_end" in run.pending and (run.steps_in_epoch >= self._epoch_steps or self._is_over()):
+            self._send("on_epoch_end")
+
+    def _is_over(self) -> bool:
+        stops = self._owner.control.should_training_stop or self._interrupts.reason_to_stop()
+        return bool(stops) or self._state.global_step >= self._state.max_steps
+
     def _train_epoch(self) -> None:
+        run, per_step = self._run, self._updates_per_step
         first = self._state.global_step
-        last = min(self._state.max_steps, first + self._epoch_steps - self._steps_done)
-        collated = self._batches.epoch(self._epoch, self._steps_done)
-        batches = itertools.chain.from_iterable(map(self._split, collated))
+        last = min(self._state.max_steps, first + self._epoch_steps - run.steps_in_epoch)
+        updates = itertools.chain.from_iterable(map(self._split, self._batches.epoch(run.epoch, run.steps_in_epoch)))
+        self._is_epoch_stopped = False
         run_loop(
             self._trainer,
-            batches,
+            map(self._step_batch, itertools.islice(updates, run.updates_in_step, None)),
             self._learning_rate,
-            first * self._updates_per_step,
-            last * self._updates_per_step,
+            first * per_step + run.updates_in_step,
+            last * per_step,
             [self],
+            lambda: self._is_epoch_stopped,
         )
 
-    def _split(self, batch: Features) -> Iterator[StepBatch]:
+    def _split(self, batch: Features) -> Iterator[Features]:
         """Splits a step's batch into its updates. A short last batch is shared evenly, so that no update is empty."""
         edges = [count_rows(batch) * index // self._updates_per_step for index in range(self._updates_per_step + 1)]
-        return (self._wrapper.step_batch(take_rows(batch, slice(*pair))) for pair in zip(edges, edges[1:]))
+        return (take_rows(batch, slice(*pair)) for pair in zip(edges, edges[1:]))
+
+    def _step_batch(self, batch: Features) -> StepBatch:
+        self._recent_batches.append(batch)
+        return self._wrapper.step_batch(batch)
 
     def _learning_rate(self, update: int, last_update: int) -> float:
-        # Some models draw from numpy as they run. This comes after the batch is read, and just before the update.
-        transformers.set_seed(derive_seed(self._args.seed, "update", update))
+        self._is_whole = False  # The update comes next. `on_steps` or `on_error` says that it has left them whole.
         return optimization.learning_rate(self._owner.optimizer)
 
-    def _end_step(self) -> None:
-        self._owner.fire("on_optimizer_step")
-        optimization.step_scheduler(self._owner.lr_scheduler)
-        if optimization.fixed_settings(self._owner.optimizer) != self._settings:
+    def _count_step(self) -> None:
+        owner, run = self._owner, self._run
+        try:
+            owner.fire("on_optimizer_step")
+            optimization.step_scheduler(owner.lr_scheduler)
+        finally:
+            run.steps_in_epoch += 1
+            run.pending = ["on_step_end", "on_epoch_end"]
+            self._state.global_step += 1
+            self._state.epoch = run.epoch + run.steps_in_epoch / self._epoch_steps
+        if optimization.fixed_settings(owner.optimizer) != self._settings:
             raise UserError("Only the learning rate can be scheduled. For a cyclic one, set cycle_momentum=False.")
-        self._steps_done += 1
-        self._state.global_step += 1
-        self._state.epoch = self._epoch + self._steps_done / self._epoch_steps
-        self._owner.fire("on_step_end")
-        if reason := self._interrupts.reason_to_stop():
-            self._owner.control.should_save = self._owner.control.should_training_stop = True
+
+    def _send(self, event: str) -> None:
+        """Sends an event that ends a step or an epoch, and does what the callbacks then ask for."""
+        self._owner.fire(event)
+        self._done(event)
         self._log_evaluate_save()
-        if reason:
-            log.info(f"Stopped at step {self._state.global_step}, which is saved, because {reason}.")
+
+    def _done(self, *tasks: str) -> None:
+        self._run.pending = [task for task in self._run.pending if task not in tasks]
 
     def _log_evaluate_save(self) -> None:
-        """Does what the callbacks have asked for."""
-        owner = self._owner
-        if owner.control.should_log and self._unlogged:
-            loss = statistics.fmean(record["loss"] for record in self._unlogged)
-            rate = self._unlogged[-1]["learning_rate"]
-            self._unlogged = []
-            owner.log({"loss": loss, "learning_rate": rate})
+        owner, run = self._owner, self._run
         if owner.control.should_evaluate:
-            self._evaluate()
-        is_best = self._update_best()
+            self._done("evaluate", "save")
+            run.pending += ["evaluate", "save"] if owner.control.should_save else ["evaluate"]
+        if owner.control.should_log and run.unlogged_updates:
+            loss = run.unlogged_loss / run.unlogged_updates
+            run.unlogged_loss, run.unlogged_updates = 0.0, 0
+            owner.log({"loss": loss, "learning_rate": run.learning_rate})
+        is_best = False
+        if owner.control.should_evaluate:
+            self._save_by_the_clock()  # Evaluation may take long.
+            is_best = self._update_best(self._evaluate())
+        self._done("evaluate", "save")
         # The best model is saved even between the usual checkpoints, or there would be nothing to load at the end.
-        wanted = self._args.load_best_model_at_end or self._args.save_strategy == "best"
-        if owner.control.should_save or (is_best and wanted):
+        if owner.control.should_save or (is_best and self._args.saves_best):
             self._save(is_best)
             owner.fire("on_save")
+        else:
+            self._save_by_the_clock()
+        if self._interrupts.reason_to_stop():
+            raise _Signalled
 
-    def _evaluate(self) -> None:
-        metrics = self._owner.evaluate(ignore_keys=self._ignore_keys)
-        if not (name := self._args.metric_for_best_model):
-            return
-        name = name if name.startswith("eval_") else f"eval_{name}"
-        if name not in metrics:
-            self._save(is_best=False)
-            raise UserError(
-                f"metric_for_best_model is {name!r}, but evaluation gave {list(metrics)}. Choose one of those, and "
-                f"resume from the checkpoint just saved in {self._args.output_dir}."
-            )
-        self._score = float(metrics[name])
+    def _evaluate(self) -> float | None:
+        """Returns the score. An evaluation that is cut short leaves no trace, since a resume repeats it."""
+        owner = self._owner
+        entries, callback_states = len(self._state.log_history), owner.callback_handler.states()
+        try:
+            results = self._interrupts.run_interruptibly(lambda: [owner.evaluate(ignore_keys=self._ignore_keys)])
+            if results is None:
+                raise _Signalled
+            if not (name := self._args.best_metric_key):
+                return None
+            if name not in results[0]:
+                raise UserError(
+                    f"metric_for_best_model is {name!r}, but evaluation gave {list(results[0])}. Choose one of those, "
+                    "and give resume_from_checkpoint=True."
+                )
+            return float(results[0][name])
+        except BaseException:
+            del self._state.log_history[entries:]
+            owner.callback_handler.restore(callback_states)
+            raise
 
-    def _update_best(self) -> bool:
+    def _update_best(self, score: float | None) -> bool:
         """Records a new evaluation's score if it is the best so far, and returns whether it is."""
-        score, self._score = self._score, None
         if not is_improvement(score, self._state.best_metric, bool(self._args.greater_is_better)):
             return False
         self._state.best_metric = score
@@ -207,21 +301,57 @@ class TrainingLoop(LoopHook):
             self._state.best_global_step = self._state.global_step
         return True
 
-    def _save(self, is_best: bool) -> None:
-        state = self._state
-        optimizer = self._trainer.state()
-        check_finite(state.global_step, self._owner.model.parameters(), optimizer)
-        folders = saving.checkpoint_folders(self._args.output_dir)
-        destination = folders.path(state.global_step)
+    def _save_by_the_clock(self) -> None:
+        if self._args.save_strategy == "no" or self._state.global_step == self._saved_step or not self._clock.is_due():
+            return
+        try:
+            self._save(is_provisional=True)
+        except WriteError as error:  # The script didn't ask for this one, and there may be room by the next.
+            log.warning(f"Training goes on without a checkpoint of step {self._state.global_step}. {error}")
+
+    def _save_after(self, error: BaseException) -> bool:
+        """Saves, unless the weights have diverged, and returns whether it has."""
+        try:
+            if isinstance(error, NotFiniteError) and (not error.finding or self._has_diverged()):
+                return False
+            self._save()
+        except Exception as failure:
+            log.warning(f"Step {self._state.global_step} couldn't be saved. {first_line(failure)}")
+            return False
+        log.info(
+            f"Stopped at step {self._saved_step}, which is saved. To go on, give "
+            f"resume_from_checkpoint='{self._output.at(self._saved_step).folder}'."
+        )
+        return True
+
+    def _has_diverged(self) -> bool:
+        def loss_on_last_batch() -> float:
+            score = self._wrapper.score(self._recent_batches[0], False, None)
+            return (score.loss or 0.0) / max(score.labels, 1)
+
+        return has_diverged(self._owner.model.parameters(), loss_on_last_batch, self.losses)
+
+    def _save(self, is_best: bool = False, is_provisional: bool = False) -> None:
+        owner, state, step = self._owner, self._state, self._state.global_step
+        began = time.monotonic()
+        run = dataclasses.replace(self._run, is_provisional=is_provisional)
+        if owner.control.should_epoch_stop:
+            run.steps_in_epoch = self._epoch_steps
         if is_best:
-            state.best_model_checkpoint = str(destination)
-        with folders.writing(state.global_step) as folder:
-            self._owner.save_model(str(folder))
-            state.save_to_json(str(folder / saving.TRAINER_STATE_FILE))
-            if not self._args.save_only_model:
-                saving.write_optimizer(folder, optimizer)
-            if destination.exists():  # An earlier run's, or this step's before its evaluation.
-                atomic_delete(destination)
-        if limit := self._args.save_total_limit:
-            best = [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
-            saving.prune(folders, limit, protected=[destination, *best])
+            state.best_model_checkpoint = str(self._output.at(step).folder)
+        state.stateful_callbacks = owner.callback_handler.states()
+        try:
+            optimizer = self._trainer.state()
+            check_finite(step, owner.model.parameters(), optimizer)
+            with self._output.writing(step, run) as folder:
+                owner.save_model(str(folder))
+                saving.write_values(folder / saving.TRAINER_STATE_FILE, vars(state))
+                if not self._args.save_only_model:
+                    write_optimizer(folder, optimizer)
+        except BaseException:
+            self._has_failed_to_save = not is_provisional
+            raise
+        finally:
+            self._clock.restart(time.monotonic() - began)
+        self._saved_step = step
+        self._output.prune(step, state.best_model_checkpoint, run.former_best_steps)

@@ -263,9 +263,18 @@ class SaveOnFailure(LoopHook):
         ) from None
 
     def _has_diverged(self) -> bool:
-        weights = self._saver.initial.network.parameters()
-        if not all(value_of(weight).abs().max() < _MAX_WEIGHT for weight in weights):
-            return True
-        batch = self._batches[0]
-        loss = -sum(self._predictor.score(batch.examples)) / max(batch.loss_tokens, 1)
-        return math.isnan(loss) or loss >= 2 * statistics.median_low(self._losses) + 1
+        def loss_on_last_batch() -> float:
+            batch = self._batches[0]
+            return -sum(self._predictor.score(batch.examples)) / max(batch.loss_tokens, 1)
+
+        return has_diverged(self._saver.initial.network.parameters(), loss_on_last_batch, self._losses)
+
+
+def has_diverged(
+    weights: Iterable[torch.Tensor], loss_on_last_batch: Callable[[], float], losses: Sequence[float]
+) -> bool:
+    """Whether the weights are at fault for a step that isn't finite. `losses` are those of the steps before it."""
+    if not all(value_of(weight).abs().max() < _MAX_WEIGHT for weight in weights):
+        return True
+    loss = loss_on_last_batch()
+    return math.isnan(loss) or loss >= 2 * statistics.median_low(list(losses)[-_RECENT_LOSSES:]) + 1

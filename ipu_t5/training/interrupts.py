@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -121,3 +122,30 @@ class Interrupts:
             log.warning(f"Finishing this step and saving it.{advice}")
         if self._is_interruptible:
             raise _Interrupted
+
+
+@contextlib.contextmanager
+def blocked_signals() -> Iterator[None]:
+    """Holds signals back, so that a worker started in the block gets none before its `leave_signals_to_parent`."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "linux":
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
+def leave_signals_to_parent() -> None:
+    """Lets a worker process outlive a signal to the whole job, so that its parent can finish the step and save.
+
+    Start the worker within `blocked_signals`.
+    """
+    for number in _SIGNALS.keys() - {signal.SIGTERM}:
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # The parent ends its workers with SIGTERM, and only here is the sender known.
+
+        def exit_when_parent_asks() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        threading.Thread(target=exit_when_parent_asks, daemon=True).start()

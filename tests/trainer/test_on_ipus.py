@@ -76,6 +76,15 @@ def test_evaluating_and_resuming_change_nothing_and_share_the_ipus(make, poptorc
     assert evaluated[-1] == pytest.approx(make("vit", model=plain.model, use_cpu=True).evaluate()["eval_loss"])
 
 
+def test_an_error_in_the_metrics_saves_the_weights_on_the_ipus(make):
+    settings = {"config": {**TWO_IPUS, "device_iterations": 2}, "eval_strategy": "epoch"}
+    whole, resumed = make("vit", "whole", **settings), make("vit", **settings)
+    with pytest.raises(ZeroDivisionError):
+        make("vit", compute_metrics=lambda _: 1 / 0, **settings).train()
+    whole.train(), resumed.train(True)
+    assert losses(resumed) == losses(whole) and len(resumed.state.log_history) == len(whole.state.log_history)
+
+
 def test_recomputing_gives_poptorch_one_tensor_at_a_time(make, poptorch, monkeypatch):
     given = []
     monkeypatch.setattr(poptorch, "recomputationCheckpoint", lambda x: given.append(x) or x)

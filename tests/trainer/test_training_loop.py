@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from transformers import trainer_utils
 from ipu_t5 import UserError
 from ipu_t5.trainer import IPUTrainer, IPUTrainingArguments
 from tests.trainer import tiny_models
-from tests.trainer.tiny_models import losses, weights
+from tests.trainer.tiny_models import losses, saved_steps, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -36,7 +35,7 @@ class Noisy:
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(tiny_models.dataset("vit"))
+        return ({**x, "pixel_values": x["pixel_values"] + random.random()} for x in tiny_models.dataset("vit"))
 
 
 class Events(transformers.TrainerCallback):
@@ -56,10 +55,6 @@ class Events(transformers.TrainerCallback):
             setattr(
                 self, f"on_{name}", lambda args, state, *_, name=name, **__: self.seen.append((name, state.global_step))
             )
-
-
-def saved_steps(trainer):
-    return sorted(int(path.name.split("-")[1]) for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
 
 
 def test_callbacks_get_the_events_that_transformers_sends(make, tmp_path):
@@ -105,18 +100,6 @@ def test_resuming_is_exact(make, kind, changes, data):
     assert torch.equal(weights(type(whole.model).from_pretrained(latest)), weights(whole.model))
     assert torch.equal(weights(run("whole", True).model), weights(whole.model))
     assert not [path for path in Path(latest).iterdir() if path.suffix not in (".json", ".safetensors")]
-
-
-def test_sigterm_waits_for_a_checkpoint(make):
-    class Preempts(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            if state.global_step == 2:
-                signal.raise_signal(signal.SIGTERM)
-
-    trainer = make("vit", callbacks=[Preempts()], max_steps=6, **SAVING)
-    with pytest.raises(SystemExit, match="143"):
-        trainer.train()
-    assert saved_steps(trainer) == [2, 3]
 
 
 def test_each_epoch_reads_every_example_in_a_new_order_and_workers_change_nothing(make):
@@ -183,7 +166,12 @@ def test_bad_checkpoints_leave_the_model_alone(make, tmp_path):
     for name in ("other", "wider"):
         with pytest.raises(UserError, match="same model"):
             trainer.train(tmp_path / name)
-    (tmp_path / "wider" / "optimizer.json").write_text("[]")
+    for name, text in [
+        ("optimizer.json", "[]"),
+        ("optimizer.safetensors", ""),
+        ("trainer_state.json", '{"global_step": 1}'),
+    ]:
+        (tmp_path / "wider" / name).write_text(text)
     with pytest.raises(UserError, match="names no optimizer"):
         trainer.train(tmp_path / "wider")
     assert torch.equal(weights(trainer.model), before)
@@ -286,6 +274,9 @@ def test_misuse_is_refused(make):
         "no loss": make("vit", train_dataset=[{"pixel_values": torch.zeros(3, 8, 8)}]).train,
         "shifted right": make("t5", train_dataset=[{**x, "decoder_input_ids": x["labels"]} for x in t5]).train,
         "unbroken": make("t5", train_dataset=[{**x, "attention_mask": torch.arange(8) % 2} for x in t5]).train,
+        "at most 1,024": lambda: make("t5", predict_with_generate=True).evaluate(num_beams=10**6),
+        "no eval_dataset called": lambda: make("t5").evaluate("test"),
+        "'compute_metrics'": lambda: IPUTrainer(compute_metric=len),
         "num_beams": lambda: make("t5", predict_with_generate=True).evaluate(num_beam=2),
     }
     for message, call in calls.items():
@@ -308,8 +299,19 @@ def test_a_loss_that_is_not_finite_names_the_trainers_arguments(make):
         make("bert", model=model).train()
 
 
-def test_the_limit_prunes_an_earlier_runs_later_steps_first(make, tmp_path):
-    (tmp_path / "run" / "checkpoint-50").mkdir(parents=True)
-    (tmp_path / "run" / ".incomplete-checkpoint-51").mkdir()
-    make("bert", max_steps=3, save_strategy="steps", save_steps=1, save_total_limit=2).train()
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-2", "checkpoint-3"]
+def test_arguments_without_effect_are_named(make, said):
+    make("t5", max_steps=1).train()
+    assert "no effect" not in said() and "Starting from the weights of the model as the script built it" in said()
+    trainer = make("t5", max_steps=1, eval_steps=5, generation_num_beams=2)
+    trainer.train(), trainer.evaluate(max_length=3)
+    assert all(f"{name} has no effect" in said() for name in ("eval_steps", "generation_num_beams", "max_length"))
+
+
+def test_gradient_checkpointing_runs_a_t5s_layers_again(make):
+    calls, trainers = [], [make("t5", max_steps=2, gradient_checkpointing=flag) for flag in (False, True)]
+    for trainer in trainers:
+        calls.append([])
+        with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: calls[-1].append(None)):
+            trainer.train()
+    assert len(calls[1]) > len(calls[0])
+    torch.testing.assert_close(*(weights(trainer.model) for trainer in trainers))

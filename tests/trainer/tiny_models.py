@@ -1,6 +1,7 @@
 """Tiny Transformers models without dropout, and data sets for them."""
 
 import dataclasses
+from pathlib import Path
 
 import torch
 import transformers
@@ -99,6 +100,10 @@ def trainer(kind, folder, config=None, **settings):
 
 def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def saved_steps(trainer):
+    return sorted(int(path.name.split("-")[1]) for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
 
 
 def weights(model):
