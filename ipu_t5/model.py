@@ -32,6 +32,7 @@ from ipu_t5.core.checks import (
     check_type,
     check_writable_file,
     check_writable_folder,
+    checks_arguments,
     local_path,
 )
 from ipu_t5.core.errors import UserError
@@ -400,7 +401,9 @@ class Model:
         prefix = None if output_file is None else check_writable_file(output_file)
         sources = self._loader.select(checkpoint_steps)
         if prefix is None and not (isinstance(sources, list) and len(sources) == 1):
-            raise UserError("predict returns one checkpoint's outputs. Choose one step, or give an output_file.")
+            raise UserError(
+                f"predict returns one checkpoint's outputs. Choose one step, or give an {setting('output_file')}."
+            )
         results = []
         for model in self._load_each(sources, checkpoint_steps):
             path = prefix and Path(f"{prefix}-{model.step}")
@@ -451,7 +454,8 @@ class Model:
             tasks = open_tasks(mixture_or_task_name, mixture_or_task_split, self._run)
             scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps)), tasks)
         else:
-            raise UserError("score takes both inputs and targets, or else mixture_or_task_name.")
+            texts = f"{setting('inputs')} and {setting('targets')}"
+            raise UserError(f"score takes both {texts}, or else {setting('mixture_or_task_name')}.")
         if prefix:
             self._process_group.on_rank_zero(lambda: prediction.write_scores(prefix, scored))
         return scored.scores, scored.targets
@@ -493,6 +497,7 @@ class Model:
         self._process_group.on_rank_zero(write, no_timeout=True)
         return os.fspath(folder)
 
+    @checks_arguments()
     def plot(self, output_file: PathLike | None = None) -> Figure:
         """Draws the run's losses and metrics so far.
 
@@ -581,7 +586,7 @@ class Model:
             return True
         log.warning(
             f"Nothing to do: {self.model_dir} is at step {step}, and this call trains up to step "
-            f"{last_step}. Ask for more steps in total, or use a new model_dir."
+            f"{last_step}. Ask for more steps in total, or use a new {setting('model_dir')}."
         )
         return False
 

@@ -31,6 +31,7 @@ from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
@@ -251,7 +252,8 @@ class InfillingEditor:
                     likelihoods[index][text] = max(score, likelihoods[index].get(text, -math.inf))
         if plans and not has_filled:
             log.warning(
-                "No gap was filled within max_length, so the texts come back unchanged. Raise it, or train more."
+                f"No gap was filled within {setting('max_length')}, so the texts come back unchanged. "
+                "Raise it, or train more."
             )
         return [
             [self._candidate(words, text, target, likelihood) for text, likelihood in found.items() if text.strip()]

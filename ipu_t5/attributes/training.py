@@ -18,6 +18,7 @@ from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.evaluation.evaluator import EvalSettings
 from ipu_t5.inference.prediction import TextModel
@@ -50,7 +51,7 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> tupl
         if initial.resumed:
             raise UserError(
                 f"{job.checkpoints.path} began without these changes to the network, so it can't resume with them. "
-                "Use a new model_dir, with this one as init_checkpoint."
+                f"Use a new {setting('model_dir')}, with this one as {setting('init_checkpoint')}."
             )
         initial = initial._replace(network=network, mesh_optimizer_state=None)
     return job, initial._replace(attachments=rewriter_config.attachments())
@@ -103,7 +104,7 @@ def _fit(
         raise UserError(
             f"{job.checkpoints.path} is learning the {saved.recipe} recipe for {list(saved.attributes)}, and this "
             f"call asks for the {rewriter_config.recipe} recipe for {list(rewriter_config.attributes)}. "
-            "Give the same objective and attributes as before, or use a new model_dir."
+            f"Give the same objective and attributes as before, or use a new {setting('model_dir')}."
         )
     return corpus, rewriter_config, [] if grouping else oversampling_rates(corpus, parts)
 

@@ -14,6 +14,7 @@ from ipu_t5.core.checks import check_writable_folder
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import MAX_LENGTH
+from ipu_t5.core.setting_names import setting
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -37,7 +38,8 @@ def export_model(
     lora_adapters.check_not_base_folder(folder, network)
     if (folder / STATE_FILE).exists() or MeshAwareManager(folder).checkpoints():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
-    with staged_model(folder, overwrite, "Use another export_dir, or overwrite=True.") as staging:
+    remedy = f"Use another {setting('export_dir')}, or {setting('overwrite', True)}."
+    with staged_model(folder, overwrite, remedy) as staging:
         if base:
             peft_format.write_peft_adapter(staging, network, base, decoding.max_length)
         else:

@@ -17,6 +17,7 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import meta_copy
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import LORA, Architecture
 from ipu_t5.models.lora_adapters import attach_adapters, base_of, tunable_parameters
 from ipu_t5.models.resizing import with_new_rows
@@ -151,5 +152,5 @@ def _find_base(
         problems.append(f"{place} has other weights than those it was trained on")
     raise UserError(
         f"{folder} is a LoRA adapter, and needs its base model, but {', and '.join(dict.fromkeys(problems))}. "
-        "Put the base back, or give its new place as model_spec."
+        f"Put the base back, or give its new place as {setting('model_spec')}."
     )

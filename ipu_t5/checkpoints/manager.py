@@ -32,6 +32,7 @@ from ipu_t5.core.checks import UNSET, check_int
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import advice
 
 Step = Union[int, str]  # A number, -1 for the latest, "best", or UNSET for the default.
 CheckpointSteps = Union[Step, Sequence[Step], None]
@@ -182,9 +183,10 @@ class CheckpointManager:
         self._latest_or_raise()
         best_metric, found = self._best()
         if not best_metric or best_metric.best_step is None:
+            validating = advice(python="validation=ipu_t5.Validation(...)", command_line="--validate_every")
             raise NotFoundError(
                 f"{self.path} has no best checkpoint, because none of those in it has a validation score. "
-                "Train with validation=ipu_t5.Validation(...) or --validate_every, or give a step."
+                f"Train with {validating}, or give a step."
             )
         if found and found.step == best_metric.best_step:
             return found.verified()

@@ -19,6 +19,7 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.models.architecture import PLAIN
 from ipu_t5.models.lora_adapters import adapted_names, merged, projection_names, tunable_parameters, with_lora
 from ipu_t5.models.t5 import T5
@@ -63,9 +64,12 @@ def peft_base(network: T5, source: object, folder: Path) -> str:
     Refuses a network that PEFT can't run.
     """
     if network.base is None or not isinstance(source, Checkpoint):
-        raise UserError("This model has no adapter to export. Leave out adapter, or train with lora=ipu_t5.LoRA().")
+        lora = advice(python="lora=ipu_t5.LoRA()", command_line="--lora_rank")
+        raise UserError(f"This model has no adapter to export. Leave out {setting('adapter')}, or train with {lora}.")
     if network.architecture.kind != PLAIN:
-        raise UserError("PEFT can't run CAE-T5's changes to the network. Leave out adapter, to export it merged.")
+        raise UserError(
+            f"PEFT can't run CAE-T5's changes to the network. Leave out {setting('adapter')}, to export it merged."
+        )
     place = network.base.name or str(lora_adapters.base_copy_folder(source.folder, network.base))
     if locate.hub_name(place):
         return place

@@ -13,12 +13,13 @@ from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.locks import file_lock
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.setting_names import setting
 
 LOCK_FILE = ".training.lock"  # Its presence means nothing.
 
 
 @contextlib.contextmanager
-def locked(folder: Path, setting: str = "model_dir") -> Iterator[None]:
+def locked(folder: Path, argument: str = "model_dir") -> Iterator[None]:
     """Holds a run folder's lock file, or raises if another trainer does. `setting` names the folder's argument."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -26,7 +27,7 @@ def locked(folder: Path, setting: str = "model_dir") -> Iterator[None]:
             failure = stack.enter_context(file_lock(folder / LOCK_FILE, seconds=0))
         except TimeoutError:
             raise UserError(
-                f"Another trainer is at work in {folder}. Wait for it or stop it, or use another {setting}. "
+                f"Another trainer is at work in {folder}. Wait for it or stop it, or use another {setting(argument)}. "
                 "Evaluating and predicting from it are fine meanwhile."
             ) from None
         if failure:
@@ -62,7 +63,9 @@ class RunLock:
         if not self._is_locked:
             self._lock(run)
             if run.checkpoints():
-                raise UserError(f"Another trainer has just begun a run in {run.path}. Use another model_dir.")
+                raise UserError(
+                    f"Another trainer has just begun a run in {run.path}. Use another {setting('model_dir')}."
+                )
 
     def _lock_existing_run(self, run: CheckpointManager) -> None:
         if (run.checkpoints() or (run.path / LOCK_FILE).exists()) and os.access(run.path, os.W_OK):

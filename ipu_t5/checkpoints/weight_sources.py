@@ -16,6 +16,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import value_of
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.resizing import lengthen_tables
@@ -82,7 +83,9 @@ def load_matching_weights(network: T5, checkpoint: Checkpoint) -> None:
         lengthen_tables(network, size)
     untouched, unused = weights.copy_weights(network, tensors_of(checkpoint), checkpoint.folder)
     if untouched:
-        log.warning(f"Not in {checkpoint.folder}, and so left as model_spec has them: {', '.join(untouched)}")
+        log.warning(
+            f"Not in {checkpoint.folder}, and so left as {setting('model_spec')} has them: {', '.join(untouched)}"
+        )
     if unused:
         log.warning(f"In {checkpoint.folder} but not in this model, and so not loaded: {', '.join(unused)}")
 
@@ -94,8 +97,8 @@ def check_same_size(checkpoint: Checkpoint, wanted: Architecture) -> None:
         wanted = dataclasses.replace(wanted, vocab_size=found.vocab_size)
     if differences := found.differences(wanted):
         raise UserError(
-            f"{checkpoint.folder} holds a model of another size than model_spec ({differences}). "
-            "Leave out model_spec to use that checkpoint, or use another folder."
+            f"{checkpoint.folder} holds a model of another size than {setting('model_spec')} ({differences}). "
+            f"Leave out {setting('model_spec')} to use that checkpoint, or use another folder."
         )
 
 

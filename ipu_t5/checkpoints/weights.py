@@ -20,6 +20,7 @@ from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import KINDS, LORA, PLAIN, Architecture
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
@@ -182,7 +183,8 @@ def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = 
         problem = f"lacks {len(missing)} weights" if missing else f"has {len(unknown)} weights too many"
         raise UserError(
             f"{folder} {problem} for its {CONFIG_FILE}, such as {(missing or unknown)[0]}. "
-            "To load just those that fit, pass it as init_checkpoint, together with a model_spec."
+            f"To load just those that fit, pass it as {setting('init_checkpoint')}, "
+            f"together with a {setting('model_spec')}."
         )
     return network
 

@@ -7,6 +7,7 @@ then each --gin_file, then --gin_param, then the other flags.
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import math
 import sys
@@ -70,6 +71,8 @@ def _spellings(arguments: argparse.Namespace) -> dict[str, str]:
     """How messages should name each setting: by its flag, unless it has none, or the user gave it in gin."""
     spellings = {name: f"Model.{name}" for name in (*NAMES, "vocabulary")}
     spellings.update(flags_by_setting(arguments.command))
+    if arguments.command in ("train", "finetune"):  # They decode only to validate.
+        spellings.update({name: f"Validation.{name}" for name in (*DEFAULT_OPTIONS, "rank_labels")})
     given = {argument for keywords in group_flags(arguments).values() for argument in keywords}
     for owner in ("add_task", "Decoding", "Model", f"Model.{arguments.command}", "Validation", "LoRA"):
         for argument in bindings_of(owner).keys() - given:
@@ -103,7 +106,13 @@ def _parse_users_gin(arguments: argparse.Namespace) -> None:
     for module in arguments.module_import:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
             raise UserError(f"--module_import takes a module's name, such as my_tasks for my_tasks.py, not {module!r}.")
-        parse_gin(bindings=f"import {module}")  # Through gin, so that the run's operative config has it.
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UserError(
+                f"--module_import {module} failed: {error}. Check the name, and the working folder."
+            ) from None
+        parse_gin(bindings=f"import {module}")  # Through gin too, so that the run's operative config has it.
     parse_gin(arguments.gin_file, arguments.gin_param)
 
 

@@ -100,8 +100,8 @@ class ModelArguments:
         with using_bindings(self.bindings):
             earlier = EarlierStages(**bindings_of("EarlierStages"))
         if method in ("train", "finetune") and earlier.to_make(self._run):
-            command = "the command at its top makes them all, but only with no other settings"
-            raise earlier.refusal(f"{self._run.path} lacks the earlier ones, and {command}.")
+            command = "The command at the file's top makes them all, if it is given no other settings."
+            raise earlier.refusal(f"{self._run.path} lacks the earlier ones. {command}")
 
     def batch_shape(self) -> BatchShape:
         """The rows and lengths of a training step."""

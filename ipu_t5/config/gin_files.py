@@ -27,6 +27,7 @@ if not BUNDLED.is_dir():  # A checkout without symbolic links.
     BUNDLED = Path(__file__).parent.parent.parent / "gin"
 
 NO_FILE = ""  # The source of a binding that was given by itself.
+_GINS_ASIDES = re.compile(r"^malformed node or string.*?(?=Failed to parse)| In bindings string line 1 .*")
 _LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
 
@@ -133,10 +134,10 @@ def gin_errors(source: str) -> Iterator[None]:
     except RecursionError:
         raise UserError(f"In {source}, a macro, reference or included file leads back to itself.") from None
     except (ValueError, SyntaxError, KeyError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
-        cause = " ".join(str(error).split())
+        cause = _GINS_ASIDES.sub("", " ".join(str(error).split()))
         if macro := re.search(r"configurable 'macro' .*? in scope '(.*?)'", cause):
             raise UserError(f"The gin macro %{macro[1]} has no value. Set it, as in {macro[1]} = 1.") from None
-        raise UserError(f"gin refused {source}: {cause}{_remedy(error, cause)}") from error
+        raise UserError(f"gin refused {source}: {cause.rstrip('.')}.{_remedy(error, cause)}") from error
 
 
 def is_library_configurable(selector: str) -> bool:

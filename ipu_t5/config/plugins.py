@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, Attachments
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.evaluation.evaluator import EvalSettings, Evaluator, TaskEvaluator
 from ipu_t5.inference.prediction import Rewriter
@@ -62,10 +63,14 @@ def evaluator_for(
     sources = tasks.attribute_splits()
     if not sources:
         if judges is not None or strength is not None:
-            raise UserError(f"judges and strength are for attribute Tasks, and {tasks.name!r} isn't. Leave them out.")
+            judge = advice(python="judges", command_line="a judge")
+            given = judge if strength is None else setting("strength")
+            raise UserError(f"Only attribute Tasks take {given}, and {tasks.name!r} isn't one. Leave that out.")
         return TaskEvaluator(tasks, settings, summary_dir)
     if settings.rank_labels:
-        raise UserError(f"{tasks.name!r} is an attribute Task, and has no labels to rank. Leave out rank_labels.")
+        raise UserError(
+            f"{tasks.name!r} is an attribute Task, and has no labels to rank. Leave out {setting('rank_labels')}."
+        )
     from ipu_t5.attributes.evaluation import TransferEvaluator
     from ipu_t5.attributes.judges import Judges
 

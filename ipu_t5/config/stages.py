@@ -46,7 +46,7 @@ class EarlierStages:
     def refusal(self, reason: str) -> UserError:
         stages = ", ".join(f"{file} up to step {last_step}" for _, file, last_step in self.calls)
         return UserError(
-            f"This operative config is the last stage of a run that was trained in {len(self.calls) + 1}. {reason} "
+            f"This operative config is the last stage of a run that had {len(self.calls) + 1} stages. {reason} "
             f"To go stage by stage, train into one folder with each of the files beside it ({stages}), and then with "
             "it. To use its settings alone, delete its lines that name EarlierStages."
         )

@@ -46,7 +46,7 @@ class NotFiniteError(UserError):
         """The error for a run that stops without saving. `finding` is such as "The loss at step 3 is nan"."""
         error = cls(
             f"{finding}, so training stopped without saving. "
-            "Resume from the last checkpoint with a lower learning rate, or with precision='float32'."
+            "Resume from the last checkpoint with a lower learning rate, or if it ran in 16 bits, in float32."
         )
         error.finding = finding
         return error

@@ -11,11 +11,12 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import file_name
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.checks.text_policy import Audit
 from ipu_t5.data.eval_set import EvalSet
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding.options import Decoding, SearchConfig
+from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options
 from ipu_t5.decoding.search import Hypothesis
 from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
@@ -47,6 +48,8 @@ def audit_eval_set(model: TextModel, data: EvalSet, max_length: int | None = Non
     if data.has_original_text:
         lengths = data.lengths._replace(targets=max_length or data.lengths.targets)
         audit = Audit(model.vocabulary, lengths).add(data.texts("inputs"), data.texts("targets"))
+        if lengths != data.lengths:
+            audit.targets.limited_by = "max_length"
         model.auditor.report(f"the examples of {data.name!r}", audit, published=data.is_benchmark)
 
 
@@ -150,6 +153,8 @@ class EvalSettings:
 
     def __post_init__(self) -> None:
         check_rank_labels(self.rank_labels)
+        if self.rank_labels and (idle := [setting(name) for name in changed_options(self.decoding)]):
+            log.warning(f"{setting('rank_labels')} generates nothing, so it has no use for {' or '.join(idle)}.")
         if self.max_examples is not None:
             check_int("max_examples", self.max_examples)
 

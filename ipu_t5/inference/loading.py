@@ -34,6 +34,7 @@ from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import is_meta
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -73,7 +74,7 @@ class ModelLoader:
         elif (self.run.path / weights.CONFIG_FILE).exists() and not self._spec_is_the_run_folder():
             raise UserError(
                 f"{self.run.path} is one model's folder, not a run's. "
-                "Pass it as model_spec, with the run's folder or a new one as model_dir."
+                f"Pass it as {setting('model_spec')}, with the run's folder or a new one as {setting('model_dir')}."
             )
         else:
             check_shards_have_index(self.run.path)
@@ -94,12 +95,13 @@ class ModelLoader:
         if self.model_spec is None:
             path = self.run.path
             hint = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*") if entry != path))
-            raise NotFoundError(f"{path} has no checkpoint.{hint} Check model_dir, train first, or give a model_spec.")
+            remedy = f"Check {setting('model_dir')}, train first, or give a {setting('model_spec')}."
+            raise NotFoundError(f"{path} has no checkpoint.{hint} {remedy}")
         if steps not in (UNSET, -1, 0, "all", [-1], [0]):
             raise NotFoundError(f"{self.run.path} has no checkpoint {steps!r}, nor any other. Train it first.")
         found = self.spec_weights(self.model_spec, -1 if steps in (-1, [-1]) else UNSET)
         if cache_key(found) not in self._networks:
-            log.info(f"{self.run.path} has no checkpoint. Using model_spec's weights as step 0.")
+            log.info(f"{self.run.path} has no checkpoint. Using {setting('model_spec')}'s weights as step 0.")
         return [found]
 
     def select_one(self, step: Step) -> WeightSource:
@@ -132,7 +134,8 @@ class ModelLoader:
             if isinstance(source, Checkpoint) and source.folder.parent == self.run.path:
                 raise UserError(
                     f"{self.run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
-                    "so their ids mean different things. Leave out vocabulary, or use a new model_dir."
+                    f"so their ids mean different things. Leave out {setting('vocabulary')}, "
+                    f"or use a new {setting('model_dir')}."
                 )
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
         elif given and own and own.size > given.size:  # The given one, since repaired.
@@ -199,10 +202,10 @@ class ModelLoader:
             began_pretrained = isinstance(saved_spec, str) and not init_checkpoint
             if to_train and began_pretrained:
                 raise self._other_weights_error(
-                    origin, "random weights", "To go on with this run, leave out model_spec"
+                    origin, "random weights", f"To go on with this run, leave out {setting('model_spec')}"
                 )
         elif not _is_origin_of_run(spec, origin, trust_name=bool(init_checkpoint) or not to_train):
-            raise self._other_weights_error(origin, spec, "To use this run, leave out model_spec")
+            raise self._other_weights_error(origin, spec, f"To use this run, leave out {setting('model_spec')}")
 
     def _other_weights_error(self, origin: Mapping[str, Any], given: PathLike, remedy: str) -> UserError:
         name = origin_name(origin)
@@ -214,7 +217,7 @@ class ModelLoader:
             began = ""
         return UserError(
             f"{self.run.path} already has checkpoints, and began from other weights{began} than {given}. "
-            f"{remedy}. To start from those, use a new model_dir."
+            f"{remedy}. To start from those, use a new {setting('model_dir')}."
         )
 
     def _spec_is_the_run_folder(self) -> bool:

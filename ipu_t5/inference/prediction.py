@@ -15,6 +15,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.checks.text_policy import Audit, Auditor
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables.templates import FilledText
@@ -113,9 +114,10 @@ class TextModel:
         if self.rewriter:
             return self.rewriter.rewrite(self, texts, options, seed, attribute, strength)
         if attribute is not None or strength is not None:
+            given = setting("strength" if attribute is None else "attribute")
             raise UserError(
-                "This model wasn't trained to rewrite, so it takes no attribute or strength. "
-                "Train it on a Task from ipu_t5.add_attribute_task, or leave those out."
+                f"This model wasn't trained to rewrite, so it takes no {given}. "
+                "Train it on an attribute Task, such as add_attribute_task makes, or leave that out."
             )
         model, inputs, _ = self.tokenize("the texts to predict from", texts)
         not_blank = [index for index, text in enumerate(texts) if text.strip()]
@@ -165,9 +167,10 @@ class TextModel:
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
         if warn_if_cut and (cut := sum(best.tokens[-1] != EOS_ID for best, *_ in results)):
+            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
             log.warning(
                 f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
-                "off. Raise max_length, or the targets' sequence_length."
+                f"off.{remedy}"
             )
         return results
 
@@ -208,7 +211,8 @@ def as_results(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with
 def as_lines(items: Sequence[Any], json_lines: bool | None) -> list[str]:
     """A line for each of `predict`'s results. With None, they are JSON if plain lines couldn't hold their texts."""
     if json_lines is None and not all(map(_fits_a_line, items)):
-        log.info("Some outputs have line breaks or tabs, so each line is JSON. json_lines decides that beforehand.")
+        flag = setting("json_lines")
+        log.info(f"Some outputs have line breaks or tabs, so each line is JSON. {flag} decides that beforehand.")
         json_lines = True
     return [json_line(_as_json(item)) if json_lines else as_line(item) for item in items]
 

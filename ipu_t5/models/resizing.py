@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.meta_tensors import defer, is_meta, value_of
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.lora_adapters import attach_adapters, placed_like, with_adapters_merged
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import TrainableEmbeddingRows
@@ -98,7 +99,7 @@ def with_cae_changes(
         if getattr(old, name) and getattr(new, name) != getattr(old, name):
             raise UserError(
                 f"This model was trained with {name}={getattr(old, name)}, which can't become {getattr(new, name)}. "
-                "Keep that setting, or start from a plain T5 in a new model_dir."
+                f"Keep that setting, or start from a plain T5 in a new {setting('model_dir')}."
             )
     if new == old:
         return network

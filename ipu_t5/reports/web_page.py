@@ -17,8 +17,9 @@ import regex
 from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
 from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.core import atomic_files
-from ipu_t5.core.checks import PathLike, check_writable_file, local_path
+from ipu_t5.core.checks import PathLike, check_writable_file, checks_arguments, local_path
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import setting
 from ipu_t5.evaluation.classification_report import class_scores
 from ipu_t5.reports.notebook_tables import format_value
 from ipu_t5.reports.run_history import RunHistory, describe_decoding, describe_examples, read_runs
@@ -43,6 +44,7 @@ class Setting(NamedTuple):
         return len(set(self.values)) > 1
 
 
+@checks_arguments()
 def write_report(model_dirs: PathLike | Sequence[PathLike], output_file: PathLike | None = None) -> str:
     """Writes one self-contained HTML page about a run, or comparing several, and returns its path.
 
@@ -58,7 +60,9 @@ def write_report(model_dirs: PathLike | Sequence[PathLike], output_file: PathLik
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file for the report, such as {path / FILE_NAME}.")
     if path.is_file() and path.stat().st_size and not _is_report(path):
-        raise UserError(f"{path} exists and isn't a report, so it won't be replaced. Name another output_file.")
+        raise UserError(
+            f"{path} exists and isn't a report, so it won't be replaced. Name another {setting('output_file')}."
+        )
     page = _page(runs).encode(errors="replace")
     with atomic_files.output_file(path) as temporary:
         temporary.write_bytes(page)

@@ -30,9 +30,8 @@ class CallbackHandler(trainer_callback.CallbackHandler):
                 if type(callback) not in _CONSOLE_CALLBACKS:
                     raise
                 self.callbacks.remove(callback)  # Its stream has been closed, which is no reason to stop.
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # A bar that fails to draw keeps the lock that all threads share.
+                # A bar that fails to draw keeps the lock that all threads share.
+                with contextlib.suppress(RuntimeError):
                     tqdm.get_lock().release()
         return control
 

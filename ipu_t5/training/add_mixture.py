@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from ipu_t5.core.checks import check_float
+from ipu_t5.core.checks import check_float, checks_arguments
 from ipu_t5.core.errors import UserError
 from ipu_t5.data import registry
 from ipu_t5.data.mixture import Mixture
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 @registry.registers
+@checks_arguments()
 def add_mixture(
     name: str,
     tasks: Sequence[TaskOrName | tuple[TaskOrName, float]] | Mapping[TaskOrName, float],

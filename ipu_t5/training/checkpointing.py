@@ -259,7 +259,7 @@ class SaveOnFailure(LoopHook):
             self._saver.save(step)
         raise NotFiniteError(
             f"{error.finding}, so that step wasn't made. The weights are saved at step {step}. Run it again to go on "
-            "from the next batch. If this recurs, use a lower learning rate, or precision='float32'."
+            "from the next batch. If this recurs, use a lower learning rate, or if it ran in 16 bits, float32."
         ) from None
 
     def _has_diverged(self) -> bool:

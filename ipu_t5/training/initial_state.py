@@ -20,6 +20,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.hub import T5_SMALL
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.inference.loading import ModelLoader, TaskVocabulary, check_vocabulary_fits
 from ipu_t5.models.architecture import Architecture
@@ -162,7 +163,7 @@ def _check_same_lora(initial: InitialState, lora: LoRA | None) -> None:
         return
     raise UserError(
         f"{run} has been trained with lora={saved_lora}, and can't go on with lora={lora}. "
-        f"Give that same setting, or finetune from {run} into a new model_dir."
+        f"Give that same setting, or finetune from {run} into a new {setting('model_dir')}."
     )
 
 

@@ -18,7 +18,7 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import defer
 from ipu_t5.core.processes import ProcessGroup, torchrun_processes
-from ipu_t5.core.setting_names import setting
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.text_policy import Auditor, audit_training_text
 from ipu_t5.data.streams import GroupedStream, Stream, TrainingStream
 from ipu_t5.data.task_set import TaskSet
@@ -161,9 +161,10 @@ class TrainingJob:
         tasks.record_training()
         validators = self._validators(tasks, initial, model, early_stopping, callback_handler, interrupts)
         if reason := early_stopping.reason_to_stop():
+            patience = setting("Validation's patience")
             log.warning(
                 f"Nothing to do: {self.checkpoints.path} stopped early at step {initial.step}, because {reason}. "
-                "To go on, raise Validation's patience."
+                f"To go on, raise {patience}."
             )
             return []
         run.best_step = early_stopping.best_step
@@ -284,7 +285,7 @@ class TrainingJob:
         if any(len(each.inputs) >= inputs or len(each.targets) >= targets for each in batch.examples):
             error = UserError(
                 f"A text is longer than the Task's first rows led training to expect, and doesn't fit {inputs:,} input "
-                f"and {targets:,} target tokens. Give a sequence_length, and run it again."
+                f"and {targets:,} target tokens. Give a {setting('sequence_length')}, and run it again."
             )
             callback_handler.stop_with_error(error, "the data")
 
@@ -338,7 +339,9 @@ def _validation_tasks(validation: Validation, trained: TaskSet, run: CheckpointM
             return trained.with_split(validation.split)
         return TaskSet(provider, validation.split, trained.record)
     except UserError as error:
-        raise UserError(
-            f"Can't validate. {error} Validation takes a task and a split, and a Dataset a validation_size. "
-            "validation=None turns it off."
-        ) from None
+        remedy = advice(
+            python="Validation takes a task and a split, and a Dataset a validation_size. "
+            "validation=None turns it off.",
+            command_line="For your own files, give --validation_file or --validation_size.",
+        )
+        raise UserError(f"Can't validate. {error} {remedy}") from None

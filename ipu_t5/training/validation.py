@@ -17,6 +17,7 @@ from ipu_t5.core.checks import UNSET, check_float, check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.eval_set import EvalSet
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options, with_options
@@ -146,9 +147,13 @@ class Validation:
         if self.metric not in values_by_metric:
             names = sorted({name for result in results for name in numeric_metrics(result)})
             hint = did_you_mean(self.metric, values_by_metric)
+            metric, metrics = (
+                setting("Validation's metric"),
+                advice(python="add_task's metrics", command_line="--metrics"),
+            )
             raise UserError(
-                f"Validation's metric is {self.metric!r}, but the results have {names}. Choose one of those, or add "
-                f"it to add_task's metrics (--metrics), and run it again to go on.{hint}"
+                f"{metric} is {self.metric!r}, but the results have {names}. Choose one of those, or add "
+                f"it to {metrics}, and run it again to go on.{hint}"
             )
         values = values_by_metric[self.metric]
         return statistics.fmean(values) if all(map(math.isfinite, values)) else None

@@ -249,6 +249,23 @@ def test_inference_refuses_a_flag_that_it_would_drop(command, words, message):
     assert message in command(*words.split(), "--model_dir=run", status=2)
 
 
+def test_the_librarys_own_refusals_name_flags(command, tiny_flags, tmp_path):
+    assert "Check --model_dir, train first, or give a --model_spec." in command("export", "--model_dir=run", status=2)
+    command("train", *tiny_flags, "--steps", 1)
+    assert "Leave out --adapter, or train with --lora_rank." in command(
+        "export", "--model_dir=run", "--adapter", status=2
+    )
+    assert "both --input_file and --target_file" in command(
+        "score", "--model_dir=run", "--input_file=train.tsv", status=2
+    )
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "config.json").write_text("{}")
+    export = ["export", "--model_dir=run", "--export_dir=out"]
+    assert "Use another --export_dir, or --overwrite." in command(*export, status=2)
+    command(*export, "--overwrite")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["d_model"] == 64
+
+
 def test_a_command_names_the_bindings_that_only_others_use(command, tiny_flags, said):
     shared = ["--gin_param=Model.eval.max_examples = 2", "--gin_param=Decoding.beam_size = 2"]
     command("check", *tiny_flags[:-4], "--gin_file=decoding/beam_search.gin", "--gin_param=Model.pack = True")

@@ -7,8 +7,10 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import Decoding, Model, UserError, schedules
+from ipu_t5.compat.t5.models import MtfModel
 from ipu_t5.core import setting_names
 from ipu_t5.core.setting_names import advice, on_command_line, setting
+from tests import tiny
 
 
 @pytest.mark.parametrize(
@@ -34,6 +36,9 @@ from ipu_t5.core.setting_names import advice, on_command_line, setting
         ("AdamW", "lr", "'learning_rate_schedule', an argument of Model"),
         ("TorchEstimator", "bf16", "'precision'"),
         ("Architecture", "num_layer", "'num_layers'"),
+        ("add_mixture", "temprature", "'temperature'"),
+        ("write_report", "output", "'output_file'"),
+        ("plot", "output", "'output_file'"),
         ("parse_gin", "binding", "'bindings'"),
     ],
 )
@@ -117,6 +122,21 @@ def test_an_option_that_the_search_would_not_use_is_named(make_model, task, said
     assert "alpha" not in said()
     model.predict(["red"], alpha=1.0, max_length=2)
     assert "Only beam search uses alpha" in said()
+    model.eval(task, rank_labels=tiny.WORDS, beam_size=2)
+    assert "rank_labels generates nothing, so it has no use for beam_size" in said()
+    assert (said().count("hit the length cap"), said().count("Raise max_length")) == (2, 1)
+
+
+def test_cut_targets_are_blamed_on_the_setting_that_cuts_them(make_model, task, said):
+    make_model().eval(task, max_length=2)
+    assert "a max_length of 3 would hold" in said() and "sequence_length" not in said()
+    make_model(sequence_length={"inputs": 16, "targets": 2}).eval(task)
+    assert "a sequence_length of 3 would hold" in said()
+
+
+def test_the_t5_librarys_methods_refuse_text_for_a_boolean(task, tmp_path):
+    with pytest.raises(UserError, match="eval_with_score must be True or False"):
+        MtfModel(tmp_path, None).eval(task, eval_with_score="false")
 
 
 def test_a_setting_is_spelled_for_the_front_door():

@@ -24,6 +24,7 @@ from ipu_t5.checkpoints.mesh.architecture import (
 from ipu_t5.checkpoints.mesh.variables import Variables, index_file, is_transposed, parameter_name, variable_names
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 
@@ -118,7 +119,8 @@ class MeshCheckpoint(Checkpoint):
                     problem = f"lacks {variable}" if name in wanted else f"has {variable}, which is no part of a T5"
                 raise UserError(
                     f"{index_file(self.folder)} {problem}. "
-                    "To load just the weights that a T5 has, pass it as init_checkpoint, together with a model_spec."
+                    f"To load just the weights that a T5 has, pass it as {setting('init_checkpoint')}, "
+                    f"together with a {setting('model_spec')}."
                 )
 
 

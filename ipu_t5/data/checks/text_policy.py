@@ -52,6 +52,7 @@ class SideAudit:
     def __init__(self, side: str, vocabulary: Vocabulary, limit: int):
         self.side = side
         self.limit = limit
+        self.limited_by = "sequence_length"  # The setting that gave the limit.
         self._vocabulary = vocabulary
         self.lengths: collections.Counter[int] = collections.Counter()  # Texts of each length, EOS included.
         self.lost: collections.Counter[str] = collections.Counter()  # Texts with each lost character.
@@ -90,7 +91,7 @@ class SideAudit:
         if self.cut:
             yield (
                 f"{self.cut:,} of {self.count:,} {self.side} are cut to {self.limit} tokens "
-                f"(a {setting('sequence_length')} of {max(self.lengths)} would hold them all)"
+                f"(a {setting(self.limited_by)} of {max(self.lengths)} would hold them all)"
             )
         if self.lost:
             shown = " ".join(repr(character) for character, _ in self.lost.most_common(_CHARACTERS_SHOWN))
@@ -145,6 +146,12 @@ class Auditor:
     def __init__(self, policy: TextPolicy):
         self.policy = policy
         self._logged: set[str] = set()
+
+    def once(self, advice: str) -> str:
+        """Returns `advice` the first time, and an empty string afterwards."""
+        is_new = advice not in self._logged
+        self._logged.add(advice)
+        return advice if is_new else ""
 
     def report(self, subject: str, audit: Audit, *, published: bool = False) -> None:
         """Warns of an audit's problems, or if the policy is strict, raises.

@@ -29,6 +29,7 @@ from ipu_t5.core.checks import (
     check_not_input,
     check_writable_file,
     check_writable_folder,
+    checks_arguments,
     local_path,
 )
 from ipu_t5.core.errors import NotFoundError, UserError
@@ -126,6 +127,7 @@ class HfPyTorchModel:
         if (step := self.get_latest_checkpoint_step()) is not None:
             self.load_checkpoint(step)
 
+    @checks_arguments()
     def train(
         self,
         mixture_or_task_name: TaskOrName,
@@ -184,6 +186,7 @@ class HfPyTorchModel:
                 self._load(reached)
             self._link_checkpoints()
 
+    @checks_arguments()
     def finetune(
         self,
         mixture_or_task_name: TaskOrName,
@@ -204,6 +207,7 @@ class HfPyTorchModel:
         self.load_checkpoint(pretrained_checkpoint_step, pretrained_model_dir)
         self.train(mixture_or_task_name, finetune_steps, **train_kwargs)
 
+    @checks_arguments()
     def eval(
         self,
         mixture_or_task_name: TaskOrName,
@@ -245,6 +249,7 @@ class HfPyTorchModel:
             step = checkpoint.step if checkpoint else 0
             report_metrics(folder, model.eval(mixture_or_task_name, step, folder, split, **options))
 
+    @checks_arguments()
     def predict(
         self,
         inputs: PathLike | Sequence[str],

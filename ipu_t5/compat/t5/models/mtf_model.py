@@ -19,7 +19,7 @@ from ipu_t5.compat.mesh.inference import Inference
 from ipu_t5.compat.missing_names import module_getattr
 from ipu_t5.compat.released_models import is_in_cloud, log_once, released_model
 from ipu_t5.config.registry import default_estimator
-from ipu_t5.core.checks import PathLike, check_int
+from ipu_t5.core.checks import PathLike, check_int, checks_arguments
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength, feature_lengths, rows_per_step
 from ipu_t5.core.logging import log
@@ -115,6 +115,7 @@ class MtfModel:
         lengths = Lengths(*(self._settings["sequence_length"][name] for name in Lengths._fields))
         self._settings["batch_size"] = rows_per_step(batch_size, lengths, default_estimator().data_parallelism)
 
+    @checks_arguments()
     def train(
         self,
         mixture_or_task_name: TaskOrName,
@@ -132,6 +133,7 @@ class MtfModel:
         """
         self._train(None, mixture_or_task_name, steps, init_checkpoint, split)
 
+    @checks_arguments()
     def finetune(
         self,
         mixture_or_task_name: TaskOrName,
@@ -162,6 +164,7 @@ class MtfModel:
             initial = pretrained_model_dir if is_released else checkpoint
             self._train(pretrained_model_dir, mixture_or_task_name, first_step + finetune_steps, initial, split)
 
+    @checks_arguments()
     def eval(
         self,
         mixture_or_task_name: TaskOrName,
@@ -185,6 +188,7 @@ class MtfModel:
         arguments = checkpoint_steps, summary_dir, split, eval_with_score, compute_sequence_length
         self._infer(Inference.eval, mixture_or_task_name, *arguments)
 
+    @checks_arguments()
     def predict(
         self,
         input_file: PathLike,
@@ -209,6 +213,7 @@ class MtfModel:
         decoding = {"beam_size": beam_size, "temperature": temperature, "keep_top_k": keep_top_k}
         self._infer(Inference.predict, input_file, output_file, checkpoint_steps, vocabulary, **decoding)
 
+    @checks_arguments()
     def score(
         self,
         inputs: Texts | None = None,
@@ -233,6 +238,7 @@ class MtfModel:
         task = mixture_or_task_name, mixture_or_task_split
         return self._infer(Inference.score, inputs, targets, *task, scores_file, checkpoint_steps, vocabulary)
 
+    @checks_arguments()
     def export(
         self,
         export_dir: PathLike | None = None,
