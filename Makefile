@@ -51,12 +51,12 @@ $(VENV)/has-torch:
 	fi
 	touch $@
 
-$(VENV)/installed: $(VENV)/has-torch setup.cfg
+$(VENV)/installed: $(VENV)/has-torch setup.cfg $(wildcard requirements/*)
 	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
 # uv is much quicker than pip, but doesn't read pip's settings. So it is told pip's index, and pip takes over if it fails.
-$(VENV)/installed-for-development: $(VENV)/has-torch setup.cfg
+$(VENV)/installed-for-development: $(VENV)/has-torch setup.cfg $(wildcard requirements/*)
 	$(BIN)/pip $(INSTALL) uv
 	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
 	$(BIN)/uv pip $(INSTALL) --python $(BIN)/python $${index:+--default-index "$$index"} $(DEVELOPMENT) \

@@ -168,7 +168,7 @@ def _call_model(command: str, flags: Flags) -> Iterable[str]:
     return _result_lines(command, flags, result)
 
 
-def _has_test_file(task: TaskOrName) -> bool:
+def _has_test_file(task: Any) -> bool:
     """Whether it is the Task of the file flags or of `add_task`'s bindings, and has a test split."""
     return is_provider(task) and task.name == bindings_of("add_task").get("name") and "test" in task.splits
 

@@ -1,4 +1,4 @@
-"""Every use of gin's private members, for what it has no public way to do. setup.cfg bounds gin's version for these.
+"""Every use of gin's private members, for what it has no public way to do. Its version is bounded for these.
 
 `import ipu_t5` imports this, so it must load nothing heavy.
 """

@@ -137,7 +137,7 @@ class Dataset(TableProvider):
         metrics = list(map(metric_name, self.metric_functions))
         if not is_on_disk(self._sources) or None in metrics:
             return None
-        arguments = {"name": self.name, "splits": self._sources, **self._columns}
+        arguments: dict[str, Any] = {"name": self.name, "splits": self._sources, **self._columns}
         if self.validation_size:
             arguments.update(validation_size=self.validation_size, seed=self.seed)
         if self.balance:

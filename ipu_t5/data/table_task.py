@@ -136,7 +136,10 @@ class TableTask(Task):
             if len(inputs) >= limits.inputs:
                 shortened = self.shortened_inputs(split, position, vocabulary, limits.inputs)
                 inputs = inputs if shortened is None else vocabulary.encode(shortened)
-            example = Example(*map(truncate_and_append_eos, (inputs, vocabulary.encode(references[turn])), limits))
+            targets = vocabulary.encode(references[turn])
+            example = Example(
+                truncate_and_append_eos(inputs, limits.inputs), truncate_and_append_eos(targets, limits.targets)
+            )
             if len(text) + len(references[turn]) >= _LONG_TEXT and len(long_rows) < _LONG_ROWS_KEPT:
                 long_rows[position, turn] = example
             return example

@@ -91,7 +91,7 @@ def with_shared_tokenizer(vocabulary: seqio.Vocabulary) -> seqio.Vocabulary:
     if type(vocabulary) is not seqio.SentencePieceVocabulary:
         return vocabulary
     sharing = _SharingVocabulary(vocabulary.sentencepiece_model_file)
-    vars(sharing).update(vars(vocabulary))
+    sharing.__dict__.update(vars(vocabulary))
     return sharing
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Callable, Iterator, Mapping, Sequence, Type, Union
+from typing import Any, Callable, Iterator, Mapping, Sequence, Type, Union, cast
 
 import torch
 import transformers
@@ -114,7 +114,7 @@ class IPUTrainer:
             raise UserError("IPUTrainer needs either model or model_init. Give one of them.")
         if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
             raise UserError("tokenizer is the older spelling of processing_class. Give one of them.")
-        self.model: Any = model
+        self.model = cast(Any, model)
         self.model_init = model_init
         if model_init:
             self._make_model()

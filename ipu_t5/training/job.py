@@ -134,9 +134,8 @@ class TrainingJob:
             lambda: (stream.first_step, stream.count_batches()), no_timeout=True
         )
 
-        def decayed(
-            step: int, last_step: int
-        ) -> float:  # From where this data began: an earlier Task's steps don't count.
+        def decayed(step: int, last_step: int) -> float:
+            # From where this data began: an earlier Task's steps don't count.
             return self.schedule(step, last_step) * (last_step - step) / max(1, last_step - began)
 
         return replace(self, schedule=decayed) if self.decays else self, initial.step + steps

@@ -35,9 +35,8 @@ def find_provider(given: TaskOrName, split: str = "train", run: CheckpointManage
         return registry.find(given)
     if not isinstance(given, str) or _PATH.search(given):
         templates = InferenceConfig.of(run.latest()).templates if run else ()
-        return Dataset(
-            given if are_splits(given) else {split: given}, inputs=templates[0] if len(templates) == 1 else None
-        )
+        splits: Any = given if are_splits(given) else {split: given}
+        return Dataset(splits, inputs=templates[0] if len(templates) == 1 else None)
     if given == dates.NAME:
         registry.register(dates.Dates())
     else:

@@ -1,6 +1,6 @@
 """Every use of the private members of seqio and of `tf.data`.
 
-This is the module to check before widening seqio's range of versions in setup.cfg. The copies of a Task are made with
+This is the module to check before widening seqio's versions in requirements/. The copies of a Task are made with
 `copy.copy`, since `Task.replace` would lose a subclass's behaviour.
 """
 

@@ -147,9 +147,8 @@ class WeightedMixture(internals.LazyRateMixture):
 
 def _latest(task: seqio.Task) -> seqio.Task:
     """The Task that now has this one's name. A Mixture keeps its Tasks, even after `add_task` has replaced one."""
-    is_replaceable = (
-        isinstance(task.source, DatasetSource) and task.source.task is task and task.source.dataset.is_named
-    )
+    source = task.source
+    is_replaceable = isinstance(source, DatasetSource) and source.task is task and source.dataset.is_named
     return seqio.TaskRegistry.get(task.name) if is_replaceable and task.name in seqio.TaskRegistry.names() else task
 
 
