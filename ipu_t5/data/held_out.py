@@ -99,6 +99,7 @@ class SplitRecord:
         self.held_out = self._read("held_out")
         self._sizes = set(self._read("sizes").tolist())  # Each validation_size that has been met.
         self._fingerprints = set(self._read("fingerprints").tolist())  # Of the splits whose keys are in `trained`.
+        self._recovered = set(self._read("recovered").tolist())  # The names of Tasks.
         self._kept = KeySet()  # What this call's Tasks have left for training, which another Task mustn't hold out.
         self._has_changed = False
 
@@ -117,9 +118,11 @@ class SplitRecord:
         self, name: str, pairs: Sequence[Pair], keys: np.ndarray, size: float | None, seed: int, for_attributes: bool
     ) -> None:
         """For a run that `began_without` a record, notes which of these rows it has held out, and which trained on."""
-        if not self._recover or self.trained.has(keys).any():
+        if not self._recover or name in self._recovered:
             return
         if (held_out := self._recover(name, pairs, size, seed, for_attributes)) is not None:
+            self._recovered.add(name)
+            self._has_changed = True
             self._hold_out(keys[held_out])
             self.trained.add(np.delete(keys, held_out))
             self._sizes.update([size] if size and len(held_out) else [])
@@ -134,8 +137,8 @@ class SplitRecord:
             seed: Chooses the new ones.
         """
         held = self._held_out_rows(keys)
-        if size is None:
-            return held
+        if size is None:  # In a recovered Mixture, one Task may have trained on inputs that another holds out.
+            return held[~self.trained.has(keys[held])] if self.began_without else held
         asked = setting("validation_size", size)
         wanted = size if isinstance(size, int) else max(1, round(size * len(keys)))
         if wanted >= len(keys):
@@ -169,6 +172,7 @@ class SplitRecord:
                 "sizes": sorted(self._sizes),
                 "fingerprints": sorted(self._fingerprints),
                 "began_without": self.began_without,
+                "recovered": sorted(self._recovered),
             }
             with atomic_file(run / RECORD_FILE) as temporary, temporary.open("wb") as file:
                 np.savez(file, held_out=self.held_out, trained=self.trained.keys, **arrays)

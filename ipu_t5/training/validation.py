@@ -39,7 +39,7 @@ from ipu_t5.training.loop import LoopHook, StepRecord
 from ipu_t5.training.open_tasks import TaskOrName
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
-_NOT_METRICS = ("step", "task", "split")
+_NOT_METRICS = ("step", "task", "split", "also_in_train")
 _ERROR_ANALYSIS = "error analysis"  # What a scorer may return beside its metrics.
 
 
@@ -301,6 +301,8 @@ class Validator(LoopHook):
                 self._error_analyses[task] = analysis
             results.append({"step": step, "task": task, "split": self.settings.split, **metrics})
             listed = "  ".join(f"{name} {value:.5g}" for name, value in numeric_metrics(results[-1]).items())
+            if overlap := metrics.get("also_in_train"):
+                listed += f"  ({overlap:,} of its inputs are also trained on)"
             log.info(f"Validation at step {step} on {task}:  {listed}")
         return results
 

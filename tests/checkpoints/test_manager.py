@@ -173,7 +173,7 @@ def test_following_a_run_sees_the_latest_and_then_new_checkpoints(make_model, ta
 
 def test_transformers_gives_our_text_from_an_export(make_model, task, tmp_path):
     model = make_model(model_spec=tiny.T5_1_1, learning_rate_schedule=0.03)
-    model.train(task, 30)
+    model.train(task, 80)
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "notes.txt").write_text("mine")
     model.export(tmp_path / "out", checkpoint_step=0)

@@ -33,7 +33,8 @@ def weights(folder):
 
 def test_every_command(command, tiny_flags, tmp_path):
     command("train", *tiny_flags, "--steps", 2)
-    assert json.loads(command("eval", "--model_dir", "run")) == {"step": 2, "task": "own_tsv", "accuracy": 0}
+    result = json.loads(command("eval", "--model_dir", "run"))
+    assert result == {"step": 2, "task": "own_tsv", "accuracy": 0, "also_in_train": 5}
     (tmp_path / "in.txt").write_text("red\n\ncat\n")
     expected = Model("run", sequence_length=12).predict(["red", "", "cat"], beam_size=4)
     beam = ["--model_dir", "run", "--input_file", "in.txt", "--gin_file", "decoding/beam_search.gin"]
@@ -144,7 +145,9 @@ def test_a_users_own_task_and_schedule_survive_the_record(command, tiny_flags, t
     assert {flag.partition("=")[2] for flag in flags} < set(
         (tmp_path / "run/operative_config.gin").read_text().split("\n")
     )
-    assert command("eval", "--model_dir", "run") == '{"step": 2, "task": "own", "undefined": null}\n'
+    assert (
+        command("eval", "--model_dir", "run") == '{"step": 2, "task": "own", "undefined": null, "also_in_train": 5}\n'
+    )
     assert "(there is no rnu)" in command("eval", "--model_dir", "rnu", status=2)
 
 
@@ -214,7 +217,7 @@ def test_ipu_check_takes_only_the_ipu_configs_bindings(command, no_poptorch):
         (["--gin_file", "typo.gin"], "Did you mean 'PEAK_RATE'"),
         (["--gin_file", "bare.gin"], "Did you mean Model.batch_size"),
         (["--metrics", "bleu"], "--metrics is for a Task made from files"),
-        ([], "train needs --steps.\n"),
+        ([], "train needs --steps or --epochs.\n"),
     ],
 )
 def test_a_mistake_gives_one_line_and_status_2(command, tmp_path, arguments, message):

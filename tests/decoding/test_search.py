@@ -82,8 +82,8 @@ def test_beam_search_escapes_a_greedy_trap():
     ],
 )
 def test_samples_follow_the_distribution(options, expected):
-    (samples,) = run(lambda *_: np.log([0.1, 0.2, 0.4, 0.3]), n_best=4000, max_length=1, **options)
-    counts = collections.Counter(sample.tokens[0] for sample in samples)
+    outputs = run(lambda *_: np.log([0.1, 0.2, 0.4, 0.3]), count=4, n_best=1000, max_length=1, **options)
+    counts = collections.Counter(sample.tokens[0] for samples in outputs for sample in samples)
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert set(counts) == {token for token in range(4) if expected[token]}
 

@@ -19,7 +19,8 @@ def test_eval_writes_the_t5_librarys_files(trained):
     pairs = [("red cat", "red"), ("Łódź\ndog", "Łódź " * 20)]
     ipu_t5.add_task("two", {"validation": pairs})
     predictions = trained.predict([source for source, _ in pairs])
-    assert trained.eval("two") == [{"step": 60, "task": "two", "accuracy": 50 * (predictions[0] == "red")}]
+    accuracy = 50 * (predictions[0] == "red")
+    assert trained.eval("two") == [{"step": 60, "task": "two", "accuracy": accuracy, "also_in_train": 1}]
     files = {path.name: path.read_bytes().decode() for path in (trained.model_dir / "validation_eval").glob("two_*")}
     assert files == {
         "two_inputs": "red cat\nŁódź dog",

@@ -103,7 +103,7 @@ def test_a_text_past_the_limit_is_refused_before_any_work(uncut, tmp_path):
     task = ipu_t5.add_task("huge", {"train": [("red", "cat"), (huge, "cat")], "validation": [("red", huge)]})
     model = uncut()
     for call in (lambda: model.train(task, 1), lambda: model.eval(task), lambda: model.predict([huge])):
-        with pytest.raises(UserError, match=r"over 4,096 tokens.* Give a sequence_length"):
+        with pytest.raises(UserError, match=r"over 4,096 tokens.* no sequence_length. Give a larger one"):
             call()
     assert not (tmp_path / "run").exists()
 

@@ -49,7 +49,7 @@ def test_logits_and_greedy_text_match_transformers_both_ways(name, tmp_path):
 
 def test_with_no_model_training_starts_from_t5_small(tmp_path, capsys):
     (record,) = ipu_t5.Model(tmp_path, batch_size=2, estimator=FLOAT32).train("normalize_dates", 1)
-    assert "Starting from google-t5/t5-small" in capsys.readouterr().err
+    assert " from google-t5/t5-small" in capsys.readouterr().err
     assert record["step"] == 1
     assert ipu_t5.Model(tmp_path, estimator=FLOAT32).predict(TEXTS[1:2], checkpoint_steps=0) == ["acceptable"]
 

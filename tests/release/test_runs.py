@@ -118,6 +118,7 @@ def test_rows_that_a_run_trained_on_are_not_held_out_later(copy_run):
         kinds.open_run("lora").eval(ipu_t5.Dataset("data/dishes.tsv", validation_size=4))
 
 
+@pytest.mark.usefixtures("released_order")
 def test_the_best_checkpoint_and_the_held_out_rows_are_the_same(copy_run):
     copy_run("plain")
     kind, expected = kinds.KINDS["plain"], EXPECTED["plain"]

@@ -341,7 +341,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_made_again(make_model, tas
         ("model.safetensors", flip_a_bit),
         ("optimizer.safetensors", lambda path: os.truncate(path, 100)),
         ("spiece.model", Path.unlink),
-        ("training_state.json", lambda path: path.write_text(path.read_text().replace('"offset": 8', '"offset": 9'))),
+        ("training_state.json", lambda path: path.write_text(path.read_text().replace('_read": 8', '_read": 9'))),
         ("training_state.json", lambda path: os.truncate(path, 100)),
         ("training_state.json", Path.unlink),
         ("training_state.json", lambda path: [each.unlink() for each in (path, newest / "optimizer.safetensors")]),

@@ -78,7 +78,8 @@ def test_a_run_goes_from_steps_to_epochs_and_back(make_model, table, command, tm
 
 
 def test_an_ipu_plan_makes_the_same_steps(make_model, table):
-    settings = {"optimizer": "sgd", "dropout_rate": 0.0, "validation": None}
+    # A constant rate, since the steps of one call to an IPU share theirs.
+    settings = {"optimizer": "sgd", "learning_rate_schedule": 0.1, "dropout_rate": 0.0, "validation": None}
     estimator = ipu_t5.IPUEstimator(ipu_t5.IPUConfig(device_iterations=2), target="rehearsal")
     found, expected = (
         make_model(name, **settings, **more).train(table, epochs=2)

@@ -44,9 +44,9 @@ def test_a_model_learns_a_task(make_model, optimizer, rate):
     pairs = [("red cat", "runs"), ("blue dog", "sleeps here"), ("green bird", "sings"), ("Łódź", "there Łódź")]
     ipu_t5.add_task("four", {"train": pairs, "validation": pairs})
     model = make_model(optimizer=optimizer, learning_rate_schedule=rate, dropout_rate=0.0, batch_size=8)
-    assert model.eval("four") == [{"step": 0, "task": "four", "accuracy": 0}]
+    assert model.eval("four") == [{"step": 0, "task": "four", "accuracy": 0, "also_in_train": 4}]
     model.train("four", 80)
-    assert model.eval("four") == [{"step": 80, "task": "four", "accuracy": 100}]
+    assert model.eval("four") == [{"step": 80, "task": "four", "accuracy": 100, "also_in_train": 4}]
     assert model.predict([source for source, _ in pairs]) == [target for _, target in pairs]
 
 
@@ -54,7 +54,7 @@ def test_records_count_real_tokens_and_examples(make_model):
     ipu_t5.add_task("same", {"train": [("red cat runs", "red")]})  # 4 + 2 tokens
     (plain,) = make_model("plain").train("same", 1)
     (packed,) = make_model("packed", pack=True, batch_size=("tokens_per_batch", 48)).train("same", 1)
-    assert list(plain) == ["step", "loss", "learning_rate", "examples", "tokens", "seconds"]
+    assert list(plain) == ["step", "loss", "learning_rate", "examples", "tokens", "seconds", "epoch"]
     assert (plain["step"], plain["learning_rate"], plain["examples"], plain["tokens"]) == (1, 0.001, 4, 24)
     assert (packed["examples"], packed["tokens"]) == (12, 72)
 

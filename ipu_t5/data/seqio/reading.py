@@ -117,6 +117,11 @@ def prepare_task(original: seqio.Task, vocabulary: Vocabulary) -> seqio.Task:
     task = internals.with_features(original, features)
     if internals.postprocessor(task) is comparable_text:
         task = internals.with_postprocessor(task, functools.partial(comparable_text, vocabulary=vocabulary))
+    return accepting_seed(task)
+
+
+def accepting_seed(task: seqio.Task) -> seqio.Task:
+    """The Task, or if its source's function takes no seed, a copy whose does."""
     dataset_fn = internals.dataset_fn(task.source)
     if dataset_fn is not None and "seed" not in inspect.signature(dataset_fn).parameters:
         task = internals.with_source(task, internals.with_dataset_fn(task.source, UnseededDatasetFn(dataset_fn)))

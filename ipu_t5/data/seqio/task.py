@@ -17,7 +17,7 @@ from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.attribute_rows import AttributeRows
 from ipu_t5.data.seqio.data_sources import CorpusSource, DatasetSource, estimate_examples
 from ipu_t5.data.seqio.eval_set import SeqioEvalSet
-from ipu_t5.data.seqio.reading import is_benchmark, is_cached, known_size, prepare_task, reading_errors
+from ipu_t5.data.seqio.reading import accepting_seed, is_benchmark, is_cached, known_size, prepare_task, reading_errors
 from ipu_t5.data.seqio.shuffling import TaskShuffler
 from ipu_t5.data.seqio.task_reader import TaskReader
 from ipu_t5.data.seqio.task_texts import SeqioTexts, is_finite, longest_texts, takes_lengths
@@ -75,7 +75,7 @@ class SeqioTask(Task):
 
     def count(self, split: str, lengths: Mapping[str, int] | None = None, must_end: bool = False) -> int:
         is_corpus = isinstance(self._task.source, CorpusSource)
-        if must_end and not is_corpus and (self.takes_lengths or not is_finite(self._task, split)):
+        if must_end and not is_corpus and (self.takes_lengths or not is_finite(accepting_seed(self._task), split)):
             cause = "makes its examples to fit the lengths" if self.takes_lengths else "doesn't state its size"
             remedy = "" if self.takes_lengths else ", or give its source num_input_examples"
             raise UserError(f"{self.name!r} {cause}, so there is no telling how long an epoch is. Give steps{remedy}.")

@@ -260,7 +260,8 @@ def test_a_position_counted_in_seqios_order_begins_a_shuffled_epoch(open_stream,
     stream = open_stream(lines_task(tmp_path, shuffle_buffer_size=None))
     take(stream, 2)
     saved = stream.save(tmp_path)
-    del saved["readers"]["lines"]["orders"]  # As the first release wrote it.
+    (reader,) = saved["readers"].values()
+    del reader["orders"]  # As the first release wrote it.
     epoch = take(open_stream(lines_task(tmp_path), saved), 12)
     assert sorted(epoch) == sorted(PAIRS)
     assert_mixed(epoch)

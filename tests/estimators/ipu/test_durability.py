@@ -25,7 +25,7 @@ def test_validation_sees_the_devices_weights_and_leaves_them_alone(poptorch, mak
 
 @pytest.mark.parametrize(("every", "finding"), [(1, "weights at step 1 aren't finite"), (9, "loss at step 2 is nan")])
 def test_an_update_that_was_not_finite_is_never_saved(poptorch, make_model, task, every, finding):
-    settings = {"optimizer": SGD(weight_decay=1e30), "learning_rate_schedule": 1e30, "save_checkpoints_steps": every}
+    settings = {"optimizer": SGD(weight_decay=999), "learning_rate_schedule": 1e38, "save_checkpoints_steps": every}
     model = make_model(estimator=ipu(), **settings)
     with pytest.raises(UserError, match=f"{finding}, so training stopped without saving"):
         model.train(task, 5)
