@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Callable, Collection, Iterable, Sequence, TypeVar, Union, cast
 
 from ipu_t5.core.errors import UnknownArgumentError, UserError, did_you_mean
-from ipu_t5.core.setting_names import setting, suggest_argument
+from ipu_t5.core.setting_names import setting, suggest_argument, suggest_trainers_argument
 
 T = TypeVar("T")
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -35,6 +35,7 @@ UNSET: Any = _Unset.UNSET  # The default of an argument that the run supplies. N
 
 MAX_STEPS = 10**12  # Mesh's gin files say 10**9 for "until stopped".
 MAX_SEED = 2**64 - 1
+_MAX_LISTED = 30
 _MAX_COUNT = 2**63 - 1  # What Python's slices, NumPy and torch can hold.
 
 
@@ -81,30 +82,34 @@ def check_type(name: str, value: T, kind: type) -> T:
     return value
 
 
-def check_keywords(call: str, keywords: Iterable[str], known: Collection[str]) -> None:
+def check_keywords(call: str, keywords: Iterable[str], known: Collection[str], is_trainers: bool = False) -> None:
     """Refuses a keyword that isn't `known`, and suggests ours, for a misspelling or for Transformers' name."""
     for name in keywords:
         if name not in known:
-            hint = suggest_argument(name, known) or f" It takes {', '.join(known)}."
+            hint = (suggest_trainers_argument if is_trainers else suggest_argument)(name, known)
+            hint = hint or (
+                f" It takes {', '.join(known)}." if len(known) <= _MAX_LISTED else " docs/api.md lists them."
+            )
             raise UnknownArgumentError(f"{call} has no argument {name!r}.{hint}")
 
 
-def checks_arguments(options: Collection[str] = ()) -> Callable[[Call], Call]:
+def checks_arguments(options: Collection[str] = (), is_trainers: bool = False) -> Callable[[Call], Call]:
     """A decorator for a public function, method or class, which refuses an unknown keyword, and text for a `bool`.
 
     `options` names the keywords that its `**options` takes. Without them, it is left to check those itself.
+    `is_trainers` marks a call of `ipu_t5.trainer`, whose users have no use for `Model`'s settings.
     """
 
     def decorate(call: Any) -> Any:
         if inspect.isfunction(call):
-            return _checking(call, call.__name__, options)
-        call.__init__ = _checking(call.__init__, call.__name__, options)
+            return _checking(call, call.__name__, options, is_trainers)
+        call.__init__ = _checking(call.__init__, call.__name__, options, is_trainers)
         return call
 
     return decorate
 
 
-def _checking(function: Call, name: str, options: Collection[str]) -> Call:
+def _checking(function: Call, name: str, options: Collection[str], is_trainers: bool) -> Call:
     signature = inspect.signature(function)
     parameters = signature.parameters.values()
     named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
@@ -114,7 +119,7 @@ def _checking(function: Call, name: str, options: Collection[str]) -> Call:
 
     @functools.wraps(function)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        check_keywords(name, () if takes_any else keywords, known)
+        check_keywords(name, () if takes_any else keywords, known, is_trainers)
         for key, value in signature.bind_partial(*arguments, **keywords).arguments.items():
             if key in booleans and value not in (True, False, None, UNSET):
                 check_type(key, value, bool)

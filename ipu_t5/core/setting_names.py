@@ -111,3 +111,9 @@ def suggest_argument(name: str, known: Collection[str]) -> str:
         owner, argument = meant[0]
         return f" Did you mean {argument!r}, an argument of {owner}?"
     return did_you_mean(name, known)
+
+
+def suggest_trainers_argument(name: str, known: Collection[str]) -> str:
+    """`suggest_argument` for `ipu_t5.trainer`, where the names are Transformers' and not ours."""
+    synonyms = (other for key in our_settings(name) for other in _OTHER_NAMES[key].split() if other in known)
+    return f" Did you mean {meant!r}?" if (meant := next(synonyms, None)) else did_you_mean(name, known)

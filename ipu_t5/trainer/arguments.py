@@ -197,7 +197,7 @@ class GenerationArguments:
     sortish_sampler: bool = _option(False, "Ignored: inputs are always sorted by length for generation.")
 
 
-@checks_arguments()
+@checks_arguments(is_trainers=True)
 @dataclasses.dataclass
 class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArguments):
     """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`.
@@ -298,6 +298,12 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
         if not getattr(self, "predict_with_generate", False):
             names = ("generation_max_length", "generation_num_beams", "generation_config")
             needs.update(dict.fromkeys(names, "predict_with_generate=True"))
+        if self.save_strategy in ("epoch", "best") and self.save_steps != SupportedArguments.save_steps:
+            needs["save_steps"] = "save_strategy='steps'"
+        if self.lr_scheduler_type == SchedulerType.CONSTANT:
+            needs.update(dict.fromkeys(("warmup_steps", "warmup_ratio"), "lr_scheduler_type='constant_with_warmup'"))
+        elif self.warmup_steps:
+            needs["warmup_ratio"] = "warmup_steps=0"
         return [f"{name} has no effect without {other}." for name, other in needs.items() if getattr(self, name, None)]
 
     def _check_types(self) -> None:
@@ -389,7 +395,7 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
         self.logging_dir = str(self.logging_dir or Path(self.output_dir) / "runs")
 
 
-@checks_arguments()
+@checks_arguments(is_trainers=True)
 @dataclasses.dataclass
 class IPUSeq2SeqTrainingArguments(GenerationArguments, IPUTrainingArguments):
     """`IPUTrainingArguments`, and the arguments for generation."""

@@ -37,6 +37,10 @@ def take_rows(batch: Features, rows: slice) -> Features:
     return {**batch, **{name: x[rows] for name, x in by_row.items() if len(x) == count}}
 
 
+def batch_digest(batch: Features) -> str:
+    return digest_of({name: x.detach() for name, x in batch.items() if torch.is_tensor(x)})
+
+
 @dataclass(frozen=True)
 class _Collate:
     collator: Callable[[list[Any]], Any]
@@ -134,7 +138,7 @@ class BatchLoader:
         examples = self._examples()
         groups = iter(lambda: list(itertools.islice(examples, _PROBED_EXAMPLES)), [])
         for batch in _seeding_each(map(self._collate, groups), seed=0):
-            digest.update(digest_of({name: x.detach() for name, x in batch.items() if torch.is_tensor(x)}).encode())
+            digest.update(batch_digest(batch).encode())
         return digest.hexdigest()[:16]
 
     def epoch(self, epoch: int, skipped: int) -> Iterator[Features]:

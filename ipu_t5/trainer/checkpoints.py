@@ -30,6 +30,7 @@ from ipu_t5.trainer.saving import ARGUMENTS_FILE, TRAINER_STATE_FILE
 RUN_STATE_FILE = "run_state.json"
 _OPTIMIZER_SETTINGS_FILE = "optimizer.json"
 _PREFIX = "checkpoint-"
+_EARLIER_PREFIX = "earlier-"
 _REPLACED_PREFIX = ".replaced-checkpoint-"
 
 
@@ -43,6 +44,7 @@ class RunState:
         goal: What decides the best checkpoint. Scores are comparable only under one goal.
         former_best_steps: Those that were the best under an earlier goal. They are never pruned.
         data_order: What decides the batches. The place in them holds only while that is the same.
+        first_examples: A hash of the start of the train_dataset, by which other data of the same length shows.
         epoch: The epoch that was last begun, from 0.
         steps_in_epoch: The steps made of it.
         updates_in_step: The updates made of the next step. A CPU or GPU makes `device_iterations` one by one.
@@ -59,6 +61,7 @@ class RunState:
     goal: dict[str, Any] | None = None
     former_best_steps: list[int] = dataclasses.field(default_factory=list)
     data_order: dict[str, Any] | None = None
+    first_examples: str | None = None
     epoch: int = 0
     steps_in_epoch: int = 0
     updates_in_step: int = 0
@@ -168,7 +171,9 @@ class OutputFolder:
         self._folders = CheckpointFolders(self.path, _PREFIX)
         self._replaced = CheckpointFolders(self.path, _REPLACED_PREFIX)
         self._damaged: dict[int, str] = {}
+        self._overwritten: list[Path] = []
         self._folders.clear_unfinished()
+        CheckpointFolders(self.path, _EARLIER_PREFIX + _PREFIX).clear_unfinished()
         self._finish_replacing()
 
     def at(self, step: int) -> Checkpoint:
@@ -210,11 +215,16 @@ class OutputFolder:
                 )
             elif (is_own and each <= step) or (resumed and found.folder.samefile(resumed.folder)):
                 continue
-            elif self._args.overwrite_output_dir:
-                with write_errors("a new run", self.path):
-                    atomic_delete(found.folder)
+            elif self._args.overwrite_output_dir and not resumed:
+                self._overwritten.append(self._folders.set_aside(each, _EARLIER_PREFIX))
             else:
-                log.info(f"{found.folder} is set aside as {self._folders.set_aside(each, 'earlier-').name}.")
+                log.info(f"{found.folder} is set aside as {self._folders.set_aside(each, _EARLIER_PREFIX).name}.")
+
+    def delete_overwritten(self) -> None:
+        """Deletes the run that a new one replaces, once a step has shown that the new one can train."""
+        while self._overwritten:
+            with write_errors("a new run", self.path):
+                atomic_delete(self._overwritten.pop())
 
     def holds(self, checkpoint: Checkpoint | None) -> bool:
         folder = checkpoint and checkpoint.folder.resolve()

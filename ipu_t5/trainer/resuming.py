@@ -13,6 +13,8 @@ from torch import nn
 from ipu_t5.checkpoints.weights import PEFT_WEIGHTS_FILE, WEIGHT_FILES, digest_of
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.nn.features import Features
+from ipu_t5.trainer.batches import batch_digest
 from ipu_t5.trainer.checkpoints import Checkpoint, RunState
 from ipu_t5.trainer.saving import shorten_paths
 
@@ -37,7 +39,7 @@ def origin_of(model: nn.Module) -> dict[str, Any]:
 def check_same_origin(model: nn.Module, run: RunState, checkpoint: Checkpoint) -> None:
     """Refuses a model that was loaded from other weights than the run's, since resuming would discard them.
 
-    A head or an adapter is new each time that a script runs, so most of the matrices decide.
+    A head is new each time that a script runs, so most of the matrices decide.
     """
     source = source_of(model)
     if not source or not run.origin or RUN_IDS.get(model) == run.run_id:
@@ -58,8 +60,12 @@ def check_same_origin(model: nn.Module, run: RunState, checkpoint: Checkpoint) -
 
 
 def _matrix_digests(model: nn.Module) -> dict[str, str]:
-    """A short hash of each matrix, rounded so that it doesn't matter whether it was loaded in bfloat16."""
-    return {name: digest_of({"": x.detach().bfloat16()})[-8:] for name, x in model.named_parameters() if x.dim() > 1}
+    """A short hash of each matrix, rounded so that it doesn't matter whether it was loaded in bfloat16.
+
+    LoRA's are left out: with one seed they are the same on any base, and they may outnumber its matrices.
+    """
+    matrices = {name: x for name, x in model.named_parameters() if x.dim() > 1 and "lora_" not in name}
+    return {name: digest_of({"": x.detach().bfloat16()})[-8:] for name, x in matrices.items()}
 
 
 def carry_over_best(
@@ -128,3 +134,15 @@ def carry_over_place(
         )
     run.epoch, run.steps_in_epoch = divmod(state.global_step, epoch_steps)
     run.updates_in_step = 0
+    run.first_examples = None  # One warning will do, and another seed changes their random transforms.
+
+
+def note_first_examples(run: RunState, first: Features) -> None:
+    """Records a hash of the train_dataset's first batch, and warns if the run has had another."""
+    digest = batch_digest(first)
+    if run.first_examples not in (None, digest):
+        log.warning(
+            "The train_dataset's first examples aren't those that this run has had. Training goes on from the same "
+            "place in the new data."
+        )
+    run.first_examples = digest

@@ -21,7 +21,9 @@ from ipu_t5.checkpoints import model_folder, peft_format
 from ipu_t5.checkpoints.weights import (
     CONFIG_FILE,
     PEFT_CONFIG_FILE,
+    PEFT_WEIGHTS_FILE,
     WEIGHT_FILES,
+    is_peft,
     read_tensors,
     shard_names,
     weight_file,
@@ -146,18 +148,25 @@ def _as_json(value: Any) -> Any:
 
 
 def write_model(folder: Path, model: nn.Module) -> None:
-    """Saves the model in its own way, if it has one, and unless it is Transformers' own, all its weights too."""
+    """Saves the model in its own way, if it has one, and all its weights too where that may not have them.
+
+    Transformers saves only the adapter of a model that has one, and a resume also needs a new or trained head.
+    """
     if save_pretrained := getattr(model, "save_pretrained", None):
         with no_transformers_bars():  # Their stream may have been closed.
             save_pretrained(folder)
-    if not isinstance(model, transformers.PreTrainedModel):
+    if not isinstance(model, transformers.PreTrainedModel) or (is_peft(folder) and _is_unfinished_checkpoint(folder)):
         safetensors.torch.save_model(model, str(folder / WEIGHT_FILES[0]))
 
 
 def load_weights(folder: Path, model: nn.Module | transformers.PreTrainedModel) -> None:
     """Copies a folder's weights into the parameters that `model` has, which our network and the optimizer also hold."""
+    whole = folder / WEIGHT_FILES[0]
+    if is_peft(folder) and not whole.exists():
+        _load_adapter(folder, model)
+        return
     tensors = {}
-    for name in shard_names(weight_file(folder)):
+    for name in shard_names(whole if is_peft(folder) else weight_file(folder)):
         tensors.update(read_tensors(folder / name))
     if isinstance(model, transformers.PreTrainedModel) and tensors.keys() - model.state_dict().keys():
         # Transformers 5 writes some models under the names that Transformers 4 gave their weights.
@@ -168,16 +177,35 @@ def load_weights(folder: Path, model: nn.Module | transformers.PreTrainedModel) 
     model.load_state_dict(tensors, strict=False)
 
 
+def _load_adapter(folder: Path, model: Any) -> None:
+    """Loads a checkpoint that has only an adapter, as Transformers' `Trainer` writes it."""
+    if not getattr(model, "peft_config", None):
+        raise UserError(f"{folder} holds a PEFT adapter, and the model has none. Give it one, as that run did.")
+    import peft
+
+    tensors = read_tensors(folder / PEFT_WEIGHTS_FILE)
+    if is_bare := isinstance(model, transformers.PreTrainedModel):
+        tensors = {re.sub(r"^base_model\.model\.", "", name): x for name, x in tensors.items()}
+    adapter = (model.active_adapters() if is_bare else model.active_adapters)[0]
+    own = peft.get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    if missing := [name for name, x in own.items() if name not in tensors or tensors[name].shape != x.shape]:
+        raise UserError(f"{folder} has no {missing[0]} of this model's shape. Use a checkpoint of the same model.")
+    peft.set_peft_model_state_dict(model, tensors, adapter)
+
+
 def _same_kind(folder: Path, model: transformers.PreTrainedModel) -> bool:
-    return read_json(folder / CONFIG_FILE).get("model_type") == model.config.model_type
+    return not is_peft(folder) and read_json(folder / CONFIG_FILE).get("model_type") == model.config.model_type
 
 
 def _check_fit(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """Checks that `tensors` cover the model. It comes before loading, so that a refusal leaves the model as it was."""
+    """Checks that `tensors` are the model's. It comes before loading, so that a refusal leaves the model as it was."""
     own = model.state_dict(keep_vars=True)
     loaded = {id(own[name]) for name in tensors if name in own and own[name].shape == tensors[name].shape}
     if missing := [name for name, parameter in model.named_parameters() if id(parameter) not in loaded]:
         raise UserError(f"{folder} has no {missing[0]} of this model's shape. Use a checkpoint of the same model.")
+    # Vectors and integers may be buffers that another release of Transformers saved.
+    if extra := [name for name, x in tensors.items() if name not in own and x.dim() == 2 and x.is_floating_point()]:
+        raise UserError(f"{folder} has {extra[0]}, and the model doesn't. Use a checkpoint of the same model.")
 
 
 def is_absolute_path(value: object) -> bool:

@@ -65,7 +65,7 @@ _NEVER_CALLED = (
 )
 
 
-@checks_arguments()
+@checks_arguments(is_trainers=True)
 class IPUTrainer:
     """Trains and evaluates a Transformers model on IPUs if there are any, or else on a GPU or the CPU.
 
@@ -150,7 +150,7 @@ class IPUTrainer:
             self._compile()
             sys.exit(0)  # As in optimum-graphcore, whose scripts would go on to train.
 
-    @checks_arguments()
+    @checks_arguments(is_trainers=True)
     @trainer_remedies()
     def train(
         self,
@@ -184,7 +184,7 @@ class IPUTrainer:
             output.check_free(checkpoint, self._run_id)
             return self._train(output, checkpoint, ignore_keys_for_eval)
 
-    @checks_arguments()
+    @checks_arguments(is_trainers=True)
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
@@ -215,7 +215,7 @@ class IPUTrainer:
         self.fire("on_evaluate", metrics)
         return metrics
 
-    @checks_arguments()
+    @checks_arguments(is_trainers=True)
     def predict(
         self, test_dataset: Any, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "test"
     ) -> trainer_utils.PredictionOutput:
@@ -280,7 +280,7 @@ class IPUTrainer:
         with contextlib.suppress(OSError, ValueError):  # The stream is closed, and the script has more to save.
             print(printable("\n".join(lines)))
 
-    @checks_arguments()
+    @checks_arguments(is_trainers=True)
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
         """Writes `<split>_results.json` in `output_dir`.
 
@@ -459,7 +459,10 @@ class IPUTrainer:
         self._load_start(checkpoint, run)
         with optimization.freezing_unoptimized_parameters(self.optimizer, self.model):
             self._check_savable(output, optimizer)
-            workload = self._wrapper.workload(batches.first(), batches.rows // self.ipu_config.device_iterations)
+            first = batches.first()
+            if self._run_id != run.run_id:  # This trainer's earlier call may have moved a stream or a collator on.
+                resuming.note_first_examples(run, first)
+            workload = self._wrapper.workload(first, batches.rows // self.ipu_config.device_iterations)
             with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
                 output.make_room(run.run_id, self.state.global_step, checkpoint)
                 self._run_id = resuming.RUN_IDS[self.model] = run.run_id

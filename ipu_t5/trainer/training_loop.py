@@ -151,6 +151,7 @@ class TrainingLoop(LoopHook):
         if run.updates_in_step:
             return
         self._count_step()
+        self._output.delete_overwritten()
         self._send("on_step_end")
         self._is_epoch_stopped = self._owner.control.should_epoch_stop or self._owner.control.should_training_stop
         if records[-1]["step"] < self._last_update and not self._is_epoch_stopped:

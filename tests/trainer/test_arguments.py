@@ -50,6 +50,10 @@ def test_a_command_line_of_optimum_graphcores(tmp_path):
         ({"max_grad_norm": float("nan")}, "max_grad_norm"),
         ({"label_names": "labels"}, "must be a list"),
         ({"learning_rat": 0.1}, "'learning_rate'"),
+        ({"lr": 0.1}, r"Did you mean 'learning_rate'\?"),
+        ({"num_epochs": 2}, r"Did you mean 'num_train_epochs'\?"),
+        ({"batch_size": 2}, r"Did you mean 'per_device_train_batch_size'\?"),
+        ({"zzz": 2}, r"'zzz'\. docs/api.md lists them"),
         ({"logging_steps": 2.5}, "logging_steps"),
         ({"ipu_config_overrides": "device_iteration=2"}, "Did you mean 'device_iterations'"),
         ({"ipu_config_overrides": "device_iterations=two"}, "whole number"),
@@ -60,6 +64,19 @@ def test_a_command_line_of_optimum_graphcores(tmp_path):
 def test_bad_arguments_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         resolve_config(None, IPUTrainingArguments("out", **settings))
+
+
+@pytest.mark.parametrize(
+    "settings, named",
+    [
+        ({"save_strategy": "epoch", "lr_scheduler_type": "constant"}, []),
+        ({"save_strategy": "epoch", "save_steps": 5}, ["save_steps"]),
+        ({"lr_scheduler_type": "constant", "warmup_steps": 5}, ["warmup_steps"]),
+        ({"warmup_ratio": 0.1, "warmup_steps": 5}, ["warmup_ratio"]),
+    ],
+)
+def test_an_argument_that_another_overrules_is_named(settings, named):
+    assert [message.split()[0] for message in IPUTrainingArguments("out", **settings).unused()] == named
 
 
 def test_the_manual_lists_every_argument_that_is_not_honoured():

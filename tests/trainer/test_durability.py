@@ -507,3 +507,59 @@ def test_trainers_on_threads_reach_the_weights_that_each_would_alone(make):
     [trainer.train() for trainer in alone], [thread.start() for thread in threads], [each.join() for each in threads]
     for one, other in zip(alone, together):
         assert torch.equal(weights(one.model), weights(other.model))
+
+
+def test_overwriting_waits_for_a_step_and_a_resume_deletes_nothing(run, tmp_path):
+    run(max_steps=4, **SAVING).train()
+    run(max_steps=3, overwrite_output_dir=True, **SAVING).train(tmp_path / "run/checkpoint-2")
+    with pytest.raises(Slip):
+        run(overwrite_output_dir=True, callbacks=[At("on_step_begin", 0)]).train()
+    kept = sorted(path.name for path in (tmp_path / "run").glob("*checkpoint*"))
+    assert kept == [f"earlier-checkpoint-{step}" for step in (2, 3, 4)]
+
+
+def test_a_resume_with_fewer_layers_is_refused_and_other_examples_are_named(run, said):
+    run(max_steps=2, **SAVING).train()
+    with pytest.raises(UserError, match=r"checkpoint-2 has .*layers?\.1\..*, and the model doesn't"):
+        run(model=tiny_models.model("vit", num_hidden_layers=1)).train(True)
+    run(max_steps=3).train(True)
+    assert "first examples" not in said()
+    run(max_steps=3, train_dataset=tiny_models.dataset("vit")[::-1]).train(True)
+    assert "first examples aren't those" in said()
+
+
+@pytest.mark.parametrize("is_wrapped", [True, False], ids=["get_peft_model", "add_adapter"])
+def test_a_model_with_an_adapter_resumes(run, tmp_path, is_wrapped):
+    peft = pytest.importorskip("peft")
+
+    def adapted(base="base"):
+        model = transformers.ViTForImageClassification.from_pretrained(tmp_path / base)
+        config = peft.LoraConfig(r=2, target_modules="all-linear")
+        torch.manual_seed(0)
+        if is_wrapped:
+            return peft.get_peft_model(model, config)
+        model.add_adapter(config)
+        return model
+
+    base = tiny_models.model("vit")
+    base.save_pretrained(tmp_path / "base")
+    type(base)(base.config).save_pretrained(tmp_path / "other")
+    settings = {"max_steps": 4, "eval_steps": 2, **BEST, "metric_for_best_model": "loss"}
+    whole = run("whole", model=adapted(), **settings)
+    whole.train()
+    with pytest.raises(Slip):
+        run(model=adapted(), callbacks=[At("on_step_end", 3)], **settings).train()
+    with pytest.raises(UserError, match="began from base"):
+        run(model=adapted("other"), **settings).train(True)
+    resumed = run(model=adapted(), **settings)
+    resumed.train(True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+    best = Path(whole.state.best_model_checkpoint)
+    pixels = torch.ones(1, 3, 8, 8)
+    assert torch.allclose(type(base).from_pretrained(best)(pixels).logits, whole.model.eval()(pixels).logits, atol=1e-6)
+    for name in ("model.safetensors", "run_state.json"):  # As Transformers' `Trainer` leaves it.
+        (best / name).unlink()
+    from_adapter = run("from_adapter", model=adapted(), max_steps=1)
+    from_adapter.train(best)
+    assert torch.equal(weights(from_adapter.model), weights(whole.model))
