@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 from ipu_t5.checkpoints.export import export_model
+from ipu_t5.checkpoints.history import History
 from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
@@ -39,7 +40,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.core.setting_names import advice, setting
+from ipu_t5.core.setting_names import advice, renamed_settings, setting
 from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.checks.text_policy import Auditor, TextPolicy
 from ipu_t5.data.group_by_attribute import Attribute, Grouping
@@ -340,6 +341,7 @@ class Model:
             For each checkpoint and Task: step, task and the metrics.
         """
         decoding = self._arguments.decoding(decoding, options)
+        History(self.model_dir).check_own()
         recorder = EvalRecorder(self.model_dir, split, rank_labels, max_examples)
         settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
         folder = check_writable_folder(summary_dir or self.model_dir / summary_folder_name(split))
@@ -447,9 +449,13 @@ class Model:
             check_not_input(path, inputs, targets)
         if inputs is not None and targets is not None and mixture_or_task_name is None:
             given = Inputs.of(inputs)
-            candidates = read_texts(targets)
+            choice = advice(python="targets=read_texts(file, column)", command_line="a --target_file of one column")
+            with renamed_settings(inputs=choice):
+                candidates = read_texts(targets)
             model = self._text_model(self._reader().read(checkpoint_steps))
-            scored = model.score_texts(*paired_texts(given.for_model(model.config, template), candidates))
+            with renamed_settings(inputs=setting("template")):
+                sources = given.for_model(model.config, template)
+            scored = model.score_texts(*paired_texts(sources, candidates))
         elif inputs is None and targets is None and mixture_or_task_name is not None:
             tasks = open_tasks(mixture_or_task_name, mixture_or_task_split, self._run)
             scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps)), tasks)

@@ -36,7 +36,8 @@ def export_model(
     """
     check_writable_folder(folder)
     lora_adapters.check_not_base_folder(folder, network)
-    if (folder / STATE_FILE).exists() or MeshAwareManager(folder).checkpoints():
+    is_trainers = folder.resolve().name.startswith("checkpoint-") and (folder / "trainer_state.json").exists()
+    if is_trainers or (folder / STATE_FILE).exists() or MeshAwareManager(folder).checkpoints():
         raise UserError(f"{folder} is a run or a checkpoint, and an export would disturb it. Use a folder of its own.")
     remedy = f"Use another {setting('export_dir')}, or {setting('overwrite', True)}."
     with staged_model(folder, overwrite, remedy) as staging:

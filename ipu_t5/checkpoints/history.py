@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import json
 import math
@@ -16,8 +18,10 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Named
 from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE
 from ipu_t5.checkpoints.tensorboard import EventFile, Scalars
 from ipu_t5.core.atomic_files import atomic_append, atomic_directory, atomic_write
+from ipu_t5.core.errors import UserError
 from ipu_t5.core.locks import file_lock
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import setting
 
 HistoryEntry = Dict[str, Any]
 
@@ -58,6 +62,17 @@ class _JsonLines:
         """Removes the stale entries, and a partial last line. Lines that someone else has put there are kept."""
         if self._has_partial_line() or any(entry and is_stale(entry) for _, entry in self._lines()):
             atomic_write(self.path, (line for line, entry in self._lines() if not (entry and is_stale(entry))))
+
+    def is_foreign(self) -> bool:
+        """Whether it is someone else's file of this name: it has JSON objects, and none is an entry of a history."""
+        has_objects = False
+        with self.path.open("rb") if self.path.is_file() else io.BytesIO() as file:
+            for line in file:
+                if (entry := _parsed(line)) and entry.keys() & {"kind", "settings"}:
+                    return False
+                with contextlib.suppress(ValueError, RecursionError):
+                    has_objects = has_objects or isinstance(json.loads(line), dict)
+        return has_objects
 
     def _has_partial_line(self) -> bool:
         if not self.path.exists() or not self.path.stat().st_size:
@@ -102,6 +117,15 @@ class History:
         self._metrics = _JsonLines(folder / METRICS_FILE)
         self._settings = _JsonLines(folder / SETTINGS_FILE)
         self._reviews = _JsonLines(folder / REVIEWS_FILE)
+
+    def check_own(self) -> None:
+        """Refuses a folder in which recording would change a user's file, such as a data set named reviews.jsonl."""
+        for file in (self._metrics, self._settings, self._reviews):
+            if file.is_foreign():
+                raise UserError(
+                    f"A run keeps records in {file.path}, and ipu_t5 didn't write the file that is there. Move it, or "
+                    f"use another {setting('model_dir')}."
+                )
 
     def metrics(self) -> list[HistoryEntry]:
         """Entries of the kinds "train", "validation" and "eval", in order of step."""

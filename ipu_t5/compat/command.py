@@ -14,6 +14,7 @@ from ipu_t5.cli import exit_status
 from ipu_t5.compat import install
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import is_first_process
+from ipu_t5.core.setting_names import on_command_line
 
 if TYPE_CHECKING:
     from ipu_t5.compat.t5.models import MtfModel
@@ -89,7 +90,8 @@ def _call_model(model: MtfModel, flags: argparse.Namespace) -> None:
     elif flags.mode == "score":
         model.score(flags.input_file, flags.target_file, scores_file=flags.output_file, checkpoint_steps=steps)
     else:
-        model.export(flags.export_dir, steps)
+        with on_command_line({"export_dir": "--export_dir", "overwrite=True": "`ipu-t5 export --overwrite`"}):
+            model.export(flags.export_dir, steps)
 
 
 def _check_flags(flags: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Collection, Iterator, Mapping
 from ipu_t5.core.errors import did_you_mean
 
 _COMMAND_LINE: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar("command_line", default=None)
+_RENAMED: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar("renamed", default=None)
 
 # Our settings, each with the names that Transformers, PEFT and habit give to it or to the nearest thing.
 _OTHER_NAMES = {
@@ -75,6 +76,16 @@ def on_command_line(spellings: Mapping[str, str]) -> Iterator[None]:
         _COMMAND_LINE.reset(token)
 
 
+@contextlib.contextmanager
+def renamed_settings(**spellings: str) -> Iterator[None]:
+    """Makes messages name the caller's own setting, where it stands for another function's argument."""
+    token = _RENAMED.set(spellings)
+    try:
+        yield
+    finally:
+        _RENAMED.reset(token)
+
+
 def setting(name: str, value: Any = ...) -> str:
     """A setting, perhaps with a value, as the user would write it: `header=False`, or for a command `--header false`.
 
@@ -82,7 +93,7 @@ def setting(name: str, value: Any = ...) -> str:
     """
     spellings = _COMMAND_LINE.get() or {}
     if value is ...:
-        return spellings.get(name, name)
+        return {**spellings, **(_RENAMED.get() or {})}.get(name, name)
     in_python = f"{name}={value!r}"
     if in_python in spellings or name not in spellings:  # A switch stands for a name and a value together.
         return spellings.get(in_python, in_python)

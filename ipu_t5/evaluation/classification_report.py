@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
+from ipu_t5.core.escaping import printable
 from ipu_t5.data.text_files import one_line
 
 _MAX_MATRIX_LABELS = 12  # A wider matrix wouldn't fit in a terminal.
@@ -34,7 +35,7 @@ def class_scores(analysis: Mapping[str, Any]) -> list[ClassScores]:
 
 def classification_report(analysis: Mapping[str, Any]) -> str:
     """The scores beside the confusion matrix, or with many classes, above the commonest confusions."""
-    labels = [one_line(label) for label in analysis["labels"]]
+    labels = [printable(one_line(label)) for label in analysis["labels"]]
     confusion = analysis["confusion"]
     head = ["class", "precision", "recall", "F1", "examples"]
     rows = [

@@ -20,7 +20,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.hub import T5_SMALL
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.core.setting_names import setting
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.estimators.interface import Estimator, TrainerState
 from ipu_t5.inference.loading import ModelLoader, TaskVocabulary, check_vocabulary_fits
 from ipu_t5.models.architecture import Architecture
@@ -161,10 +161,18 @@ def _check_same_lora(initial: InitialState, lora: LoRA | None) -> None:
     saved_lora = read_lora_settings(folder)[0] if is_adapter(folder) else None
     if saved_lora == lora or (lora and has_matching_adapters(initial.network, lora)):
         return
+    was, now = (advice(python=f"lora={each}", command_line=_lora_flags(each)) for each in (saved_lora, lora))
     raise UserError(
-        f"{run} has been trained with lora={saved_lora}, and can't go on with lora={lora}. "
+        f"{run} has been trained with {was}, and can't go on with {now}. "
         f"Give that same setting, or finetune from {run} into a new {setting('model_dir')}."
     )
+
+
+def _lora_flags(lora: LoRA | None) -> str:
+    if lora is None:
+        return "no LoRA"
+    targets = lora.targets if isinstance(lora.targets, str) else ",".join(lora.targets)
+    return f"--lora_rank {lora.rank} --lora_targets {targets} (alpha {lora.alpha:g}, dropout {lora.dropout:g})"
 
 
 def _mesh_optimizer_state(checkpoint: MeshCheckpoint) -> TrainerState | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Iterator, Mapping, Protocol, Sequence
 
 from ipu_t5.checkpoints.best_metric import BestMetric
-from ipu_t5.checkpoints.history import keep_earlier_records
+from ipu_t5.checkpoints.history import History, keep_earlier_records
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.run_lock import RunLock
 from ipu_t5.core.atomic_files import write_errors
@@ -291,6 +291,7 @@ class TrainingJob:
     def _write_settings(self, record: SettingsWriter, tasks: TaskSet, initial: InitialState, last_step: int) -> None:
         def write() -> None:
             with write_errors("the run's settings", self.checkpoints.path):
+                History(self.checkpoints.path).check_own()
                 self.run_lock.before_writing(self.checkpoints)
                 if not initial.resumed:
                     keep_earlier_records(self.checkpoints.path)

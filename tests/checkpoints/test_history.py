@@ -114,3 +114,14 @@ def test_a_sample_never_replaces_a_fuller_result(make_model):
     ]
     page = read(ipu_t5.write_report(model.model_dir))
     assert sum(int(count) for row in page.table("confusion")[1:] for count in row[1:]) == 12
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "settings.jsonl", "reviews.jsonl"])
+def test_a_users_file_of_a_records_name_is_left_alone(make_model, task, name):
+    model = make_model()
+    model.model_dir.mkdir()
+    (model.model_dir / name).write_text(own := '{"step": 1, "text": "red"}\n{"text": "cat"}')
+    for call in (lambda: model.train(task, 1), lambda: model.eval(task)):
+        with pytest.raises(ipu_t5.UserError, match=f"{name}, and ipu_t5 didn't write"):
+            call()
+    assert {path.name: path.read_text() for path in model.model_dir.iterdir()} == {name: own}

@@ -37,6 +37,13 @@ def test_anothers_file_is_replaced_or_deleted_only_with_overwrite(make_model, tm
     assert b'"my"' not in contents(folder).get(name, b"") and contents(folder)["notes.txt"] == b"mine"
 
 
+def test_a_trainers_checkpoint_is_never_overwritten(make_model, tmp_path):
+    (folder := tmp_path / "checkpoint-5").mkdir()
+    (folder / "trainer_state.json").write_text("{}")
+    with pytest.raises(UserError, match="is a run or a checkpoint"):
+        make_model().export(folder, overwrite=True)
+
+
 def test_an_export_is_replaced_until_it_is_edited_or_saved_over(make_model, tmp_path):
     model, folder = make_model(), tmp_path / "out"
     first = contents(model.export(folder))

@@ -261,6 +261,14 @@ def test_the_librarys_own_refusals_name_flags(command, tiny_flags, tmp_path):
     assert "both --input_file and --target_file" in command(
         "score", "--model_dir=run", "--input_file=train.tsv", status=2
     )
+    (tmp_path / "wide.csv").write_text("left,right\nred,cat\nblue,dog\n")
+    (tmp_path / "one.txt").write_text("red\n")
+    score = ["score", "--model_dir=run", "--input_file=wide.csv"]
+    assert "Set a --target_file of one column" in command(*score, "--target_file=wide.csv", status=2)
+    assert "Set --template to choose" in command(*score, "--target_file=one.txt", status=2)
+    assert "with no LoRA, and can't go on with --lora_rank 2 --lora_targets q,v" in command(
+        "train", "--model_dir=run", "--steps=2", "--lora_rank=2", status=2
+    )
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "config.json").write_text("{}")
     export = ["export", "--model_dir=run", "--export_dir=out"]

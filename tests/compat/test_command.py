@@ -110,6 +110,9 @@ def test_a_tsv_file_and_a_run_that_ipu_t5_made(command, make_model, task, tmp_pa
     command(f"{saved} --gin_file=infer.gin", "input_filename = 'pairs.tsv'", "output_filename = 'out'")
     assert (tmp_path / "out-1").read_text(encoding="utf-8").count("\n") == 8
     assert "Train it on with ipu-t5" in command(saved, status=2)
+    (tmp_path / "config.json").write_text("{}")
+    said = command("--model_dir=native --use_model_api --mode=export --export_dir=.", status=2)
+    assert "Use another --export_dir, or `ipu-t5 export --overwrite`." in said
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ipu_t5.checkpoints.locate import locate_checkpoint
 from ipu_t5.checkpoints.weights import read_network
 from ipu_t5.core import versions
 from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.estimators.pytorch.trainer import TorchTrainer
 from tests import tiny
 from tests.compat.conftest import add_words, contents, scalars
 
@@ -263,3 +264,23 @@ def test_the_pytorch_class_keeps_what_a_script_does_to_its_model(t5, tmp_path, w
     train()
     assert read_network(tmp_path / "model.ckpt-3").shared.weight.equal(2 * before["shared.weight"])
     assert model.to_tensor(np.int32([[1]])).dtype == torch.long
+
+
+def test_the_pytorch_class_names_a_run_that_died_at_its_start(t5, tmp_path, words, monkeypatch, said):
+    def model(folder):
+        return t5.models.HfPyTorchModel(transformers.T5Config(**tiny.SIZES), tmp_path / folder, "cpu")
+
+    monkeypatch.setattr(TorchTrainer, "run", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model("dead").train(words, 1, 100, LENGTHS, "train", 2, lambda each: torch.optim.SGD(each, 0.1))
+    with pytest.raises(UserError, match="only its starting weights"):
+        model("new").finetune(words, 1, tmp_path / "dead")
+    assert "untrained" not in said()
+    assert model("dead").step == 0 and "as yet untrained" in said()
+
+
+@pytest.mark.parametrize("options", [{"do_sample": "false"}, {"num_beams": 0}, {"max_length": "5"}, {"top_k": -2}])
+def test_the_pytorch_class_blames_generates_own_argument(t5, tmp_path, options):
+    model = t5.models.HfPyTorchModel(transformers.T5Config(**tiny.SIZES), tmp_path, "cpu")
+    with pytest.raises(UserError, match=f"^{min(options)} must be"):
+        model.predict(["red"], LENGTHS, 1, **options)

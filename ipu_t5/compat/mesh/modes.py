@@ -19,6 +19,7 @@ from ipu_t5.core.checks import check_choice
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.lengths import Lengths, rows_per_step
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import on_command_line
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.add_task import add_task
 from ipu_t5.data.public_datasets import DATA_DIR_VARIABLE
@@ -114,7 +115,8 @@ def _infer(config: MeshConfig, model_dir: str, mode: str) -> None:
         inputs = config.required("decode_from_file.input_filename", "which file to read")
         job.predict(inputs, config.required("decode_from_file.output_filename", "which file to write"), steps, None)
     elif mode == "export_infer":
-        job.export(config.get("run.export_path"), config.get("run.export_checkpoint_step"), None)
+        with on_command_line({"export_dir": "run.export_path", "overwrite=True": "`ipu-t5 export --overwrite`"}):
+            job.export(config.get("run.export_path"), config.get("run.export_checkpoint_step"), None)
     else:
         output = config.required("save_scores.scores_filename", "where to write the scores")
         if mode == "score_from_dataset":

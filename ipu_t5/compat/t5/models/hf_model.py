@@ -27,6 +27,7 @@ from ipu_t5.core.checks import (
     PathLike,
     check_int,
     check_not_input,
+    check_type,
     check_writable_file,
     check_writable_folder,
     checks_arguments,
@@ -34,11 +35,12 @@ from ipu_t5.core.checks import (
 )
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import write_json
-from ipu_t5.core.lengths import DEFAULT_LENGTH
+from ipu_t5.core.lengths import DEFAULT_LENGTH, MAX_GIVEN_LENGTH
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.text_files import read_lines, write_lines
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary
+from ipu_t5.decoding.options import MAX_BEAMS
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.evaluation.evaluator import summary_folder_name
 from ipu_t5.inference.loading import ModelLoader, ModelSpec
@@ -51,6 +53,12 @@ __all__ = ["HfPyTorchModel"]
 __getattr__ = module_getattr(__name__)
 
 _NAME = re.compile(r"model-(\d+)\.checkpoint")
+_GENERATE_LIMITS = {
+    "max_length": (2, MAX_GIVEN_LENGTH),
+    "max_new_tokens": (1, MAX_GIVEN_LENGTH),
+    "num_beams": (1, MAX_BEAMS),
+    "top_k": (0,),
+}
 
 
 class HfPyTorchModel:
@@ -126,6 +134,8 @@ class HfPyTorchModel:
         """Takes the weights of the model's latest checkpoint, if it has any."""
         if (step := self.get_latest_checkpoint_step()) is not None:
             self.load_checkpoint(step)
+            if self._loaded and self._loaded.is_untrained_start():  # No refusal: a script may evaluate, and then train.
+                log.warning(f"{self._folder} has saved only its starting weights, so the model is as yet untrained.")
 
     @checks_arguments()
     def train(
@@ -333,12 +343,12 @@ class HfPyTorchModel:
         if step == BEST:
             return CheckpointManager(folder.absolute()).best()
         steps = self.get_all_checkpoint_steps(folder)
-        step = steps[-1] if step == -1 and steps else step
-        if step not in steps:
+        number = steps[-1] if step == -1 and steps else step
+        if number not in steps:
             raise NotFoundError(f"{folder} has no checkpoint at step {step}. Those that it has are at {steps}.")
-        if (folder / f"model.ckpt-{step}").is_dir():
-            return CheckpointManager(folder.absolute()).find(step)
-        return self._checkpoint_from_state_dict(folder.absolute() / f"model-{step}.checkpoint", int(step))
+        if (folder / f"model.ckpt-{number}").is_dir():
+            return CheckpointManager(folder.absolute()).find(step)  # For -1, it refuses a run's untrained start.
+        return self._checkpoint_from_state_dict(folder.absolute() / f"model-{number}.checkpoint", int(number))
 
     def _checkpoint_from_state_dict(self, state_dict: Path, step: int) -> Checkpoint:
         """One of the T5 library's files, with the model_spec's config and vocabulary beside a link to it."""
@@ -360,13 +370,21 @@ class HfPyTorchModel:
 def _decoding(generate_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The decoding options that these arguments of Transformers' `generate` stand for."""
     given = {name: value for name, value in generate_kwargs.items() if value is not None and name != "use_cache"}
+    for name, limits in _GENERATE_LIMITS.items():
+        if name in given:
+            check_int(name, given[name], *limits)
+    if (do_sample := given.pop("do_sample", False)) not in (True, False):
+        check_type("do_sample", do_sample, bool)
+    for name, neutral in {"temperature": (0, 1), "top_k": (0, 50), "top_p": (1,)}.items():
+        if name in given and given[name] not in neutral and not do_sample:
+            log.warning(f"{name} has no effect without do_sample=True.")
     length = given.pop("max_length", None)  # It counts the start token.
     new_tokens = given.pop("max_new_tokens", length - 1 if length else length)
     options = {"max_length": new_tokens, "beam_size": given.pop("num_beams", 1)}
     temperature = given.pop("temperature", 1.0)
     top_k = given.pop("top_k", 50)
     top_p = given.pop("top_p", 1.0)
-    if given.pop("do_sample", False):
+    if do_sample:
         options.update(temperature=temperature, keep_top_k=top_k or -1, top_p=top_p, seed=secrets.randbits(31))
     if given:
         raise UserError(
