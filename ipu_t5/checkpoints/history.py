@@ -233,6 +233,8 @@ def training_entry(record: Mapping[str, Any]) -> HistoryEntry:
 def result_entry(kind: str, result: Mapping[str, Any], **details: Any) -> HistoryEntry:
     """The entry for a result of `eval`. Metrics that aren't numbers are left out, and undefined ones become None."""
     values = {name: value for name, value in result.items() if name != "step"}
+    if overlap := values.pop("also_in_train", None):  # A count of examples, and no score.
+        details["also_in_train"] = overlap
     metrics = {str(name): _number(value) for name, value in values.items() if isinstance(value, numbers.Real)}
     if names := {name: str(value) for name, value in values.items() if str(name).endswith("_tokenizer")}:
         details["tokenizers"] = names

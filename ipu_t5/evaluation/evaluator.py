@@ -217,7 +217,8 @@ class TaskEvaluator:
                 analysis = outputs.error_analysis(data, model.config.labels)
                 on_record(EvalRecord(result, folder, len(data.examples), options, {}, analysis))
                 if "confusion" in analysis and len(self._eval_sets) <= MAX_TASKS_REPORTED:
-                    log.info(f"{data.name} at step {model.step}:\n{classification_report(analysis)}")
+                    heading = f"The {data.split} split of {data.name} at step {model.step}"
+                    log.info(f"{heading}:\n{classification_report(analysis)}")
 
             on_rank_zero(record, no_timeout=True)
         return result

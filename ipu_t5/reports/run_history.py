@@ -127,9 +127,10 @@ def _describe_search(result: HistoryEntry) -> str:
 
 
 def describe_examples(result: HistoryEntry) -> str:
-    """How many examples an evaluation had, in words."""
-    limit = result.get("max_examples")
-    return str(result.get("examples") or (f"up to {limit}" if limit else "all"))
+    """How many examples an evaluation had, and how many of those were trained on, in words."""
+    limit, overlap = result.get("max_examples"), result.get("also_in_train")
+    count = str(result.get("examples") or (f"up to {limit}" if limit else "all"))
+    return f"{count} ({overlap} also trained on)" if overlap else count
 
 
 def _names(folders: Sequence[Path], paths: PathShortener) -> list[str]:

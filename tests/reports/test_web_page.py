@@ -66,7 +66,7 @@ def test_training_shows_each_class_without_an_eval(make_model, said):
     ).tolist()
     assert [row[0] for row in page.table("classes")] == ["Class", "cat", "dog"]
     assert page.texts.index("Results") < page.texts.index("Mistakes") < page.texts.index("Curves")
-    table = said().rpartition(f"labels at step {result['step']}:\n")[2].strip()
+    table = said().rpartition(f"The validation split of labels at step {result['step']}:\n")[2].strip()
     assert "precision" in table and f"Validation at step {result['step']} on labels:\n{table}" in printed
 
 
@@ -171,3 +171,16 @@ def test_the_worst_are_chosen_by_the_kind_of_target(pairs, ranked_by, order):
     found = analyze_errors([EvalCase("", str(t), str(o), index - 9, t, o) for index, (t, o) in enumerate(pairs)])
     assert (found["ranked_by"], [case["index"] for case in found["worst"]]) == (ranked_by, order)
     assert found.get("confusion") == ([[1, 0, 1], [1, 1, 0]] if ranked_by == "score" else None)
+
+
+def test_overlap_with_training_is_a_count_of_examples_and_no_metric(tmp_path):
+    runs = [tmp_path / "a", tmp_path / "b"]
+    for overlap, run in enumerate(runs, start=1):
+        run.mkdir()
+        result = {"step": 1, "task": "t", "accuracy": 50.0, "also_in_train": overlap}
+        History(run).add([result_entry("eval", result, split="test", examples=9)])
+    report = Path(ipu_t5.write_report(runs, tmp_path / "report.html"))
+    assert [row[2:5] for row in read(report).table("results")[1:]] == [
+        ["50.00", "test", f"9 ({overlap} also trained on)"] for overlap in (1, 2)
+    ]
+    assert "also_in_train" not in report.read_text(encoding="utf-8")
