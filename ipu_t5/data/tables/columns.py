@@ -22,6 +22,7 @@ TARGET_NAMES = {
 }  # fmt: skip
 
 _PANDAS_INDEX = {"", "unnamed: 0", "index level 0"}
+_ROW_NUMBERS = {*_PANDAS_INDEX, "id", "idx", "index"}
 _ORDER_ROWS = 1000  # Enough for each of a few hundred labels to come up again.
 _FEW_ROWS = 10
 _LABEL_CHARACTERS = 40  # At most, on average.
@@ -81,6 +82,13 @@ def choose_templates(table: Table, request: ColumnRequest) -> dict[str, Template
             f"{table.name} has {len(table.columns)} fields in each {table.unit}. Set {roles} to choose among them, "
             f"by position from 0 or by a header's names.{hint}"
         )
+    if len(chosen) == 2:
+        inputs, targets = (normalize_name(table.columns[position]) for position in usual)
+        if inputs in INPUT_NAMES and targets in _ROW_NUMBERS:
+            request.doubt(
+                f"{table.name} has the columns {list(table.columns)!r:.300}: texts and their numbers, but no targets. "
+                f"Add a column of those, or if it has one, set {roles}."
+            )
     if len(chosen) == 2 and not table.is_ordered and _may_be_swapped(table, *usual):
         first, second = (table.columns[position] or position for position in sorted(usual))
         request.doubt(
@@ -108,7 +116,7 @@ def _usual_pair(columns: Sequence[str]) -> Sequence[int]:
         inputs, targets = (column_positions(name, columns) for name in names)
         if len(inputs) == len(targets) == 1:
             return inputs[0], targets[0]
-    pair = _positions_without({*_PANDAS_INDEX, "id", "idx", "index"}, columns, 2)
+    pair = _positions_without(_ROW_NUMBERS, columns, 2)
     if len(pair) != 2:
         return ()
     first, second = (normalize_name(columns[position]) for position in pair)

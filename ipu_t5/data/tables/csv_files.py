@@ -19,7 +19,15 @@ from ipu_t5.data.tables.templates import Template
 
 _SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?\s*')  # Excel's own way to be told.
-_EXCEL_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
+_EXCEL_ERRORS = {
+    "#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!",
+    # Excel writes a CSV file in its own language.
+    "#NV", "#WERT!", "#BEZUG!", "#ZAHL!",  # German
+    "#NOM?", "#VALEUR!", "#NOMBRE!",  # French
+    "#N/D", "#¿NOMBRE?", "#¡VALOR!", "#¡REF!", "#¡DIV/0!", "#¡NUM!",  # Spanish
+    "#NOME?", "#VALOR!", "#NÚM!", "#VALORE!", "#RIF!",  # Portuguese and Italian
+    "#N/B", "#NAAM?", "#WAARDE!", "#VERW!", "#DEEL/0!", "#GETAL!",  # Dutch
+}  # fmt: skip
 
 
 def delimited_table(file: InputFile, request: ColumnRequest, default_separator: str) -> Table:

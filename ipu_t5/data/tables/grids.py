@@ -71,6 +71,10 @@ def _usual_width(grid: Grid, head: list[GridRow], request: ColumnRequest) -> int
     return max(*(width for width, (_, cells) in zip(widths, head) if len(cells) == usual), least)
 
 
+def _folded(cell: str) -> str:
+    return cell.strip().lower()
+
+
 class _Body:
     """The rows of a grid that lie below its header."""
 
@@ -80,6 +84,7 @@ class _Body:
         self._width = width
         self._top = head[0][0]
         self._start, self._header = header or (0, ())
+        self._names = [*map(_folded, self._header[:width])]
         whole = [cells for number, cells in head if number > self._start and len(cells) >= width]
         self._usual_length = min(map(len, whole), default=width)  # With any separators that end every row.
         ends = [cells[width - 1] for cells in whole if len(cells) == self._usual_length]
@@ -90,6 +95,8 @@ class _Body:
         width = self._width
         keeps_blanks = self._request.keep_blank_rows
         repeat = [*self._header[:width]] if width > 1 and not keeps_blanks else None
+        names = set(self._names) - {""} if repeat and not self._request.lenient else set()
+        telling = positions[0] if positions else 0  # One cell is enough to rule out a header.
         blanks = 0
         for number, cells in itertools.dropwhile(lambda row: row[0] <= self._start, self._grid.rows(width)):
             if not "".join(cells).strip():
@@ -98,14 +105,23 @@ class _Body:
             if blanks:
                 yield from itertools.repeat((number, None), blanks)
                 blanks = 0
+            has_name = len(cells) >= width and _folded(cells[telling]) in names
             if isinstance(cells, Problem):
                 yield number, cells
-            elif cells[:width] == repeat:
+            elif cells[:width] == repeat or (has_name and self._repeats_names(cells, positions)):
                 self._request.note(f"{self._grid.name}: left out {self._grid.unit} {number}, a repeat of the header.")
+            elif has_name and sorted(map(_folded, cells[:width])) == sorted(self._names):
+                remedy = "Put the rows from there on in a file of their own."
+                yield number, Problem("the header comes again, with its columns in another order", remedy)
             elif len(cells) != width and (problem := self._wrong_length(number, cells)):
                 yield number, problem
             else:
                 yield number, [cells[position] for position in positions]
+
+    def _repeats_names(self, cells: Sequence[str], positions: Sequence[int]) -> bool:
+        """Whether the cells that are used hold their columns' names, as below a header that is merged downwards."""
+        same = {position for position, name in enumerate(self._names) if name and _folded(cells[position]) == name}
+        return len(same) > 1 and same.issuperset(positions)
 
     def _wrong_length(self, number: int, cells: Sequence[str]) -> Problem | None:
         """The problem with a row that is shorter or longer than the table is wide, unless its cells are in place."""

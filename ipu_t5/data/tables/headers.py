@@ -26,7 +26,8 @@ _NAME = re.compile(r"[^\W\d]\w{0,24}([ .-]\w{1,24}){0,2}")
 _SHORT_PHRASE = re.compile(r"(?=.*[^\W\d]).{0,39}[^.!]")  # Such as "Input (English)", but not a number or a sentence.
 _LONG_NAME = re.compile(r"(?![a-z]\S* )(?=.*[^\W\d]).*[^.!?]", re.DOTALL)  # Capitalized or one word, and no sentence.
 _ABBREVIATION = re.compile(r"(\w+\.? )?(no|nr|num|ref|id|cat|desc|qty)\.", re.IGNORECASE)
-_PROSE = re.compile(r"(\S+\s+){3}\S|.{41}|.*[.!?\u3002\uff01\uff1f]$", re.DOTALL)
+_UNSPACED = "[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # Thai, Lao, kana and Han, which put no spaces between words.
+_PROSE = re.compile(rf"(\S+\s+){{3}}\S|.{{41}}|.*[.!?\u3002\uff01\uff1f]$|.*{_UNSPACED}.{{7}}", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ENOUGH_LABELS = 4  # In fewer rows, a label may well come up only once.
 _ENOUGH_TEXTS = 10  # Among fewer, a text of three words may well be the only short one.
@@ -62,9 +63,10 @@ def find_header(name: str, unit: str, head: list[GridRow], request: ColumnReques
     if evidence.has_usual_names if request.lenient else evidence.is_header():
         return first
     for number, cells in head[1:_TITLE_ROWS]:
-        if filled_width(cells) > 1 and all(map(_is_usual_name, cells[: filled_width(cells)])):
+        if are_usual_names(cells[: filled_width(cells)]):
             raise UserError(_rows_above(f"{name}, {unit} {number}", number))
-    if evidence.may_be_header():
+    # Where there are too few cells, that is the fault to name.
+    if evidence.may_be_header() and (len(first[1]) > 1 or len(request.columns) == 1):
         request.doubt(
             f"{name}, {unit} {first[0]}: {evidence.names!r:.100} may be a header or an example. "
             f"Set {setting('header', True)} if it is a header, or {setting('header', False)} if it is an example."
@@ -75,6 +77,11 @@ def find_header(name: str, unit: str, head: list[GridRow], request: ColumnReques
 def has_names(cells: Sequence[str], names: Sequence[str]) -> bool:
     """Whether a row has all these names, and so could be the header."""
     return all(column_positions(name, cells[:MAX_COLUMNS]) for name in names)
+
+
+def are_usual_names(cells: Sequence[str]) -> bool:
+    """Whether a row is several usual names for inputs and targets, such as "text" and "label", and nothing else."""
+    return len(cells) > 1 and all(map(_is_usual_name, cells))
 
 
 def filled_width(cells: Sequence[str]) -> int:

@@ -121,7 +121,8 @@ def _records(document: Any, name: str, request: ColumnRequest) -> list[Any]:
         if isinstance(value, Problem):
             raise UserError(f"{name}: {value}. {value.remedy}")
     are_lists = bool(values) and all(isinstance(value, list) for value in values)
-    if are_lists and document.keys() - {"index"} == {"columns", "data"}:  # orient="split"
+    if are_lists and document.keys() - {"index", "index_names", "column_names"} == {"columns", "data"}:
+        # orient="split" or "tight"
         columns = [*map(str, document["columns"])]
         fits = (isinstance(row, list) and len(row) == len(columns) for row in document["data"])
         return [_Object([*zip(columns, row)]) if fit else row for row, fit in zip(document["data"], fits)]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import setting
+from ipu_t5.data.tables.headers import are_usual_names, has_names
 from ipu_t5.data.tables.table import HEAD_ROWS, ColumnRequest, NumberedCells, Problem, Table
 
 BLANK = object()  # In place of a record, for a blank line.
@@ -12,8 +15,10 @@ BLANK = object()  # In place of a record, for a blank line.
 
 def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], request: ColumnRequest) -> Table:
     """A table of dicts, tuples or lone texts. The first few say what the columns are."""
-    good = (record for record in records() if record is not BLANK and not isinstance(record, Problem))
-    sample = list(itertools.islice(good, HEAD_ROWS))
+    good = (each for each in enumerate(records(), start=1) if each[1] is not BLANK and not isinstance(each[1], Problem))
+    head = dict(itertools.islice(good, HEAD_ROWS))
+    sample = list(head.values())
+    header = 0
     keys = list(dict.fromkeys(key for record in sample if isinstance(record, Mapping) for key in record))
     are_dicts = bool(sample) and isinstance(sample[0], Mapping)
     if not sample:
@@ -22,11 +27,13 @@ def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], re
         columns = [str(key) for key in (keys if are_dicts else sample[0]._fields)] or [""]
     elif isinstance(request.options.header, list):
         columns = request.options.header
+    elif header := _header_number(head, request):
+        columns = [str(cell).strip() for cell in _cells(head[header])]
     else:
         columns = [""] * max(len(_cells(sample[0])), min(len(request.columns), 2))
 
     def read(positions: Sequence[int]) -> Iterator[NumberedCells]:
-        for number, record in enumerate(records(), start=1):
+        for number, record in itertools.islice(enumerate(records(), start=1), header, None):
             if record is BLANK:
                 yield number, None
             elif isinstance(record, Problem):
@@ -40,6 +47,23 @@ def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], re
                 yield number, Problem(f"it should {shape}, but is {record!r:.80}", "Mend it or remove it.")
 
     return Table(name, unit, columns, read)
+
+
+def _header_number(head: Mapping[int, Any], request: ColumnRequest) -> int:
+    """The number of the row that names the columns, as the first from `csv.reader` does, or 0 if none does."""
+    given = request.options.header
+    number, first = next(iter(head.items()))
+    if request.lenient or given is False or isinstance(first, (str, bytes)):
+        return 0
+    if isinstance(given, int):
+        if given is not True and given not in head:
+            raise UserError(f"There is no row {given}. Set {setting('header')} to the header's number, from 1.")
+        return number if given is True else given
+    cells = [*map(str, _cells(first))]
+    if request.names:
+        return number if has_names(cells, request.names) else 0
+    is_named = [are_usual_names([*map(str, _cells(row))]) for row in head.values()]
+    return number if is_named[0] and len(head) > 2 and not any(is_named[1:]) else 0
 
 
 def frame_table(name: str, frame: Any) -> Table:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import datetime
 import numbers
 import re
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.input_files import MAX_BAD_LINES, UNDECODED
 from ipu_t5.core.setting_names import setting
-from ipu_t5.data.tables.columns import choose_templates, find_column
+from ipu_t5.data.tables.columns import choose_templates, find_column, normalize_name
 from ipu_t5.data.tables.table import (
     MAX_CELL_CHARACTERS,
     ColumnRequest,
@@ -31,15 +31,28 @@ _PRINTABLE = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
 _LISTS = (list, tuple, np.ndarray)
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _LARGEST_EXACT = 2**53
+_ENOUGH_FLOATS = 10  # Fewer may all be whole by chance.
 
 
-def select_rows(table: Table, request: ColumnRequest) -> Iterator[Row]:
-    """Yields the texts that `request` asks for, from each row of the table.
+def select_rows(tables: Iterable[Table], request: ColumnRequest) -> Iterator[Row]:
+    """Yields the texts that `request` asks for, from each row of each table."""
+    firsts: dict[frozenset[str], tuple[str, list[str]]] = {}  # By its columns, a table's name and those that are used.
+    for table in tables:
+        check_columns(table.name, len(table.columns))
+        maker = _RowMaker(table, request)
+        names = [*map(normalize_name, table.columns)]
+        used = [names[field.position] for field in maker.fields]
+        first, first_used = firsts.setdefault(frozenset(names), (table.name, used))
+        if used != first_used:
+            request.doubt(
+                f"{table.name} has the columns of {first} in another order, so {used} would be read in place of "
+                f"{first_used}. Set {' and '.join(map(setting, request.columns))} by name."
+            )
+        yield from _rows(table, maker, request)
 
-    At a bad row it stops yielding, and reads on to name the next few as well.
-    """
-    check_columns(table.name, len(table.columns))
-    maker = _RowMaker(table, request)
+
+def _rows(table: Table, maker: _RowMaker, request: ColumnRequest) -> Iterator[Row]:
+    """A table's rows. At a bad one it stops yielding, and reads on to name the next few as well."""
     problems: list[tuple[int, Problem]] = []
     for number, cells in table.read([field.position for field in maker.fields]):
         row = cells if isinstance(cells, Problem) else maker.row(number, cells)
@@ -204,9 +217,9 @@ class _Field:
     def _holds_whole_floats(self, table: Table) -> bool:
         """Whether the column is one of whole numbers that pandas made floats, as it does if one is missing.
 
-        In a text file, "1.0" may be what was typed, so there the column must show the gap too.
+        In a text file, "1.0" may be what was typed, so there the column must show the gap too, or be long.
         """
-        is_text = has_gap = False
+        typed, has_gap = 0, False
         for number, cells in table.read([self.position]):
             if cells is None or isinstance(cells, Problem):
                 continue
@@ -214,10 +227,10 @@ class _Field:
             if _is_blank(value):
                 has_gap = True
             elif _is_whole_float(value):
-                is_text = is_text or isinstance(value, str)
+                typed += isinstance(value, str)
             else:
                 return False
-        return has_gap or not is_text
+        return has_gap or not 0 < typed < _ENOUGH_FLOATS
 
 
 def _fill_or_skip() -> str:

@@ -86,8 +86,7 @@ def files_of(source: Any) -> list[Path]:
 
 def read_rows(source: Any, request: ColumnRequest, name: str) -> Iterator[Row]:
     """Streams the texts of a resolved source. Errors use `name` for one that isn't a file."""
-    for table in _tables(source, request, name):
-        yield from select_rows(table, request)
+    return select_rows(_tables(source, request, name), request)
 
 
 def holds_plain_texts(source: Any, options: Options) -> bool:

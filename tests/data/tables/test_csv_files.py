@@ -283,3 +283,36 @@ def test_public_data_as_a_user_would_read_it(data_dir, capsys):
     wmt = {"en": data_dir / "wmt/newstest2013.en", "de": data_dir / "wmt/newstest2013.de"}
     assert len(pairs(wmt, "translate: {en}", "de")) == 3000
     assert len(pairs(data_dir / "disfl_qa/dev.json", "disfluent", "original")) == 1000
+
+
+def test_a_header_among_the_rows_is_no_example(save):
+    assert pairs(save("a.csv", "text,label\na,x\nText, Label\ntext,y\n")) == [("a", "x"), ("text", "y")]
+    with pytest.raises(UserError, match="line 3: the header comes again, with its columns in another order"):
+        pairs(save("a.csv", "text,label\na,x\nlabel,text\ny,b\n"))
+
+
+def test_a_header_in_a_script_without_spaces_is_not_taken_for_an_example(save):
+    body = "".join(f"这个产品非常好用我很喜欢{n},这个产品非常好用{n}\n" for n in range(12))
+    assert len(pairs(save("a.csv", body))) == 12
+    with pytest.raises(UserError, match="may be a header"):
+        pairs(save("a.csv", f"问题,答案\n{body}"))
+
+
+@pytest.mark.parametrize("content", ["text,id\na,1\nb,2\n", "id,text\n1,a\n2,b\n", ",text\n0,a\n1,b\n"])
+def test_row_numbers_are_not_taken_for_targets(save, content):
+    with pytest.raises(UserError, match="but no targets"):
+        pairs(save("a.csv", content))
+
+
+def test_excels_errors_are_missing_in_other_languages_too(save):
+    assert pairs(save("a.csv", "text;label\na;#NV\nb;#¡VALOR!\nc;x\n"), missing="skip") == [("c", "x")]
+
+
+def test_a_long_column_of_whole_floats_reads_alike_with_a_gap_or_without(save):
+    body = "text,label\n" + "a,1.0\n" * 10
+    assert pairs(save("a.csv", body)) == pairs(save("b.csv", f"{body}b,\n"), missing="skip") == [("a", "1")] * 10
+
+
+def test_commas_in_a_text_file_are_refused_for_the_separator(save):
+    with pytest.raises(UserError, match="Set separator"):
+        pairs(save("a.txt", "text,label\na b,x\nc d,y\n"))

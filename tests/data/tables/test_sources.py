@@ -358,3 +358,37 @@ def test_texts_from_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[b"a\nb\n"], daemon=True).start()
     assert Inputs.of(tmp_path / "pipe").for_model(InferenceConfig(templates=["say: {text}"])) == ["say: a", "say: b"]
+
+
+def test_a_header_that_is_merged_downwards_is_no_example(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "label", "size", None], [None, None, "wide", "high"], ["a", "x", 1, 2]):
+        book.active.append(row)
+    for cells in ("A1:A2", "B1:B2", "C1:D1"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx", "text", "label") == [("a", "x")]
+
+
+def test_a_list_of_rows_may_begin_with_a_header(save):
+    rows = [("a", "x"), ("b", "y")]
+    swapped = [["label", "text"], *(row[::-1] for row in rows)]
+    assert pairs(swapped) == pairs(save("a.json", json.dumps(swapped))) == rows
+    assert pairs([["one", "two"], *rows], "one", "two") == pairs([["one", "two"], *rows], header=True) == rows
+    assert pairs([["A title"], ["one", "two"], *rows], header=2) == rows
+    assert pairs([["text", "label"], *rows], header=False) == [("text", "label"), *rows]
+    with pytest.raises(UserError, match="no row 9"):
+        pairs(rows, header=9)
+
+
+def test_pandas_tight_orientation_is_read(save):
+    tight = {"index": [0], "columns": ["text", "label"], "data": [["a", "x"]], "index_names": [], "column_names": []}
+    assert pairs(save("a.json", json.dumps(tight))) == [("a", "x")]
+
+
+def test_files_with_their_columns_in_different_orders_need_names(save):
+    files = [save("a.csv", "en,de\ncat,Katze\n"), save("b.csv", "de,en\nHund,dog\n")]
+    for columns in ((), (0, 1)):
+        with pytest.raises(UserError, match=r"b\.csv has the columns of .*a\.csv in another order.* by name"):
+            pairs(files, *columns)
+    assert pairs(files, "en", "de") == [("cat", "Katze"), ("dog", "Hund")]
