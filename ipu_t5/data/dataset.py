@@ -259,6 +259,9 @@ class DatasetTask(TableTask):
     def record_training(self, split: str) -> None:
         self._record.add_training(self.fingerprint(split), self._split(split).keys)
 
+    def is_mostly_new(self, split: str) -> bool:
+        return self._record.is_mostly_new(self.fingerprint(split), self._split(split).keys)
+
     def check(self) -> None:
         for split in self.splits:
             self._split(split)
@@ -324,7 +327,7 @@ class DatasetTask(TableTask):
         keys, labels = as_keys([source.digests()]).reshape(-1, 2).T
         if record.began_without:
             record.recover(self.name, mapped(source.rows, self._pair), keys, size, seed, for_attributes=False)
-        held_out = record.divide(keys, labels, size, seed)
+        held_out = record.divide_table(self.name, keys, labels, size, seed)
         if len(held_out) and not size:
             if len(held_out) == len(keys):
                 raise UserError(

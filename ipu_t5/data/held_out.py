@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import numbers
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -31,10 +32,11 @@ RecoverSplit = Callable[[str, Sequence[Pair], Optional[float], int, bool], Optio
 
 _NO_KEYS = np.zeros(0, np.int64)
 _HELD_OUT, _FREE, _TRAINED = range(3)
+_POINT_ZERO = re.compile(r"\.0\b")  # Whether a cell reads as 3 or as 3.0 depends on the rest of its column.
 
 
 def input_key(text: str) -> bytes:
-    return digest(" ".join(text.casefold().split()))
+    return digest(_POINT_ZERO.sub("", " ".join(text.casefold().split())))
 
 
 def digest(text: str) -> bytes:
@@ -100,6 +102,8 @@ class SplitRecord:
         self._sizes = set(self._read("sizes").tolist())  # Each validation_size that has been met.
         self._fingerprints = set(self._read("fingerprints").tolist())  # Of the splits whose keys are in `trained`.
         self._recovered = set(self._read("recovered").tolist())  # The names of Tasks.
+        self._tables = set(self._read("tables").tolist())  # Each `_table_id` whose held-out positions are in the file.
+        self._places: dict[str, np.ndarray] = {}  # The same positions, where this call has changed them.
         self._kept = KeySet()  # What this call's Tasks have left for training, which another Task mustn't hold out.
         self._has_changed = False
 
@@ -114,6 +118,13 @@ class SplitRecord:
             self.trained.add(keys())
             self._has_changed = True
 
+    def is_mostly_new(self, fingerprint: str, keys: Callable[[], np.ndarray]) -> bool:
+        """Whether the run has trained on rows, but on fewer than half of this split's."""
+        if fingerprint in self._fingerprints or not len(self.trained.keys):
+            return False
+        known = self.trained.has(keys())
+        return 2 * int(known.sum()) < len(known)
+
     def recover(
         self, name: str, pairs: Sequence[Pair], keys: np.ndarray, size: float | None, seed: int, for_attributes: bool
     ) -> None:
@@ -126,6 +137,25 @@ class SplitRecord:
             self._hold_out(keys[held_out])
             self.trained.add(np.delete(keys, held_out))
             self._sizes.update([size] if size and len(held_out) else [])
+
+    def divide_table(
+        self, name: str, keys: np.ndarray, labels: np.ndarray, size: float | None, seed: int
+    ) -> np.ndarray:
+        """As `divide`, but a row whose input has changed keeps its side, if the table has the targets that it had.
+
+        So it is when the texts were cleaned, or are read from other columns.
+        """
+        table = _table_id(name, labels)
+        places = self._read(table) if table in self._tables else _NO_KEYS
+        if len(places):
+            is_new = ~(self.trained.has(keys) | KeySet(self.held_out).has(keys))
+            self.trained.add(np.delete(keys, places)[np.delete(is_new, places)])
+            self._hold_out(keys[places][is_new[places] & ~self.trained.has(keys[places])])
+        held = self.divide(keys, labels, size, seed)
+        if len(held) and not np.array_equal(held, places):
+            self._places[table] = held
+            self._has_changed = True
+        return held
 
     def divide(self, keys: np.ndarray, labels: np.ndarray, size: float | None, seed: int) -> np.ndarray:
         """Returns the positions of the rows that are held out, after adding new ones if there are fewer than `size`.
@@ -173,6 +203,9 @@ class SplitRecord:
                 "fingerprints": sorted(self._fingerprints),
                 "began_without": self.began_without,
                 "recovered": sorted(self._recovered),
+                "tables": sorted({*self._tables, *self._places}),
+                **{table: self._read(table) for table in self._tables},
+                **self._places,
             }
             with atomic_file(run / RECORD_FILE) as temporary, temporary.open("wb") as file:
                 np.savez(file, held_out=self.held_out, trained=self.trained.keys, **arrays)
@@ -205,6 +238,11 @@ class SplitRecord:
                 f"Can't read {self._file}, which says what this run has held out ({first_line(error)}). Restore it. "
                 "Or delete it, if the data hasn't changed since the run began."
             ) from None
+
+
+def _table_id(name: str, labels: np.ndarray) -> str:
+    """A hash of a table's name and of its targets in order."""
+    return hashlib.blake2b(name.encode() + labels.tobytes(), digest_size=8).hexdigest()
 
 
 def _choose_rows(keys: np.ndarray, labels: np.ndarray, sides: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -97,6 +97,10 @@ class Task(abc.ABC):
     def hold_out(self) -> None:
         """Chooses the validation rows now, if it holds some out of its training rows."""
 
+    def is_mostly_new(self, split: str) -> bool:
+        """Whether the run has trained on other rows, and on fewer than half of these."""
+        return False
+
     @abc.abstractmethod
     def record_training(self, split: str) -> None:
         """Notes in the run's `SplitRecord` that the split's rows are trained on."""

@@ -57,6 +57,9 @@ class Stream(abc.ABC):
             log.info(f"The run has been reading {_describe(saved['identity'])}. Starting {_describe(self._identity)}.")
             saved = None
         split, lengths = self._tasks.split, self._shape.feature_lengths
+        if saved and self._epochs and all(task.is_mostly_new(split) for task, _ in self._tasks.drawn):
+            log.info(f"Most rows of {self._tasks.name!r} are new to this run, so its epochs count from 0.")
+            saved = None
         sizes = [
             task.count(split, lengths, must_end=True) if self._epochs else task.known_size(split)
             for task, _ in self._tasks.drawn

@@ -167,7 +167,9 @@ class RowReader(Reader):
         self._orders: dict[int, tuple[tuple[int, int], np.ndarray]] = {}  # Each group's epoch and block, and its order.
 
     def start(self, saved: Mapping[str, Any] | None, buffers: Path | None, is_same_data: bool) -> None:
-        self.examples_read = saved["examples_read"] if saved else 0
+        # In a table that has grown or shrunk, it goes on at the same epoch.
+        size = sum(map(len, self._groups))
+        self.examples_read = saved["examples_read"] * size // (saved.get("epoch_size") or size) if saved else 0
 
     def __next__(self) -> Example:
         example = self._example(self.examples_read)
@@ -184,7 +186,7 @@ class RowReader(Reader):
         self.examples_read = position
 
     def save(self, prefix: Path) -> dict[str, Any]:
-        return {"examples_read": self.examples_read}
+        return {"examples_read": self.examples_read, "epoch_size": self.epoch_size}
 
     def _example(self, index: int) -> Example:
         turn, group = divmod(index, len(self._groups))

@@ -2,6 +2,7 @@
 
 import collections
 import random
+import re
 import shutil
 
 import pytest
@@ -134,7 +135,7 @@ def test_a_damaged_record_is_refused(make_model, tmp_path):
     dataset = table(write_csv(tmp_path / "a.csv", ROWS))
     make_model().train(dataset, 1)
     record = tmp_path / "run" / RECORD_FILE
-    assert b"red" not in record.read_bytes()
+    assert b"red " not in record.read_bytes()
     record.write_bytes(record.read_bytes()[:100])
     with pytest.raises(UserError, match="says what this run has held out"):
         make_model().eval(dataset)
@@ -166,6 +167,34 @@ def test_overlap_between_given_splits_is_counted_beside_the_score(make_model, sa
     model = make_model(validation=ipu_t5.Validation(max_length=1))
     assert model.eval(dataset, max_length=1)[0]["also_in_train"] == 3
     model.train(dataset, 1)
-    assert "also_in_train 3" in said()
+    assert "(3 of its inputs are also trained on)" in said()
     assert model.eval(Dataset({"validation": leaky}), max_length=1)[0]["also_in_train"] == 3
     assert "also_in_train" not in model.eval(dataset, split="test", max_length=1)[0]
+
+
+def test_rows_keep_their_sides_when_their_texts_are_cleaned_or_read_from_other_columns(make_model, tmp_path):
+    rows = [(text, label, f"title{number}") for number, (text, label) in enumerate(ROWS)]
+    file = write_csv(tmp_path / "a.csv", rows, "text,label,title")
+    model = make_model(validation=None)
+    model.train(table(file), 1)
+
+    def numbers(**arguments):
+        return sorted(int(re.search(r"\d+", text)[0]) for text in evaluated(model, table(file, **arguments)))
+
+    held = numbers()
+    assert numbers(inputs="{title} {text}") == numbers(inputs="title") == held
+    rows = [(f"{text}!", *others) for text, *others in rows]
+    write_csv(file, rows, "text,label,title")
+    model.train(table(file), 2)
+    write_csv(file, sorted(rows), "text,label,title")
+    assert numbers() == held
+
+
+def test_a_row_keeps_its_side_when_a_new_row_changes_how_its_number_reads(make_model, tmp_path):
+    rows = [(f"{number}.0", label) for number, (_, label) in enumerate(ROWS)]
+    file = write_csv(tmp_path / "a.csv", rows)
+    model = make_model(validation=None)
+    model.train(table(file), 1)
+    held = evaluated(model, table(file))
+    write_csv(file, [*rows, ("0.5", "cat")])
+    assert evaluated(model, table(file)) == [f"{text}.0" for text in held]

@@ -127,3 +127,19 @@ def test_a_test_file_is_evaluated_at_the_end_under_its_own_name(make_model, comm
     assert not (tmp_path / "run/validation_eval").exists()
     assert "add_task.balance = True" in (tmp_path / "run/operative_config.gin").read_text()
     assert json.loads(command("eval", "--model_dir", "run", "--test_file", "a.csv"))["also_in_train"] == 7
+
+
+@pytest.mark.parametrize(("before", "after"), [(10, 14), (14, 6)])
+def test_epochs_that_are_made_stay_made_when_the_table_grows_or_shrinks(make_model, before, after):
+    model = make_model(objective=Counting(), batch_size=8)
+    model.train(ROWS[:before], epochs=2)
+    SEEN.clear()
+    assert model.train(ROWS[:after], epochs=3)[-1]["epoch"] == 3
+    assert list(SEEN.values()) == [1] * after
+
+
+def test_epochs_count_from_zero_for_new_rows_under_the_same_name(make_model):
+    model = make_model(batch_size=8)
+    model.train(ROWS[:7], epochs=2)
+    assert [step["epoch"] for step in model.train(ROWS[6:], epochs=2)] == [1, 2]
+    assert model.train(ROWS[6:], epochs=2) == []
