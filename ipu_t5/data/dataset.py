@@ -17,7 +17,7 @@ import numpy as np
 from ipu_t5.core.checks import check_choice, check_seed, check_type, checks_arguments
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.logging import log
-from ipu_t5.data.eval_set import metric_parameters
+from ipu_t5.data.eval_set import empty_split_error, metric_parameters
 from ipu_t5.data.held_out import KeySet, SplitRecord, as_keys, check_validation_size, digest, input_key
 from ipu_t5.data.protocol import DefiningCall, TaskProvider
 from ipu_t5.data.table_task import RowGroups, TableTask, fingerprint_of
@@ -265,6 +265,11 @@ class DatasetTask(TableTask):
     def check(self) -> None:
         for split in self.splits:
             self._split(split)
+        if "test" in self.splits:  # Otherwise its faults would show only once training is over.
+            if not self.known_size("test"):
+                raise empty_split_error(self.name, "test")
+            if self.has_metrics:
+                self.is_unlabelled("test", self.pairs("test"), (), needs_labels=False)
 
     def fingerprint(self, split: str) -> str:
         if split not in self._fingerprints:
@@ -324,6 +329,8 @@ class DatasetTask(TableTask):
         record, size, seed = self._record, self._dataset.validation_size, self._dataset.seed
         if not (size or record.began_without or len(record.held_out)):
             return np.zeros(0, np.int64)
+        if not source.rows:
+            raise empty_split_error(self.name, "train")
         keys, labels = as_keys([source.digests()]).reshape(-1, 2).T
         if record.began_without:
             record.recover(self.name, mapped(source.rows, self._pair), keys, size, seed, for_attributes=False)

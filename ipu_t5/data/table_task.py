@@ -10,7 +10,7 @@ import functools
 import hashlib
 import random
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,15 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed, shuffled_indices, splitmix64
-from ipu_t5.data.eval_set import SEED, EvalSet, empty_split_error, label_spelling, labels_among, sample_indices
+from ipu_t5.data.eval_set import (
+    MAX_LABELS,
+    SEED,
+    EvalSet,
+    empty_split_error,
+    label_spelling,
+    labels_among,
+    sample_indices,
+)
 from ipu_t5.data.group_by_attribute import Attribute, check_attribute_count
 from ipu_t5.data.protocol import AttributePart, Reader, Task
 from ipu_t5.data.tables.row_cache import take
@@ -119,6 +127,32 @@ class TableTask(Task):
         self, split: str, vocabulary: Vocabulary, sequence_length: Mapping[str, int] | None, limit: int | None = None
     ) -> EvalSet:
         return TableEvalSet(self, split, vocabulary, sequence_length, limit)
+
+    def training_targets(self) -> Iterator[str] | None:
+        """The targets of the training split, or None if it has none."""
+        if "train" not in self.splits:
+            return None
+        return (reference for _, target in self.pairs("train") for reference in references_of(target))
+
+    def is_unlabelled(self, split: str, pairs: Iterable[Pair], of_model: Sequence[str], needs_labels: bool) -> bool:
+        """Whether all these rows have one target that is no label, such as -1. Any other lack of labels is refused.
+
+        The labels are those of the training split, or without one, those `of_model`.
+        """
+        found = {reference.strip() for _, target in pairs for reference in references_of(target)}
+        trained = self.training_targets()
+        if trained is not None and (len(found) > MAX_LABELS + 1 or any(target.strip() in found for target in trained)):
+            return False
+        labels = of_model if trained is None else labels_among(self.training_targets() or ())
+        if len(labels) < 2 or not found.isdisjoint(labels) or len(found) > len(labels) + 1:
+            return False
+        if len(found) == 1 and not needs_labels and label_spelling(min(found)) not in map(label_spelling, labels):
+            return True
+        raise UserError(
+            f"No target in the {split!r} split of {self.name!r} is a label that is trained on: it has "
+            f"{sorted(found)!r:.120}, and the labels are {list(labels)!r:.120}. "
+            "Spell them alike, or choose another column as targets."
+        )
 
     def example_maker(self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int]) -> MakeExample:
         """Makes the function that tokenizes and cuts a row. A row's references take turns as its target."""
@@ -240,28 +274,15 @@ class TableEvalSet(EvalSet):
         return [comparable_text(text, self._vocabulary) for text in texts]
 
     def check_labels(self, of_model: Sequence[str], needs_labels: bool) -> None:
-        found = {reference.strip() for _, target in self._pairs for reference in references_of(target)}
-        trained = self._training_targets()
-        if not self.has_metrics or (trained is not None and any(target.strip() in found for target in trained)):
-            return
-        labels = of_model if trained is None else labels_among(self._training_targets() or ())
-        if len(labels) < 2 or not found.isdisjoint(labels) or len(found) > len(labels) + 1:
-            return
-        cause = f"No target in the {self.split!r} split of {self.name!r} is a label that is trained on"
-        is_unlabelled = len(found) == 1 and label_spelling(min(found)) not in map(label_spelling, labels)
-        if is_unlabelled and not needs_labels:
-            log.info(f"{cause}: all are {min(found)!r:.40}. So it counts as unlabelled.")
+        if self.has_metrics and self._task.is_unlabelled(self.split, self._pairs, of_model, needs_labels):
+            log.info(
+                f"The {self.split!r} split of {self.name!r} has one target, {self.texts('targets')[0]!r:.40}, which "
+                "isn't a label that is trained on. So it counts as unlabelled."
+            )
             self.metric_functions = []
-            return
-        raise UserError(
-            f"{cause}: it has {sorted(found)!r:.120}, and the labels are {list(labels)!r:.120}. "
-            "Spell them alike, or choose another column as targets."
-        )
 
     def _training_targets(self) -> Iterator[str] | None:
-        if "train" not in self._task.splits:
-            return None
-        return (reference for _, target in self._task.pairs("train") for reference in references_of(target))
+        return self._task.training_targets()
 
     def _targets_for(self, metric: Metric, predictions: Sequence[Any]) -> Sequence[Any]:
         return targets_for(metric, self.targets, predictions) if self._has_references else self.targets

@@ -198,3 +198,18 @@ def test_a_row_keeps_its_side_when_a_new_row_changes_how_its_number_reads(make_m
     held = evaluated(model, table(file))
     write_csv(file, [*rows, ("0.5", "cat")])
     assert evaluated(model, table(file)) == [f"{text}.0" for text in held]
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ({"train": ROWS, "test": []}, "'test' split .* has no examples"),
+        ({"train": ROWS, "test": [("a", "CAT"), ("b", "DOG")]}, "No target in the 'test' split"),
+        ({"train": []}, "'train' split .* has no examples"),
+    ],
+)
+def test_a_split_of_no_use_is_refused_before_the_first_step(make_model, splits, message):
+    model = make_model()
+    with pytest.raises(UserError, match=message):
+        model.train(Dataset(splits, validation_size=0.1), 1)
+    assert not list(model.model_dir.glob("model.ckpt-*"))

@@ -106,6 +106,6 @@ def test_a_sample_leaves_the_fuller_result_and_its_files(make_model):
     assert full == 50 != quick
     entries = map(json.loads, (model.model_dir / "metrics.jsonl").read_text().splitlines())
     assert [entry["examples"] for entry in entries if entry["kind"] == "eval"] == [200, 7]
-    assert "| 200 | greedy | accuracy | 50" in Path(model.export(), "README.md").read_text()
+    assert "| 200 (40 also trained on) | greedy | accuracy | 50" in Path(model.export(), "README.md").read_text()
     folder = model.model_dir / "validation_eval"
     assert [len((place / "t_10_outputs").read_text().split()) for place in (folder, folder / "sample_of_7")] == [200, 7]

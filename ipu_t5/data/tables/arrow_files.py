@@ -63,6 +63,11 @@ def arrow_table(name: str, table: Any, request: ColumnRequest) -> Table:
 
 def dataset_table(name: str, dataset: Any, request: ColumnRequest) -> Table:
     """A Hugging Face dataset as a table. As Arrow, none of its images or sounds is decoded."""
+    if dataset.format["type"] == "custom":
+        request.doubt(
+            f"{name} has a transform, which wouldn't be applied. Apply it with the dataset's map, or drop it with "
+            "with_format(None)."
+        )
     stored = dataset.with_format("arrow")
     return _table(name, dataset.features.arrow_schema, lambda positions: stored.iter(_BATCH_ROWS), request)
 

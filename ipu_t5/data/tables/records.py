@@ -19,8 +19,8 @@ def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], re
     head = dict(itertools.islice(good, HEAD_ROWS))
     sample = list(head.values())
     header = 0
-    keys = list(dict.fromkeys(key for record in sample if isinstance(record, Mapping) for key in record))
     are_dicts = bool(sample) and isinstance(sample[0], Mapping)
+    keys = _keys(sample, (record for _, record in good), request.names) if are_dicts else []
     if not sample:
         columns = []
     elif are_dicts or hasattr(sample[0], "_fields"):
@@ -47,6 +47,23 @@ def records_table(name: str, unit: str, records: Callable[[], Iterable[Any]], re
                 yield number, Problem(f"it should {shape}, but is {record!r:.80}", "Mend it or remove it.")
 
     return Table(name, unit, columns, read)
+
+
+def _keys(first: list[Any], later: Iterator[Any], names: Sequence[str]) -> list[Any]:
+    """The keys of the first records, and of a later one for each of `names` that those lack."""
+    keys = dict.fromkeys(key for record in first if isinstance(record, Mapping) for key in record)
+
+    def lacking(wanted: Sequence[str], own: Iterable[Any]) -> list[str]:
+        columns = [*map(str, own)]
+        return [name for name in wanted if not any(has_names(columns, [x]) for x in (name, name.split(".")[0]))]
+
+    names = lacking(names, keys)
+    for record in later if names else ():
+        if isinstance(record, Mapping) and not record.keys() <= keys.keys() and lacking(names, record) != names:
+            keys.update(dict.fromkeys(record))
+            if not (names := lacking(names, record)):
+                break
+    return list(keys)
 
 
 def _header_number(head: Mapping[int, Any], request: ColumnRequest) -> int:

@@ -392,3 +392,17 @@ def test_files_with_their_columns_in_different_orders_need_names(save):
         with pytest.raises(UserError, match=r"b\.csv has the columns of .*a\.csv in another order.* by name"):
             pairs(files, *columns)
     assert pairs(files, "en", "de") == [("cat", "Katze"), ("dog", "Hund")]
+
+
+def test_a_named_key_may_first_come_far_down():
+    records = [{"text": "a"}] * table.HEAD_ROWS + [{"text": "b", "note": "c"}, {"text": "d", "label": {"name": "x"}}]
+    assert pairs(records, "text", "label.name", missing="skip") == [("d", "x")]
+    with pytest.raises(UserError, match="no column 'topic'"):
+        pairs(records, "text", "topic", missing="skip")
+
+
+def test_a_datasets_transform_is_not_dropped_in_silence():
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"text": ["a"], "label": ["x"]}).with_transform(dict)
+    with pytest.raises(UserError, match="has a transform"):
+        pairs(dataset)
+    assert pairs(dataset.with_format(None)) == [("a", "x")]
