@@ -147,7 +147,7 @@ class SplitRecord:
         """
         table = _table_id(name, labels)
         places = self._read(table) if table in self._tables else _NO_KEYS
-        if len(places):
+        if not KeySet(self.held_out).has(keys[places]).all():
             is_new = ~(self.trained.has(keys) | KeySet(self.held_out).has(keys))
             self.trained.add(np.delete(keys, places)[np.delete(is_new, places)])
             self._hold_out(keys[places][is_new[places] & ~self.trained.has(keys[places])])
