@@ -283,14 +283,14 @@ class CheckpointManager:
     def new_buffers(self, step: int) -> Path:
         """Where the checkpoint that is being saved may keep its buffers. The folder isn't made until it has any."""
         folder = self.path / BUFFERS_FOLDER / str(step)
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete_buffers(folder)
         return folder
 
     def prune_buffers(self) -> None:
         """Deletes the buffers of the checkpoints that are gone."""
         for folder in (self.path / BUFFERS_FOLDER).glob("*"):
             if folder.name.isdecimal() and self.at(int(folder.name)).is_gone():
-                shutil.rmtree(folder, ignore_errors=True)
+                _delete_buffers(folder)
 
     def at(self, step: int) -> Checkpoint:
         """The checkpoint of `step`, whether or not it has been saved."""
@@ -433,3 +433,11 @@ class CheckpointFolders:
 @functools.lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
     log.warning(message)
+
+
+def _delete_buffers(folder: Path) -> None:
+    """Deletes a step's buffers, and their folder unless something else is in it."""
+    with contextlib.suppress(OSError):
+        for path in folder.glob("data_iterator*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        folder.rmdir()

@@ -90,7 +90,7 @@ def write_card(folder: Path, card: str) -> None:
     paths = (folder / name for name in itertools.chain([CARD_FILE, "README.generated.md"], numbered))
     free = next(path for path in paths if not path.exists() or (path.is_file() and _is_unedited(path.read_bytes())))
     if free.name != CARD_FILE:
-        log.warning(f"Keeping {folder / CARD_FILE}, which has been edited. The new model card is {free.name}.")
+        log.warning(f"Keeping {folder / CARD_FILE}, which may have your edits. The new model card is {free.name}.")
     with output_file(free) as temporary:
         temporary.write_bytes(_signed(card.encode(errors="replace")))
 

@@ -21,7 +21,7 @@ from ipu_t5.core.atomic_files import atomic_file
 from ipu_t5.core.checks import check_float, check_int
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.seeds import derive_seed, splitmix64
-from ipu_t5.core.setting_names import setting
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.texts import Pair
 
 RECORD_FILE = "held_out.npz"
@@ -52,12 +52,14 @@ def check_validation_size(size: float | None, splits: Collection[str]) -> int | 
     if size is None:
         return None
     if "train" not in splits or "validation" in splits:
-        raise UserError(
-            f"{setting('validation_size')} makes a 'validation' split out of 'train'. Give 'train' and not the other."
+        remedy = advice(
+            python="Give 'train' and not the other.", command_line="Give it with --train_file and no --validation_file."
         )
+        raise UserError(f"{setting('validation_size')} makes a 'validation' split out of 'train'. {remedy}")
     if isinstance(size, numbers.Integral):
         return check_int("validation_size", size)
-    return check_float("validation_size, unless it is a whole number of rows,", size, minimum=1e-12, below=1)
+    subject = f"{setting('validation_size')}, unless it is a whole number of rows,"
+    return check_float(subject, size, minimum=1e-12, below=1)
 
 
 class KeySet:

@@ -22,12 +22,15 @@ class EarlyStopping:
         patience: Validations in a row without an improvement, after which training stops. None never stops.
         pending_validation: The validation that has begun and not ended, as {"is_due": whether it was scheduled}.
         finished_pending_validation: Whether this call has completed one that an earlier call left pending.
+        superseded: The best under the goal before. Checkpoints keep it until the new goal has given a score, so that a
+            mistyped metric costs nothing.
     """
 
     best_metric: BestMetric | None
     patience: int | None = None
     pending_validation: Mapping[str, bool] | None = None
     finished_pending_validation: bool = False
+    superseded: BestMetric | None = None
 
     @property
     def best_step(self) -> int | None:
@@ -36,8 +39,8 @@ class EarlyStopping:
     def state(self) -> dict[str, Any]:
         """Returns the entries that a checkpoint's state keeps of it."""
         state: dict[str, Any] = {}
-        if self.best_metric:
-            state["validation"] = self.best_metric.to_json()
+        if best_metric := self.superseded or self.best_metric:
+            state["validation"] = best_metric.to_json()
         if self.pending_validation:
             state[PENDING_VALIDATION] = self.pending_validation
         return state
@@ -48,6 +51,7 @@ class EarlyStopping:
             return
         former = list(self.best_metric.former_best_steps) if self.best_metric else []
         if self.best_metric and self.best_step is not None:
+            self.superseded = self.best_metric
             former.append(self.best_step)
             old = self.best_metric.goal
             changed = [name for name in goal if name in old and old[name] != goal[name]] or ["decoding"]
@@ -65,6 +69,7 @@ class EarlyStopping:
         calls sooner than a run in one.
         """
         assert self.best_metric
+        self.superseded = None
         self.best_metric = self.best_metric.after(step, score, min_delta, is_due)
 
     def reason_to_stop(self) -> str | None:

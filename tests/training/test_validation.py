@@ -134,6 +134,16 @@ def test_a_failing_validation_costs_no_steps(make_model):
     assert steps_in(model) == [0, 2, 4]
 
 
+def test_a_mistyped_metric_leaves_the_best_as_it_was(make_model):
+    script = Scripted({2: 3, 4: 1, 6: 2, 8: 1})
+    scripted_model(make_model, script, every=2).train(script.task, 4)
+    with pytest.raises(UserError, match="Did you mean 'mark'"):
+        scripted_model(make_model, script, every=2, metric="marc").train(script.task, 8)
+    model = scripted_model(make_model, script, every=2)
+    model.train(script.task, 8)
+    assert best_step(model, script.task) == 2
+
+
 def test_a_last_validation_that_failed_is_made_by_the_next_call(make_model):
     script = Scripted({2: 1})
     with pytest.raises(UserError, match="run it again"):

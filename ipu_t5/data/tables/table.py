@@ -10,6 +10,7 @@ from ipu_t5.core.checks import check_choice, check_int, check_keywords
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.input_files import MAX_BAD_LINES
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.tables.templates import Column, Template, is_column_index
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet", "feather", "xlsx", "lines")
@@ -91,7 +92,7 @@ def _parse_header(value: Any) -> bool | int | list[str] | None:
         return value
     if isinstance(value, (list, tuple)) and value and all(isinstance(name, str) for name in value):
         return list(value)
-    return check_int("header, unless it is True, False or a list of names, is a line number from 1. It", value)
+    return check_int(f"{setting('header')}, unless it is True, False or names, is a line number from 1. It", value)
 
 
 class Problem(str):

@@ -68,7 +68,12 @@ def test_a_packed_run_keeps_its_rows_beside_its_checkpoints(
     monkeypatch.setattr(task_reader, "REPLAY_LIMIT", 5)
     settings = {"pack": True, "keep_checkpoint_max": 1, "save_checkpoints_steps": 1}
     expected = make_model("whole", **settings).train(noised_file, 5)
+    foreign = tmp_path / "run" / "data_buffers" / "1" / "notes.txt"
+    foreign.parent.mkdir(parents=True)
+    foreign.write_text("mine")
     make_model(**settings).train(noised_file, 3)
+    foreign.unlink()  # It is all that is left there.
+    foreign.parent.rmdir()
     assert not list((tmp_path / "run" / "model.ckpt-3").glob("*data*"))
     assert [folder.name for folder in (tmp_path / "run" / "data_buffers").iterdir()] == ["3"]
     if not has_buffers:
