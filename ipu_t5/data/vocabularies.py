@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import types
 from typing import Any, Callable
 
 import sentencepiece
@@ -24,12 +26,18 @@ class _SharingVocabulary(seqio.SentencePieceVocabulary):
         return _tf_tokenizer(self.sp_model)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=None)
 def _tf_tokenizer(serialized: bytes) -> Any:
-    import tensorflow_text
+    """TensorFlow's tokenizer for a SentencePiece model, which any pipeline may use for the life of the process."""
+    from tensorflow_text.python.ops import sentencepiece_tokenizer as ops
 
-    with tf.init_scope():  # Outside the function that is being traced, so that others can use it too.
-        return tensorflow_text.SentencepieceTokenizer(model=serialized)
+    with tf.init_scope():  # Outside the function that is being traced.
+        tokenizer = ops.SentencepieceTokenizer(model=serialized)
+        # A resource without a name goes with TensorFlow's cache of kernels, which `tf.random.set_seed` empties.
+        name = f"ipu_t5_{hashlib.sha256(serialized).hexdigest()}"
+        handle = ops.gen_sentencepiece_tokenizer.sentencepiece_op(model=serialized, shared_name=name)
+    tokenizer._model_resource = types.SimpleNamespace(resource_handle=handle)
+    return tokenizer
 
 
 class _InMemoryVocabulary(_SharingVocabulary):

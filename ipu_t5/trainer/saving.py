@@ -40,8 +40,8 @@ ARGUMENTS_FILE = "training_args.json"
 _CONFIG_FILES = (CONFIG_FILE, "tokenizer_config.json", "preprocessor_config.json", "ipu_config.json")
 _PATH_KEYS = ("name_or_path", "_file", "_dir")  # By their endings, since a label or a token may look like a path.
 _BASE_KEY = "base_model_name_or_path"
-# Saving a model sets the first three, and using a tokenizer the others.
-_INCIDENTAL_KEYS = ("architectures", "dtype", "torch_dtype", "padding", "truncation")
+# Saving a model sets the first four, and using a tokenizer the others.
+_INCIDENTAL_KEYS = ("architectures", "dtype", "torch_dtype", "_attn_implementation_autoset", "padding", "truncation")
 
 
 @contextlib.contextmanager

@@ -246,9 +246,10 @@ class SaveOnFailure(LoopHook):
         try:
             self._saver.save(step)
         except Exception as failure:
-            log.warning(f"Step {step} couldn't be saved. {first_line(failure)}")
-        else:
-            log.info(f"Stopped at step {step}, which is saved, because of {type(error).__name__}: {first_line(error)}")
+            if self._saver.checkpoints.at(step).is_gone():  # A replica can save it even if another has died.
+                log.warning(f"Step {step} couldn't be saved. {first_line(failure)}")
+                return
+        log.info(f"Stopped at step {step}, which is saved, because of {type(error).__name__}: {first_line(error)}")
 
     def _on_not_finite(self, step: int, error: NotFiniteError, is_saved: bool) -> None:
         if is_saved:  # Its checkpoint would lead back to this same batch.

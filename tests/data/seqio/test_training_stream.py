@@ -81,6 +81,18 @@ def test_a_packed_run_keeps_its_rows_beside_its_checkpoints(
     assert [step["loss"] for step in make_model().train(noised_file, 5)] == [step["loss"] for step in expected[3:]]
 
 
+@pytest.mark.host
+def test_setting_tensorflows_seed_in_the_middle_changes_nothing(open_stream, noised_file):
+    expected = take(open_stream(noised_file), 2)
+    stream = open_stream(noised_file)
+    first = take(stream, 1)
+    tf.random.set_seed(7)
+    try:
+        assert first + take(stream, 1) == expected == take(open_stream(noised_file), 2)
+    finally:
+        tf.random.set_seed(None)
+
+
 def test_a_rollback_returns_to_the_last_commit_across_passes(open_stream, task, tmp_path):
     stream = open_stream(task, pack=True)
     take(stream, 2)

@@ -1,6 +1,7 @@
 """A run over two hosts resumes after one dies, and ends with the same bytes."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,8 @@ def test_a_run_over_two_hosts_survives_the_death_of_one(tmp_path, pieces):
     status = subprocess.run(command, env={**os.environ, **ENVIRONMENT}).returncode
     said = "".join(log.read_text() for log in sorted(tmp_path.glob("host?.log")))
     assert status == 0, said
-    assert "another process has died" in said and "broken from step 2" in said and "2 replicas" in said
+    assert "another process has died" in said and "2 replicas" in said and "couldn't be saved" not in said
+    assert re.search("broken from step [23]", said)  # The survivor saves step 3, unless the death cut that short.
     for file in ("model.safetensors", "optimizer.safetensors"):  # With dropout.
         broken, unbroken = (tmp_path / name / f"model.ckpt-{two_hosts.STEPS}" / file for name in ("broken", "unbroken"))
         assert broken.read_bytes() == unbroken.read_bytes()
