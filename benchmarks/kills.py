@@ -39,8 +39,9 @@ def train(folder: Path, has_begun: Any, operation: str | None, countdown: int) -
 
     def watch(event: str, arguments: Any) -> None:
         nonlocal countdown
-        is_chosen = event in _OPERATIONS[operation or ""] and (event != "open" or ".incomplete-" in str(arguments[0]))
-        if has_begun.is_set() and is_chosen:
+        if event not in _OPERATIONS[operation or ""] or not has_begun.is_set():
+            return
+        if operation == "rename" or moment(folder) == ("in a save" if operation == "write" else "in a prune"):
             countdown -= 1
             if not countdown:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -131,11 +132,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
-    for module in (
-        "ipu_t5.model",
-        "ipu_t5.tasks",
-        "torch._dynamo",
-    ):  # Once, for all forks to share.
+    for module in ("ipu_t5.model", "ipu_t5.tasks", "torch._dynamo"):  # Once, for all forks to share.
         importlib.import_module(module)
     gc.freeze()
 
