@@ -242,5 +242,6 @@ def score_files(prefix: Path) -> list[Path]:
 
 
 def write_scores(prefix: Path, scored: Scores) -> None:
-    for path, values in zip(score_files(prefix), (map(as_line, scored.scores), scored.targets, scored.lengths)):
+    columns: list[Sequence[object]] = [list(map(as_line, scored.scores)), scored.targets, scored.lengths]
+    for path, values in zip(score_files(prefix), columns):
         write_lines(path, values)
