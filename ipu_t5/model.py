@@ -119,8 +119,7 @@ class Model:
             or with "proportional" by their sizes, or by weights such as {"formal": 2, "casual": 1}.
         estimator: Where to run. None picks the best device present, as inference does by default.
         save_checkpoints_steps: Steps between checkpoints. None, the default, means 1000, or with `epochs` one epoch.
-            The first and last steps are saved too,
-            and the latest every five minutes.
+            The first and last steps are saved too, and the latest every five minutes.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
         objective: The z-loss and label smoothing, or for an attribute Task a recipe: `Infilling` or `Cycle`.

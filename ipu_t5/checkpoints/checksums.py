@@ -8,8 +8,9 @@ import zlib
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from ipu_t5.core.atomic_files import file_crc32
+
 KEY = "checksums"
-_CHUNK_BYTES = 2**20
 _MAX_CACHED = 4096
 _BROWSERS_FILES = ("Thumbs.db", "desktop.ini")
 # Spares each call to `predict` from reading the weights again. By inode, since a folder is renamed once it is whole.
@@ -83,16 +84,13 @@ def _state_checksum(state: Mapping[str, Any], files: Any) -> str:
 
 
 def _file_checksum(path: Path, reread: bool) -> str:
-    """A file's CRC-32, which runs at gigabytes a second, several times as fast as a cryptographic hash."""
+    """A file's CRC-32. Unless `reread`, it is remembered for as long as the file seems unchanged."""
     stat = path.stat()
     key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     if not reread and (known := _cache.get(key)):
         return known
-    total = 0
-    with path.open("rb") as file:
-        for _ in range(0, stat.st_size, _CHUNK_BYTES):
-            total = zlib.crc32(file.read(_CHUNK_BYTES), total)
+    checksum = file_crc32(path)
     if len(_cache) >= _MAX_CACHED:
         _cache.clear()
-    _cache[key] = found = f"{total:08x}"
-    return found
+    _cache[key] = checksum
+    return checksum

@@ -22,6 +22,7 @@ from ipu_t5.core.errors import UserError, WriteError, first_line
 from ipu_t5.core.locks import file_lock
 
 INCOMPLETE_PREFIX = ".incomplete-"  # Marks a file or folder that is being written or deleted.
+_CHUNK_BYTES = 2**20
 _STAGING_PREFIX = f"{INCOMPLETE_PREFIX}output-"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -170,6 +171,15 @@ def write_errors(subject: str, folder: Path, kept: str = "") -> Iterator[None]:
 def free_bytes(folder: Path) -> int:
     """The space left on the disk that holds `folder`, or would."""
     return shutil.disk_usage(next(each for each in [folder, *folder.absolute().parents] if each.exists())).free
+
+
+def file_crc32(path: Path) -> str:
+    """A file's CRC-32, which runs at gigabytes a second, several times as fast as a cryptographic hash."""
+    total = 0
+    with path.open("rb") as file:
+        for _ in range(0, path.stat().st_size, _CHUNK_BYTES):
+            total = zlib.crc32(file.read(_CHUNK_BYTES), total)
+    return f"{total:08x}"
 
 
 def _fsync(path: Path) -> None:

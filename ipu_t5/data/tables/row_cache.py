@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, NamedTuple,
 
 import numpy as np
 
-from ipu_t5.core.atomic_files import atomic_file, atomic_write
+from ipu_t5.core.atomic_files import atomic_file, atomic_write, file_crc32
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.data.tables.records import is_dataset
@@ -33,7 +33,6 @@ BLOCK_ROWS = 512
 _ROW_OVERHEAD = 160  # What Python spends on a tuple and its strings.
 _INDEX_VERSION = 4  # Raise it whenever the same file and options would give other rows.
 _MARSHAL_VERSION = 2  # It has no back-references, so equal rows give equal bytes.
-_CHUNK_BYTES = 1 << 20
 
 
 class RowsOnDisk(Sequence[Any]):
@@ -153,7 +152,7 @@ class _Index:
             database = sqlite3.connect(f"{self._path.as_uri()}?immutable=1", uri=True, check_same_thread=False)
             weakref.finalize(lock, database.close).atexit = False
             version, count, checksum, notes = database.execute("SELECT * FROM about").fetchone()
-            if version != self._version or self._checksum_path.read_bytes() != _file_checksum(self._path):
+            if version != self._version or self._checksum_path.read_bytes() != file_crc32(self._path).encode():
                 return None
         except (OSError, TypeError, ValueError, sqlite3.Error):
             return None
@@ -196,7 +195,7 @@ class _Index:
                 log.info(f"{name} is large. Indexing it once, into {self._path}")
                 with atomic_file(self._path) as temporary, contextlib.closing(sqlite3.connect(temporary)) as database:
                     self._write(database, rows, digest)
-                atomic_write(self._checksum_path, [_file_checksum(self._path)])
+                atomic_write(self._checksum_path, [file_crc32(self._path).encode()])
                 indexed = self.open()
         except UserError:
             raise
@@ -231,14 +230,6 @@ def _plain(row: Row) -> Row:
     if all(type(cell) is str for cell in row):
         return row
     return tuple(cell.texts if isinstance(cell, References) else str(cell) for cell in row)  # type: ignore[misc]
-
-
-def _file_checksum(path: Path) -> bytes:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-    return f"{checksum:08x}".encode()
 
 
 def _cache_folder() -> Path:
