@@ -21,6 +21,17 @@ from ipu_t5.tokenizers.vocabulary import (
 
 PIECE_FILES = ("spiece.model", "tokenizer.json")
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+# Every file that may have a say in a folder's ids.
+FILES = (
+    TOKENIZER_CONFIG_FILE,
+    "tokenizer.json",
+    "spiece.model",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
 _PATH_FIELDS = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv")
 _CUSTOM_KEY = "ipu_t5_custom_vocabulary"
 
