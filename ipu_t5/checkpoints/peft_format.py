@@ -111,7 +111,7 @@ def write_peft_adapter(folder: Path, network: T5, place: str, max_length: int) -
     weights.write_tensors(folder / PEFT_WEIGHTS_FILE, tensors)
     write_json(folder / PEFT_CONFIG_FILE, config)
     write_json(folder / _FINGERPRINT_FILE, base.fingerprint)
-    weights.write_generation_config(folder, max_length)
+    weights.write_generation_config(folder, network.architecture, max_length)
 
 
 def min_vocab_size(folder: Path) -> int:

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core import versions
-from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
@@ -225,11 +224,10 @@ def write_network(folder: Path, network: T5, max_length: int) -> None:
         tensors[_HEAD] = table if table.is_meta else table.detach().clone()
     write_tensors(folder / FILE_OF_KIND.get(architecture.kind, WEIGHT_FILES[0]), tensors)
     write_json(folder / CONFIG_FILE, architecture.to_config())
-    write_generation_config(folder, max_length)
+    write_generation_config(folder, architecture, max_length)
 
 
-def write_generation_config(folder: Path, max_length: int) -> None:
+def write_generation_config(folder: Path, architecture: Architecture, max_length: int) -> None:
     """Writes the special ids and the length that Transformers' `generate` needs."""
-    special_ids = {"decoder_start_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     # Transformers counts the start token, and would otherwise stop at 20.
-    write_json(folder / GENERATION_CONFIG_FILE, {**special_ids, "max_length": max_length + 1})
+    write_json(folder / GENERATION_CONFIG_FILE, {**architecture.special_ids, "max_length": max_length + 1})

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.models.architecture import Architecture
 
 _BLOCK = 128  # The tokens that `topk_log_probs` takes one maximum over.
 
@@ -49,17 +49,20 @@ class Hypothesis(NamedTuple):
     score: float  # The summed log-probability. In beam search, it is divided by the length penalty.
 
 
-def decode(decoder: Decoder, prompts: Sequence[Prompt], options: SearchConfig) -> list[list[Hypothesis]]:
+def decode(
+    decoder: Decoder, prompts: Sequence[Prompt], options: SearchConfig, architecture: Architecture
+) -> list[list[Hypothesis]]:
     """Returns `options.n_best` outputs for each prompt, best first. The prompts' prefixes must be of one length."""
-    forced = torch.as_tensor(np.array([[PAD_ID, *prompt.prefix] for prompt in prompts]), dtype=torch.int64)
+    start_id = architecture.decoder_start_token_id
+    forced = torch.as_tensor(np.array([[start_id, *prompt.prefix] for prompt in prompts]), dtype=torch.int64)
     for position in range(forced.shape[1] - 1):
         decoder.step(forced[:, position, None])
     search = beam_search if options.beam_size > 1 else sample
-    return search(decoder, forced[:, -1:], prompts, options)
+    return search(decoder, forced[:, -1:], prompts, options, architecture.eos_token_id)
 
 
 def sample(
-    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig
+    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig, eos_id: int
 ) -> list[list[Hypothesis]]:
     """Greedy decoding, or `n_best` independent samples for each input. It continues from `tokens`, [inputs, 1]."""
     shape = (len(prompts), options.n_best)
@@ -83,7 +86,7 @@ def sample(
         lengths[live] += is_open
         scores[live] += log_probs.cpu().masked_fill(~is_open, 0)
 
-        is_open = is_open & (tokens != EOS_ID)
+        is_open = is_open & (tokens != eos_id)
         kept = is_open.any(1).nonzero()[:, 0]
         if not len(kept):
             break
@@ -126,7 +129,7 @@ def _draw(logits: Tensor, uniform: Tensor, options: SearchConfig) -> Tensor:
 
 
 def beam_search(
-    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig
+    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig, eos_id: int
 ) -> list[list[Hypothesis]]:
     """Beam search, by Mesh TensorFlow's rules or by Transformers'. It continues from `tokens`, [inputs, 1]."""
     finished: list[list[Hypothesis]] = [[] for _ in prompts]
@@ -143,7 +146,7 @@ def beam_search(
         rows = torch.arange(len(live))[:, None]
         sequences = torch.cat([sequences[rows, parents], tokens[..., None]], -1)
 
-        ends = (tokens == EOS_ID) | (length == options.max_length)
+        ends = (tokens == eos_id) | (length == options.max_length)
         for row, candidate in (ends & totals.isfinite())[:, :may_finish].nonzero().tolist():
             score = float(totals[row, candidate]) / _length_penalty(length, options)
             found = [*finished[live[row]], Hypothesis(sequences[row, candidate].tolist(), score)]

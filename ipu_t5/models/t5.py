@@ -63,7 +63,9 @@ class FeedForwardLayer(nn.Module):
     def __init__(self, architecture: Architecture):
         super().__init__()
         self.layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
-        self.DenseReluDense = FeedForward(architecture.d_model, architecture.d_ff, architecture.feed_forward_proj)
+        self.DenseReluDense = FeedForward(
+            architecture.d_model, architecture.d_ff, architecture.activation, architecture.is_gated
+        )
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         return self.DenseReluDense(self.layer_norm(x), context.dropout)
@@ -93,14 +95,13 @@ class Stack(nn.Module):
         depth = architecture.decoder_layers if is_decoder else architecture.num_layers
         self.block = nn.ModuleList(Block(architecture, is_decoder) for _ in range(depth))
         self.final_layer_norm = RMSNorm(architecture.d_model, architecture.layer_norm_epsilon)
-        position_bias = PositionBias(
-            architecture.relative_attention_num_buckets,
-            architecture.relative_attention_max_distance,
-            architecture.num_heads,
-            causal=is_decoder,
-        )
-        # The whole stack shares one table, which Transformers keeps in the first block.
-        self._first_attention.add_module("relative_attention_bias", position_bias)
+        self._shares_bias = architecture.shares_position_bias
+        sizes = architecture.relative_attention_num_buckets, architecture.relative_attention_max_distance
+        for index, attention in enumerate(self.self_attentions):
+            # Transformers keeps a shared table in the first block.
+            if is_owner := index == 0 or not self._shares_bias:
+                bias = PositionBias(*sizes, architecture.num_heads, causal=is_decoder)
+            attention.set_position_bias(bias, is_owner)
         attributes, d_model = architecture.attribute_embeddings, architecture.d_model
         self.attribute_embedding = AttributeEmbedding(attributes, d_model) if attributes else None
         self.bottleneck = Bottleneck(d_model) if is_decoder and architecture.cut_cross_attention else None
@@ -111,12 +112,15 @@ class Stack(nn.Module):
         return [module for module in (self.attribute_embedding, self.bottleneck) if module is not None]
 
     @property
-    def position_bias(self) -> PositionBias:
-        return cast(PositionBias, self._first_attention.relative_attention_bias)
+    def self_attentions(self) -> list[Attention]:
+        """Each block's self-attention."""
+        return [cast(Attention, block.get_submodule("layer.0.SelfAttention")) for block in self.block]
 
     @property
-    def _first_attention(self) -> nn.Module:
-        return self.get_submodule("block.0.layer.0.SelfAttention")
+    def shared_position_bias(self) -> PositionBias | None:
+        """The bias that all its layers share. None if each has its own, as in UMT5."""
+        first = cast(Attention, self.get_submodule("block.0.layer.0.SelfAttention"))
+        return first.position_bias if self._shares_bias else None
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         x = self.prepare_input(x, context)
@@ -220,14 +224,14 @@ class T5(nn.Module):
 
     def encoder_context(self, layout: Layout, attributes: Tensor | None) -> BlockContext:
         """The `BlockContext` for one pass of the encoder."""
-        self_attention = PackedAttention.for_self_attention(layout, self.encoder.position_bias)
+        self_attention = PackedAttention.for_self_attention(layout, self.encoder.shared_position_bias)
         return BlockContext(self_attention, None, self._dropout(layout), Conditions(attributes))
 
     def decoder_context(
         self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None
     ) -> BlockContext:
         """The `BlockContext` for one pass of the decoder over whole targets. `memory` is the encoder's output."""
-        self_attention = PackedAttention.for_self_attention(decoder, self.decoder.position_bias)
+        self_attention = PackedAttention.for_self_attention(decoder, self.decoder.shared_position_bias)
         dropout = self._dropout(decoder)
         if self.architecture.cut_cross_attention:
             conditions = Conditions(attributes, first_token_encodings(memory, encoder, decoder))

@@ -75,6 +75,18 @@ class Attention(nn.Module):
         self.qkv: nn.Module | None = None  # In a copy for inference: q, k and v fused into one projection.
         self._head_shape = (num_heads, d_kv)
         self._dropout_rate = dropout_rate
+        self._position_bias: tuple[PositionBias, ...] = ()  # In a tuple, so that a shared one is no submodule here.
+
+    @property
+    def position_bias(self) -> PositionBias:
+        """A self-attention layer's bias: its own, or the one that it shares with other layers."""
+        return self._position_bias[0]
+
+    def set_position_bias(self, bias: PositionBias, is_owner: bool) -> None:
+        """Gives it its bias. Only the owner lists the table among its parameters."""
+        self._position_bias = (bias,)
+        if is_owner:
+            self.relative_attention_bias = bias
 
     def forward(self, x: Tensor, backend: AttentionBackend) -> Tensor:
         return self.o(backend.attend(self, x).flatten(-2))
@@ -106,19 +118,24 @@ class Attention(nn.Module):
 class PackedAttention:
     """Segment-masked attention: each token sees the tokens of its own example only, in either layout."""
 
-    def __init__(self, queries: Layout, keys: Layout, biases: list[Tensor], memory: Tensor | None):
+    def __init__(
+        self, queries: Layout, keys: Layout, biases: list[Tensor], memory: Tensor | None, adds_own_bias: bool = False
+    ):
         self._queries, self._keys = queries, keys
+        self._adds_own_bias = adds_own_bias  # Then `biases` are only masks.
         self._biases = biases  # For each block. They broadcast to [rows, heads, queries, keys].
         self._memory = memory
 
     @classmethod
-    def for_self_attention(cls, layout: Layout, position_bias: PositionBias) -> PackedAttention:
-        """Self-attention. An example's tokens are adjacent, so their distances don't depend on where it starts."""
-        longest = max(ids.shape[1] for ids in layout.segment_ids)
-        positions = torch.arange(longest, device=layout.segment_ids[0].device)
-        bias = position_bias(positions, positions)
-        biases = [bias[:, : ids.shape[1], : ids.shape[1]] + _segment_mask(ids, ids) for ids in layout.segment_ids]
-        return cls(layout, layout, biases, memory=None)
+    def for_self_attention(cls, layout: Layout, shared_bias: PositionBias | None) -> PackedAttention:
+        """Self-attention. With no `shared_bias`, each layer computes its own, on its own pipeline stage.
+
+        A shared one is computed here, not by the first layer to ask, since a layer may run twice when it is recomputed.
+        """
+        masks = [_segment_mask(ids, ids) for ids in layout.segment_ids]
+        if shared_bias is None:
+            return cls(layout, layout, masks, memory=None, adds_own_bias=True)
+        return cls(layout, layout, _with_position_bias(masks, shared_bias), memory=None)
 
     @classmethod
     def for_cross_attention(cls, decoder: Layout, encoder: Layout, memory: Tensor) -> PackedAttention:
@@ -131,7 +148,7 @@ class PackedAttention:
             self._queries.to_blocks(queries),
             self._keys.to_blocks(keys),
             self._keys.to_blocks(values),
-            self._biases,
+            _with_position_bias(self._biases, attention.position_bias) if self._adds_own_bias else self._biases,
         )
         attended = [
             dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), b) for q, k, v, b in blocks
@@ -173,6 +190,16 @@ class AbsorbedCrossAttention:
             weights = attention.key_dropout(scores.softmax(-1).to(block.dtype), (rows, 1, heads, keys))
             attended.append((weights.flatten(1, 2) @ memory).view(block.shape))
         return torch.einsum("thm,hkm->thk", self._decoder.from_blocks(attended), value_weight)
+
+
+def _with_position_bias(masks: list[Tensor], position_bias: PositionBias) -> list[Tensor]:
+    """[rows, 1, length, length] -> [rows, heads, length, length], for each block.
+
+    An example's tokens are adjacent, so their distances don't depend on where it starts.
+    """
+    positions = torch.arange(max(mask.shape[-1] for mask in masks), device=masks[0].device)
+    bias = position_bias(positions, positions)
+    return [bias[:, : mask.shape[-1], : mask.shape[-1]] + mask for mask in masks]
 
 
 def _segment_mask(query_segments: Tensor, key_segments: Tensor) -> Tensor:

@@ -7,20 +7,21 @@ A fixed row of two packed examples, (7 8 1 -> 3 1) and (9 1 -> 4 5 1), with leng
                                               decoder_loss_weights   1 1 1 1 1 0
                                               decoder_segment_ids    1 1 2 2 2 0
 
+Padding is masked by its segment id, so it is 0 whatever the model's own padding id is.
 The flat form has no padding, and `lengths` [(3, 2), (2, 3)] in place of the segment ids.
 
-Given a network's number of `attributes`, either form also has `encoder_attributes` and `decoder_attributes`, which hold
+For a network with attribute embeddings, either form also has `encoder_attributes` and `decoder_attributes`, which hold
 each token's `Example.attribute`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Dict, Sequence
+from typing import Any, Dict, Protocol, Sequence
 
 import numpy as np
 import torch
 
-from ipu_t5.core.batch import PAD_ID, Example
+from ipu_t5.core.batch import Example
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
@@ -28,14 +29,24 @@ from ipu_t5.core.lengths import Lengths
 Features = Dict[str, Any]
 
 
-def flat_features(examples: Sequence[Example], attributes: int = 0) -> Features:
+class FeatureConfig(Protocol):
+    """What features depend on of a network. An `Architecture` is one."""
+
+    @property
+    def decoder_start_token_id(self) -> int: ...
+
+    @property
+    def attribute_embeddings(self) -> int: ...
+
+
+def flat_features(examples: Sequence[Example], config: FeatureConfig) -> Features:
     """The features in the flat layout: tensors of [tokens], and `lengths`."""
-    arrays = [_example_arrays(example, attributes) for example in examples]
+    arrays = [_example_arrays(example, config) for example in examples]
     features = {name: torch.from_numpy(np.concatenate([each[name] for each in arrays])) for name in arrays[0]}
     return {**features, "lengths": [(len(example.inputs), example.decoder_length) for example in examples]}
 
 
-def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, attributes: int = 0) -> Features:
+def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, config: FeatureConfig) -> Features:
     """The features in the fixed-row layout: tensors of [rows, length]. An empty row is all padding."""
     encoder, decoder = (len(rows), lengths.inputs), (len(rows), lengths.targets)
     arrays: dict[str, np.ndarray] = {
@@ -46,12 +57,12 @@ def fixed_row_features(rows: Sequence[Sequence[Example]], lengths: Lengths, attr
         "encoder_segment_ids": np.zeros(encoder, np.int64),
         "decoder_segment_ids": np.zeros(decoder, np.int64),
     }
-    if attributes:
+    if config.attribute_embeddings:
         arrays.update(encoder_attributes=np.zeros(encoder, np.int64), decoder_attributes=np.zeros(decoder, np.int64))
     for index, row in enumerate(rows):
         if not row:
             continue
-        features = flat_features(row, attributes)
+        features = flat_features(row, config)
         for side, sizes in zip(("encoder", "decoder"), zip(*features.pop("lengths"))):
             features[f"{side}_segment_ids"] = np.repeat(np.arange(1, len(row) + 1), sizes)
         for name, values in features.items():
@@ -83,17 +94,17 @@ def _check_attribute(index: int, attributes: int) -> int:
     return index
 
 
-def _example_arrays(example: Example, attributes: int) -> dict[str, np.ndarray]:
+def _example_arrays(example: Example, config: FeatureConfig) -> dict[str, np.ndarray]:
     targets = np.concatenate([example.prefix, example.targets]).astype(np.int64)
     weights = np.zeros(len(targets), np.float32)
     weights[len(example.prefix) :] = 1 if example.weights is None else example.weights
     sequences = {
         "encoder_input_tokens": np.asarray(example.inputs, np.int64),
-        "decoder_input_tokens": np.concatenate([[PAD_ID], targets[:-1]]),
+        "decoder_input_tokens": np.concatenate([[config.decoder_start_token_id], targets[:-1]]),
         "decoder_target_tokens": targets,
         "decoder_loss_weights": weights,
     }
-    if attributes:
+    if attributes := config.attribute_embeddings:
         for side, size in (("encoder", len(example.inputs)), ("decoder", len(targets))):
             sequences[f"{side}_attributes"] = np.full(size, _check_attribute(example.attribute, attributes), np.int64)
     return sequences

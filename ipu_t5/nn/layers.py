@@ -127,27 +127,25 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
+    "gelu_tanh": _tanh_gelu,
     "silu": F.silu,
-    "gated-relu": F.relu,
-    "gated-gelu": _tanh_gelu,
-    "gated-silu": F.silu,
 }
 
 
 class FeedForward(nn.Module):
-    """T5's feed-forward layer. `activation` is one of `ACTIVATIONS`, as Transformers' `feed_forward_proj` is."""
+    """T5's feed-forward layer. `activation` is one of `ACTIVATIONS`."""
 
-    def __init__(self, d_model: int, d_ff: int, activation: str):
+    def __init__(self, d_model: int, d_ff: int, activation: str, gated: bool):
         super().__init__()
         self._activation = ACTIVATIONS[activation]
-        self._gated = activation.startswith("gated")
+        self._gated = gated
         if self._gated:
             self.wi_0 = Projection(d_model, d_ff)
             self.wi_1 = Projection(d_model, d_ff)
         else:
             self.wi = Projection(d_model, d_ff)
         self.wo = OutputProjection(d_ff, d_model)
-        self.is_sparse = activation == "relu"  # Whether the kernel that skips zeros may run.
+        self.is_sparse = activation == "relu" and not gated  # Whether the kernel that skips zeros may run.
         self.wo_transposed: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:

@@ -42,7 +42,9 @@ def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
         return None
     config = model.config.to_dict()
     tied = model.lm_head.weight is model.shared.weight
-    if (config.get("decoder_start_token_id") or PAD_ID, config["pad_token_id"]) != (PAD_ID, PAD_ID):
+    if (config.get("decoder_start_token_id") or PAD_ID, config["pad_token_id"]) != (PAD_ID, PAD_ID) or config[
+        "eos_token_id"
+    ] != 1:
         return None
     with torch.device("meta"):
         network = T5(dataclasses.replace(Architecture.from_config(config), tie_word_embeddings=tied))
@@ -122,8 +124,8 @@ class T5Wrapper:
     def _scoring(self, batch: Features, with_logits: bool) -> tuple[nn.Module, Features]:
         examples = _examples(batch)
         if isinstance(self._device, TorchDevice) and not with_logits:
-            return self._losses, flat_features(examples)
-        features = fixed_row_features([[example] for example in examples], _lengths(batch))
+            return self._losses, flat_features(examples, self._network.architecture)
+        features = fixed_row_features([[example] for example in examples], _lengths(batch), self._network.architecture)
         if not with_logits:
             return self._losses, features
         # As in Transformers, the positions after a target's end have logits too.

@@ -65,7 +65,6 @@ class T5Workload:
         self._network = network
         self._lengths = rows.lengths
         self._rows_per_row = check_int("An objective's rows_per_row", getattr(objective, "rows_per_row", 1))
-        self._attributes = network.architecture.attribute_embeddings
 
         is_trained = as_predicate(variable_filter)
         candidates = tunable_parameters(network)
@@ -88,7 +87,7 @@ class T5Workload:
         return {name: parameter for name, parameter in self._network.named_parameters() if parameter.requires_grad}
 
     def fixed_rows(self, batch: Batch) -> Features:
-        return fixed_row_features(batch.rows, self._lengths, self._attributes)
+        return fixed_row_features(batch.rows, self._lengths, self._network.architecture)
 
     def row_bytes(self) -> int:
         return training_bytes(self._network.architecture, *self._lengths)
@@ -100,14 +99,14 @@ class T5Workload:
         if max_rows:
             for start in range(0, len(batch.rows), max_rows):
                 part = Batch(batch.rows[start : start + max_rows])
-                yield flat_features(sorted(part.examples, key=_example_lengths), self._attributes)
+                yield flat_features(sorted(part.examples, key=_example_lengths), self._network.architecture)
             return
         examples = sorted(batch.examples, key=_example_lengths)
         costs = [
             training_bytes(self._network.architecture, *_example_lengths(example), flat=True) for example in examples
         ]
         for run in slices_within(costs, max_bytes):
-            yield flat_features(examples[run], self._attributes)
+            yield flat_features(examples[run], self._network.architecture)
 
 
 def as_predicate(variable_filter: VariableFilter) -> Callable[[str], object]:

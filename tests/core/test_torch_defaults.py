@@ -66,7 +66,9 @@ def test_nor_does_it_change_new_weights_or_the_decoder_for_gpus(dtype):
         with torch.inference_mode():
             inputs = [prompt.inputs for prompt in prompts]
             decoder = PaddedDecoder(network.eval(), inputs, 2, lambda step: step, torch.tensor([0, 1]))
-            return network.state_dict(), decode(decoder, prompts, SearchConfig(beam_size=2, max_length=4))
+            return network.state_dict(), decode(
+                decoder, prompts, SearchConfig(beam_size=2, max_length=4), network.architecture
+            )
 
     weights, outputs = results()
     with default_dtype(dtype):

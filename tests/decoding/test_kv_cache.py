@@ -24,9 +24,12 @@ from tests.fast_paths import (
     tokens_of,
 )
 
+UMT5 = dataclasses.replace(WIDE_HEADS, model_type="umt5", decoder_start_token_id=5)
 
-def test_greedy_outputs_are_those_of_transformers(always_sparse, tmp_path):
-    network, prompts = talkative(WIDE_HEADS)
+
+@pytest.mark.parametrize("architecture", [WIDE_HEADS, UMT5], ids=["T5", "UMT5"])
+def test_greedy_outputs_are_those_of_transformers(architecture, always_sparse, tmp_path):
+    network, prompts = talkative(architecture)
     write_network(tmp_path, network, max_length=70)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
     expected = [[theirs.generate(torch.tensor(prompt.inputs)[None])[0, 1:].tolist()] for prompt in prompts]
@@ -36,7 +39,7 @@ def test_greedy_outputs_are_those_of_transformers(always_sparse, tmp_path):
 
 @pytest.mark.parametrize("search", SEARCHES)
 def test_the_decoder_for_gpus_agrees_with_that_for_cpus(search):
-    (network, prompts), options = talkative(WIDE_HEADS), SearchConfig(max_length=70, **search)
+    (network, prompts), options = talkative(UMT5), SearchConfig(max_length=70, **search)
     prompts, recorded = [prompt._replace(prefix=[7, 8]) for prompt in prompts], []
 
     def record(step):
@@ -44,7 +47,12 @@ def test_the_decoder_for_gpus_agrees_with_that_for_cpus(search):
         return step
 
     with torch.no_grad():
-        found = decode(PaddedDecoder(network, [p.inputs for p in prompts], options.beams, record), prompts, options)
+        found = decode(
+            PaddedDecoder(network, [p.inputs for p in prompts], options.beams, record),
+            prompts,
+            options,
+            network.architecture,
+        )
     assert tokens_of(found) == tokens_of(predictor(network).generate(prompts, options))
     assert 2 <= len(recorded) <= 3
 

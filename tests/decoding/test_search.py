@@ -41,7 +41,7 @@ class TableDecoder:
 
 def run(table, count=1, **options):
     prompts = [Prompt(np.ones(3), seed=number) for number in range(count)]
-    return decode(TableDecoder(table, count), prompts, SearchConfig(**options))
+    return decode(TableDecoder(table, count), prompts, SearchConfig(**options), tiny.T5_1_0)
 
 
 @given(seed=st.integers(0, 1000), alpha=st.sampled_from([0.0, 0.6, 2.0]))

@@ -7,7 +7,7 @@ from ipu_t5.nn.layouts import flat_layouts
 
 
 def our_logits(network, examples):
-    features = flat_features(examples)
+    features = flat_features(examples, network.architecture)
     layouts = flat_layouts(features["lengths"], torch.device("cpu"))
     with torch.no_grad():
         return network.eval()(features["encoder_input_tokens"], features["decoder_input_tokens"], *layouts)

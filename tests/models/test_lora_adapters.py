@@ -99,7 +99,10 @@ def test_loss_and_gradients_match_peft_on_every_path(architecture, lora, fast_pa
     expected = sum(their_loss(theirs, example) for example in LABELLED)
     expected.backward()
     runs.workload(network)  # Freezes the base.
-    for features in (flat_features(LABELLED), fixed_row_features([LABELLED[:2], LABELLED[2:]], Lengths(90, 5))):
+    for features in (
+        flat_features(LABELLED, tiny.T5_1_0),
+        fixed_row_features([LABELLED[:2], LABELLED[2:]], Lengths(90, 5), tiny.T5_1_0),
+    ):
         network.zero_grad()
         loss = SummedLoss(network)(**features)
         loss.backward()
@@ -119,7 +122,7 @@ def test_dropout_falls_where_pefts_does(fast_paths, monkeypatch, tmp_path):
     theirs, _ = in_peft(network, tmp_path)
     for training in (True, False):
         assert not fast_paths
-        losses.append(SummedLoss(network).train(training)(**flat_features(LABELLED)))
+        losses.append(SummedLoss(network).train(training)(**flat_features(LABELLED, tiny.T5_1_0)))
         torch.testing.assert_close(losses[-1], sum(their_loss(theirs.train(training), each) for each in LABELLED))
     assert abs(losses[0] - losses[1]) > 0.01
 
@@ -134,7 +137,7 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
     found.append(runs.cpu().predictor(network, runs.LENGTHS).generate(prompts, options))
     with torch.no_grad():
         decoder = PaddedDecoder(network, [prompt.inputs for prompt in prompts], 2, lambda step: step)
-        for results in [*found, decode(decoder, prompts, options)]:
+        for results in [*found, decode(decoder, prompts, options, network.architecture)]:
             for example, best in zip(SHORT, results):
                 written = [dataclasses.replace(example, targets=np.array(tokens)) for tokens, _ in best]
                 expected = [-float(their_loss(theirs, each)) for each in written]
@@ -217,7 +220,7 @@ def test_frozen_weights_cost_no_gradient_products():
     def backward_over_forward(network):
         module, counts = runs.workload(network).module, []
         with flop_counter.FlopCounterMode(display=False) as counter:
-            loss = module(**fixed_row_features([SHORT[:2]], runs.LENGTHS))
+            loss = module(**fixed_row_features([SHORT[:2]], runs.LENGTHS, tiny.T5_1_0))
             counts.append(counter.get_total_flops())
             loss.backward()
             return counter.get_total_flops() / counts[0] - 1

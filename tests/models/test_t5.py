@@ -23,6 +23,9 @@ ARCHITECTURES = {
     "1.0": tiny.T5_1_0,
     "1.1": tiny.T5_1_1,
     "mT5": dataclasses.replace(tiny.T5_1_1, model_type="mt5"),
+    "UMT5": tiny.UMT5,
+    "MADLAD's ids": dataclasses.replace(tiny.T5_1_1, pad_token_id=1, eos_token_id=2, decoder_start_token_id=4),
+    "exact GELU": dataclasses.replace(tiny.T5_1_1, dense_act_fn="gelu"),
     "ByT5's shallow decoder": dataclasses.replace(tiny.T5_1_1, num_layers=3, num_decoder_layers=1),
     "tied but unscaled": dataclasses.replace(tiny.T5_1_0, scale_decoder_outputs=False),
 }
@@ -50,30 +53,36 @@ def test_transformers_computes_our_logits_and_we_read_back_what_it_saves(archite
     torch.testing.assert_close(our_logits(read_network(tmp_path / "theirs"), examples), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1], ids=["1.0", "1.1"])
+@pytest.mark.parametrize("architecture", [tiny.T5_1_0, tiny.T5_1_1, tiny.UMT5], ids=["1.0", "1.1", "UMT5"])
 def test_gradients_match_transformers(architecture, tmp_path):
     network, examples = T5.random(architecture, seed=1).eval(), [tiny.example(9, 4), tiny.example(30, 17)]
     write_network(tmp_path, network, max_length=8)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
     sum(output.loss * len(e.targets) for output, e in zip(their_outputs(theirs, examples), examples)).backward()
-    SummedLoss(network)(**flat_features(examples)).backward()
+    SummedLoss(network)(**flat_features(examples, tiny.T5_1_0)).backward()
     for name, parameter in network.named_parameters():
         torch.testing.assert_close(parameter.grad, theirs.get_parameter(name).grad, atol=1e-4, rtol=1e-4)
 
 
-@given(lengths=example_lengths, kind=st.sampled_from(["1.0", "1.1"]), per_row=st.integers(2, 4))
+@given(lengths=example_lengths, kind=st.sampled_from(["1.0", "1.1", "UMT5"]), per_row=st.integers(2, 4))
 def test_flat_fixed_rows_and_packed_rows_give_the_same_loss_and_gradients(lengths, kind, per_row):
     network = T5.random(ARCHITECTURES[kind], seed=2)
     examples = [tiny.example(*pair, seed=index) for index, pair in enumerate(lengths)]
     packed = [examples[start : start + per_row] for start in range(0, len(examples), per_row)]
-    expected = loss_and_gradients(network, flat_features(examples))
+    expected = loss_and_gradients(network, flat_features(examples, tiny.T5_1_0))
     for rows in ([[example] for example in examples], [*packed, []]):
         room = Lengths(max(sum(len(e.inputs) for e in row) for row in rows), 2 + sum(t for _, t in lengths))
-        found = loss_and_gradients(network, fixed_row_features(rows, room))
+        found = loss_and_gradients(network, fixed_row_features(rows, room, tiny.T5_1_0))
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("features", [flat_features, lambda examples: fixed_row_features([examples], Lengths(20, 20))])
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda examples: flat_features(examples, tiny.T5_1_0),
+        lambda examples: fixed_row_features([examples], Lengths(20, 20), tiny.T5_1_0),
+    ],
+)
 def test_an_example_is_blind_to_its_neighbours(features):
     loss = TokenLoss(T5.random(tiny.T5_1_1, seed=3).eval())
     first, second = (
@@ -87,8 +96,8 @@ def test_an_example_is_blind_to_its_neighbours(features):
 def test_a_prefix_is_read_but_not_scored_and_weights_scale_tokens():
     loss, whole = TokenLoss(T5.random(tiny.T5_1_0, seed=4).eval()), tiny.example(6, 5)
     split = Example(whole.inputs, whole.targets[2:], weights=np.array([2.0, 0.0, 1.0]), prefix=whole.targets[:2])
-    expected = loss(**flat_features([whole])) * torch.tensor([0, 0, 2, 0, 1])
-    torch.testing.assert_close(loss(**flat_features([split])), expected)
+    expected = loss(**flat_features([whole], tiny.T5_1_0)) * torch.tensor([0, 0, 2, 0, 1])
+    torch.testing.assert_close(loss(**flat_features([split], tiny.T5_1_0)), expected)
     assert split.loss_tokens == 2
 
 

@@ -82,8 +82,8 @@ def test_loss_and_gradients_match_transformers_in_both_layouts(name, tmp_path):
     expected = sum(reference_loss(theirs, added, example) for example in EXAMPLES)
     expected.backward()
 
-    count, rows = network.architecture.attribute_embeddings, [EXAMPLES[:3], [], EXAMPLES[3:]]
-    for features in (flat_features(EXAMPLES, count), fixed_row_features(rows, Lengths(26, 18), count)):
+    config, rows = network.architecture, [EXAMPLES[:3], [], EXAMPLES[3:]]
+    for features in (flat_features(EXAMPLES, config), fixed_row_features(rows, Lengths(26, 18), config)):
         network.zero_grad()
         loss = SummedLoss(network)(**features)
         loss.backward()
@@ -123,7 +123,7 @@ def test_every_cache_decodes_what_a_whole_pass_scores(name):
         attributes = attribute_indices([p.attribute for p in some], network.architecture.attribute_embeddings)
         with torch.no_grad():
             decoder = PaddedDecoder(network, [p.inputs for p in some], options.beams, lambda step: step, attributes)
-            padded = decode(decoder, some, options)
+            padded = decode(decoder, some, options, network.architecture)
         for ours, theirs in zip(on_ipu + padded, found + found[::2]):
             assert [(tokens, pytest.approx(score, rel=1e-4)) for tokens, score in ours] == theirs
 

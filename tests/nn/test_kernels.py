@@ -34,10 +34,10 @@ def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_spa
     monkeypatch.setattr(versions, "onednn_is_faster", lambda: versions.cpu_can_prepack("float32"))
     monkeypatch.setattr(losses, "_MAX_CPU_LOGITS", 0)
     monkeypatch.setattr(losses, "_MIN_TOKENS", 3)
-    network, flat = T5.random(WIDE_HEADS, seed=0).eval(), flat_features(LABELLED)
+    network, flat = T5.random(WIDE_HEADS, seed=0).eval(), flat_features(LABELLED, tiny.T5_1_0)
     for name, parameter in network.named_parameters():
         parameter.requires_grad_(frozen not in name)
-    expected = gradients(network, fixed_row_features([[example] for example in LABELLED], Lengths(64, 4)))
+    expected = gradients(network, fixed_row_features([[example] for example in LABELLED], Lengths(64, 4), tiny.T5_1_0))
     assert not always_sparse and AbsorbedCrossAttention.is_cheaper(
         WIDE_HEADS.num_heads, WIDE_HEADS.d_kv, flat["lengths"]
     )
@@ -46,7 +46,10 @@ def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_spa
 
 
 def test_skipping_zeros_drops_out_what_dense_products_do(always_sparse, monkeypatch):
-    network, features = T5.random(tiny.T5_1_0, seed=0).train(), flat_features([tiny.example(70, 66), *LABELLED])
+    network, features = (
+        T5.random(tiny.T5_1_0, seed=0).train(),
+        flat_features([tiny.example(70, 66), *LABELLED], tiny.T5_1_0),
+    )
     found = gradients(network, features)
     monkeypatch.setattr(sparse, "_MAX_ACTIVE_SHARE", 0.0)
     torch.testing.assert_close(found, gradients(network, features), atol=2e-4, rtol=1e-4)
@@ -57,11 +60,14 @@ def test_a_nan_isnt_skipped_as_a_zero(always_sparse):
     network = T5.random(tiny.T5_1_0, seed=0)
     with torch.no_grad():
         network.get_parameter("encoder.block.0.layer.1.DenseReluDense.wi.weight")[0, 0] = torch.nan
-    assert SummedLoss(network)(**flat_features(LABELLED)).isnan() and always_sparse
+    assert SummedLoss(network)(**flat_features(LABELLED, tiny.T5_1_0)).isnan() and always_sparse
 
 
 def test_absorbed_attention_drops_out_as_much_as_the_usual_kind(monkeypatch):
-    network, features = T5.random(WIDE_HEADS.with_dropout(0.5), seed=0).eval(), flat_features(LABELLED[:1] * 400)
+    network, features = (
+        T5.random(WIDE_HEADS.with_dropout(0.5), seed=0).eval(),
+        flat_features(LABELLED[:1] * 400, tiny.T5_1_0),
+    )
     network.get_submodule("decoder.block.1.layer.1.EncDecAttention").train()
 
     def moments():

@@ -15,7 +15,7 @@ from torch import Tensor
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import slices_within
 from ipu_t5.models.t5 import T5, BlockContext
-from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention
+from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention, PositionBias
 from ipu_t5.nn.conditioning import Conditions
 from ipu_t5.nn.kernels.sparse import RaggedAttention
 from ipu_t5.nn.layouts import UnpaddedLayout, flat_layouts
@@ -54,8 +54,7 @@ class CachedDecoder:
         self._conditions = Conditions(attributes, memory[sizes.cumsum(0) - sizes] if is_cut else None)  # [live, ...]
 
     def step(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(self._self_attention.length + 1)
-        self._self_attention.advance(self._network.decoder.position_bias(positions[-1:], positions)[:, 0])
+        self._self_attention.advance()
         if self._cross_attention:
             self._cross_attention.advance()
         conditions = self._conditions.map(lambda per_input: per_input.repeat_interleave(tokens.shape[1], 0))
@@ -91,8 +90,8 @@ class _SelfAttentionCache:
     def length(self) -> int:
         return self._writers.shape[2]
 
-    def advance(self, bias: Tensor) -> None:
-        """Makes room for one more position, whose `bias` is [heads, length]."""
+    def advance(self) -> None:
+        """Makes room for one more position."""
         if self.length == self._shape[3]:
             self._grow()
         live, beams, _ = self._writers.shape
@@ -102,8 +101,16 @@ class _SelfAttentionCache:
         within = self._writers * capacity + torch.arange(self.length)
         slots = starts[:, None, :, None] + within[:, :, None, :]  # [live, beams, heads, length]
         self._newest = slots[..., -1].flatten()
-        counts = torch.full_like(self._newest, self.length)
-        self._backend = RaggedAttention(slots.flatten(), counts, bias.expand(slots.shape).flatten())
+        self._slots = slots
+        self._backends: dict[PositionBias, RaggedAttention] = {}
+
+    def _backend(self, position_bias: PositionBias) -> RaggedAttention:
+        if position_bias not in self._backends:
+            positions = torch.arange(self.length)
+            bias = position_bias(positions[-1:], positions)[:, 0].expand(self._slots.shape)
+            counts = torch.full_like(self._newest, self.length)
+            self._backends[position_bias] = RaggedAttention(self._slots.flatten(), counts, bias.flatten())
+        return self._backends[position_bias]
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         queries, *newest = attention.queries_keys_and_values(x)
@@ -112,7 +119,7 @@ class _SelfAttentionCache:
             self._caches[attention] = [torch.empty(*self._shape, d_kv, dtype=torch.float32) for _ in newest]
         for cache, rows in zip(self._caches[attention], newest):
             cache.view(-1, d_kv).index_copy_(0, self._newest, rows.float().reshape(-1, d_kv))
-        return self._backend.dot_product_attention(queries, *self._caches[attention])
+        return self._backend(attention.position_bias).dot_product_attention(queries, *self._caches[attention])
 
     def select(self, inputs: Tensor, beams: Tensor) -> None:
         self._rows, self._writers = self._rows[inputs], self._writers[inputs[:, None], beams]

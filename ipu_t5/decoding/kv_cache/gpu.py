@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_t5.models.t5 import T5, BlockContext
-from ipu_t5.nn.attention import MASKED, Attention
+from ipu_t5.nn.attention import MASKED, Attention, PositionBias
 from ipu_t5.nn.conditioning import Conditions
 from ipu_t5.nn.features import copy_to_device
 from ipu_t5.nn.kernels.dense import dot_product_attention
@@ -70,7 +70,7 @@ class PaddedDecoder:
     def _logits(self) -> Tensor:
         """The step that gets recorded. Running it twice at one position changes nothing."""
         network = self._network
-        self._self_attention.update_bias(network.decoder.position_bias)
+        self._self_attention.update_mask()
         context = BlockContext(self._self_attention, self._cross_attention, conditions=self._conditions)
         return network.logits(network.decoder(network.shared(self._tokens), context)).float()
 
@@ -97,10 +97,17 @@ class _SelfAttentionCache:
         self._length += 1
         return is_full
 
-    def update_bias(self, position_bias: Callable[[Tensor, Tensor], Tensor]) -> None:
-        slots = torch.arange(self.writers.shape[2], device=self._position.device)
+    def update_mask(self) -> None:
+        self._slots = torch.arange(self.writers.shape[2], device=self._position.device)
         by_others = self.writers[:, None, :, :, None] != self._beams  # [rows, 1, beams, capacity, beams]
-        self._bias = (position_bias(self._position, slots)[..., None] + by_others.float() * MASKED).flatten(-2)
+        self._mask = by_others.float() * MASKED
+        self._biases: dict[PositionBias, Tensor] = {}
+
+    def _bias(self, position_bias: PositionBias) -> Tensor:
+        if position_bias not in self._biases:
+            bias = position_bias(self._position, self._slots)
+            self._biases[position_bias] = (bias[..., None] + self._mask).flatten(-2)
+        return self._biases[position_bias]
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         queries, *newest = (tensor.transpose(1, 2) for tensor in attention.queries_keys_and_values(x))
@@ -112,7 +119,7 @@ class _SelfAttentionCache:
             cache.index_copy_(2, self._position, tensor[:, :, None]).flatten(2, 3)
             for cache, tensor in zip(self._caches[attention], newest)
         )
-        return dot_product_attention(queries, keys, values, self._bias).transpose(1, 2)
+        return dot_product_attention(queries, keys, values, self._bias(attention.position_bias)).transpose(1, 2)
 
 
 class _CrossAttentionCache:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.models.t5 import T5, BlockContext
-from ipu_t5.nn.attention import MASKED, Attention
+from ipu_t5.nn.attention import MASKED, Attention, PositionBias
 from ipu_t5.nn.conditioning import Conditions, first_token_encodings
 from ipu_t5.nn.kernels.dense import dot_product_attention
 from ipu_t5.nn.layouts import FixedShapeLayout
@@ -43,16 +43,10 @@ class DecoderStep(nn.Module):
             attributes: [rows, 1], for a network that embeds them.
         """
         beams = tokens.shape[1]
-        last = self._capacity - 1
-        slots = torch.arange(self._capacity, device=tokens.device)
-        relative = slots - position[:1]  # [capacity]
-        # The last position's bias, shifted. Its buckets are constants, so no device's logarithm can round them wrongly.
-        bias = self.network.decoder.position_bias(slots[last:], slots)
-        bias = bias.index_select(2, (relative + last).clamp(max=last))
+        relative = torch.arange(self._capacity, device=tokens.device) - position[:1]  # [capacity]
         # One-hot, [rows, beams, old beams]. poptorch would merge gathers, and so stack a copy of every layer's cache.
         sources = (parents[..., None] == torch.arange(beams, device=tokens.device)).to(memory.dtype)
-        is_past = (relative < 0)[:, None]
-        self_attention = _SelfAttentionCache(self.caches, sources, is_past, bias + (relative > 0).float() * MASKED)
+        self_attention = _SelfAttentionCache(self.caches, sources, relative)
         cross_attention = summary = None
         if self.network.architecture.cut_cross_attention:
             summary = first_token_encodings(
@@ -74,14 +68,28 @@ class _LayerBuffers(nn.Module):
 class _SelfAttentionCache:
     """The self-attention KV cache for one step, which reorders each layer's buffers and writes to them."""
 
-    def __init__(self, caches: nn.ModuleList, sources: Tensor, is_past: Tensor, bias: Tensor):
+    def __init__(self, caches: nn.ModuleList, sources: Tensor, relative: Tensor):
         self._caches = iter(caches)  # The layers ask in order.
-        self._sources, self._is_past, self._bias = sources, is_past, bias
+        self._sources = sources
+        self._relative = relative  # [capacity]: each slot's position, less the newest's
+        self._is_past = (relative < 0)[:, None]
+        self._biases: dict[PositionBias, Tensor] = {}
+
+    def _bias(self, position_bias: PositionBias) -> Tensor:
+        """[heads, 1, capacity]. The first layer that asks computes it, and that layer holds the table."""
+        if position_bias not in self._biases:
+            last = self._relative.shape[0] - 1
+            slots = torch.arange(last + 1, device=self._relative.device)
+            # The last position's bias, shifted. Its buckets are constants, so no device's logarithm can misround them.
+            bias = position_bias(slots[last:], slots).index_select(2, (self._relative + last).clamp(max=last))
+            self._biases[position_bias] = bias + (self._relative > 0).float() * MASKED
+        return self._biases[position_bias]
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         newest = x.reshape(-1, 1, x.shape[-1])  # [rows * beams, 1, d_model]
         keys, values = map(self._extend, next(self._caches).buffers(), attention.keys_and_values(newest))
-        attended = dot_product_attention(attention.queries(newest).transpose(1, 2), keys, values, self._bias)
+        bias = self._bias(attention.position_bias)
+        attended = dot_product_attention(attention.queries(newest).transpose(1, 2), keys, values, bias)
         return attended.reshape(*x.shape[:2], attended.shape[1], attended.shape[3])
 
     def _extend(self, cache: Tensor, newest: Tensor) -> Tensor:

@@ -77,8 +77,7 @@ class StageModule(nn.Module):
     def _drop_unused_weights(self, used: list[nn.Module]) -> None:
         for name, layers in self._layers.items():
             stack = getattr(self.loss.network, name)
-            if layers:
-                used.append(stack.position_bias)
+            used.extend(stack.self_attentions[index].position_bias for index in layers)
             if 0 in layers:
                 used.extend(stack.conditioning_modules)
             if self._has_last_layer(name):

@@ -66,7 +66,7 @@ def _shard(root: nn.Module, layers: list[nn.Module], grid: ProcessGrid, placemen
             )
 
     for module in list(root.modules()):
-        if isinstance(module, PositionBias):  # It lives in a stack's first layer, but runs before that.
+        if isinstance(module, PositionBias):  # A shared one lives in the first layer, but runs before that.
             module.register_forward_hook(lambda _, __, bias: bias.clone())  # FSDP warns of an output that is a view.
             shard(module)
     for layer in layers:

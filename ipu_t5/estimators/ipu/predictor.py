@@ -79,7 +79,7 @@ class InferenceProgramCache:
         self, network: T5, lengths: Lengths, dtype: torch.dtype, backend: Backend, plan: Callable[[int], Plan]
     ):
         self.lengths = lengths
-        self.attributes = network.architecture.attribute_embeddings
+        self.architecture = network.architecture
         self._network = graphs.device_copy(merged(network), dtype).eval().requires_grad_(False)
         self._dtype = dtype
         self._backend = backend
@@ -95,7 +95,7 @@ class InferenceProgramCache:
         if "scoring" not in self._compiled:
             plan = self._plan_for_beams(1)
             network = copy_module(self._network)
-            blank = fixed_row_features([[]] * plan.rows_per_call, self.lengths, self.attributes)
+            blank = fixed_row_features([[]] * plan.rows_per_call, self.lengths, self.architecture)
             self._compile("scoring", graphs.ScoringGraph(network, list(blank)), network, plan, list(blank.values()))
         return self._compiled["scoring"]
 
@@ -124,7 +124,7 @@ class InferenceProgramCache:
             blank = [torch.zeros(shape, dtype=torch.int64) for shape in shapes]
             if not buffered:
                 blank.append(memory)
-            if self.attributes:
+            if self.architecture.attribute_embeddings:
                 blank.append(torch.zeros(rows, 1, dtype=torch.int64))
             self._compile(name, graph, network, plan, blank, ["memory"] if buffered else [])
         return self._compiled[name]
@@ -155,7 +155,9 @@ class IPUPredictor:
         rows = scorer.plan.rows_per_call
         with scorer.attached() as program:
             for chosen in _chunks(examples, rows):
-                features = fixed_row_features([[example] for example in chosen], programs.lengths, programs.attributes)
+                features = fixed_row_features(
+                    [[example] for example in chosen], programs.lengths, programs.architecture
+                )
                 scores += program(*(pad_rows(x, rows) for x in features.values()))[: len(chosen)].tolist()
                 if on_progress:
                     on_progress(len(chosen))
@@ -177,7 +179,8 @@ class IPUPredictor:
                 sizes = [len(indices) for indices in turn]
                 for indices, *tensors in zip(turn, *(x.split(sizes) for x in encoded)):
                     for_batch = StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *tensors)
-                    results.update(zip(indices, decode(for_batch, [prompts[index] for index in indices], options)))
+                    found = decode(for_batch, [prompts[index] for index in indices], options, programs.architecture)
+                    results.update(zip(indices, found))
                     if on_progress:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
@@ -207,7 +210,7 @@ def _encode(programs: InferenceProgramCache, prompts: Sequence[Prompt]) -> list[
 
 def _encoder_inputs(rows: Sequence[Sequence[Example]], programs: InferenceProgramCache) -> list[Tensor]:
     """The tokens, their segment ids, and any attributes."""
-    features = fixed_row_features(rows, programs.lengths, programs.attributes)
+    features = fixed_row_features(rows, programs.lengths, programs.architecture)
     return [tensor for name, tensor in features.items() if name.startswith("encoder_")]
 
 

@@ -58,7 +58,7 @@ class TorchPredictor:
             for batch in slices_within(costs, self._placement.max_bytes):
                 indices = order[batch]
                 features = self._placement.to_device(
-                    flat_features([examples[index] for index in indices], self._attributes)
+                    flat_features([examples[index] for index in indices], network.architecture)
                 )
                 losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
                 results.update(zip(indices, (-float(token_losses.sum()) for token_losses in losses)))
@@ -86,7 +86,7 @@ class TorchPredictor:
             if self._is_on_cpu
             else PaddedDecoder(network, inputs, options.beams, self._recorder, attributes)
         )
-        return decode(decoder, prompts, options)
+        return decode(decoder, prompts, options, network.architecture)
 
     def _prompt_batches(self, prompts: Mapping[int, Prompt], output_length: int, beams: int) -> Iterator[list[int]]:
         """Batches of indices, longest input first. A batch has one length of prefix."""

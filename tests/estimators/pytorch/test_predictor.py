@@ -53,7 +53,7 @@ def test_packed_weights_are_kept_until_the_weights_change(change):
     assert prepacked(network, "float32") is copy
     with torch.no_grad():
         change(network.lm_head.weight)
-        expected = [-TokenLoss(network)(**flat_features([example])).sum().item() for example in LABELLED]
+        expected = [-TokenLoss(network)(**flat_features([example], tiny.T5_1_0)).sum().item() for example in LABELLED]
     assert predictor(network).score(LABELLED) == pytest.approx(expected, abs=1e-3) != before
 
 

@@ -132,7 +132,9 @@ def test_a_step_follows_the_token_mean_however_it_is_cut(device, layout, split):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     network, reference = (T5.random(tiny.T5_1_0.with_dropout(0), seed=0) for _ in range(2))
-    mean = torch.cat([TokenLoss(reference, z_loss=1e-4)(**flat_features([example])) for example in UNEVEN]).mean()
+    mean = torch.cat(
+        [TokenLoss(reference, z_loss=1e-4)(**flat_features([example], tiny.T5_1_0)) for example in UNEVEN]
+    ).mean()
     mean.backward()
 
     workload = T5Workload(network, ipu_t5.Objective(), BatchShape(8, {"inputs": 32, "targets": 40}, pack=False))
