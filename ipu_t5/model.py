@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 
 from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.history import History
-from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
+from ipu_t5.checkpoints.locate import find_checkpoint, hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
-from ipu_t5.checkpoints.model_folder import write_card
+from ipu_t5.checkpoints.model_folder import push_model, write_card
 from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.prune_lock import resume_pruning
 from ipu_t5.checkpoints.run_lock import RunLock
@@ -37,6 +37,7 @@ from ipu_t5.core.checks import (
     local_path,
 )
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.hub import check_upload_name
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
@@ -106,6 +107,8 @@ class Model:
         model_dir: The run's folder.
         model_spec: What a new run starts from: a hub name or folder (pretrained weights), or a `transformers.T5Config`
             or `Architecture` (random weights). None means t5-small. A run that began from other weights is refused.
+        revision: The branch, tag or commit of a `model_spec` on the hub. None means the newest. The run records the
+            commit. Any other hub name takes one as in "owner/model@v1.0".
         vocabulary: A SentencePiece file, a hub name or a `seqio.Vocabulary`. None means the model's own.
         batch_size: Rows in one optimizer step, by default 32, or a pair such as ("tokens_per_batch", 65536).
         sequence_length: Cuts longer text: an int, or {"inputs": n, "targets": m}. None, the default, cuts nothing.
@@ -146,6 +149,7 @@ class Model:
         model_dir: PathLike,
         model_spec: ModelSpec = None,
         *,
+        revision: str | None = None,
         vocabulary: PathLike | seqio.Vocabulary | None = None,
         batch_size: BatchSize = UNSET,
         sequence_length: SequenceLength = UNSET,
@@ -170,9 +174,8 @@ class Model:
         self._arguments = ModelArguments(self._run, locals())
         checked_callbacks(callbacks)
         self.callbacks = callbacks
-        self._loader = ModelLoader(
-            self._run, model_spec, vocabulary, self._arguments.settings({}).seed, self.estimator.defers_weights
-        )
+        seed = self._arguments.settings({}).seed
+        self._loader = ModelLoader(self._run, model_spec, vocabulary, seed, self.estimator.defers_weights, revision)
         self._auditor = functools.lru_cache(None)(Auditor)  # One for each policy, since it says each thing once.
         self._log_device = functools.lru_cache(None)(_log_device)
 
@@ -295,7 +298,7 @@ class Model:
         with self._loader.pause_pruning(pretrained_model_dir):
             first_step = on_rank_zero(lambda: self._loader.check_start(initial, step), no_timeout=True)
             if first_step is None:
-                pretrained = locate_checkpoint(pretrained_model_dir, step)
+                pretrained = find_checkpoint(pretrained_model_dir, step)
                 self._loader.check_size(pretrained)
                 initial = hub_name(pretrained_model_dir) or pretrained.folder
                 first_step = pretrained.step
@@ -473,6 +476,8 @@ class Model:
         *,
         adapter: bool = False,
         overwrite: bool = False,
+        push_to_hub: str | None = None,
+        private: bool = True,
         decoding: Decoding | None = None,
         **options: Any,
     ) -> str:
@@ -483,21 +488,27 @@ class Model:
             checkpoint_step: One step, chosen as for `eval`.
             adapter: Writes a LoRA run's adapters alone, for PEFT. By default they are merged into the weights.
             overwrite: Replaces another model's files, or edited ones. By default only an export's own are replaced.
+            push_to_hub: A repository, such as "your-name/model", to upload the export to. It replaces the model there.
+            private: Whether a repository that has to be made is private. One that exists stays as it is.
             decoding: Becomes the defaults of Transformers' `generate`. None means greedy decoding.
             **options: Any field of `Decoding`.
         """
         decoding = self._arguments.decoding(decoding, options)
+        if push_to_hub is not None:
+            check_upload_name(setting("push_to_hub"), push_to_hub)
         source, state, attachments, config, vocabulary, network = self._reader().read(checkpoint_step)
         config = self._arguments.inference_config(config)
         search = SearchConfig.of(decoding, config.lengths.targets)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
-        base = peft_base(network, source, folder) if check_type("adapter", adapter, bool) else None
+        base = peft_base(network, source, folder, bool(push_to_hub)) if check_type("adapter", adapter, bool) else None
         kind = LORA if adapter else network.architecture.kind
         attachments = plugins.attachments_for_export(attachments)
 
         def write() -> None:
             export_model(folder, network, vocabulary, config, search, attachments, base, overwrite)
             write_card(folder, model_card(source, state, self._loader.model_spec, folder, search, kind))
+            if push_to_hub:
+                push_model(folder, push_to_hub, private is not False, f"Export step {step_of(source)}")
 
         self._process_group.on_rank_zero(write, no_timeout=True)
         return os.fspath(folder)

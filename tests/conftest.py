@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ os.environ["NO_GCE_CHECK"] = "true"  # Keeps TensorFlow and TFDS from probing fo
 os.environ["OMP_NUM_THREADS"] = "1"  # Idle threads of NumPy and scikit-learn would spin on the other worker's core.
 
 import gin
+import huggingface_hub.constants
 import hypothesis
 import pytest
 import torch
@@ -21,6 +23,7 @@ from ipu_t5.core import versions
 from ipu_t5.nn.kernels import sparse
 from tests import tiny
 from tests.estimators.ipu import stand_in
+from tests.mock_hub import MockHub
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "startup")])  # For the processes that tests start.
@@ -107,6 +110,34 @@ def command(tmp_path, monkeypatch, capsys):
         return printed.err if status else printed.out
 
     return run
+
+
+@pytest.fixture
+def model_hub(monkeypatch, tmp_path):
+    """An empty hub for models on this machine, an empty cache, and no login. No other address can be reached."""
+    look_up = socket.getaddrinfo
+
+    def only_the_mock(host, port, *others, **options):
+        if (host, port) != server.server_address:
+            pytest.fail(f"A request left the mock hub, for {host}:{port}.")
+        return look_up(host, port, *others, **options)
+
+    with MockHub() as server:
+        monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        settings = {
+            "ENDPOINT": server.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub_cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "no_token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value, raising=False)
+        yield server
 
 
 @pytest.fixture

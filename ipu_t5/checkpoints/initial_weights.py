@@ -11,18 +11,23 @@ from ipu_t5.checkpoints.history import History
 from ipu_t5.checkpoints.manager import BEST, Checkpoint, Step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
 from ipu_t5.checkpoints.weights import digest_of
+from ipu_t5.core import hub
 from ipu_t5.core.checks import UNSET, PathLike, local_path
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.models.architecture import Architecture
 
-Origin = Mapping[str, Any]  # model_spec, init_checkpoint, first_step, weights and source_run, as JSON values.
+Origin = Mapping[str, Any]  # model_spec, init_checkpoint, commits, first_step, weights and source_run, as JSON values.
 
 
 def new_origin(spec: PathLike | Architecture | None, initial: PathLike | None, first_step: int) -> dict[str, Any]:
     """Describes a new run's starting weights, from its `model_spec` and `init_checkpoint`."""
-    origin = {"model_spec": _pinned(spec), "init_checkpoint": _pinned(initial), "first_step": first_step}
+    origin: dict[str, Any] = {"first_step": first_step}
+    for key, source in (("model_spec", spec), ("init_checkpoint", initial)):
+        origin[key] = _pinned(source)
+        if isinstance(source, str) and (on_hub := locate.hub_name(source)):
+            origin.setdefault("commits", {})[key] = hub.snapshot(on_hub).commit
     if isinstance(name := origin_name(origin), str):
-        origin["weights"] = digest(locate.locate_checkpoint(name))
+        origin["weights"] = digest(locate.find_checkpoint(name))
         if run := _run_of(name):
             origin["source_run"] = _progress(run)
     return origin
@@ -30,7 +35,24 @@ def new_origin(spec: PathLike | Architecture | None, initial: PathLike | None, f
 
 def origin_name(origin: Origin) -> Any:
     """A hub name, a checkpoint's path, an architecture's settings for random weights, or None if it isn't known."""
-    return origin.get("init_checkpoint") or origin.get("model_spec")
+    return recorded(origin, "init_checkpoint") or recorded(origin, "model_spec")
+
+
+def recorded(origin: Origin, key: str) -> Any:
+    """The "model_spec" or the "init_checkpoint" of a run. A hub name has its commit, if the run recorded one."""
+    commit = origin.get("commits", {}).get(key)
+    return hub.with_revision(origin[key], commit) if commit else origin.get(key)
+
+
+def is_recorded_as(source: PathLike, name: object) -> bool:
+    """Whether `source` is a `recorded` name. Without a revision, a hub name stands for the commit that the run took."""
+    given = locate.hub_name(source)
+    if not (given and isinstance(name, str)):
+        return portable_name(source) == name
+    repository, revision = hub.split_name(given)
+    if repository != hub.split_name(name)[0]:
+        return False
+    return revision is None or given == name or locate.find_checkpoint(given).folder.name == hub.split_name(name)[1]
 
 
 def portable_name(source: PathLike) -> str:
@@ -46,8 +68,8 @@ def began_from(origin: Origin, source: PathLike, step: Step = UNSET) -> bool:
     name = origin_name(origin)
     if not isinstance(name, str):
         return False
-    is_named_again = portable_name(source) in (name, _run_of(name)) and step in (UNSET, -1, BEST, origin["first_step"])
-    if is_named_again and _name_is_enough(origin, source):
+    is_named_again = is_recorded_as(source, name) or portable_name(source) == _run_of(name)
+    if is_named_again and step in (UNSET, -1, BEST, origin["first_step"]) and _name_is_enough(origin, source):
         return True
     given = digest(locate.locate_checkpoint(source, step))
     return origin["weights"] == given if "weights" in origin else may_have_weights(name, given)
@@ -98,7 +120,9 @@ def _progress(run: str, step: int | None = None) -> dict[str, Any]:
 
 
 def _pinned(source: PathLike | Architecture | None) -> Any:
-    """A JSON value that will always mean these weights: for a run folder, today's checkpoint in it."""
+    """A JSON value for these weights: for a run folder, today's checkpoint in it. A hub name's commit goes apart."""
     if source is None or isinstance(source, Architecture):
         return None if source is None else source.settings()
-    return locate.hub_name(source) or str(locate.locate_checkpoint(source).folder.absolute())
+    if name := locate.hub_name(source):
+        return hub.split_name(name)[0]
+    return str(locate.locate_checkpoint(source).folder.absolute())

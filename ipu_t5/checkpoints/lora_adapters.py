@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Any, Hashable, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
 from ipu_t5.checkpoints import locate, weights
+from ipu_t5.checkpoints.hub_checkpoint import HubCheckpoint
+from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
+from ipu_t5.core import hub
 from ipu_t5.core.atomic_files import atomic_directory
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
@@ -33,10 +37,49 @@ def identify_base(network: T5, name: object) -> BaseWeights:
     """Identifies a network's frozen weights. `name`, which the run began from, is kept only if it holds them."""
     own = fingerprint(network, dict(network.named_parameters()))
     if isinstance(name, str) and _is_permanent(name):
-        _, tensors = weights.read_weights(locate.locate_checkpoint(name).folder)
+        source = locate.locate_checkpoint(name)
+        _, tensors = weights.read_weights(source.folder)
         if fingerprint(network, tensors) == own:
-            return BaseWeights(name, own)
+            return base_at(source, own, name)
     return BaseWeights(None, own)
+
+
+def base_at(source: Checkpoint, fingerprint: str, path: str) -> BaseWeights:
+    """The record of a base that was found as `source`: its repository and commit, or else its `path`."""
+    if isinstance(source, HubCheckpoint):
+        return BaseWeights(source.snapshot.repository, fingerprint, source.snapshot.commit)
+    return BaseWeights(path, fingerprint)
+
+
+def versions_of(name: str) -> Iterator[Checkpoint]:
+    """The models that an adapter's base may be, likeliest first, for its fingerprint to choose among.
+
+    If its hub name has no commit, those are the cached commits, and then the earlier ones with other weights.
+    """
+    repository = locate.hub_name(name)
+    if not repository or "@" in repository:
+        yield locate.locate_checkpoint(name)
+        return
+    seen: set[Hashable] = set()
+    for commit in _commits_to_try(repository):
+        with contextlib.suppress(UserError):  # A repository's first commits hold no model.
+            source = locate.locate_checkpoint(hub.with_revision(repository, commit))
+            shards = weights.shard_names(weights.weight_file(source.folder))
+            # In the cache, equal files are links to one.
+            if (files := tuple((source.folder / shard).resolve() for shard in shards)) not in seen:
+                seen.add(files)
+                yield source
+    if not seen:
+        yield locate.locate_checkpoint(name)  # To say what is wrong.
+
+
+def _commits_to_try(repository: str) -> Iterator[str]:
+    for commit in hub.cached_commits(repository):
+        cached = hub.cached_snapshot(hub.with_revision(repository, commit))
+        if cached and any((cached.folder / name).is_file() for name in weights.WEIGHT_FILES):
+            yield commit
+    with contextlib.suppress(NotFoundError):
+        yield from hub.commits(repository)
 
 
 def fingerprint(network: T5, tensors: Mapping[str, Tensor]) -> str:
@@ -79,12 +122,12 @@ def read_adapter(folder: Path, dropout_rate: float | None, defer: bool, elsewher
     """Loads an adapter onto its base. `elsewhere` is where the base may be, if it has moved."""
     lora, base = read_lora_settings(folder)
     architecture = weights.read_architecture(folder).with_dropout(dropout_rate)
-    places = [base.name or str(base_copy_folder(folder, base))]
+    places = [hub.with_revision(base.name, base.commit) if base.name else str(base_copy_folder(folder, base))]
     if elsewhere is not None:
         places.append(locate.hub_name(elsewhere) or str(local_path(elsewhere).absolute()))
-    network, tensors, place = _find_base(folder, architecture, lora, base, places)
+    network, tensors, source, place = _find_base(folder, architecture, lora, base, places)
     network = meta_copy(network) if defer else network
-    network.base = base if place == places[0] else base._replace(name=place)
+    network.base = base if place == places[0] and not base.name else base_at(source, base.fingerprint, place)
     missing, _ = weights.copy_weights(network, tensors, folder)
     if lacking := set(missing) - set(tunable_parameters(network)):
         raise UserError(f"{folder}'s config calls for {min(lacking)}, which its base lacks. Restore the config.")
@@ -115,10 +158,10 @@ def _is_permanent(name: str) -> bool:
 
 def read_lora_settings(folder: Path) -> tuple[LoRA, BaseWeights]:
     """An adapter checkpoint's LoRA settings, and its base."""
-    config = read_json(folder / weights.CONFIG_FILE)
+    config = weights.read_config(folder)
     try:
         base = BaseWeights(**config["base"])
-        if _FINGERPRINT.fullmatch(base.fingerprint) and isinstance(base.name, (str, type(None))):
+        if _FINGERPRINT.fullmatch(base.fingerprint) and all(isinstance(x, (str, type(None))) for x in base):
             return LoRA(**{field.name: config["lora"][field.name] for field in dataclasses.fields(LoRA)}), base
     except (KeyError, TypeError):
         pass
@@ -130,26 +173,25 @@ def read_lora_settings(folder: Path) -> tuple[LoRA, BaseWeights]:
 
 def _find_base(
     folder: Path, architecture: Architecture, lora: LoRA, base: BaseWeights, places: Iterable[str]
-) -> tuple[T5, Mapping[str, Tensor], str]:
-    """An empty network, the base's tensors, and the place that had them."""
+) -> tuple[T5, Mapping[str, Tensor], Checkpoint, str]:
+    """An empty network, the base's tensors, their source, and the place that had it."""
     problems = []
     for place in places:
         try:
-            source = locate.locate_checkpoint(place)
-        except NotFoundError:
-            problems.append(f"{place} can't be found")
-            continue
-        if isinstance(source, MeshCheckpoint) or weights.is_adapter(source.folder):
-            problems.append(f"{place} isn't a whole model in Transformers' format")
-            continue
-        base_architecture, tensors = weights.read_weights(source.folder)
-        tied = base_architecture.tie_word_embeddings
-        size = base_architecture.vocab_size  # New rows may have made the adapter's larger.
-        network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
-        attach_adapters(network, lora)
-        if fingerprint(network, tensors) == base.fingerprint:
-            return network, tensors, place
-        problems.append(f"{place} has other weights than those it was trained on")
+            for source in versions_of(place):
+                if isinstance(source, MeshCheckpoint) or weights.is_adapter(source.folder):
+                    problems.append(f"{place} isn't a whole model in Transformers' format")
+                    continue
+                base_architecture, tensors = weights.read_weights(source.folder)
+                tied = base_architecture.tie_word_embeddings
+                size = base_architecture.vocab_size  # New rows may have made the adapter's larger.
+                network = T5(dataclasses.replace(architecture, tie_word_embeddings=tied, vocab_size=size))
+                attach_adapters(network, lora)
+                if fingerprint(network, tensors) == base.fingerprint:
+                    return network, tensors, source, place
+                problems.append(f"{place} has other weights than those it was trained on")
+        except NotFoundError as error:
+            problems.append(f"{place} can't be found" + (f" ({str(error)[:-1]})" if locate.hub_name(place) else ""))
     raise UserError(
         f"{folder} is a LoRA adapter, and needs its base model, but {', and '.join(dict.fromkeys(problems))}. "
         f"Put the base back, or give its new place as {setting('model_spec')}."

@@ -122,6 +122,10 @@ class Checkpoint:
         inside = self.state().get("buffers")
         return self.folder / inside if inside else self.folder.parent / BUFFERS_FOLDER / str(self.step)
 
+    def with_weights(self) -> Checkpoint:
+        """Itself, once its folder has the weights. Only a hub model's may be yet to come."""
+        return self
+
     def is_gone(self) -> bool:
         return not os.path.lexists(self.folder)
 

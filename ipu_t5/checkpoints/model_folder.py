@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from ipu_t5.checkpoints import peft_format, tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES
 from ipu_t5.checkpoints.checksums import file_checksum
 from ipu_t5.checkpoints.migration import released_export_files, released_trainer_files
+from ipu_t5.core import hub
 from ipu_t5.core.atomic_files import file_names, output_file, staged_files, write_errors
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import write_json
@@ -33,6 +35,7 @@ _MODEL_FILES = (
     weights.GENERATION_CONFIG_FILE,
     *peft_format.FILES,
 )
+_SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
 _SIGNATURE = b"\n<!-- Written by ipu_t5, which replaces this file only if it hasn't been edited: "
 
 Manifest = Mapping[str, Iterable[str]]  # For each file, the checksums that it may have.
@@ -93,6 +96,19 @@ def write_card(folder: Path, card: str) -> None:
         log.warning(f"Keeping {folder / CARD_FILE}, which may have your edits. The new model card is {free.name}.")
     with output_file(free) as temporary:
         temporary.write_bytes(_signed(card.encode(errors="replace")))
+
+
+def push_model(folder: Path, repository: str, private: bool, message: str, token: str | None = None) -> str:
+    """Uploads the model that ipu_t5 saved in `folder` and its card, but none of the folder's other files.
+
+    It replaces any model in the repository, and returns the commit's address.
+    """
+    names = [name for name in (*_manifest(folder), MANIFEST_FILE, CARD_FILE) if (folder / name).is_file()]
+    return hub.upload(folder, names, _is_model_file, repository, private, message, token)
+
+
+def _is_model_file(name: str) -> bool:
+    return name in _MODEL_FILES or name in tokenizer_files.FILES or bool(_SHARD.fullmatch(name))
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:

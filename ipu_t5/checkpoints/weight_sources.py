@@ -41,8 +41,10 @@ def architecture_of(source: WeightSource) -> Architecture:
     if isinstance(source, MeshCheckpoint):
         return source.architecture()
     architecture = weights.read_architecture(_base_if_peft(source).folder)
-    min_size = peft_format.min_vocab_size(source.folder) if weights.is_peft(source.folder) else 0
-    return dataclasses.replace(architecture, vocab_size=max(architecture.vocab_size, min_size))
+    if not weights.is_peft(source.folder):
+        return architecture
+    size = peft_format.vocab_size(source.with_weights().folder, architecture.vocab_size)
+    return dataclasses.replace(architecture, vocab_size=size)
 
 
 def vocabulary_folder(source: Checkpoint) -> Path:
@@ -63,6 +65,7 @@ def network_from_source(
     if isinstance(source, MeshCheckpoint):
         return source.network(dropout_rate)
     source.state()  # Refuses a kind or format that this release doesn't know.
+    source.with_weights()
     if weights.is_peft(source.folder):
         return peft_format.read_peft_adapter(source.folder, dropout_rate, defer)
     if weights.is_adapter(source.folder):
@@ -113,4 +116,4 @@ def tensors_of(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     if weights.is_adapter(checkpoint.folder):
         network = merged(network_from_source(checkpoint, None, seed=0, defer=True))
         return {name: value_of(parameter) for name, parameter in network.named_parameters()}
-    return weights.read_weights(checkpoint.folder)[1]
+    return weights.read_weights(checkpoint.with_weights().folder)[1]

@@ -9,7 +9,7 @@ import itertools
 import json
 import pickle
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Collection, Mapping
 
 import safetensors.torch
 import torch
@@ -20,7 +20,7 @@ from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
 from ipu_t5.core.setting_names import setting
-from ipu_t5.models.architecture import KINDS, LORA, PLAIN, Architecture
+from ipu_t5.models.architecture import KINDS, LORA, PLAIN, UNQUANTIZED, Architecture
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
 
@@ -28,6 +28,8 @@ CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 PEFT_CONFIG_FILE = "adapter_config.json"
 PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
+PEFT_WEIGHT_FILES = (PEFT_WEIGHTS_FILE, "adapter_model.bin")
+PEFT_FINGERPRINT_FILE = "base_fingerprint.json"  # Apart, since PEFT warns of any key that it doesn't know.
 # Transformers' T5 classes load any model.safetensors, whatever the config says, and make up the weights that it lacks.
 FILE_OF_KIND = {kind: f"{kind}.safetensors" for kind in KINDS if kind != PLAIN}
 WEIGHT_FILES = (
@@ -42,22 +44,66 @@ _EMBEDDING = "shared.weight"
 _HEAD = "lm_head.weight"
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _NEVER_USED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"  # In the first T5 uploads.
+_START_ID = "decoder_start_token_id"
+_HEADLESS_CLASSES = ("EncoderModel", "Classification", "ForQuestionAnswering")
+# Weights in other libraries' formats, by the ends of their files' names.
+_OTHER_FORMATS = {".gguf": "GGUF", ".onnx": "ONNX", ".msgpack": "Flax", ".h5": "TensorFlow"}
 _TYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """The folder's `config.json`."""
+    config = read_json(folder / CONFIG_FILE)
+    if not isinstance(config, dict):
+        raise UserError(f"{folder / CONFIG_FILE} isn't a JSON object. Restore it, or use another checkpoint.")
+    return config
+
+
 def read_architecture(folder: Path) -> Architecture:
-    return Architecture.from_config(read_json(folder / CONFIG_FILE))
+    """What the folder's config describes. A start id that it lacks may be in the generation config."""
+    config = read_config(folder)
+    if config.get(_START_ID) is None and (folder / GENERATION_CONFIG_FILE).is_file():
+        generation = read_json(folder / GENERATION_CONFIG_FILE)
+        config[_START_ID] = generation.get(_START_ID) if isinstance(generation, dict) else None
+    try:
+        return Architecture.from_config(config)
+    except UserError as error:
+        raise UserError(f"Can't use {folder / CONFIG_FILE}. {error}") from None
+
+
+def check_has_decoder(folder: Path) -> None:
+    """Refuses a T5 that was saved as an encoder alone, or with a head that writes no text."""
+    classes = read_config(folder).get("architectures")
+    for name in classes if isinstance(classes, list) else ():
+        if str(name).endswith(_HEADLESS_CLASSES):
+            raise UserError(
+                f"{folder / CONFIG_FILE} describes a {name}, which writes no text. To start from the weights that fit, "
+                f"pass a local folder with them as {setting('init_checkpoint')}, with a whole {setting('model_spec')}."
+            )
 
 
 def read_model_type(folder: Path) -> str:
     """One of `KINDS`, as the folder's config declares it."""
-    declared = read_json(folder / CONFIG_FILE).get("model_type") if (folder / CONFIG_FILE).is_file() else None
+    declared = read_config(folder).get("model_type") if (folder / CONFIG_FILE).is_file() else None
     return declared if declared in KINDS else PLAIN
 
 
 def is_peft(folder: Path) -> bool:
     """Whether the folder holds an adapter in PEFT's format."""
-    return (folder / PEFT_CONFIG_FILE).is_file() and not (folder / CONFIG_FILE).is_file()
+    return holds_peft_adapter(lambda name: (folder / name).is_file(), folder)
+
+
+def holds_peft_adapter(has_file: Callable[[str], bool], place: object) -> bool:
+    """As `is_peft`, for any `place` that has files. Many adapters come with a copy of their base's config."""
+    if not has_file(PEFT_CONFIG_FILE):
+        return False
+    is_whole = has_file(CONFIG_FILE) and any(map(has_file, WEIGHT_FILES))
+    if is_whole and any(map(has_file, PEFT_WEIGHT_FILES)):
+        raise UserError(
+            f"{place} has both whole weights and a PEFT adapter, which may or may not be merged into them. "
+            f"Give a folder without {PEFT_CONFIG_FILE} for the whole weights, or without {CONFIG_FILE} for the adapter."
+        )
+    return not is_whole
 
 
 def is_adapter(folder: Path) -> bool:
@@ -67,49 +113,103 @@ def is_adapter(folder: Path) -> bool:
 
 def weight_file(folder: Path) -> Path:
     """The folder's file of weights, or the index of its shards."""
-    own = PEFT_WEIGHTS_FILE if is_peft(folder) else FILE_OF_KIND.get(read_model_type(folder))
-    names = [own] if own else WEIGHT_FILES
+    names = PEFT_WEIGHT_FILES if is_peft(folder) else whole_weight_files(folder)
     for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise NotFoundError(f"{folder} has no {names[0]}. Copy the whole model folder, or use another checkpoint.")
+    raise no_weights_error(folder, names[0], [path.name for path in folder.glob("*")])
+
+
+def whole_weight_files(folder: Path) -> tuple[str, ...]:
+    """The names that the weights of a folder with a `config.json` may have, best first."""
+    own = FILE_OF_KIND.get(read_model_type(folder))
+    return (own,) if own else WEIGHT_FILES
+
+
+def no_weights_error(place: object, missing: str, files: Collection[str]) -> NotFoundError:
+    """The error for a folder or repository that has these `files`, and lacks one that a model needs."""
+    formats = sorted({kind for end, kind in _OTHER_FORMATS.items() for name in files if name.endswith(end)})
+    if not formats:
+        return NotFoundError(f"{place} has no {missing}. Copy the whole model folder, or use another checkpoint.")
+    return NotFoundError(
+        f"{place} has no {missing}, and ipu_t5 doesn't read its {' or '.join(formats)} weights. "
+        "Use the PyTorch model that they were converted from or to."
+    )
 
 
 def shard_names(path: Path) -> list[str]:
     """The files that hold the tensors of one of `WEIGHT_FILES`."""
-    return sorted(set(read_json(path)["weight_map"].values())) if path.suffix == ".json" else [path.name]
+    if path.suffix != ".json":
+        return [path.name]
+    index = read_json(path)
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not (isinstance(shards, dict) and all(isinstance(x, str) and x == Path(x).name for x in shards.values())):
+        raise UserError(f"{path} has no weight_map of the files beside it. Restore it, or use another checkpoint.")
+    return sorted(set(shards.values()))
 
 
 def read_weights(folder: Path) -> tuple[Architecture, dict[str, Tensor]]:
     """Returns the tensors under the names of `T5.named_parameters`, and the architecture that they bear out."""
-    config = read_json(folder / CONFIG_FILE)
-    architecture = Architecture.from_config(config)
+    config = read_config(folder)
+    architecture = read_architecture(folder)
     tensors: dict[str, Tensor] = {}
     for name in shard_names(weight_file(folder)):
         tensors.update(read_tensors(folder / name))
+    for name, tensor in tensors.items():
+        if name.endswith("weight") and tensor.dtype not in _TYPE_CODES:
+            raise UserError(f"{folder} has quantized weights: its {name} is {tensor.dtype}. {UNQUANTIZED}")
     tensors.pop(_NEVER_USED, None)
-    for name in _EMBEDDING_COPIES:
-        if name in tensors:
-            tensors.setdefault(_EMBEDDING, tensors.pop(name))
+    for name in _EMBEDDING_COPIES:  # MADLAD-400 has its table under the decoder's name alone.
+        if (copy := tensors.pop(name, None)) is not None and not _same(tensors.setdefault(_EMBEDDING, copy), copy):
+            raise UserError(
+                f"{folder} has several embedding tables that differ, such as {name}, and a T5 here has one. "
+                "Run this model with Transformers."
+            )
 
     # Only a config from Transformers 4 is believed when it says "untied". Otherwise the tensors decide.
     declared_untied = not config.get("tie_word_embeddings", True) and "scale_decoder_outputs" not in config
     tied = not declared_untied
     if tied and _HEAD in tensors:
         tensors.setdefault(_EMBEDDING, tensors[_HEAD])  # A tied table may have been saved under either name.
-        tied = torch.equal(tensors[_HEAD], tensors[_EMBEDDING])
+        tied = _same(tensors[_HEAD], tensors[_EMBEDDING])
     if tied:
         tensors.pop(_HEAD, None)
+    _check_sizes(folder, architecture, tensors)
     return dataclasses.replace(architecture, tie_word_embeddings=tied), tensors
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Reads a safetensors file, or a pickle where torch can open one safely."""
-    if path.suffix == ".bin" and not versions.TORCH_LOADS_PICKLES_SAFELY:
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first is second or torch.equal(first, second.to(first.dtype))
+
+
+def _check_sizes(folder: Path, architecture: Architecture, tensors: Mapping[str, Tensor]) -> None:
+    """Compares the config's widths with the tensors', before a network of that size takes any memory."""
+    a = architecture
+    expected = {
+        _EMBEDDING: (a.vocab_size, a.d_model),
+        "encoder.block.0.layer.0.SelfAttention.q.weight": (a.d_attention, a.d_model),
+        "encoder.block.0.layer.1.DenseReluDense.wo.weight": (a.d_model, a.d_ff),
+    }
+    for name, shape in expected.items():
+        if name in tensors and tensors[name].shape != shape:
+            raise UserError(
+                f"{folder / CONFIG_FILE} describes a model of another size than its weights: {name} would be "
+                f"{list(shape)}, and is {list(tensors[name].shape)}. Restore the config that was saved with them."
+            )
+
+
+def check_can_open(path: Path) -> None:
+    """Refuses a pickle, or an index of pickles, where torch can't open one safely."""
+    if path.name.endswith((".bin", ".bin.index.json")) and not versions.TORCH_LOADS_PICKLES_SAFELY:
         raise UserError(
             f"{path} is a pickle, which torch {torch.__version__} can't open safely. "
             "Convert it with `ipu-t5 export` on a machine with torch 2.6 or later."
         )
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Reads a safetensors file, or a pickle where torch can open one safely."""
+    check_can_open(path)
     try:
         if path.suffix == ".bin":
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -174,7 +274,14 @@ def copy_weights(network: T5, tensors: Mapping[str, Tensor], source: Path) -> tu
 
 def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = False) -> T5:
     """Loads a whole network. With `defer`, the weights stay in memory-mapped files, and only what is used is read."""
-    architecture, tensors = read_weights(folder)
+    check_has_decoder(folder)
+    return network_of(*read_weights(folder), folder, dropout_rate, defer)
+
+
+def network_of(
+    architecture: Architecture, tensors: Mapping[str, Tensor], folder: Path, dropout_rate: float | None, defer: bool
+) -> T5:
+    """The network that has just these tensors, which are from `folder`."""
     network = T5(architecture.with_dropout(dropout_rate))
     network = meta_copy(network) if defer else network
     missing, unknown = copy_weights(network, tensors, folder)

@@ -111,6 +111,7 @@ _JUDGE_FLAGS = (
 _MODEL_FLAGS = (
     Flag("model_dir", "the run's folder"),
     Flag("model_spec", "a hub name or folder to start from"),
+    Flag("revision", "its branch, tag or commit on the hub; by default the newest"),
     Flag("sequence_length", "cut inputs and targets to so many tokens; by default nothing is cut", int),
     _SEED,
 )
@@ -205,6 +206,7 @@ _MODEL_COMMANDS = {
         "Write a folder that Transformers loads, and print its path.",
         [
             Flag("export_dir", "the folder to write"),
+            Flag("push_to_hub", "also upload it to this repository, which is private if it is new"),
             Flag("checkpoint_step", "a step, best, or -1 for the latest", checkpoint_step),
             *_DECODING_FLAGS,
         ],
@@ -350,6 +352,7 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
     if name == "export":
         _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
         _add_switch(command, "Model.export.overwrite", "replace files that ipu_t5 didn't write, too")
+        _add_switch(command, "Model.export.private", "make a new repository on the hub public", value=False)
     if name == "eval":
         _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGE_FLAGS)

@@ -19,6 +19,7 @@ import gin
 from gin import config_parser
 
 from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE, OWN_OPERATIVE_CONFIG_FILE, parse_statements, read_text
+from ipu_t5.checkpoints.initial_weights import recorded
 from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
@@ -43,6 +44,7 @@ _PLACEHOLDER = "%gin.REQUIRED"
 _HELD_BY_CHECKPOINTS = (
     "Model.vocabulary = ",
     "Model.model_spec = ",
+    "Model.revision = ",
     "Model.train.init_checkpoint = ",
     "Model.validation = None",
     "EarlierStages.",
@@ -77,6 +79,7 @@ class OperativeConfigWriter:
         return {
             "model_dir": self.folder,
             "model_spec": Architecture(**spec) if isinstance(spec, dict) else spec,
+            **({"revision": commit} if (commit := self.origin.get("commits", {}).get("model_spec")) else {}),
             "vocabulary": self.vocabulary or self.origin.get("vocabulary"),
             **{name: value for name, value in settings.items() if value or name not in off_by_default},
         }
@@ -86,7 +89,7 @@ class OperativeConfigWriter:
         task = describe_task(self.tasks.provider, self.tasks.was_named)
         data = {"mixture_or_task_name": task, "split": self.tasks.split}
         arguments: dict[str, Any] = dict(data)
-        initial = self.origin.get("init_checkpoint")
+        initial = recorded(self.origin, "init_checkpoint")
         first_step = self.origin.get("first_step", 0)
         # What the run began with decides. `finetune` takes the first step from a checkpoint, which the hub's lack.
         starts_at_its_step = bool(first_step and initial and not hub_name(initial))

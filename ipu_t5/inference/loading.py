@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,7 +13,6 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Callable,
-    ContextManager,
     Iterable,
     Iterator,
     Mapping,
@@ -24,7 +24,15 @@ from typing import (
 from ipu_t5.checkpoints import locate, prune_lock, tokenizer_files, weight_sources, weights
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
-from ipu_t5.checkpoints.initial_weights import began_from, digest, may_have_weights, origin_name, portable_name
+from ipu_t5.checkpoints.initial_weights import (
+    began_from,
+    digest,
+    is_recorded_as,
+    may_have_weights,
+    origin_name,
+    portable_name,
+    recorded,
+)
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index
 from ipu_t5.checkpoints.weight_sources import WeightSource, architecture_of, cache_key, step_of
@@ -52,19 +60,34 @@ _LOAD_LOCK = threading.RLock()  # Threads that predict at once share one load.
 class ModelLoader:
     """Finds and loads a run's weights and vocabulary. It keeps the last network until the weights on disk change."""
 
-    def __init__(self, run: CheckpointManager, model_spec: ModelSpec, vocabulary: Any, seed: int, defer: bool = False):
+    def __init__(
+        self,
+        run: CheckpointManager,
+        model_spec: ModelSpec,
+        vocabulary: Any,
+        seed: int,
+        defer: bool = False,
+        revision: str | None = None,
+    ):
         self.run = MeshAwareManager(run.path)
         self._seed = seed
         self._defer = defer
-        self.model_spec = _as_spec(model_spec)
+        self.model_spec = _as_spec(model_spec) if revision is None else locate.at_revision(model_spec, revision)
+        self._snapshots: dict[str, hub.Snapshot] = {}
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
         self._borrowers: set[threading.Thread] = set()  # Those that have been given the network, and may be running it.
         self._vocabularies: dict[Any, Vocabulary] = {}
 
-    def pause_pruning(self, *others: object) -> ContextManager[None]:
-        """Keeps in place the checkpoints of this run, and of any run that the arguments or `others` name."""
-        return prune_lock.pause_pruning(self.run.path, self.model_spec, self._given_vocabulary, *others)
+    @contextlib.contextmanager
+    def pause_pruning(self, *others: object) -> Iterator[None]:
+        """Keeps in place the checkpoints of this run, and of any run that the arguments or `others` name.
+
+        Within it, a hub name also keeps the commit that it first meant to this loader.
+        """
+        sources = (self.run.path, self.model_spec, self._given_vocabulary, *others)
+        with prune_lock.pause_pruning(*sources), hub.remembering(self._snapshots):
+            yield
 
     def latest(self) -> Checkpoint | None:
         """The run's latest checkpoint, or None for a new run. It refuses a folder that isn't this model's run."""
@@ -155,11 +178,9 @@ class ModelLoader:
         spec = self.model_spec
         if latest := self.latest():
             return self.vocabulary(latest, task_vocabulary)
-        if given := self._read_given_vocabulary():
-            return given
-        if isinstance(spec, Architecture) or (spec is not None and not locate.hub_name(spec)):
-            return self.vocabulary(self.spec_weights(spec), task_vocabulary)
-        return locate.locate_vocabulary(spec or hub.T5_SMALL)
+        return self._read_given_vocabulary() or self.vocabulary(
+            self.spec_weights(spec or hub.T5_SMALL), task_vocabulary
+        )
 
     def vocabulary_name(self) -> Any:
         """The given vocabulary, as a name if it has one."""
@@ -173,6 +194,9 @@ class ModelLoader:
     def check_size(self, checkpoint: Checkpoint) -> None:
         """Refuses a checkpoint of another size than the `model_spec`, which is surely a mix-up."""
         spec = self.model_spec
+        if isinstance(spec, str) and locate.hub_name(spec):  # The name may since have come to mean another model.
+            began_with = recorded(checkpoint.state().get("origin", {}), "model_spec")
+            spec = began_with if is_recorded_as(spec, began_with) else spec
         wanted = spec if spec is None or isinstance(spec, Architecture) else locate.cached_config(spec)
         if wanted:
             weight_sources.check_same_size(checkpoint, architecture_of(wanted))
@@ -238,7 +262,7 @@ class ModelLoader:
         """The weights that a `model_spec` names, as step 0."""
         if isinstance(spec, Architecture):
             return spec
-        return dataclasses.replace(locate.locate_checkpoint(spec, step), step=0)
+        return dataclasses.replace(locate.find_checkpoint(spec, step), step=0)
 
     def _read_given_vocabulary(self) -> Vocabulary | None:
         given = self._given_vocabulary
@@ -256,8 +280,8 @@ def _is_origin_of_run(spec: PathLike, origin: Mapping[str, Any], trust_name: boo
 
     `trust_name` spares each prediction a look at the weights.
     """
-    saved_spec = origin.get("model_spec")
-    if (trust_name and portable_name(spec) == saved_spec) or began_from(origin, spec):
+    saved_spec = recorded(origin, "model_spec")
+    if (trust_name and is_recorded_as(spec, saved_spec)) or began_from(origin, spec):
         return True
     was_laid_over = bool(origin.get("init_checkpoint")) and isinstance(saved_spec, str)
     return was_laid_over and may_have_weights(str(saved_spec), digest(locate.locate_checkpoint(spec)))

@@ -42,6 +42,8 @@ _MAX_DISTANCE = 2**24
 _MAX_ATTRIBUTES = 2**16
 _CAE_SETTINGS = ("cut_cross_attention", "attribute_embeddings")  # With either on, it isn't Transformers' T5.
 
+UNQUANTIZED = "Use the model that they were made from. On a CPU, precision='int8' quantizes that as it loads."
+
 # The kinds of saved model.
 PLAIN = "t5"
 CAE = "cae_t5"
@@ -68,7 +70,7 @@ class Architecture:
         feed_forward_proj: The activation: "relu", "gelu" or "silu", or one of those after "gated-".
         tie_word_embeddings: Whether the head shares the embedding table's weights.
         scale_decoder_outputs: Whether the head's input is divided by the root of `d_model`. None means that only a tied
-            head's is, as in Mesh.
+            head's is, as in Mesh. An mT5's never is.
         layer_norm_epsilon: Added to the mean square in each layer norm.
         dropout_rate: The rate of every dropout in training.
         model_type: "t5", "mt5" or "umt5", which decides the class that Transformers loads it as. In UMT5, each layer
@@ -110,6 +112,8 @@ class Architecture:
             object.__setattr__(self, "num_decoder_layers", self.num_layers)
         if self.scale_decoder_outputs is None:
             object.__setattr__(self, "scale_decoder_outputs", self.tie_word_embeddings)
+        if self.model_type == "mt5":  # Transformers' class never scales, and a saved mT5 is read back so.
+            object.__setattr__(self, "scale_decoder_outputs", False)
         for name, maximum in _SIZES.items():
             object.__setattr__(self, name, check_int(name, getattr(self, name), maximum=maximum))
         # The encoder's buckets are for two directions, and in each, half are exact and the rest reach the distance.
@@ -202,7 +206,14 @@ class Architecture:
         if model_type in KINDS and model_type != PLAIN:
             model_type = config.get("variant_of")
         if model_type not in tuple(CLASS_NAMES):
-            raise UserError(f"A {model_type!r} model isn't a T5. Use T5, T5 1.1, Flan-T5, mT5, UMT5 or ByT5.")
+            raise UserError(
+                f"A {model_type!r} model isn't a T5 that ipu_t5 has a network for, which takes a model_type of "
+                f"{' or '.join(map(repr, CLASS_NAMES))}. Use such a model, or load this one with Transformers and "
+                "train it with ipu_t5.trainer.IPUTrainer."
+            )
+        if quantization := config.get("quantization_config"):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            raise UserError(f"Its weights are quantized{f', by {method}' if method else ''}. {UNQUANTIZED}")
         if model_type != "t5":
             config = {**_MULTILINGUAL_DEFAULTS, **config}
         # Transformers 5 always says that the head is tied, and keeps the truth in `scale_decoder_outputs`.
@@ -245,7 +256,10 @@ def _feed_forward_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     key = "dense_act_fn" if config.get("dense_act_fn") else "feed_forward_proj"
     name = str(config.get("dense_act_fn") or _implied_activation(declared))
     if name not in _ACTIVATIONS:
-        raise UserError(f"Its {key} is {config[key]!r}, and ipu_t5 has only the activations {', '.join(_ACTIVATIONS)}.")
+        raise UserError(
+            f"Its {key} is {config[key]!r}, and ipu_t5 has only the activations {', '.join(_ACTIVATIONS)}. "
+            "Load this model with Transformers, and train it with ipu_t5.trainer.IPUTrainer."
+        )
     is_gated = check_type("is_gated_act", config.get("is_gated_act", declared.startswith("gated-")), bool)
     activation = _ACTIVATIONS[name]
     kind = "gated-" * is_gated + activation.partition("_")[0]

@@ -76,6 +76,7 @@ class BaseWeights(NamedTuple):
 
     name: str | None  # A hub name or folder. None means that the run keeps a copy.
     fingerprint: str
+    commit: str | None = None  # Of a hub name. Release 0.1.0 recorded none.
 
 
 class LoRALayer(nn.Module):

@@ -15,6 +15,7 @@ from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
 from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.weight_sources import WeightSource
+from ipu_t5.core import hub
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import printable
@@ -53,8 +54,10 @@ tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.fr
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 {_NAME}
-tokenizer, base = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name).base_model_name_or_path
-base = AutoModelForSeq2SeqLM.from_pretrained(name + "/" + base if base.startswith(".") else base)
+tokenizer, config = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name)
+base = config.base_model_name_or_path
+base = name + "/" + base if base.startswith(".") else base
+base = AutoModelForSeq2SeqLM.from_pretrained(base, revision=config.revision)
 if len(tokenizer) > base.config.vocab_size:
     base.resize_token_embeddings(len(tokenizer))
 model = PeftModelForSeq2SeqLM.from_pretrained(base, name)
@@ -130,7 +133,9 @@ def _ancestry(start: object) -> Ancestry:
         if isinstance(start, str) and PureWindowsPath(start).drive and not path.exists():
             return Ancestry([*names, _code(PathShortener().name(start))], None)
         if isinstance(start, str) and not path.is_absolute() and not path.exists():
-            return Ancestry([*names, f"[{_escape(start)}](https://huggingface.co/{start})"], start)
+            repository, revision = hub.split_name(start)
+            link = f"[{_escape(repository)}](https://huggingface.co/{repository})"
+            return Ancestry([*names, f"{link} at revision {_code(revision)}" if revision else link], repository)
         is_checkpoint = path.name.startswith("model.ckpt-")
         names.append(_code(f"{path.absolute().parent.name}/{path.name}" if is_checkpoint else path.absolute().name))
         try:

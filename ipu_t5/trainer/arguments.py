@@ -30,6 +30,7 @@ from ipu_t5.core.checks import (
     local_path,
 )
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.hub import check_upload_name
 from ipu_t5.core.lengths import MAX_BATCH_SIZE, MAX_GIVEN_LENGTH
 from ipu_t5.decoding.options import MAX_BEAMS
 
@@ -160,17 +161,23 @@ class IgnoredArguments:
     torch_compile: bool = False
     local_rank: int = -1
     ddp_find_unused_parameters: Optional[bool] = None
-    hub_model_id: Optional[str] = None
-    hub_strategy: str = "every_save"
+
+
+@dataclasses.dataclass
+class HubArguments:
+    """The arguments of `IPUTrainer.push_to_hub`."""
+
+    hub_model_id: Optional[str] = _option(None, "The repository. By default, the name of output_dir.")
+    hub_strategy: str = _option("every_save", "Ignored: nothing is pushed during training.")
     hub_token: Optional[str] = dataclasses.field(default=None, repr=False)
-    hub_private_repo: Optional[bool] = None
+    hub_private_repo: Optional[bool] = _option(None, "A new repository is private unless this is false.")
+    push_to_hub: bool = _option(False, "Have save_model(), with no folder, upload the model too.")
 
 
 @dataclasses.dataclass
 class UnsupportedArguments:
     """The arguments that are refused unless they keep their defaults. Each one's help is the remedy."""
 
-    push_to_hub: bool = _option(False, "Upload output_dir afterwards, with huggingface_hub.upload_folder.")
     lamb_no_bias_correction: bool = _option(False, "Use lamb, which corrects the bias.")
     deepspeed: Optional[str] = _option(None, "Use ipu_t5.Model to train on several GPUs.")
     fsdp: Optional[str] = _option(None, "Use ipu_t5.Model to train on several GPUs.")
@@ -199,7 +206,7 @@ class GenerationArguments:
 
 @checks_arguments(is_trainers=True)
 @dataclasses.dataclass
-class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArguments):
+class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments, SupportedArguments):
     """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`.
 
     A script's `--help` describes them, and docs/trainer.md lists those that are ignored or refused.
@@ -219,6 +226,8 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
             if (value := getattr(self, field.name)) and value != field.default:
                 raise UserError(f"IPUTrainer doesn't support {field.name}={value!r}. {field.metadata['help']}")
         self.output_dir = str(local_path(self.output_dir or "trainer_output"))
+        if self.push_to_hub:
+            self.hub_repository()
         self._check_numbers()
         self._resolve_optimizer()
         self._resolve_intervals()
@@ -263,6 +272,10 @@ class IPUTrainingArguments(UnsupportedArguments, IgnoredArguments, SupportedArgu
     def device(self) -> torch.device:
         """The device on which the host keeps the model."""
         return torch.device("cuda" if self.n_gpu else "cpu")
+
+    def hub_repository(self) -> str:
+        """The repository that the model is pushed to."""
+        return check_upload_name("hub_model_id", self.hub_model_id or Path(self.output_dir).absolute().name)
 
     def get_process_log_level(self) -> int:
         return _LOG_LEVELS[self.log_level] or transformers.logging.get_verbosity()

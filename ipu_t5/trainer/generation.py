@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.checks import check_int, check_type
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.lengths import MAX_GIVEN_LENGTH
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding.options import MAX_BEAMS, SearchConfig
+from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import TorchDevice, cast_floats
 
@@ -30,13 +30,13 @@ _HANDLED = (
     "do_sample",
     *_SAMPLING_DEFAULTS,
     "use_cache",
+    "bos_token_id",  # An encoder-decoder starts from decoder_start_token_id.
     "transformers_version",
 )
 # Values at which an option does what our decoders do. Any other has no effect when it is None, 0, False or empty.
 _NEUTRAL_VALUES = {
     **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("num_return_sequences", "num_beam_groups"), (1,)),
-    "eos_token_id": (EOS_ID, [EOS_ID]),
 }
 
 
@@ -79,9 +79,10 @@ def _changed(config: GenerationConfig) -> dict[str, Any]:
     return {name: x for name, x in vars(config).items() if x is not None and x != defaults.get(name)}
 
 
-def unsupported_options(config: GenerationConfig) -> list[str]:
+def unsupported_options(config: GenerationConfig, architecture: Architecture) -> list[str]:
     """The options in `config` that our decoders can't honour."""
-    unsupported = [name for name, value in _changed(config).items() if not _is_supported(name, value)]
+    neutral = {**_NEUTRAL_VALUES, **{name: (own, [own]) for name, own in architecture.special_ids.items()}}
+    unsupported = [name for name, value in _changed(config).items() if not _is_supported(name, value, neutral)]
     if (config.length_penalty or 0) < 0:
         unsupported.append("a negative length_penalty")
     if config.do_sample and (config.num_beams or 1) > 1:
@@ -89,15 +90,15 @@ def unsupported_options(config: GenerationConfig) -> list[str]:
     return unsupported
 
 
-def _is_supported(name: str, value: object) -> bool:
+def _is_supported(name: str, value: object, neutral: Mapping[str, Sequence[object]]) -> bool:
     if name.startswith("_") or name in _HANDLED:
         return True
-    return value in _NEUTRAL_VALUES[name] if name in _NEUTRAL_VALUES else not value
+    return value in neutral[name] if name in neutral else not value
 
 
-def search_config(config: GenerationConfig) -> SearchConfig:
+def search_config(config: GenerationConfig, architecture: Architecture) -> SearchConfig:
     """The same search for our decoders. Options that they lack are refused."""
-    if unsupported := unsupported_options(config):
+    if unsupported := unsupported_options(config, architecture):
         raise UserError(
             f"Generation on an IPU can't honour {', '.join(unsupported)}. Leave that out, or set use_cpu=True."
         )
@@ -120,7 +121,7 @@ def generate_with_transformers(
         inputs = {**cast_floats(inputs, torch.float32), "generation_config": config}
         tokens = device.forward(model, inputs, model.generate, derive_seed(seed, "sample", index)).cpu()
         missing = max(0, 1 + _new_tokens(config) - tokens.shape[1])
-        outputs.append(torch.nn.functional.pad(tokens, (0, missing), value=config.pad_token_id or PAD_ID))
+        outputs.append(torch.nn.functional.pad(tokens, (0, missing), value=config.pad_token_id or 0))
     return outputs
 
 

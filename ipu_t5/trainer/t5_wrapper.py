@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from ipu_t5.core.batch import PAD_ID, Batch, Example
+from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding.search import Prompt
-from ipu_t5.models.architecture import Architecture
+from ipu_t5.models.architecture import CLASS_NAMES, Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
@@ -31,23 +31,20 @@ from ipu_t5.trainer.losses import CROSS_ENTROPY, IGNORE_INDEX
 from ipu_t5.trainer.model_wrapper import BatchScore
 from ipu_t5.training.objective import Objective, T5Workload
 
-_CLASS_NAMES = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
 _FEATURES = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
     """Our network on `model`'s own parameters, or None if `model` has adapters or another `forward`."""
     forward_owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-    if forward_owner.__name__ not in _CLASS_NAMES or not forward_owner.__module__.startswith("transformers."):
+    if forward_owner.__name__ not in CLASS_NAMES.values() or not forward_owner.__module__.startswith("transformers."):
         return None
-    config = model.config.to_dict()
-    tied = model.lm_head.weight is model.shared.weight
-    if (config.get("decoder_start_token_id") or PAD_ID, config["pad_token_id"]) != (PAD_ID, PAD_ID) or config[
-        "eos_token_id"
-    ] != 1:
+    try:
+        architecture = Architecture.from_config(model.config.to_dict())
+    except UserError:  # Such as another activation. Transformers' own code runs it.
         return None
     with torch.device("meta"):
-        network = T5(dataclasses.replace(Architecture.from_config(config), tie_word_embeddings=tied))
+        network = T5(dataclasses.replace(architecture, tie_word_embeddings=model.lm_head.weight is model.shared.weight))
     if dict(network.named_parameters()).keys() != dict(model.named_parameters()).keys():
         return None
     for name, _ in list(network.named_parameters(remove_duplicate=False)):
@@ -87,7 +84,7 @@ class T5Wrapper:
         )
 
     def step_batch(self, batch: Features) -> Batch:
-        return Batch([[example] for example in _examples(batch)])
+        return Batch([[example] for example in _examples(batch, self._network.architecture)])
 
     def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
         if "labels" not in batch and not with_logits:
@@ -101,15 +98,17 @@ class T5Wrapper:
         return BatchScore(float(losses.sum()), CROSS_ENTROPY.count(batch["labels"]), output if with_logits else None)
 
     def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
-        if isinstance(self._device, TorchDevice) and unsupported_options(config):
+        if isinstance(self._device, TorchDevice) and unsupported_options(config, self._network.architecture):
             return generate_with_transformers(self._model, self._device, batches, config, self._seed)
         inputs = [tokens for batch in batches for tokens in _inputs(batch)]
         prompts = [Prompt(tokens, seed=derive_seed(self._seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        options = search_config(config)
+        options = search_config(config, self._network.architecture)
         predictor = self._device.predictor(self._network, _lengths(batches[0]))
         with progress_bar(total=len(prompts), desc="Generating", leave=False) as bar:
             outputs = predictor.generate(prompts, options, bar.update)
-        tokens = torch.full((len(prompts), 1 + options.max_length), PAD_ID)
+        architecture = self._network.architecture
+        tokens = torch.full((len(prompts), 1 + options.max_length), architecture.pad_token_id)
+        tokens[:, 0] = architecture.decoder_start_token_id
         for row, (best, *_) in zip(tokens, outputs):
             row[1 : 1 + len(best.tokens)] = torch.tensor(best.tokens)
         return list(tokens.split([count_rows(batch) for batch in batches]))
@@ -119,17 +118,19 @@ class T5Wrapper:
         if "labels" in batch:
             self._device.compile_forward(*self._scoring(batch, with_logits), self._profile(batch))
         if generation:
-            self._device.compile_generation(self._network, _lengths(batch), search_config(generation))
+            self._device.compile_generation(
+                self._network, _lengths(batch), search_config(generation, self._network.architecture)
+            )
 
     def _scoring(self, batch: Features, with_logits: bool) -> tuple[nn.Module, Features]:
-        examples = _examples(batch)
+        examples = _examples(batch, self._network.architecture)
         if isinstance(self._device, TorchDevice) and not with_logits:
             return self._losses, flat_features(examples, self._network.architecture)
         features = fixed_row_features([[example] for example in examples], _lengths(batch), self._network.architecture)
         if not with_logits:
             return self._losses, features
         # As in Transformers, the positions after a target's end have logits too.
-        features["decoder_input_tokens"] = _shifted(batch["labels"])
+        features["decoder_input_tokens"] = _shifted(batch["labels"], self._network.architecture)
         features["decoder_segment_ids"] = torch.ones_like(features["decoder_segment_ids"])
         return self._logits, {name: x for name, x in features.items() if name.endswith(("input_tokens", "ids"))}
 
@@ -161,7 +162,7 @@ def _inputs(batch: Features) -> list[np.ndarray]:
     return [row[real] for row, real in zip(tokens, is_real)]
 
 
-def _examples(batch: Features) -> list[Example]:
+def _examples(batch: Features, architecture: Architecture) -> list[Example]:
     if "labels" not in batch:
         raise UserError(
             f"A T5 needs labels for a loss or logits, and this batch has only {list(batch)}. "
@@ -172,13 +173,15 @@ def _examples(batch: Features) -> list[Example]:
     needed = has_label.flip(1).cumsum(1).flip(1) > 0  # Up to each row's last label.
     given = batch.get("decoder_input_ids")
     mask = batch.get("decoder_attention_mask")
-    if given is not None and (given.shape != labels.shape or (given != _shifted(labels))[needed].any()):
+    if given is not None and (given.shape != labels.shape or (given != _shifted(labels, architecture))[needed].any()):
         raise UserError("A T5's decoder_input_ids must be its labels, shifted right. Leave them out.")
     if mask is not None and not mask[has_label].all():
         raise UserError("decoder_attention_mask hides positions that have labels. Set those labels to -100.")
-    rows = zip(_inputs(batch), labels.clamp(min=PAD_ID).numpy(), has_label.float().numpy(), needed.sum(1).clamp(min=1))
+    padded = labels.masked_fill(~has_label, architecture.pad_token_id)
+    rows = zip(_inputs(batch), padded.numpy(), has_label.float().numpy(), needed.sum(1).clamp(min=1))
     return [Example(inputs, targets[:end], weights[:end]) for inputs, targets, weights, end in rows]
 
 
-def _shifted(labels: Tensor) -> Tensor:
-    return nn.functional.pad(labels.clamp(min=PAD_ID)[:, :-1], (1, 0), value=PAD_ID)
+def _shifted(labels: Tensor, architecture: Architecture) -> Tensor:
+    padded = labels.masked_fill(labels == IGNORE_INDEX, architecture.pad_token_id)
+    return nn.functional.pad(padded[:, :-1], (1, 0), value=architecture.decoder_start_token_id)

@@ -17,10 +17,10 @@ import transformers
 from torch import nn
 from transformers import trainer_utils
 
-from ipu_t5.checkpoints.model_folder import write_card
+from ipu_t5.checkpoints.model_folder import push_model, write_card
 from ipu_t5.checkpoints.run_lock import locked
 from ipu_t5.core.atomic_files import output_file
-from ipu_t5.core.checks import PathLike, check_writable_folder, checks_arguments
+from ipu_t5.core.checks import PathLike, check_keywords, check_writable_folder, checks_arguments
 from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.escaping import file_name, printable
 from ipu_t5.core.global_generators import seeded_globally
@@ -236,8 +236,11 @@ class IPUTrainer:
         It replaces only files that ipu_t5 wrote, unless the arguments have `overwrite_output_dir`.
 
         Args:
-            output_dir: The folder. None means that of the arguments.
+            output_dir: The folder. None means that of the arguments, and if they have `push_to_hub`, the hub too.
         """
+        if output_dir is None and self.args.push_to_hub:
+            self.push_to_hub("Model save")
+            return
         destination = check_writable_folder(output_dir or self.args.output_dir)
         self._fetch_weights()
         with saving.staged_model(destination, self.model, self.args.overwrite_output_dir) as folder:
@@ -249,6 +252,26 @@ class IPUTrainer:
             saving.write_values(folder / saving.ARGUMENTS_FILE, arguments)
             saving.drop_paths_from_configs(folder)
             saving.make_adapters_relative(folder, destination)
+
+    def push_to_hub(
+        self, commit_message: str = "End of training", blocking: bool = True, token: str | None = None, **card: Any
+    ) -> str:
+        """Saves the model and its card in `output_dir`, uploads those files, and returns the commit's address.
+
+        The repository is the arguments' `hub_model_id`. A new one is private, unless `hub_private_repo` is False.
+
+        Args:
+            commit_message: The commit's message.
+            blocking: Ignored: it always waits for the upload.
+            token: A token that may write there. None means `hub_token`, or else that of `hf auth login`.
+            **card: Any argument of `create_model_card`.
+        """
+        repository = self.args.hub_repository()
+        check_keywords("push_to_hub", card, list(inspect.signature(self.create_model_card).parameters), True)
+        self.save_model(self.args.output_dir)
+        self.create_model_card(**{"model_name": repository.rpartition("/")[2], **card})
+        private = self.args.hub_private_repo is not False
+        return push_model(Path(self.args.output_dir), repository, private, commit_message, token or self.args.hub_token)
 
     def save_state(self) -> None:
         """Writes `trainer_state.json` in `output_dir`."""
@@ -740,6 +763,8 @@ class IPUSeq2SeqTrainer(IPUTrainer):
 def _wrap_model(
     model: nn.Module, config: IPUConfig, args: IPUTrainingArguments, label_names: Sequence[str], force: bool
 ) -> tuple[Device, ModelWrapper]:
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        raise UserError("IPUTrainer can't train quantized weights. Load the model that they were made from.")
     network = network_sharing_weights(model)
     device = choose_device(args, config, is_t5=network is not None)
     if isinstance(device, IPUDevice) and network is None and registration_of(model) is None:

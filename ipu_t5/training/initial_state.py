@@ -8,7 +8,7 @@ from typing import Any, Mapping, NamedTuple
 from ipu_t5.checkpoints.attachments import Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.initial_weights import new_origin, origin_name
-from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
+from ipu_t5.checkpoints.locate import find_checkpoint, hub_name
 from ipu_t5.checkpoints.lora_adapters import identify_base, read_lora_settings
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
@@ -79,7 +79,7 @@ def load_initial_state(
     spec = loader.model_spec
     if spec is None and init_checkpoint is None:
         spec = T5_SMALL
-    given = None if init_checkpoint is None else locate_checkpoint(init_checkpoint)
+    given = None if init_checkpoint is None else find_checkpoint(init_checkpoint)
     base = given if given and spec is None else loader.spec_weights(spec or T5_SMALL)
     log.info(f"Starting a new run in {loader.run.path} from {_describe_start(spec, init_checkpoint)}.")
     vocabulary = loader.vocabulary(given if given and has_vocabulary(given.folder) else base, task_vocabulary)
@@ -103,7 +103,7 @@ def _describe_start(spec: PathLike | Architecture | None, init_checkpoint: PathL
     source = spec if init_checkpoint is None else init_checkpoint
     if source is None or isinstance(source, Architecture):
         return "random weights"
-    return hub_name(source) or str(locate_checkpoint(source).folder)
+    return hub_name(source) or str(find_checkpoint(source).folder)
 
 
 def _origin(

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pandas
 import pytest
-from huggingface_hub.utils import EntryNotFoundError
 
 import ipu_t5
 from ipu_t5 import Model, UserError
@@ -105,18 +104,9 @@ def test_an_export_has_the_labels_and_no_target_that_few_texts_had(make_model, t
     assert (tmp_path / "new" / "validation_eval" / "held_out_0_outputs").read_text() in ("green", "red")
 
 
-def test_a_model_from_the_hub_brings_its_template(make_model, tmp_path, monkeypatch):
+def test_a_model_from_the_hub_brings_its_template(make_model, tmp_path, model_hub):
     model = trained(make_model, "bird sings {text}")
-    remote, local = Path(model.export()), tmp_path / "snapshot"
-    local.mkdir()
-
-    def download(repository, name, **_):
-        if not (remote / name).exists():
-            raise EntryNotFoundError(name)
-        (local / name).write_bytes((remote / name).read_bytes())
-        return local / name
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    model_hub.publish("someone/some-model", model.export())
     assert answers(Model(tmp_path / "new", "someone/some-model"), ["red"]) == answers(model, ["red"])
 
 

@@ -33,7 +33,7 @@ def test_a_command_line_of_optimum_graphcores(tmp_path):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"push_to_hub": True}, "upload_folder"),
+        ({"push_to_hub": True, "hub_model_id": "a/b/c"}, "hub_model_id must be a repository"),
         ({"neftune_noise_alpha": 5}, "neftune_noise_alpha"),
         ({"optim": "adamw_bnb_8bit"}, "optim must be"),
         ({"lr_scheduler_type": "reduce_lr_on_plateau"}, "lr_scheduler_type"),

@@ -44,7 +44,7 @@ def rates(history):
 
 
 def test_every_argument_but_the_weights_and_callbacks_is_saved():
-    others = {"model_dir", "model_spec", "vocabulary", "callbacks"}
+    others = {"model_dir", "model_spec", "revision", "vocabulary", "callbacks"}
     assert set(inspect.signature(Model).parameters) - others - {"self"} == set(NAMES)
 
 

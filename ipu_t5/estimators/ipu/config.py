@@ -345,7 +345,7 @@ def _locate(name_or_path: PathLike) -> Path:
         raise NotFoundError(f"There is no {file}. Give an {FILE_NAME}, its folder, or a hub name such as owner/name.")
     name = str(name_or_path)
     try:
-        return hub.fetch(name, [FILE_NAME])
+        return hub.download(name, FILE_NAME)
     except NotFoundError as error:
         raise NotFoundError(f"{name} isn't a local path, and {error}. Check the name, or download the file.") from None
 

@@ -19,6 +19,7 @@ from tests.estimators.ipu import runs
 _SIZES = {"vocab_size": 190, "d_model": 30, "d_kv": 6, "d_ff": 9, "num_heads": 3, "num_layers": 2, "dropout_rate": 0.0}
 TIED = ipu_t5.Architecture(**_SIZES)
 UNTIED = ipu_t5.Architecture(**_SIZES, feed_forward_proj="gated-gelu", tie_word_embeddings=False)
+UMT5 = dataclasses.replace(UNTIED, model_type="umt5", decoder_start_token_id=4)
 CAE = ipu_t5.Architecture(**_SIZES, cut_cross_attention=True, attribute_embeddings=3)
 ADAFACTOR = ipu_t5.Adafactor(min_dim_size_to_factor=9)
 

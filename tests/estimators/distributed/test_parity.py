@@ -6,7 +6,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ipu_t5
 from ipu_t5.nn.lora import LoRA
-from tests.estimators.distributed.cases import CAE, TIED, UNTIED, Case
+from tests.estimators.distributed.cases import CAE, TIED, UMT5, UNTIED, Case
 from tests.estimators.distributed.launch import launch, needs_new_torch, results
 
 pytestmark = [pytest.mark.slow, needs_new_torch]
@@ -33,6 +33,8 @@ CASES = {
     "frozen shards": Case(MIXED, variable_filter=r"^decoder\.block\.1"),
     **{f"{name}, CAE-T5": Case(LAYOUTS[name], CAE) for name in ("replicas x shards", "stages", "replicas x stages")},
     **{f"{name}, LoRA": Case(LAYOUTS[name], **ADAPTED) for name in ("replicas", "stages", "replicas x shards")},
+    **{f"{name}, UMT5": Case(LAYOUTS[name], UMT5) for name in ("replicas x shards", "stages", "shards x stages")},
+    "UMT5 with LoRA": Case(MIXED, UMT5, **ADAPTED),
     "LoRA with new rows": Case(MIXED, then={"shards": 4}, new_ids=range(140, 143), defer=False, **ADAPTED),
     "LoRA with longer tables": Case(MIXED, UNTIED, new_ids=range(120, 199), **ADAPTED),
     "LoRA, changing layout": Case(MIXED, UNTIED, then={"shards": 4}, defer=False, **ADAPTED),

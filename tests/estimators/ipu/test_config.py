@@ -5,7 +5,6 @@ import json
 import pytest
 
 from ipu_t5 import IPUConfig, IPUEstimator, UserError
-from ipu_t5.core import hub
 
 
 def test_defaults_are_optimums():
@@ -75,11 +74,11 @@ def test_bad_estimator_settings(given):
         IPUEstimator(**given)
 
 
-def test_round_trip_through_a_folder_a_file_and_the_hub(tmp_path, monkeypatch):
+def test_round_trip_through_a_folder_a_file_and_the_hub(tmp_path, model_hub):
     config = IPUConfig(layers_per_ipu=[0, 6, 6], serialized_projection_splits_per_ipu=[4, 0, 0], seed=3)
     config.save_pretrained(tmp_path / "new")
     file = tmp_path / "new" / "ipu_config.json"
-    monkeypatch.setattr(hub, "cached", lambda *names: file if names[:2] == ("owner/t5-ipu", file.name) else None)
+    model_hub.publish("owner/t5-ipu", file.parent)
     assert [IPUConfig.from_pretrained(source) for source in (file.parent, file, "owner/t5-ipu")] == [config] * 3
     assert IPUConfig.from_pretrained(file, seed=4).seed == 4
 
