@@ -50,7 +50,7 @@ class Corpus:
 
     def attributes_by_tokens(self, vocabulary: Vocabulary, length: int) -> dict[tuple[int, ...], int]:
         """Each attribute's place, by the tokens of its name, which are an attribute Task's inputs."""
-        return index_by_tokens([str(name) for name in self.attributes], vocabulary, length - 1)
+        return index_by_tokens([str(name) for name in self.attributes], vocabulary, length - vocabulary.special_length)
 
 
 def index_by_tokens(names: Sequence[str], vocabulary: Vocabulary, max_tokens: int) -> dict[tuple[int, ...], int]:

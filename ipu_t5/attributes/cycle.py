@@ -10,7 +10,7 @@ import numpy as np
 from ipu_t5.attributes.corpus import Corpus, index_by_tokens
 from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
 from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
-from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.checks import check_float, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
@@ -19,9 +19,7 @@ from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.models.resizing import with_cae_changes
 from ipu_t5.models.t5 import T5
-from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
-
-_FIRST_PLAIN_ID = 3  # After padding, EOS and the unknown token.
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -88,19 +86,19 @@ class Cycle(Recipe):
     def examples(
         self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        codes = [np.array(context.vocabulary.encode(code)) for code in context.rewriter_config.codes]
+        vocabulary = context.vocabulary
+        codes = [np.array(vocabulary.encode(code)) for code in context.rewriter_config.codes]
         length = context.lengths.targets - max(map(len, codes))
-        if length < 2:
+        if length <= vocabulary.special_length:
             raise UserError("The control codes leave no room for text. Raise the targets' sequence_length.")
         noised = [
-            truncate_and_append_eos(self._noised(text.tokens, context.vocabulary, random), context.lengths.inputs)
-            for text in texts
+            vocabulary.sequence(self._noised(text.tokens, vocabulary, random), context.lengths.inputs) for text in texts
         ]
 
         def reconstruction_examples(sources: Sequence[np.ndarray], weight: float) -> list[Example]:
             # The step's loss is a mean over the tokens of all its terms, and each term is to be a mean over its own.
             share = weight * self.rows_per_row
-            targets = [truncate_and_append_eos(text.tokens, length) for text in texts]
+            targets = [vocabulary.sequence(text.tokens, length) for text in texts]
             return [
                 Example(inputs, target, np.full(len(target), share, np.float32), codes[text.attribute], text.attribute)
                 for inputs, target, text in zip(sources, targets, texts)
@@ -115,14 +113,18 @@ class Cycle(Recipe):
             ]
             cap = min(length, 2 * context.rewriter_config.longest)  # Early on, a rewrite may never end.
             hypotheses = predictor.generate(prompts, SearchConfig(temperature=self.temperature, max_length=cap))
-            rewrites = [[token for token in best.tokens if token != EOS_ID] for best, *_ in hypotheses]
-            sources = [truncate_and_append_eos(tokens, context.lengths.inputs) for tokens in rewrites]
+            added = {*vocabulary.start_ids, vocabulary.eos_id}
+            rewrites = [[token for token in best.tokens if token not in added] for best, *_ in hypotheses]
+            sources = [vocabulary.sequence(tokens, context.lengths.inputs) for tokens in rewrites]
             terms.append(reconstruction_examples(sources, self.cycle_weight))
         return terms
 
     def _noised(self, tokens: np.ndarray, vocabulary: Vocabulary, random: np.random.Generator) -> np.ndarray:
-        sentinels = vocabulary.sentinel_ids if isinstance(vocabulary, SentencePieceVocabulary) else []
+        sentinels = vocabulary.sentinel_ids
         mask = sentinels[0] if sentinels else vocabulary.size - 1  # T5's last id, wherever a repair has left it.
-        any_token = random.integers(_FIRST_PLAIN_ID, vocabulary.size, len(tokens))
+        # The special ids come first, in all but a few vocabularies.
+        special = {*vocabulary.control_ids, vocabulary.unk_id}
+        first_plain = next(index for index in range(vocabulary.size) if index not in special)
+        any_token = random.integers(first_plain, vocabulary.size, len(tokens))
         noise = np.where(random.random(len(tokens)) < self.random_tokens, any_token, mask)
         return np.where(random.random(len(tokens)) < self.noise_density, noise, tokens)

@@ -12,12 +12,12 @@ from ipu_t5.attributes.lexicon import Lexicon
 from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
 from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
 from ipu_t5.attributes.words import infilling_input, infilling_target, spans_from_indices, split_words
-from ipu_t5.core.batch import Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.interface import Predictor
-from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
+from ipu_t5.tokenizers.vocabulary import PieceVocabulary, Vocabulary
 
 CLASSIFICATION_PREFIX = "attribute: "  # Before a text, asks the model for its attribute.
 MAX_GAPS = 20
@@ -49,10 +49,10 @@ class Infilling(Recipe):
                 raise UserError(f"{name} must be above 0. Leave it out for its default.")
 
     def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
-        if not isinstance(vocabulary, SentencePieceVocabulary) or len(vocabulary.sentinel_ids) < MAX_GAPS:
+        if not isinstance(vocabulary, PieceVocabulary) or len(vocabulary.sentinel_ids) < MAX_GAPS:
             raise UserError(
                 f"Infilling needs T5's sentinels, which the model's vocabulary (a {vocabulary}) lacks. "
-                "Start from a T5 with a SentencePiece vocabulary, or use objective=ipu_t5.Cycle()."
+                "Start from a T5 that has <extra_id_0> and so on, or use objective=ipu_t5.Cycle()."
             )
         if saved and saved.lexicon and saved.lexicon.is_shareable and saved.data == corpus.fingerprint:
             return saved
@@ -87,10 +87,11 @@ class Infilling(Recipe):
         while True:  # A gap that is cut off the input mustn't be asked for.
             inputs = context.vocabulary.encode(code + infilling_input(words, gaps))
             targets = context.vocabulary.encode(infilling_target(words, gaps))
-            if len(words) == 1 or (len(inputs) < context.lengths.inputs and len(targets) < context.lengths.targets):
+            room = min(context.lengths.inputs - len(inputs), context.lengths.targets - len(targets))
+            if len(words) == 1 or room >= context.vocabulary.special_length:
                 return Example(
-                    truncate_and_append_eos(inputs, context.lengths.inputs),
-                    truncate_and_append_eos(targets, context.lengths.targets),
+                    context.vocabulary.sequence(inputs, context.lengths.inputs),
+                    context.vocabulary.sequence(targets, context.lengths.targets),
                 )
             words = words[: len(words) * 9 // 10]
             gaps = tuple((start, min(end, len(words))) for start, end in gaps if start < len(words)) or ((0, 1),)
@@ -100,6 +101,6 @@ def _classification_example(attribute: int, context: RecipeContext, random: np.r
     texts = context.corpus.texts[attribute]
     text = texts[int(random.integers(len(texts)))]
     encode = context.vocabulary.encode
-    inputs = truncate_and_append_eos(encode(CLASSIFICATION_PREFIX + text), context.lengths.inputs)
-    answer = truncate_and_append_eos(encode(str(context.corpus.attributes[attribute])), context.lengths.targets)
+    inputs = context.vocabulary.sequence(encode(CLASSIFICATION_PREFIX + text), context.lengths.inputs)
+    answer = context.vocabulary.sequence(encode(str(context.corpus.attributes[attribute])), context.lengths.targets)
     return Example(inputs, answer, np.full(len(answer), _ANSWER_WEIGHT, np.float32))

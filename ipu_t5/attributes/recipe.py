@@ -22,7 +22,7 @@ from ipu_t5.training.objective import Objective
 class LabelledText(NamedTuple):
     """A training text, with its attribute's place."""
 
-    tokens: np.ndarray  # Without EOS.
+    tokens: np.ndarray  # Without the start ids and EOS.
     attribute: int
 
 
@@ -69,10 +69,11 @@ class RecipeObjective(Objective):
     ) -> RecipeObjective:
         """Binds a recipe. `oversampling_rates` has each attribute's chance that one of its texts replaces a batch's."""
         attributes_by_tokens = context.corpus.attributes_by_tokens(context.vocabulary, context.lengths.inputs)
+        text_ids = context.vocabulary.text_ids
 
         def make_examples(batch: Batch, predictor: Predictor) -> Batch:
             texts = [
-                LabelledText(example.targets[:-1], attributes_by_tokens[tuple(example.inputs[:-1])])
+                LabelledText(text_ids(example.targets), attributes_by_tokens[tuple(text_ids(example.inputs))])
                 for example in batch.examples
             ]
             # Seeded by the batch itself, so that a resumed run and every process draw the same noise.
@@ -99,8 +100,15 @@ def _oversampled(chances: Sequence[float], context: RecipeContext, random: np.ra
     if attribute == len(chances):
         return None
     texts = context.corpus.texts[attribute]
-    tokens = context.vocabulary.encode(texts[int(random.integers(len(texts)))])
-    return LabelledText(np.array(tokens[: context.lengths.targets - 1], np.int64), attribute)
+    return labelled(texts[int(random.integers(len(texts)))], attribute, context)
+
+
+def labelled(text: str, attribute: int, context: RecipeContext) -> LabelledText:
+    """A text's tokens, as many as a target holds, with its attribute."""
+    vocabulary = context.vocabulary
+    return LabelledText(
+        vocabulary.text_ids(vocabulary.sequence(vocabulary.encode(text), context.lengths.targets)), attribute
+    )
 
 
 def _in_rows(terms: Sequence[Sequence[Example]], sizes: Sequence[int], lengths: Lengths) -> list[list[Example]]:

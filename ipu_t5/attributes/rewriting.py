@@ -26,7 +26,7 @@ from ipu_t5.attributes.words import (
     split_words,
 )
 from ipu_t5.checkpoints.attachments import Attachments
-from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
@@ -125,7 +125,7 @@ class RewriteJob:
         codes = [vocabulary.encode(code) for code in self.config.codes]
         prompts = [
             Prompt(
-                truncate_and_append_eos(vocabulary.encode(text.strip()), self.model.lengths.inputs),
+                vocabulary.sequence(vocabulary.encode(text.strip()), self.model.lengths.inputs),
                 codes[target],
                 derive_seed(self.seed, "sample", index),
                 target,
@@ -148,7 +148,7 @@ class RewriteJob:
         max_length = min(self.model.lengths) - max(vocabulary.lengths(self.config.codes))
         usable = _INFILLING_LENGTH_SHARE * max_length if self.config.recipe == INFILLING else max_length
         max_size = max(1, int(min(2 * self.config.longest, usable)))
-        sizes = [length - 1 for length in vocabulary.lengths(words)]
+        sizes = [length - vocabulary.special_length for length in vocabulary.lengths(words)]
         is_long = len(vocabulary.encode(text)) > min(1.5 * self.config.longest, max_size)
         trained_on_sentences = self.config.longest <= _SENTENCE_LENGTH
         start = size = 0
@@ -245,7 +245,7 @@ class InfillingEditor:
         has_filled = False
         for (index, gaps), found in zip(plans, self.model.search(prompts, self._search_config(), warn_if_cut=False)):
             for tokens, score in found:
-                fills = parse_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == EOS_ID else None
+                fills = parse_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == vocabulary.eos_id else None
                 if fills is not None:
                     has_filled = True
                     text = fill_gaps(split[index], gaps, match_case(split[index], gaps, fills))
@@ -320,7 +320,7 @@ class InfillingEditor:
         return bool(self._lexicon.classifier.weights.any())
 
     def _encode(self, text: str) -> np.ndarray:
-        return truncate_and_append_eos(self.model.vocabulary.encode(text), self.model.lengths.inputs)
+        return self.model.vocabulary.sequence(self.model.vocabulary.encode(text), self.model.lengths.inputs)
 
 
 def _gap_choices(against: np.ndarray) -> list[Gaps]:

@@ -13,7 +13,7 @@ import numpy as np
 from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, oversampling_rates, seeded_sample
 from ipu_t5.attributes.evaluation import TransferEvaluator
 from ipu_t5.attributes.infilling import Infilling
-from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext, RecipeObjective
+from ipu_t5.attributes.recipe import Recipe, RecipeContext, RecipeObjective, labelled
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
@@ -144,11 +144,7 @@ def _measure(
     model: TextModel,
 ) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    texts = [
-        LabelledText(np.array(context.vocabulary.encode(text)[: context.lengths.targets - 1], np.int64), index)
-        for index, group in held_out.items()
-        for text in group
-    ]
+    texts = [labelled(text, index, context) for index, group in held_out.items() for text in group]
     pools = [held_out.get(index, trained_on) for index, trained_on in enumerate(context.corpus.texts)]
     context = context._replace(corpus=Corpus(context.corpus.attributes, pools, None))
     terms = recipe.examples(

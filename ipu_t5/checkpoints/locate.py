@@ -73,9 +73,7 @@ def locate_vocabulary(source: PathLike) -> Vocabulary:
     latest = CheckpointManager(path).latest()
     vocabulary = tokenizer_files.read_vocabulary(latest.folder if latest else path)
     if not vocabulary:
-        raise NotFoundError(
-            f"Found no {' or '.join(tokenizer_files.PIECE_FILES)} in {source}. Give a SentencePiece file."
-        )
+        raise NotFoundError(f"Found no tokenizer files in {source}. Give a SentencePiece file.")
     return vocabulary
 
 

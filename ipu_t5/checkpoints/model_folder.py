@@ -26,10 +26,7 @@ _CONFIG_FILES = (weights.CONFIG_FILE, weights.PEFT_CONFIG_FILE)  # Without one, 
 # A model has some of these, and the rest are deleted, since they would be loaded in place of its own or over them.
 _MODEL_FILES = (
     *OWN_FILES,
-    *tokenizer_files.PIECE_FILES,
-    tokenizer_files.TOKENIZER_CONFIG_FILE,
-    "special_tokens_map.json",
-    "added_tokens.json",
+    *tokenizer_files.FILES,
     *weights.WEIGHT_FILES,
     weights.CONFIG_FILE,
     weights.GENERATION_CONFIG_FILE,
@@ -108,7 +105,7 @@ def push_model(folder: Path, repository: str, private: bool, message: str, token
 
 
 def _is_model_file(name: str) -> bool:
-    return name in _MODEL_FILES or name in tokenizer_files.FILES or bool(_SHARD.fullmatch(name))
+    return name in _MODEL_FILES or bool(_SHARD.fullmatch(name))
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:

@@ -11,6 +11,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.data.seqio import span_denoising
 from ipu_t5.data.vocabularies import from_seqio
+from ipu_t5.tokenizers.vocabulary import PieceVocabulary
 
 Features = Mapping[str, seqio.Feature]
 Lengths = Mapping[str, int]
@@ -233,8 +234,8 @@ def random_spans_targets_length() -> int:
 
 
 def _own_sentinels(vocabulary: seqio.Vocabulary) -> Sequence[int]:
-    is_pieces = isinstance(vocabulary, seqio.SentencePieceVocabulary)
-    return getattr(from_seqio(vocabulary), "sentinel_ids", []) if is_pieces else []
+    own = from_seqio(vocabulary)
+    return own.sentinel_ids if isinstance(own, PieceVocabulary) else []
 
 
 def _sentinels(vocabulary: seqio.Vocabulary) -> Sequence[int]:

@@ -73,8 +73,3 @@ class Batch:
             if len(shares[share]) < max_rows:
                 heapq.heappush(loads, (load + tokens[index], share))
         return [Batch(rows, self.attribute) for rows in shares]
-
-
-def truncate_and_append_eos(tokens: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
-    """At most `length` tokens, of which the last is EOS. It cuts before adding EOS, as the Tasks do."""
-    return np.array([*tokens[: length - 1], EOS_ID], np.int64)

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipu_t5.core.batch import Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
@@ -167,13 +167,11 @@ class TableTask(Task):
             if kept := long_rows.get((position, turn)):
                 return kept
             inputs = vocabulary.encode(text)
-            if len(inputs) >= limits.inputs:
+            if len(inputs) + vocabulary.special_length > limits.inputs:
                 shortened = self.shortened_inputs(split, position, vocabulary, limits.inputs)
                 inputs = inputs if shortened is None else vocabulary.encode(shortened)
             targets = vocabulary.encode(references[turn])
-            example = Example(
-                truncate_and_append_eos(inputs, limits.inputs), truncate_and_append_eos(targets, limits.targets)
-            )
+            example = Example(vocabulary.sequence(inputs, limits.inputs), vocabulary.sequence(targets, limits.targets))
             if len(text) + len(references[turn]) >= _LONG_TEXT and len(long_rows) < _LONG_ROWS_KEPT:
                 long_rows[position, turn] = example
             return example

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import types
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
+import numpy as np
 import sentencepiece
 
 from ipu_t5.core import hub
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.tokenizers.json_vocabulary import JsonVocabulary
 from ipu_t5.tokenizers.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
 
 
@@ -41,23 +43,27 @@ def _tf_tokenizer(serialized: bytes) -> Any:
 
 
 class _InMemoryVocabulary(_SharingVocabulary):
-    """A seqio vocabulary with no file. Ours may have come from a tokenizer.json, or a checkpoint since pruned."""
+    """A seqio vocabulary with no file, for one of ours that TensorFlow's SentencePiece can run."""
 
     def __init__(self, load: Callable[[], Any]):
         super().__init__("<in memory>")
         self._load = load
 
     @functools.cached_property
-    def _vocabulary(self) -> SentencePieceVocabulary:
+    def _vocabulary(self) -> Any:
         return self._load()
 
     @property
+    def _sentencepiece(self) -> SentencePieceVocabulary:
+        return getattr(self._vocabulary, "sentencepiece", self._vocabulary)
+
+    @property
     def sp_model(self) -> bytes:
-        return self._vocabulary.serialized
+        return self._sentencepiece.serialized
 
     @property
     def tokenizer(self) -> sentencepiece.SentencePieceProcessor:
-        return self._vocabulary.processor
+        return self._sentencepiece.processor
 
     @property
     def extra_ids(self) -> int:
@@ -65,6 +71,14 @@ class _InMemoryVocabulary(_SharingVocabulary):
 
     def load_model(self) -> None:
         _ = self._vocabulary
+
+    def _encode(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text)
+
+    def _encode_tf(self, text: tf.Tensor) -> tf.Tensor:
+        if isinstance(self._vocabulary, JsonVocabulary) and self._vocabulary.splits_at_sentinels:
+            text = tf.strings.regex_replace(text, r"<extra_id_\d+>", r" \0 ")  # SentencePiece needs each to be a word.
+        return super()._encode_tf(text)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, seqio.SentencePieceVocabulary) and self._vocabulary.agrees_with(from_seqio(other))
@@ -80,6 +94,74 @@ class ModelsOwnVocabulary(_InMemoryVocabulary):
         super().__init__(_t5_vocabulary)
 
 
+class _PythonVocabulary(seqio.Vocabulary):
+    """A seqio vocabulary that calls one of ours, in Python. seqio adds only EOS, so this adds the start ids."""
+
+    def __init__(self, vocabulary: Vocabulary):
+        super().__init__()
+        self._vocabulary = vocabulary
+
+    @property
+    def bos_id(self) -> int | None:
+        return next(iter(self._vocabulary.start_ids), None)
+
+    @property
+    def eos_id(self) -> int:
+        return self._vocabulary.eos_id
+
+    @property
+    def pad_id(self) -> int:
+        return self._vocabulary.pad_id or 0
+
+    @property
+    def unk_id(self) -> int | None:
+        return self._vocabulary.unk_id
+
+    @property
+    def _base_vocab_size(self) -> int:
+        return self._vocabulary.size
+
+    def _encode(self, text: str | bytes) -> list[int]:
+        text = text.decode(errors="replace") if isinstance(text, bytes) else text
+        return [*self._vocabulary.start_ids, *self._vocabulary.encode(text)]
+
+    def _decode(self, ids: Iterable[int]) -> str:
+        return self._vocabulary.decode(ids)
+
+    def _encode_tf(self, text: tf.Tensor) -> tf.Tensor:
+        if isinstance(text, tf.RaggedTensor):
+            return text.with_flat_values(self._encode_tf(text.flat_values))
+        text = tf.convert_to_tensor(text)
+
+        def encode(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            rows = [self._encode(each) for each in texts]
+            return np.array([index for row in rows for index in row], np.int32), np.array([*map(len, rows)], np.int64)
+
+        ids, lengths = tf.numpy_function(encode, [tf.reshape(text, [-1])], [tf.int32, tf.int64], stateful=False)
+        ids = tf.ensure_shape(ids, [None])
+        if not text.shape.rank:
+            return ids
+        rows = tf.RaggedTensor.from_row_lengths(ids, tf.ensure_shape(lengths, [None]), validate=False)
+        for axis in range(text.shape.rank - 1, 0, -1):  # [..., texts, (tokens)], as SentencePiece's op gives.
+            rows = tf.RaggedTensor.from_uniform_row_length(rows, tf.shape(text, tf.int64)[axis])
+        return rows
+
+    def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
+        ids = ids.to_tensor(self.eos_id) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
+
+        def decode(rows: np.ndarray) -> np.ndarray:
+            texts = [self.decode(rows[place].tolist()).encode() for place in np.ndindex(rows.shape[:-1])]
+            return np.array(texts, object).reshape(rows.shape[:-1])
+
+        return tf.ensure_shape(tf.numpy_function(decode, [ids], tf.string, stateful=False), ids.shape[:-1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, seqio.Vocabulary) and self._vocabulary.agrees_with(from_seqio(other))
+
+    def __hash__(self) -> int:
+        return hash(_PythonVocabulary)
+
+
 @functools.lru_cache(maxsize=1)
 def _t5_vocabulary() -> Vocabulary:
     return SentencePieceVocabulary(hub.fetch(hub.T5_SMALL, ["spiece.model"]).read_bytes())
@@ -89,9 +171,11 @@ def to_seqio(vocabulary: Vocabulary) -> seqio.Vocabulary:
     """The seqio vocabulary that gives the same ids."""
     if isinstance(vocabulary, CustomVocabulary):
         return vocabulary.original
-    if isinstance(vocabulary, ByteVocabulary):
+    if isinstance(vocabulary, ByteVocabulary) and not vocabulary.added_tokens:
         return seqio.ByteVocabulary()
-    return _InMemoryVocabulary(lambda: vocabulary)
+    if isinstance(vocabulary, SentencePieceVocabulary) or getattr(vocabulary, "sentencepiece", None):
+        return _InMemoryVocabulary(lambda: vocabulary)
+    return _PythonVocabulary(vocabulary)
 
 
 def with_shared_tokenizer(vocabulary: seqio.Vocabulary) -> seqio.Vocabulary:
@@ -105,7 +189,7 @@ def with_shared_tokenizer(vocabulary: seqio.Vocabulary) -> seqio.Vocabulary:
 
 def from_seqio(vocabulary: seqio.Vocabulary) -> Vocabulary:
     """The `Vocabulary` that gives the same ids as seqio's."""
-    if isinstance(vocabulary, _InMemoryVocabulary):
+    if isinstance(vocabulary, (_InMemoryVocabulary, _PythonVocabulary)):
         return vocabulary._vocabulary
     if type(vocabulary) in (seqio.SentencePieceVocabulary, _SharingVocabulary):
         return _parse_sentencepiece(vocabulary.sp_model)

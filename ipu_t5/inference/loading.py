@@ -34,7 +34,7 @@ from ipu_t5.checkpoints.initial_weights import (
     recorded,
 )
 from ipu_t5.checkpoints.manager import Checkpoint, CheckpointManager, CheckpointSteps, Step, check_step
-from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, check_shards_have_index
+from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager, MeshCheckpoint, check_shards_have_index
 from ipu_t5.checkpoints.weight_sources import WeightSource, architecture_of, cache_key, step_of
 from ipu_t5.core import hub
 from ipu_t5.core.checks import UNSET, PathLike, check_float
@@ -45,6 +45,7 @@ from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.json_vocabulary import JsonVocabulary
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -149,22 +150,29 @@ class ModelLoader:
         key = cache_key(source)
         if key in self._vocabularies:
             return self._vocabularies[key]
-        own = None
-        if isinstance(source, Checkpoint):
-            own = tokenizer_files.read_vocabulary(weight_sources.vocabulary_folder(source))
         given = self._read_given_vocabulary()
+        folder = weight_sources.vocabulary_folder(source) if isinstance(source, Checkpoint) else None
+        is_trained_here = isinstance(source, Checkpoint) and source.folder.parent == self.run.path
+        try:
+            own = tokenizer_files.read_vocabulary(folder) if folder else None
+        except UserError:
+            if not given or is_trained_here:
+                raise
+            own = None
         if given and own and not given.agrees_with(own):
-            if isinstance(source, Checkpoint) and source.folder.parent == self.run.path:
+            if is_trained_here:
                 raise UserError(
                     f"{self.run.path} was trained with another vocabulary (a {own}) than the one given (a {given}), "
                     f"so their ids mean different things. Leave out {setting('vocabulary')}, "
                     f"or use a new {setting('model_dir')}."
                 )
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
-        elif given and own and own.size > given.size:  # The given one, since repaired.
-            given = own
+        elif given and own and (own.size > given.size or (own.size == given.size and is_trained_here)):
+            given = own  # The given one, as the run read it or has since repaired it.
         vocabulary = given or own or task_vocabulary() or _t5_vocabulary(source)
-        check_vocabulary_fits(vocabulary, architecture_of(source))
+        if isinstance(source, MeshCheckpoint) and isinstance(vocabulary, JsonVocabulary):
+            vocabulary = vocabulary.sentencepiece or vocabulary  # It was trained on seqio's ids.
+        tokenizer_files.check_fits(vocabulary, architecture_of(source), folder if vocabulary is own else None)
         if given or own:
             self._vocabularies = {key: vocabulary}
         return vocabulary
@@ -300,22 +308,22 @@ def _t5_vocabulary(source: WeightSource) -> Vocabulary:
     if isinstance(source, Checkpoint):
         if name := tokenizer_files.custom_vocabulary_name(source.folder):
             raise UserError(f"{source.folder} was trained with a {name}, which it can't hold. Pass that as vocabulary.")
-        if (size := architecture_of(source).vocab_size) not in _T5_VOCAB_SIZES:
-            raise UserError(
-                f"{source.folder} has no tokenizer files, and its {size:,} embeddings aren't those of T5's vocabulary. "
-                "Pass the one that it was trained with as vocabulary."
-            )
+        _check_takes_t5_vocabulary(source.folder, architecture_of(source))
         log.info(f"{source.folder} has no tokenizer files. Using T5's vocabulary; pass vocabulary= for another.")
     return locate.locate_vocabulary(hub.T5_SMALL)
 
 
-def check_vocabulary_fits(vocabulary: Vocabulary, architecture: Architecture) -> None:
-    """Checks that the network has an embedding for each of the vocabulary's ids."""
-    if vocabulary.size > architecture.vocab_size:
-        raise UserError(
-            f"The vocabulary (a {vocabulary}) doesn't fit the model's {architecture.vocab_size:,} embeddings. "
-            f"Pass the model's own as vocabulary, or use a vocab_size of at least {vocabulary.size}."
-        )
+def _check_takes_t5_vocabulary(name: PathLike, architecture: Architecture) -> None:
+    if architecture.vocab_size not in _T5_VOCAB_SIZES:
+        unlike = f"{architecture.vocab_size:,} embeddings"
+    elif architecture.special_ids != Architecture().special_ids:
+        unlike = f"special ids ({', '.join(f'{key} {index}' for key, index in architecture.special_ids.items())})"
+    else:
+        return
+    raise UserError(
+        f"{name} has no tokenizer files, and its {unlike} aren't those of T5's vocabulary. "
+        "Pass the one that it was trained with as vocabulary."
+    )
 
 
 class LoadedCheckpoint(NamedTuple):

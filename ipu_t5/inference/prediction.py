@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 import numpy as np
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
-from ipu_t5.core.batch import EOS_ID, Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log, progress_bar
@@ -135,8 +135,8 @@ class TextModel:
         """
         input_ids = [self.vocabulary.encode(text) for text in inputs]
         target_ids = [self.vocabulary.encode(text) for text in targets]
-        input_lengths = [len(ids) + 1 for ids in input_ids]  # With EOS.
-        target_lengths = [len(ids) + 1 for ids in target_ids]
+        input_lengths = [len(ids) + self.vocabulary.special_length for ids in input_ids]
+        target_lengths = [len(ids) + self.vocabulary.special_length for ids in target_ids]
         lengths = self.lengths
         if not self.config.sequence_length:
             lengths = lengths.grown_to_fit(
@@ -166,7 +166,7 @@ class TextModel:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
-        if warn_if_cut and (cut := sum(best.tokens[-1] != EOS_ID for best, *_ in results)):
+        if warn_if_cut and (cut := sum(best.tokens[-1] != self.vocabulary.eos_id for best, *_ in results)):
             remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
             log.warning(
                 f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
@@ -187,7 +187,7 @@ class TextModel:
 
     def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
         """The likeliest of `labels` for each input, with its ids and score."""
-        label_ids = [np.array([*self.vocabulary.encode(label), EOS_ID]) for label in labels]
+        label_ids = [self.vocabulary.sequence(self.vocabulary.encode(label)) for label in labels]
         examples = [Example(ids, target) for ids in inputs for target in label_ids]
         scores = np.reshape(self.score(examples), (-1, len(labels)))  # [inputs, labels]
         return [
@@ -197,9 +197,10 @@ class TextModel:
 
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
         """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
-        if len(ids) >= length and isinstance(text, FilledText) and not text.template.ends_in_its_field:
+        is_long = len(ids) + self.vocabulary.special_length > length
+        if is_long and isinstance(text, FilledText) and not text.template.ends_in_its_field:
             ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
-        return truncate_and_append_eos(ids, length)
+        return self.vocabulary.sequence(ids, length)
 
 
 def as_results(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:

@@ -31,6 +31,11 @@ def is_safe_to_normalize(character: str, in_targets: bool) -> bool:
     return tag in _SAME_MEANING or (not in_targets and (tag in _SAME_TO_READ or character == "™"))
 
 
+def is_harmless(character: str, in_targets: bool, vocabulary: Vocabulary) -> bool:
+    """As `is_safe_to_normalize`. An uncased model is also meant to read capitals as small letters."""
+    return is_safe_to_normalize(character, in_targets) or (not in_targets and vocabulary.lowercases(character))
+
+
 def is_indented(text: str) -> bool:
     """Whether a text's runs of spaces are layout: two or more that begin a line, or three or more within one."""
     return "  " in text and bool(_INDENTATION.search(text))

@@ -1,30 +1,45 @@
-"""Vocabularies: text to token ids and back, exactly as seqio does it, but without loading seqio or TensorFlow."""
+"""`Vocabulary`, and the kinds that give seqio's ids, without loading seqio or TensorFlow."""
 
 from __future__ import annotations
 
 import abc
 import functools
 import re
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
+import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from ipu_t5.core.batch import EOS_ID, PAD_ID
 from ipu_t5.core.errors import UserError
 
 if TYPE_CHECKING:
     from ipu_t5.core.tensorflow import seqio
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+AddedToken = Mapping[str, Any]  # As Transformers saves one: its `content`, and flags such as `lstrip`.
 
 T5_SENTINELS = 100
 SENTINEL = re.compile(r"▁?<extra_id_(\d+)>")
 SPACE_RUNS = tuple("▁" * length for length in (2, 3, 4, 8))  # The pieces for indentation.
 
+_SENTINEL_WORD = re.compile(r"(?<!\S)<extra_id_\d+>")
+
 
 class Vocabulary(abc.ABC):
-    """A tokenizer, which seqio and T5 call a vocabulary."""
+    """A tokenizer, which seqio and T5 call a vocabulary.
+
+    Attributes:
+        eos_id: The id that ends every sequence.
+        pad_id: The id of padding, if it has one.
+        unk_id: The id of unknown text, if it has one.
+        start_ids: The ids that begin every sequence, such as that of CodeT5's `<s>`. T5 has none.
+    """
+
+    eos_id: int
+    pad_id: int | None = None
+    unk_id: int | None = None
+    start_ids: tuple[int, ...] = ()
 
     @property
     @abc.abstractmethod
@@ -33,15 +48,38 @@ class Vocabulary(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
-        """The text's ids, without EOS."""
+        """The text's ids, without the start ids and EOS."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The ids' text, leaving out padding and EOS."""
+        """The ids' text, leaving out the `control_ids`."""
 
     @abc.abstractmethod
     def agrees_with(self, other: Vocabulary) -> bool:
         """Whether ids mean the same in both."""
+
+    @functools.cached_property
+    def sentinel_ids(self) -> list[int]:
+        """The ids that mark the first hidden span, the second and so on."""
+        return []
+
+    @functools.cached_property
+    def control_ids(self) -> frozenset[int]:
+        """The ids that stand for no text: padding, the start ids and EOS."""
+        return frozenset(index for index in (self.pad_id, *self.start_ids, self.eos_id) if index is not None)
+
+    @property
+    def special_length(self) -> int:
+        """How many ids `sequence` adds to a text's own."""
+        return len(self.start_ids) + 1
+
+    def sequence(self, ids: Sequence[int] | np.ndarray, length: int | None = None) -> np.ndarray:
+        """What the model reads or writes for a text's `ids`: the start ids, as many as fit `length`, and EOS."""
+        return np.array([*[*self.start_ids, *ids][: None if length is None else length - 1], self.eos_id], np.int64)
+
+    def text_ids(self, sequence: np.ndarray) -> np.ndarray:
+        """Undoes `sequence`."""
+        return sequence[len(self.start_ids) : -1]
 
     def keeps(self, character: str) -> bool:
         """Whether the character, inside a word, comes back from its ids as it was."""
@@ -56,29 +94,108 @@ class Vocabulary(abc.ABC):
         """Whether a character has no id at all, as against being rewritten."""
         return False
 
+    def lowercases(self, character: str) -> bool:
+        """Whether it reads a capital as its small letter, as an uncased model does."""
+        return character.isupper() and self.encode(character) == self.encode(character.lower())
+
+    def without_added_tokens(self, text: str) -> str:
+        """The text without its sentinels and other added tokens, whose characters need no ids of their own."""
+        if "<" not in text:
+            return text
+        return _SENTINEL_WORD.sub(lambda found: "" if len(self.encode(found[0])) == 1 else found[0], text)
+
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """Each text's length in tokens, EOS included."""
-        return [len(self.encode(text)) + 1 for text in texts]
+        """The length of each text's `sequence`."""
+        return [len(self.encode(text)) + self.special_length for text in texts]
 
     def __str__(self) -> str:
         return f"{type(self).__name__} of {self.size:,} ids"
 
 
-class SentencePieceVocabulary(Vocabulary):
-    """A SentencePiece model. Unless it has sentinels already, `extra_ids` are added, the last being <extra_id_0>."""
+class PieceVocabulary(Vocabulary):
+    """A vocabulary with a table of pieces, to which a run can add."""
+
+    @property
+    @abc.abstractmethod
+    def pieces(self) -> list[str]:
+        """Each id's piece."""
+
+    @property
+    @abc.abstractmethod
+    def added_pieces(self) -> list[str]:
+        """The pieces that `with_pieces` added."""
+
+    @abc.abstractmethod
+    def normalize(self, text: str) -> str:
+        """The text as it is just before it is cut into pieces."""
+
+    @abc.abstractmethod
+    def can_add(self, piece: str) -> bool:
+        """Whether a piece is new and allowed."""
+
+    @abc.abstractmethod
+    def with_pieces(self, pieces: Iterable[str]) -> PieceVocabulary:
+        """A copy with `pieces` at its end, so that no id moves. Each is a character or one of `SPACE_RUNS`."""
+
+    @property
+    def additions(self) -> set[str]:
+        """The pieces that it has beyond those of the vocabulary that it was made from."""
+        return set(self.added_pieces)
+
+    @functools.cached_property
+    def sentinel_ids(self) -> list[int]:
+        """The ids of <extra_id_0>, <extra_id_1> and so on, wherever the table has them. Of two, the later counts."""
+        matches = ((SENTINEL.fullmatch(piece), index) for index, piece in enumerate(self.pieces) if "<" in piece)
+        return [index for _, index in sorted({int(match[1]): index for match, index in matches if match}.items())]
+
+    def lacks(self, character: str) -> bool:
+        return self.unk_id in self.encode(character)
+
+    def keeps(self, character: str) -> bool:
+        return not (self.lacks(character) or self.rewrites(character))
+
+    def rewrites(self, character: str) -> bool:
+        """Whether normalization changes a character, as T5's does `²` and the newline."""
+        return f"0{character}0" not in self.normalize(f"0{character}0")  # No accent composes with a digit.
+
+    def agrees_with(self, other: Vocabulary) -> bool:
+        if not isinstance(other, PieceVocabulary):
+            return False
+        if other is self:
+            return True
+        shorter, longer = sorted([self, other], key=lambda vocabulary: vocabulary.size)
+        extra = set(longer.pieces[shorter.size :]) - longer.additions
+        return longer._table[: shorter.size] == shorter._table and all(map(SENTINEL.fullmatch, extra))
+
+    @functools.cached_property
+    def _table(self) -> list[str]:
+        """The pieces, with the sentinels spelt one way: seqio's begin with `▁`, and Transformers' don't."""
+        pieces = list(self.pieces)
+        for index in self.sentinel_ids:
+            pieces[index] = pieces[index].lstrip("▁")
+        return pieces
+
+
+class SentencePieceVocabulary(PieceVocabulary):
+    """A SentencePiece model, as seqio runs it: a sentinel is one token only at the start of a word.
+
+    Unless it has sentinels already, `extra_ids` are added, the last being <extra_id_0>.
+    """
+
+    unk_id: int
 
     def __init__(self, serialized: bytes, extra_ids: int = T5_SENTINELS):
         model = ModelProto.FromString(serialized)
-        has_sentinels = any(piece.piece.endswith("<extra_id_0>") for piece in model.pieces)
-        for number in reversed(range(0 if has_sentinels else extra_ids)):
+        for number in reversed(range(0 if b"<extra_id_0>" in serialized else extra_ids)):
             model.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=ModelProto.SentencePiece.USER_DEFINED)
         self.serialized: bytes = model.SerializeToString()
         self.keeps_spaces = not model.normalizer_spec.remove_extra_whitespaces
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=self.serialized)
-        if self.processor.eos_id() != EOS_ID or self.processor.pad_id() != PAD_ID:
+        self.eos_id, self.unk_id = self.processor.eos_id(), self.processor.unk_id()
+        self.pad_id = self.processor.pad_id() if self.processor.pad_id() >= 0 else None
+        if self.eos_id < 0:
             raise UserError(
-                "T5 needs padding at id 0 and EOS at id 1, and this SentencePiece model has them elsewhere. "
-                "Train it with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
+                "This SentencePiece model has no EOS. Train it with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
             )
 
     @property
@@ -86,31 +203,18 @@ class SentencePieceVocabulary(Vocabulary):
         return self.processor.get_piece_size()
 
     @functools.cached_property
-    def sentinel_ids(self) -> list[int]:
-        """The ids of <extra_id_0>, <extra_id_1> and so on, wherever the piece table has them."""
-        matches = ((SENTINEL.fullmatch(piece), index) for index, piece in enumerate(self._pieces) if "<" in piece)
-        return [index for _, index in sorted((int(match[1]), index) for match, index in matches if match)]
+    def pieces(self) -> list[str]:
+        return self.processor.id_to_piece(list(range(self.size)))
 
     def encode(self, text: str) -> list[int]:
         return self.processor.encode(text)
 
-    def lacks(self, character: str) -> bool:
-        return self.processor.unk_id() in self.encode(character)
-
-    def keeps(self, character: str) -> bool:
-        return not (self.lacks(character) or self.rewrites(character))
-
     def normalize(self, text: str) -> str:
-        """The text as it is just before it is cut into pieces."""
         return self.processor.normalize(text).replace("▁", " ")
 
-    def rewrites(self, character: str) -> bool:
-        """Whether normalization changes a character, as T5's does `²` and the newline."""
-        return f"0{character}0" not in self.normalize(f"0{character}0")  # No accent composes with a digit.
-
     def can_add(self, piece: str) -> bool:
-        """Whether a piece is new and allowed. SentencePiece keeps NUL and `▁` for itself."""
-        return piece not in ("\0", "▁") and self.processor.piece_to_id(piece) == self.processor.unk_id()
+        # SentencePiece keeps NUL and `▁` for itself.
+        return piece not in ("\0", "▁") and self.processor.piece_to_id(piece) == self.unk_id
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         return [len(ids) + 1 for ids in self.processor.encode(list(texts))]
@@ -118,26 +222,14 @@ class SentencePieceVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> str:
         # The embedding table is padded past the vocabulary, and a model may pick one of the spare ids.
         size = self.size
-        unknown = self.processor.unk_id()
-        return self.processor.decode([int(index) if index < size else unknown for index in ids])
-
-    def agrees_with(self, other: Vocabulary) -> bool:
-        if not isinstance(other, SentencePieceVocabulary):
-            return False
-        shorter, longer = sorted([self, other], key=lambda vocabulary: vocabulary.size)
-        extra = set(longer._pieces[shorter.size :]) - set(longer.added_pieces)
-        return longer._pieces[: shorter.size] == shorter._pieces and all(map(SENTINEL.fullmatch, extra))
+        return self.processor.decode([int(index) if index < size else self.unk_id for index in ids])
 
     @property
     def added_pieces(self) -> list[str]:
-        """The pieces that `with_pieces` added, which come after the sentinels."""
-        return self._pieces[max(self.sentinel_ids, default=self.size) + 1 :]
+        return self.pieces[max(self.sentinel_ids, default=self.size) + 1 :]
 
     def with_pieces(self, pieces: Iterable[str]) -> SentencePieceVocabulary:
-        """A copy with `pieces` after the sentinels, so that no id moves. Each is a character or one of `SPACE_RUNS`.
-
-        It gets sentinels if it has none, since they mark where the added pieces begin.
-        """
+        # It gets sentinels if it has none, since they mark where the added pieces begin.
         model = ModelProto.FromString(SentencePieceVocabulary(self.serialized).serialized)
         kinds = ModelProto.SentencePiece
         rarest = min(piece.score for piece in model.pieces)
@@ -152,38 +244,59 @@ class SentencePieceVocabulary(Vocabulary):
                 model.pieces.add(piece=piece, score=rarest, type=kinds.NORMAL)
         return SentencePieceVocabulary(model.SerializeToString())
 
-    @functools.cached_property
-    def _pieces(self) -> list[str]:
-        return self.processor.id_to_piece(list(range(self.size)))
-
 
 class ByteVocabulary(Vocabulary):
-    """ByT5's vocabulary: padding, EOS, an unknown token, and then UTF-8's 256 bytes."""
+    """ByT5's vocabulary: padding, EOS, an unknown token, UTF-8's 256 bytes, and then any `added_tokens`.
 
+    seqio's has none of those. Transformers' has <extra_id_0> and so on, though span corruption doesn't use them.
+    """
+
+    pad_id, eos_id, unk_id = 0, 1, 2
     _FIRST_BYTE = 3
+    _FIRST_ADDED = _FIRST_BYTE + 256
+
+    def __init__(self, added_tokens: Sequence[AddedToken] = ()):
+        self.added_tokens = list(added_tokens)
+        self._ids = {token["content"]: self._FIRST_ADDED + index for index, token in enumerate(added_tokens)}
+        self._added = any_of(self._ids)
+        self._bytes = [b""] * self._FIRST_BYTE + [bytes([byte]) for byte in range(256)] + [*map(str.encode, self._ids)]
 
     @property
     def size(self) -> int:
-        return self._FIRST_BYTE + 256
+        return len(self._bytes)
+
+    @functools.cached_property
+    def sentinel_ids(self) -> list[int]:
+        """As in ByT5's pretraining, the last hundred bytes, counting down."""
+        return list(range(self._FIRST_ADDED - 1, self._FIRST_ADDED - 1 - T5_SENTINELS, -1))
 
     def encode(self, text: str) -> list[int]:
-        return [byte + self._FIRST_BYTE for byte in text.encode()]
+        parts = self._added.split(text)  # Text and added tokens take turns.
+        for place in range(1, len(parts), 2):
+            token = self.added_tokens[self._ids[parts[place]] - self._FIRST_ADDED]
+            if token.get("lstrip"):
+                parts[place - 1] = parts[place - 1].rstrip()
+            if token.get("rstrip"):
+                parts[place + 1] = parts[place + 1].lstrip()
+        ids: list[int] = []
+        for place, part in enumerate(parts):
+            ids += [self._ids[part]] if place % 2 else [byte + self._FIRST_BYTE for byte in part.encode()]
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        values = [index - self._FIRST_BYTE for index in ids if self._FIRST_BYTE <= index < self.size]
-        return bytes(values).decode(errors="ignore")
+        return b"".join(self._bytes[index] for index in ids if 0 <= index < self.size).decode(errors="ignore")
 
     def agrees_with(self, other: Vocabulary) -> bool:
-        return isinstance(other, ByteVocabulary)
+        return isinstance(other, ByteVocabulary) and all(a == b for a, b in zip(self._ids, other._ids))
 
 
 class CustomVocabulary(Vocabulary):
     """A wrapper of any other `seqio.Vocabulary`. That is code, so a checkpoint can't hold it."""
 
     def __init__(self, original: seqio.Vocabulary):
-        if original.eos_id not in (EOS_ID, None):
-            raise UserError(f"T5 needs EOS at id 1, not {original.eos_id}. Give {type(original).__name__} eos_id=1.")
         self.original = original
+        self.pad_id = original.pad_id
+        self.eos_id = 1 if original.eos_id is None else original.eos_id  # Without one, Mesh takes T5's.
 
     @property
     def size(self) -> int:
@@ -193,10 +306,14 @@ class CustomVocabulary(Vocabulary):
         return list(self.original.encode(text))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.original.decode([int(index) for index in ids if index not in (PAD_ID, EOS_ID)])
+        return self.original.decode([int(index) for index in ids if index not in self.control_ids])
 
+    # Its units needn't be characters, so there is no telling what it loses.
     def keeps(self, character: str) -> bool:
-        return True  # Its units needn't be characters, so there is no telling.
+        return True
+
+    def lowercases(self, character: str) -> bool:
+        return False
 
     def agrees_with(self, other: Vocabulary) -> bool:
         # Most vocabularies define no equality, so kind and size are all there is to go by.
@@ -205,3 +322,8 @@ class CustomVocabulary(Vocabulary):
 
     def __str__(self) -> str:
         return f"{type(self.original).__name__} of {self.size:,} ids"
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, which matches the longest of `tokens` that it can."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")

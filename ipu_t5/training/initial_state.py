@@ -12,7 +12,7 @@ from ipu_t5.checkpoints.locate import find_checkpoint, hub_name
 from ipu_t5.checkpoints.lora_adapters import identify_base, read_lora_settings
 from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
-from ipu_t5.checkpoints.tokenizer_files import has_vocabulary
+from ipu_t5.checkpoints.tokenizer_files import check_fits, has_vocabulary
 from ipu_t5.checkpoints.weight_sources import architecture_of, load_matching_weights
 from ipu_t5.checkpoints.weights import is_adapter
 from ipu_t5.core.checks import PathLike
@@ -22,7 +22,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.estimators.interface import Estimator, TrainerState
-from ipu_t5.inference.loading import ModelLoader, TaskVocabulary, check_vocabulary_fits
+from ipu_t5.inference.loading import ModelLoader, TaskVocabulary
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.lora_adapters import has_matching_adapters, tunable_parameters, with_lora
 from ipu_t5.models.resizing import with_padded_tables, with_trainable_rows
@@ -91,7 +91,7 @@ def load_initial_state(
     network = loader.network_to_train(base, dropout_rate)
     if given and base is not given:
         load_matching_weights(network, given)
-    check_vocabulary_fits(vocabulary, network.architecture)
+    check_fits(vocabulary, network.architecture)
     mesh_optimizer_state = _mesh_optimizer_state(given) if isinstance(given, MeshCheckpoint) and first_step else None
     return InitialState(
         network, vocabulary, first_step, _origin(loader, spec, init_checkpoint, first_step), None, mesh_optimizer_state

@@ -13,7 +13,7 @@ from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_piece
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.resizing import with_new_token_embeddings
-from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary
+from ipu_t5.tokenizers.vocabulary import PieceVocabulary
 from ipu_t5.training.initial_state import ADDED_IDS, InitialState, added_ids
 
 _REPAIRED_FOR = "repaired_for"  # In a run's origin: the data that has been read for its characters.
@@ -28,7 +28,7 @@ def with_repaired_vocabulary(
     """
     names = tasks_to_read(tasks, policy)
     old = initial.vocabulary
-    if not names or not isinstance(old, SentencePieceVocabulary):
+    if not names or not isinstance(old, PieceVocabulary):
         return initial
 
     def read() -> tuple[list[Any], list[str]]:
@@ -43,9 +43,14 @@ def with_repaired_vocabulary(
         return initial._replace(origin=origin)
     log.info(f"Adding to the vocabulary: {describe_pieces(pieces)}.")
     new = old.with_pieces(pieces)
+    if new.size == old.size:  # It had the pieces, and only its normalizer hid them.
+        return initial._replace(vocabulary=new, origin=origin)
     origin[ADDED_IDS] = [added_ids(origin).start or old.size, new.size]
     network = with_new_token_embeddings(
-        initial.network, range(old.size, new.size), new.processor.unk_id(), derive_seed(seed, "repair")
+        initial.network,
+        range(old.size, new.size),
+        new.eos_id if new.unk_id is None else new.unk_id,
+        derive_seed(seed, "repair"),
     )
     if initial.mesh_optimizer_state:
         initial = initial._replace(mesh_optimizer_state=_without_embeddings(initial.mesh_optimizer_state))

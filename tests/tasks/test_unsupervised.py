@@ -13,7 +13,7 @@ from ipu_t5.data.seqio import span_denoising
 from ipu_t5.data.seqio.reading import prepare_task, read_task
 from ipu_t5.data.seqio.task import count_examples
 from ipu_t5.data.vocabularies import to_seqio
-from ipu_t5.tokenizers.vocabulary import ByteVocabulary, ModelProto, SentencePieceVocabulary
+from ipu_t5.tokenizers.vocabulary import ModelProto, SentencePieceVocabulary
 from tests import tiny
 
 FIRST = 1000  # Numbered tokens start past every sentinel.
@@ -77,13 +77,13 @@ def test_prefix_lm_cuts_anywhere(vocabulary):
     assert {len(inputs) for inputs, _ in examples} == {1, 2, 3, 4}
 
 
-def test_lengths_and_vocabularies_that_cannot_work_are_refused(vocabulary):
+def test_lengths_and_vocabularies_that_cannot_work_are_refused(vocabulary, pieces):
     with pytest.raises(ipu_t5.UserError, match="'inputs': 512, 'targets': 114"):
         corrupt(span_denoising.span_corruption, vocabulary, 9, targets=113)
     with pytest.raises(ipu_t5.UserError, match="about 130 spans, and the vocabulary has 100 sentinels"):
         corrupt(span_denoising.iid_denoising, vocabulary, 9, inputs=1024)
     with pytest.raises(ipu_t5.UserError, match="needs sentinels"):
-        corrupt(span_denoising.span_corruption, ByteVocabulary(), 9)
+        corrupt(span_denoising.span_corruption, SentencePieceVocabulary(pieces.read_bytes(), 0), 9)
 
 
 @pytest.mark.parametrize("text", ["a few words\r\n" * 400, "paragraph\n\n" * 400, "漢字" * 2000, "x"], ids=range(4))

@@ -67,7 +67,7 @@ def test_a_bare_config_takes_the_tasks_vocabulary_and_keeps_it(make_model, piece
 
 def test_a_vocabulary_that_cant_be_stored_must_be_given_again(make_model, task):
     unigrams = seqio.UnigramVocabulary(["</s>", *tiny.WORDS[:3]])
-    with pytest.raises(ipu_t5.UserError, match="EOS at id 1"):
+    with pytest.raises(ipu_t5.UserError, match="EOS at id 4, and the model's eos_token_id is 1"):
         make_model(vocabulary=seqio.PassThroughVocabulary(9, eos_id=4)).predict(["red"])
     folder = make_model("first", vocabulary=unigrams).export()
     with pytest.raises(ipu_t5.UserError, match=r"UnigramVocabulary.*Pass that as vocabulary"):

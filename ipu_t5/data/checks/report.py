@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_t5.core.batch import Example, truncate_and_append_eos
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, BatchShape
 from ipu_t5.core.logging import log
@@ -22,7 +22,7 @@ from ipu_t5.data.eval_set import MAX_LABELS, label_spelling
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.data.task_set import TaskSet, splits_of
 from ipu_t5.data.texts import TaskTexts, chunks
-from ipu_t5.tokenizers.vocabulary import SentencePieceVocabulary, Vocabulary
+from ipu_t5.tokenizers.vocabulary import PieceVocabulary, Vocabulary
 
 _EXAMPLES_SHOWN = 3
 _PACKING_SAMPLE = 5000  # Examples that the packing is tried on.
@@ -100,7 +100,7 @@ def _vocabulary_as_trained(
     policy: TextPolicy,
 ) -> tuple[Vocabulary, dict[str, list[str]]]:
     """The vocabulary that a run on the "train" split would have, and the new pieces by the Tasks that were read."""
-    if "train" in splits_of(any_split.provider) and isinstance(vocabulary, SentencePieceVocabulary):
+    if "train" in splits_of(any_split.provider) and isinstance(vocabulary, PieceVocabulary):
         tasks = any_split.with_split("train", quiet=True)
         with contextlib.suppress(NotFoundError):  # The report itself says which splits are missing.
             if pieces := needed_pieces(tasks, vocabulary, shape, policy, limit):
@@ -215,7 +215,7 @@ class _SplitStatistics:
 
     def _example(self, *texts: str) -> Example:
         encode = self._vocabulary.encode
-        inputs, targets = (truncate_and_append_eos(encode(text), n) for text, n in zip(texts, self._shape.lengths))
+        inputs, targets = (self._vocabulary.sequence(encode(text), n) for text, n in zip(texts, self._shape.lengths))
         return Example(inputs, targets)
 
 

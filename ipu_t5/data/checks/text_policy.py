@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 import unicodedata
 from dataclasses import dataclass
 from typing import Iterable, Iterator, Sequence
@@ -16,10 +15,9 @@ from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.protocol import Task
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.texts import TaskTexts, chunks, references_of
-from ipu_t5.tokenizers.normalization import is_indented, is_safe_to_normalize
+from ipu_t5.tokenizers.normalization import is_harmless, is_indented
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-_SENTINEL = re.compile(r"(?<!\S)<extra_id_\d+>")  # As in seqio, a sentinel counts only at the start of a word.
 _CHARACTERS_SHOWN = 8
 INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
 
@@ -105,7 +103,9 @@ class SideAudit:
     def _loses(self, character: str) -> bool:
         if self._vocabulary.lacks(character):
             return True
-        return not (self._vocabulary.keeps(character) or is_safe_to_normalize(character, self.side != "inputs"))
+        return not (
+            self._vocabulary.keeps(character) or is_harmless(character, self.side != "inputs", self._vocabulary)
+        )
 
 
 class Audit:
@@ -173,16 +173,8 @@ class Auditor:
 
 
 def without_markers(text: str, vocabulary: Vocabulary) -> str:
-    """The text without what only looks lost: sentinels, T5's target for no label, and the end of the last line."""
-    if text == "<unk>":
-        return ""
-    if "<" in text:
-        text = _SENTINEL.sub(lambda found: _unless_encoded(found[0], vocabulary), text)
-    return text.rstrip()
-
-
-def _unless_encoded(sentinel: str, vocabulary: Vocabulary) -> str:
-    return "" if len(vocabulary.encode(sentinel)) == 1 else sentinel
+    """The text without what only looks lost: added tokens, T5's target for no label, and the last line's end."""
+    return "" if text == "<unk>" else vocabulary.without_added_tokens(text).rstrip()
 
 
 def audit_training_text(

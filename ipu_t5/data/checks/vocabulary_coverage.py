@@ -1,4 +1,4 @@
-"""Finding the SentencePiece pieces that a vocabulary lacks for a run's training text, without tokenizing it."""
+"""Finding the pieces that a vocabulary lacks for a run's training text, without tokenizing it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ipu_t5.core.lengths import BatchShape
 from ipu_t5.data.checks.text_policy import TextPolicy, without_markers
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.texts import chunks
-from ipu_t5.tokenizers.normalization import is_blank, is_indented, is_safe_to_normalize
-from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, SentencePieceVocabulary, Vocabulary
+from ipu_t5.tokenizers.normalization import is_blank, is_harmless, is_indented
+from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, PieceVocabulary, Vocabulary
 
 _MAX_LABELS = 10_000
 _PASSAGES_AT_ONCE = 100
@@ -31,9 +31,9 @@ def tasks_to_read(tasks: TaskSet, policy: TextPolicy) -> list[str]:
 def needed_pieces(
     tasks: TaskSet, vocabulary: Vocabulary, shape: BatchShape, policy: TextPolicy, limit: int | None = None
 ) -> list[str]:
-    """The pieces to give to `SentencePieceVocabulary.with_pieces`. A `limit` caps the rows read of each Task."""
+    """The pieces to give to `PieceVocabulary.with_pieces`. A `limit` caps the rows read of each Task."""
     names = tasks_to_read(tasks, policy)
-    if not names or not isinstance(vocabulary, SentencePieceVocabulary):  # Bytes lose nothing, and code can't be told.
+    if not names or not isinstance(vocabulary, PieceVocabulary):  # Bytes lose nothing, and code can't be told.
         return []
     needed: set[str] = set()
     for task in tasks.members:
@@ -68,7 +68,7 @@ def describe_pieces(pieces: Sequence[str]) -> str:
 class _PieceScanner:
     """Collects the pieces that one Task's text needs. It takes many texts at a time, which is much faster in Python."""
 
-    def __init__(self, vocabulary: SentencePieceVocabulary):
+    def __init__(self, vocabulary: PieceVocabulary):
         self._vocabulary = vocabulary
         self._seen: dict[bool, set[str]] = {False: set(), True: set()}  # In the inputs, and in the targets.
         self._verbatim: set[str] = set()  # Those that must no longer be rewritten.
@@ -91,7 +91,7 @@ class _PieceScanner:
             seen.add(character)
             if not self._vocabulary.rewrites(character):
                 self._normalized.add(character)
-            elif is_safe_to_normalize(character, in_targets):
+            elif is_harmless(character, in_targets, self._vocabulary):
                 self._normalized.update(self._vocabulary.normalize(character))
             else:
                 self._verbatim.add(character)

@@ -38,7 +38,8 @@ class SeqioEvalSet(EvalSet):
             sequence_length = Lengths().grown_to_fit(longest, f"the {split!r} split of {task.name!r}")._asdict()
         with reading_errors(task.name, split):
             self._features = self._read(split, sequence_length or UNCUT, limit)
-        super().__init__(task.name, split, list(map(to_example, self._features)), sequence_length, task.metric_fns)
+        examples = [to_example(features, vocabulary) for features in self._features]
+        super().__init__(task.name, split, examples, sequence_length, task.metric_fns)
         self.has_original_text = all(
             isinstance(self._features[0].get(f"{name}_pretokenized"), bytes) for name in TEXT_FEATURES
         )
@@ -97,7 +98,10 @@ class SeqioEvalSet(EvalSet):
         model_output: Any = np.array(scores)
         if not _takes_scores(metric):
             longest = max(len(ids) for ids, _ in outputs)
-            model_output = np.array([np.pad(ids, (0, longest - len(ids))) for ids, _ in outputs])
+            padding = self._vocabulary.pad_id or 0
+            model_output = np.array(
+                [np.pad(ids, (0, longest - len(ids)), constant_values=padding) for ids, _ in outputs]
+            )
             if metric.model_output_type == seqio.metrics.ModelOutputType.PREDICTION_WITH_AUX:
                 model_output = (model_output, {"scores": np.array([score for _, score in outputs])})
         filled = metric.from_model_output(self._features, model_output, self._task.output_features)

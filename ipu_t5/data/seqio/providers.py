@@ -127,7 +127,7 @@ class SeqioMixture(MixtureProvider):
             with building_dataset():
                 return sample_fn(datasets, rates, seed)
 
-        return functools.partial(TaskReader, self.name, split, open_mixture, shufflers, None)
+        return functools.partial(TaskReader, self.name, split, open_mixture, shufflers, None, vocabulary=vocabulary)
 
 
 class WeightedMixture(internals.LazyRateMixture):

@@ -13,7 +13,7 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from ipu_t5.core.batch import EOS_ID, PAD_ID, Example
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import building_dataset, quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
@@ -90,13 +90,18 @@ def has_tokens(dataset: tf.data.Dataset) -> bool:
     return any(text.dtype.is_integer and text.shape.rank != 0 for text in texts)
 
 
-def to_example(features: Mapping[str, Any]) -> Example:
+def to_example(features: Mapping[str, Any], vocabulary: Vocabulary) -> Example:
     """An `Example` from seqio's features. A Task without inputs, such as a language model's, gets a lone EOS."""
     inputs, targets = features.get("inputs", ()), features["targets"]
+    inputs = inputs if len(inputs) else vocabulary.sequence(())
+    padding = vocabulary.pad_id
     if not len(targets):
-        targets = np.array([PAD_ID])
-    weights = None if targets.all() else (targets != PAD_ID).astype(np.float32)
-    return Example(inputs if len(inputs) else np.array([EOS_ID]), targets, weights)
+        return Example(inputs, np.array([padding or 0]), np.zeros(1, np.float32))
+    # Some vocabularies pad with an id that has another job too, and there it must count.
+    is_padded = (
+        padding not in (None, vocabulary.eos_id, vocabulary.unk_id, *vocabulary.start_ids) and padding in targets
+    )
+    return Example(inputs, targets, (targets != padding).astype(np.float32) if is_padded else None)
 
 
 def prepare_task(original: seqio.Task, vocabulary: Vocabulary) -> seqio.Task:

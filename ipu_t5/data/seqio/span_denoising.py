@@ -280,11 +280,11 @@ def _max_raw_length(sequence_length: FeatureLengths | None, targets_length: Call
 
 
 def _sentinels(output_features: OutputFeatures, needed: int) -> Sequence[int]:
-    sentinels = getattr(from_seqio(output_features["targets"].vocabulary), "sentinel_ids", [])
+    sentinels = from_seqio(output_features["targets"].vocabulary).sentinel_ids
     if not sentinels:
         raise UserError(
             "This objective needs sentinels (<extra_id_0> and so on), and the vocabulary has none. "
-            "Use a SentencePiece vocabulary with extra ids, or the objective 'prefix_lm'."
+            "Use a vocabulary with extra ids, or the objective 'prefix_lm'."
         )
     if needed > len(sentinels):
         raise UserError(

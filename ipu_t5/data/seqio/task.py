@@ -120,7 +120,7 @@ class SeqioTask(Task):
 
     def reader(self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], seed: int) -> Reader:
         shuffler = TaskShuffler(self.for_model(vocabulary, lengths), split, lengths)
-        return TaskReader(self.name, split, shuffler.open, [shuffler], self.known_size(split), seed)
+        return TaskReader(self.name, split, shuffler.open, [shuffler], self.known_size(split), seed, vocabulary)
 
     def by_attribute(
         self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], seed: int, resources: contextlib.ExitStack
@@ -136,7 +136,9 @@ class SeqioTask(Task):
         parts = {}
         for attribute, count in rows.read().items():
             open_dataset = TaskShuffler(rows.task_of(attribute), split, lengths).open  # They are shuffled already.
-            open_reader = functools.partial(TaskReader, self.name, split, open_dataset, [], count)
+            open_reader = functools.partial(
+                TaskReader, self.name, split, open_dataset, [], count, vocabulary=vocabulary
+            )
             parts[attribute] = AttributePart(open_reader, count)
         return parts
 

@@ -25,6 +25,7 @@ from ipu_t5.data.seqio.reading import (
 )
 from ipu_t5.data.seqio.shuffling import TaskShuffler
 from ipu_t5.data.texts import TEXT_FEATURES
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 OpenDataset = Callable[[int, int], tf.data.Dataset]  # Takes a seed and a number of epochs.
 
@@ -45,6 +46,7 @@ class TaskReader(Reader):
         shufflers: Sequence[TaskShuffler],
         epoch_size: int | None,
         seed: int,
+        vocabulary: Vocabulary,
     ):
         self.name = name
         self.epoch_size = epoch_size
@@ -52,6 +54,7 @@ class TaskReader(Reader):
         self._open_dataset = open_dataset
         self._shufflers = {shuffler.task.name: shuffler for shuffler in shufflers}
         self._seed = seed
+        self._vocabulary = vocabulary
         self._pass = 0
         self._epochs = 1  # In this pass.
         self._offset = 0  # The examples read of this pass.
@@ -133,7 +136,9 @@ class TaskReader(Reader):
                 self.epoch_size = max(1, self._offset // self._epochs)
                 self._epochs = max(1, REPLAY_LIMIT // self.epoch_size)
                 self._start_next_pass()
-        return to_example({name: features[name].numpy() for name in TEXT_FEATURES if name in features})
+        return to_example(
+            {name: features[name].numpy() for name in TEXT_FEATURES if name in features}, self._vocabulary
+        )
 
     def _open_iterator(self) -> tf.data.Iterator:
         if self._iterator is None:
@@ -167,4 +172,4 @@ class TaskReader(Reader):
             self._iterator = iterator
             with contextlib.suppress(OSError, ValueError):
                 tokens = json.loads(prefix.with_suffix(".json").read_text())
-                self._last = to_example({name: np.array(ids) for name, ids in tokens.items()})
+                self._last = to_example({name: np.array(ids) for name, ids in tokens.items()}, self._vocabulary)
