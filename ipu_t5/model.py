@@ -580,6 +580,8 @@ class Model:
                 settings = dataclasses.replace(settings, validation=settings.validation or Validation())
             check_writable_folder(self.model_dir)
             state = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, settings.dropout_rate)
+            remedy = f"Give them one {setting('revision')}."
+            self._process_group.check_same("the hub's commit to start from", state.origin.get("commits"), remedy)
             job, state = self._prepare_for(tasks, state, settings, run_lock)
             job = dataclasses.replace(job, epochs=epochs)
             resume_pruning()

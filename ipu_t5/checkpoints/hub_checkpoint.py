@@ -38,6 +38,11 @@ def hub_checkpoint(name: str) -> HubCheckpoint:
     return _checkpoint(_snapshot(name))
 
 
+def pinned_hub_name(name: str) -> str:
+    """A hub name with the commit that it means now."""
+    return _snapshot(name).name
+
+
 def tokenizer_folder(name: str) -> Path:
     """A folder with all the tokenizer files of a hub repository, whatever kind of model it holds."""
     snapshot = _snapshot(name)

@@ -82,6 +82,20 @@ def test_a_commit_between_two_downloads_changes_nothing(publish, load, model_hub
     assert score(model) == score(load(tmp_path / "0"))
 
 
+@pytest.mark.slow
+def test_the_t5_librarys_model_keeps_its_commit_too(publish, model_hub, tmp_path):
+    from ipu_t5.compat.t5.models import HfPyTorchModel
+
+    publish(0)
+    model, first = HfPyTorchModel(NAME, tmp_path / "run", "cpu"), T5.random(SMALL, seed=0).shared.weight
+    assert torch.equal(model.model.shared.weight, first)
+    publish(1)
+    model_hub.requests.clear()
+    model.save_checkpoint(0)
+    assert torch.equal(weights.read_network(tmp_path / "run" / "model.ckpt-0").shared.weight, first)
+    assert not model_hub.requests
+
+
 def test_the_cache_serves_when_the_hub_fails(publish, load, model_hub, said):
     commit = publish(0)
     expected = score(load())

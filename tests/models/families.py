@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-SIZES = {"vocab_size": 400, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_heads": 3, "num_layers": 2, "dropout_rate": 0.0}
+SIZES = {"vocab_size": 512, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_heads": 3, "num_layers": 2, "dropout_rate": 0.0}
 _UNTIED = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 CONFIGS = {
     "UMT5": {"model_type": "umt5", **_UNTIED, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0},

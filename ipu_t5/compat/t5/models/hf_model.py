@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -13,7 +14,8 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 
 from ipu_t5.checkpoints import tokenizer_files, weights
-from ipu_t5.checkpoints.locate import locate_checkpoint
+from ipu_t5.checkpoints.hub_checkpoint import pinned_hub_name
+from ipu_t5.checkpoints.locate import hub_name, locate_checkpoint
 from ipu_t5.checkpoints.manager import BEST, PROVISIONAL, Checkpoint, CheckpointManager, Step
 from ipu_t5.checkpoints.prune_lock import pause_pruning
 from ipu_t5.checkpoints.run_lock import locked
@@ -72,7 +74,7 @@ class HfPyTorchModel:
 
     def __init__(self, model_spec: ModelSpec, model_dir: PathLike, device: torch.device | str):
         self._folder = local_path(model_dir).absolute()
-        self._spec = ModelLoader(CheckpointManager(self._folder), model_spec, None, 0).model_spec
+        self._given_spec = ModelLoader(CheckpointManager(self._folder), model_spec, None, 0).model_spec
         self._estimator = TorchEstimator(str(device))
         self._scratch = tempfile.TemporaryDirectory()
         self._loaded: Checkpoint | None = None  # None stands for the model_spec's weights.
@@ -296,6 +298,12 @@ class HfPyTorchModel:
 
     def _weights(self) -> WeightSource:
         return self._loaded or self._spec_weights()
+
+    @functools.cached_property
+    def _spec(self) -> PathLike | Architecture | None:
+        """The `model_spec`. A hub name gets its commit, since each call makes a `Model` that would ask anew."""
+        spec = self._given_spec
+        return pinned_hub_name(name) if isinstance(spec, str) and (name := hub_name(spec)) else spec
 
     def _spec_weights(self) -> WeightSource:
         return self._spec if isinstance(self._spec, Architecture) else locate_checkpoint(self._spec or "")
