@@ -21,7 +21,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 import ipu_t5
-from ipu_t5.core.batch import EOS_ID, PAD_ID, Batch, Example
+from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
@@ -37,6 +37,7 @@ MODELS = {
 # The median and the standard deviation of the logarithm, in t5-small's tokens, of the inputs and then the targets.
 LENGTHS = {"MRPC": ((72, 0.23), (3, 0.3)), "WMT": ((29, 0.46), (30, 0.62))}
 OUTPUT_TOKENS = 32
+EOS_ID, PAD_ID = MODELS["t5-small"].eos_token_id, MODELS["t5-small"].pad_token_id
 Job = Callable[[], int]  # Does a round of work, and returns its count of real tokens.
 
 

@@ -37,18 +37,17 @@ Step = Callable[[int, Pairs], int]  # Trains on a batch, and returns its real to
 
 @contextlib.contextmanager
 def ours(model: str, optimizer: str, targets: Any, folder: Path) -> Iterator[Step]:
-    import numpy as np
 
     import ipu_t5
     from ipu_t5.checkpoints import locate, lora_adapters, weight_sources, weights
-    from ipu_t5.core.batch import EOS_ID, Batch, Example
+    from ipu_t5.core.batch import Batch, Example
     from ipu_t5.core.lengths import BatchShape, feature_lengths
     from ipu_t5.models.lora_adapters import with_lora
     from ipu_t5.optim.optimizers import as_optimizer
     from ipu_t5.training.objective import T5Workload
 
     def step(number: int, pairs: Pairs) -> int:
-        batch = Batch([[Example(*(np.array([*vocabulary.encode(text), EOS_ID]) for text in pair))] for pair in pairs])
+        batch = Batch([[Example(*(vocabulary.sequence(vocabulary.encode(text)) for text in pair))] for pair in pairs])
         trainer.run(number, [batch], [RATE])
         return batch.num_tokens
 

@@ -7,12 +7,13 @@ import torch
 
 from ipu_t5 import SGD, TorchEstimator
 from ipu_t5.core import versions
-from ipu_t5.core.batch import EOS_ID, Batch
+from ipu_t5.core.batch import Batch
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import Objective, T5Workload
 from tests import tiny
+from tests.tiny import EOS_ID
 
 WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # Short targets use absorbed cross-attention.
 LABELLED = [tiny.example(inputs, targets) for inputs, targets in [(30, 2), (31, 3), (60, 1), (64, 4)]]

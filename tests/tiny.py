@@ -7,13 +7,14 @@ import numpy as np
 import sentencepiece
 
 import ipu_t5
-from ipu_t5.core.batch import EOS_ID, Example
+from ipu_t5.core.batch import Example
 
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "here", "there", "Łódź"]
 SIZES = {"vocab_size": 192, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 3, "num_layers": 2}
 T5_1_0 = ipu_t5.Architecture(**SIZES)
 T5_1_1 = ipu_t5.Architecture(**SIZES, feed_forward_proj="gated-gelu", tie_word_embeddings=False)
 UMT5 = ipu_t5.Architecture(**SIZES, feed_forward_proj="gated-gelu", tie_word_embeddings=False, model_type="umt5")
+EOS_ID = T5_1_0.eos_token_id
 BYTES = ipu_t5.Architecture(**{**SIZES, "vocab_size": 384, "num_layers": 1}, dropout_rate=0)
 
 

@@ -32,8 +32,8 @@ _ADDED_TOKENS_FILE = "added_tokens.json"
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _SENTENCEPIECE_FILES = (SENTENCEPIECE_FILE, "tokenizer.model", "sentencepiece.bpe.model")
 _PIECE_FILES = (*_SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")
-_SLOW_FILES = (*_PIECE_FILES, _ADDED_TOKENS_FILE, _SPECIAL_TOKENS_FILE)
-FILES = (TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, *_SLOW_FILES)  # Every file that may have a say in a folder's ids.
+# Every file that may have a say in a folder's ids.
+FILES = (TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, *_PIECE_FILES, _ADDED_TOKENS_FILE, _SPECIAL_TOKENS_FILE)
 
 _MODEL_CONFIG_FILE = "config.json"
 _T5_CLASSES = ("T5Tokenizer", "T5TokenizerFast", "MT5Tokenizer", "MT5TokenizerFast")
@@ -104,12 +104,15 @@ def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
         for name, content in {**vocabulary.files, TOKENIZER_FILE: vocabulary.serialized}.items():
             (folder / name).write_bytes(content)
         given = _as_plain_class(vocabulary.config) if vocabulary.added_pieces else vocabulary.config
-        config = {**given, "clean_up_tokenization_spaces": False, _ADDED_PIECES_KEY: vocabulary.added_pieces}
+        # Transformers 5 can't read a token's flags in these lists, and finds them in the tokenizer.json.
+        lists = {key: [*map(_text, given[key])] for key in _TOKEN_LISTS if isinstance(given.get(key), list)}
+        config = {**given, **lists, "clean_up_tokenization_spaces": False, _ADDED_PIECES_KEY: vocabulary.added_pieces}
     elif isinstance(vocabulary, SentencePieceVocabulary):
         config = _write_sentencepiece(folder, vocabulary)
     elif isinstance(vocabulary, ByteVocabulary):
-        added = dict(enumerate(vocabulary.added_tokens, ByteVocabulary().size))
-        config = {"tokenizer_class": _BYTE_CLASS, "extra_ids": 0, "added_tokens_decoder": added}
+        config = {"tokenizer_class": _BYTE_CLASS, "extra_ids": 0}
+        if vocabulary.added_tokens:
+            config["added_tokens_decoder"] = vocabulary.added_tokens
     else:
         config = {_CUSTOM_KEY: str(vocabulary)}
     write_json(folder / TOKENIZER_CONFIG_FILE, config)
@@ -188,7 +191,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 def _read_json_vocabulary(folder: Path, config: dict[str, Any], model_config: Mapping[str, Any]) -> JsonVocabulary:
     """The tokenizer that Transformers would make of a folder. Importing it takes seconds, so that is a last resort."""
-    files = {name: (folder / name).read_bytes() for name in _SLOW_FILES if (folder / name).is_file()}
+    files = {name: (folder / name).read_bytes() for name in _PIECE_FILES if (folder / name).is_file()}
     for name in set(files) & set(_SENTENCEPIECE_FILES):
         with contextlib.suppress(DecodeError):
             if ModelProto.FromString(files[name]).pieces:
@@ -233,6 +236,8 @@ def _as_t5_tokenizer(spec: Spec, config: dict[str, Any], vocab_size: int) -> tup
         config = {**config, "extra_ids": 0}
     spec = tokenizer_json.ending_in(spec, config["eos_token"])
     if tokenizer_json.is_converted_from_t5(spec):
+        # Given `add_prefix_space`, Transformers 4 would pass over the tokenizer.json.
+        config = {key: value for key, value in config.items() if key != "add_prefix_space"}
         return tokenizer_json.as_t5_tokenizer_makes_it(spec), config
     # That class would drop the normalizers or the byte fallback that the model was trained with. Transformers 4's
     # runs them, and so does this.
@@ -266,15 +271,19 @@ def _convert_with_transformers(folder: Path, config: Mapping[str, Any]) -> tuple
 
 
 def _read_bytes(folder: Path, config: Mapping[str, Any], model_config: Mapping[str, Any]) -> ByteVocabulary:
-    # The first release named only the class, and trained on seqio's ids, in which a sentinel is spelt out.
-    if config and set(config) <= {"tokenizer_class", "model_max_length"} and "transformers_version" not in model_config:
+    # A run on seqio's bytes, which spell out every token, names the class and no tokens.
+    keys = set(config) - {"model_max_length"}
+    is_a_runs = keys == {"tokenizer_class"} and "transformers_version" not in model_config
+    if is_a_runs or (keys == {"tokenizer_class", "extra_ids"} and not config["extra_ids"]):
         return ByteVocabulary()
     config = _with_special_tokens(folder, config)
+    unknown = {"content": "<unk>", "lstrip": True, "rstrip": True, "special": True}
+    sentinels = _sentinels(config, _BYT5_EXTRA_IDS)
     tokens: dict[str, AddedToken] = {}
-    for token in (*_numbered_tokens(folder, config), *_special_tokens(config), *_sentinels(config, _BYT5_EXTRA_IDS)):
-        if token["content"] not in ("<pad>", "</s>", "<unk>"):
+    for token in (*_numbered_tokens(folder, config), unknown, *_special_tokens(config), *sentinels):
+        if token["content"] not in ("<pad>", "</s>"):
             tokens.setdefault(token["content"], token)
-    return ByteVocabulary(list(tokens.values()))
+    return ByteVocabulary(tokens.values())
 
 
 def _with_special_tokens(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:

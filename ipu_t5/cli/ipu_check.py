@@ -15,7 +15,7 @@ import torch
 
 from ipu_t5.config.gin_internals import using_bindings
 from ipu_t5.core import __version__
-from ipu_t5.core.batch import EOS_ID, Batch, Example
+from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.decoding.options import SearchConfig
@@ -30,6 +30,7 @@ from ipu_t5.optim.optimizers import AdamW
 from ipu_t5.training.objective import Objective, T5Workload
 
 _ARCHITECTURE = Architecture(vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_heads=4, num_layers=2, dropout_rate=0)
+_EOS_ID = Architecture().eos_token_id
 _TEXTS = ("ipu", "poplar", "tile", "pipeline", "stage", "shard", "colossus", "bow")  # The task is to reverse them.
 _BATCH_SHAPE = BatchShape(len(_TEXTS), {"inputs": 12, "targets": 12}, pack=False)
 _RATES = (0.01, 0.003, 0.02)  # Uneven, so that a rate which never reaches the device shows.
@@ -142,8 +143,8 @@ def _workload(network: T5) -> T5Workload:
 
 
 def _examples() -> list[Example]:
-    return [Example(np.array([*text.encode(), EOS_ID]), np.array([*text[::-1].encode(), EOS_ID])) for text in _TEXTS]
+    return [Example(np.array([*text.encode(), _EOS_ID]), np.array([*text[::-1].encode(), _EOS_ID])) for text in _TEXTS]
 
 
 def _text(tokens: list[int]) -> str:
-    return bytes(token for token in tokens if token != EOS_ID).decode()
+    return bytes(token for token in tokens if token != _EOS_ID).decode()

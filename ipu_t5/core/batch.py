@@ -9,9 +9,6 @@ from typing import Sequence
 
 import numpy as np
 
-PAD_ID = 0  # Also the decoder's start token.
-EOS_ID = 1
-
 
 @dataclass(frozen=True, eq=False)
 class Example:

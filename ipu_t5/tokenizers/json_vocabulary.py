@@ -8,6 +8,7 @@ import json
 import re
 from typing import Any, Iterable, Mapping, Sequence
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from ipu_t5.tokenizers import tokenizer_json
@@ -34,7 +35,7 @@ class JsonVocabulary(PieceVocabulary):
     Attributes:
         spec: The file's content.
         config: Transformers' settings for it, as in `tokenizer_config.json`.
-        files: The other files that it came with, by name, for an export to give back.
+        files: The slow tokenizer's files that it came with, by name, for an export to give back.
         sentencepiece: The SentencePiece model that it was converted from, if it is among the `files` and takes the
             same steps. It is five times as fast, so it is given plain text, and TensorFlow can run it.
     """
@@ -187,11 +188,11 @@ class JsonVocabulary(PieceVocabulary):
         if not takes_same_steps:
             return None
         other = SentencePieceVocabulary(serialized, self.size - count)
-        scores = [score for _, score in self.spec["model"]["vocab"][:count]]
+        scores = np.array([score for _, score in self.spec["model"]["vocab"][:count]], np.float32)
         is_same = (
             other.pieces[:count] == self._pieces[:count]
             and [piece[1:] for piece in other.pieces[count:]] == self._pieces[count:]
-            and other.processor.get_score(list(range(count))) == scores
+            and other.processor.get_score(list(range(count))) == scores.tolist()
             and other.rewrites("\n")
         )
         return other if is_same else None

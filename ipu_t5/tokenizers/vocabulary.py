@@ -255,11 +255,16 @@ class ByteVocabulary(Vocabulary):
     _FIRST_BYTE = 3
     _FIRST_ADDED = _FIRST_BYTE + 256
 
-    def __init__(self, added_tokens: Sequence[AddedToken] = ()):
-        self.added_tokens = list(added_tokens)
-        self._ids = {token["content"]: self._FIRST_ADDED + index for index, token in enumerate(added_tokens)}
+    def __init__(self, added_tokens: Iterable[AddedToken] = ()):
+        self._bytes = [b""] * self._FIRST_BYTE + [bytes([byte]) for byte in range(256)]
+        self.added_tokens: dict[int, AddedToken] = {}
+        taken = {"<unk>": self.unk_id, **{chr(byte): self._FIRST_BYTE + byte for byte in range(256)}}
+        for token in added_tokens:
+            self.added_tokens[taken.get(token["content"], self.size)] = token
+            if token["content"] not in taken:
+                self._bytes.append(token["content"].encode())
+        self._ids = {token["content"]: index for index, token in self.added_tokens.items()}
         self._added = any_of(self._ids)
-        self._bytes = [b""] * self._FIRST_BYTE + [bytes([byte]) for byte in range(256)] + [*map(str.encode, self._ids)]
 
     @property
     def size(self) -> int:
@@ -273,7 +278,7 @@ class ByteVocabulary(Vocabulary):
     def encode(self, text: str) -> list[int]:
         parts = self._added.split(text)  # Text and added tokens take turns.
         for place in range(1, len(parts), 2):
-            token = self.added_tokens[self._ids[parts[place]] - self._FIRST_ADDED]
+            token = self.added_tokens[self._ids[parts[place]]]
             if token.get("lstrip"):
                 parts[place - 1] = parts[place - 1].rstrip()
             if token.get("rstrip"):
@@ -287,7 +292,7 @@ class ByteVocabulary(Vocabulary):
         return b"".join(self._bytes[index] for index in ids if 0 <= index < self.size).decode(errors="ignore")
 
     def agrees_with(self, other: Vocabulary) -> bool:
-        return isinstance(other, ByteVocabulary) and all(a == b for a, b in zip(self._ids, other._ids))
+        return isinstance(other, ByteVocabulary) and all(a == b for a, b in zip(self._bytes, other._bytes))
 
 
 class CustomVocabulary(Vocabulary):

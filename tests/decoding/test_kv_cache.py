@@ -8,7 +8,6 @@ import transformers
 
 from ipu_t5 import TorchEstimator
 from ipu_t5.checkpoints.weights import write_network
-from ipu_t5.core.batch import EOS_ID
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.decoding.kv_cache import cpu
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
@@ -23,6 +22,7 @@ from tests.fast_paths import (
     talkative,
     tokens_of,
 )
+from tests.tiny import EOS_ID
 
 UMT5 = dataclasses.replace(WIDE_HEADS, model_type="umt5", decoder_start_token_id=5)
 

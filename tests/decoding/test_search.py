@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipu_t5 import TorchEstimator
-from ipu_t5.core.batch import EOS_ID, Example
+from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.decoding import search
 from ipu_t5.decoding.options import SearchConfig
@@ -18,6 +18,7 @@ from ipu_t5.decoding.search import Prompt, decode, topk_log_probs
 from ipu_t5.models.t5 import T5
 from tests import tiny
 from tests.fast_paths import predictor, talkative
+from tests.tiny import EOS_ID
 
 
 class TableDecoder:

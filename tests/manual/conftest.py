@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ipu_t5.core import hub
-from ipu_t5.core.batch import EOS_ID
+from tests.tiny import EOS_ID
 
 # As many layers as t5-small, so that the pages' pipeline cuts fit.
 SIZES = {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_heads": 2, "num_layers": 6}

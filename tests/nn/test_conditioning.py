@@ -11,7 +11,7 @@ import transformers
 import ipu_t5
 from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors
-from ipu_t5.core.batch import EOS_ID, Batch, Example
+from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
@@ -22,6 +22,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import attribute_indices, fixed_row_features, flat_features
 from tests import tiny
 from tests.estimators.ipu import runs
+from tests.tiny import EOS_ID
 
 CHANGES = {
     "cut": {"cut_cross_attention": True},

@@ -66,12 +66,10 @@ def test_ids_are_transformers_own_and_stay_so_when_saved(folders, tmp_path, fami
     folder = folders(family, layout)
     check_fits(read_vocabulary(folder), weights.read_architecture(folder), folder)
     vocabulary = read_vocabulary(folder)
-    lines = [line for line in LINES if family != "byt5" or "<unk>" not in line]  # There it stays text too.
-    expected = their_ids(folders(family) if family == "umt5" else folder, lines)  # Of UMT5, it reads only the JSON.
+    expected = their_ids(folders(family) if family == "umt5" else folder)  # Of UMT5, it reads only the JSON.
     copy = saved(vocabulary, folder, tmp_path / "copy")
-    assert our_ids(vocabulary, lines) == expected
-    assert our_ids(read_vocabulary(copy), lines) == their_ids(copy, lines) == expected
-    assert vocabulary.lengths(lines) == list(map(len, expected))
+    assert our_ids(vocabulary) == our_ids(read_vocabulary(copy)) == their_ids(copy) == expected
+    assert vocabulary.lengths(LINES) == list(map(len, expected))
     assert vocabulary.agrees_with(read_vocabulary(copy))
     assert str(folder) not in (copy / "tokenizer_config.json").read_text()
     text = "The quick fox, (jumps) over Łódź."
@@ -164,6 +162,17 @@ def test_an_uncased_tokenizer_keeps_its_normalizers_and_is_repaired_only_for_tar
     model.train(ipu_t5.Dataset([("RED Cat", "Dog")]), 1)
     trained = read_vocabulary(model.model_dir / "model.ckpt-1")
     assert trained.added_pieces == ["D"] and trained.decode(trained.encode("RED Dog")) == "reD Dog"
+
+
+@pytest.mark.parametrize("family", ["t5", "pile_t5", "codet5", "byt5"])
+def test_tokens_added_in_transformers_get_its_ids(folders, tmp_path, family):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := shutil.copytree(folders(family), tmp_path / "new"))
+    tokenizer.add_tokens(["}", " <=", tokenizers.AddedToken("<b>", rstrip=True)])
+    tokenizer.add_tokens(["<hl>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    vocabulary = read_vocabulary(folder)
+    copy = saved(vocabulary, folder, tmp_path / "copy")
+    assert our_ids(vocabulary) == our_ids(read_vocabulary(copy)) == their_ids(copy) == tokenizer(LINES).input_ids
 
 
 def test_a_sentencepiece_file_may_have_other_special_ids(folders, tmp_path):

@@ -9,12 +9,13 @@ import torch
 import ipu_t5
 from ipu_t5.checkpoints.locate import locate_checkpoint, locate_vocabulary
 from ipu_t5.checkpoints.weights import read_network
-from ipu_t5.core.batch import EOS_ID, Batch, Example
+from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.nn import layers
 from tests import tiny
 from tests.estimators.ipu import runs
 from tests.estimators.ipu.runs import LENGTHS, cpu, ipu, losses, network, train, weights
+from tests.tiny import EOS_ID
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 

@@ -3,12 +3,12 @@
 import pytest
 
 import ipu_t5
-from ipu_t5.core.batch import EOS_ID
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.ipu import predictor as predictor_module
 from tests import tiny
 from tests.estimators.ipu.runs import LENGTHS, cpu, ipu, network
+from tests.tiny import EOS_ID
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 
