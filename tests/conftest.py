@@ -13,6 +13,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Idle threads of NumPy and scikit-learn wo
 
 import gin
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import hypothesis
 import pytest
 import torch
@@ -136,7 +137,8 @@ def model_hub(monkeypatch, tmp_path):
             "HF_HUB_DISABLE_XET": True,
         }
         for name, value in settings.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value, raising=False)
+            for module in (huggingface_hub.constants, huggingface_hub.file_download):  # Older releases copy some there.
+                monkeypatch.setattr(module, name, value, raising=False)
         yield server
 
 

@@ -255,6 +255,9 @@ def _replace_modules(
             "Save it again with save_embedding_layers=True."
         )
     is_tied = architecture.tie_word_embeddings and torch.equal(table.float(), head.float())
+    if architecture.scale_decoder_outputs and not is_tied:  # Transformers 4 would tie any head whose input is scaled.
+        head = head.float() * architecture.d_model**-0.5
+        architecture = dataclasses.replace(architecture, scale_decoder_outputs=False)
     tensors.update(whole, **{_SHARED: table}, **({} if is_tied else {_HEAD: head}))
     return dataclasses.replace(architecture, vocab_size=len(table), tie_word_embeddings=is_tied)
 

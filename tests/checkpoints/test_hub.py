@@ -186,7 +186,7 @@ def test_a_login_opens_a_private_and_gated_model(publish, load, tmp_path, monkey
     assert score(load()) == score(load(tmp_path / "0"))
 
 
-def test_a_failed_download_is_never_taken_for_a_missing_file(publish, load, model_hub, tmp_path, monkeypatch):
+def test_a_failed_download_is_never_taken_for_a_missing_file(publish, load, model_hub, tmp_path):
     publish(0, {"ipu_t5_files": [INFERENCE_FILE]})  # As after Transformers has saved an export again.
     model_hub.forbidden_files = {"spiece.model"}
     with pytest.raises(UserError, match=r"spiece\.model \(access was denied"):
@@ -198,7 +198,7 @@ def test_a_failed_download_is_never_taken_for_a_missing_file(publish, load, mode
     shutil.rmtree(tmp_path / "hub_cache")
     for name in ("config.json", "model.safetensors"):  # Another program's cache.
         huggingface_hub.hf_hub_download(NAME, name, endpoint=model_hub.address)
-    go_offline(monkeypatch)
+    model_hub.repositories[NAME].private = True  # So it answers nothing.
     with pytest.raises(UserError, match=f"{INFERENCE_FILE}.*Check the connection"):
         score(load())
     edit(next((tmp_path / "hub_cache").glob("*/snapshots/*/config.json")), ipu_t5_files=[])

@@ -99,6 +99,7 @@ def test_an_adapter_on_the_hub_takes_its_bases_revision(save_adapter, model_hub,
     assert model.predict(["red cat"], max_length=3) == first and not model_hub.requests
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="There the stacks share one module, and PEFT copies none")
 def test_what_is_refused_before_the_bases_weights_come(save_adapter, model_hub, make_model, tmp_path):
     save_adapter(modules_to_save=["embed_tokens"])
     config = tmp_path / "adapter" / "adapter_config.json"

@@ -37,7 +37,7 @@ NOT_RUN = {
     r"torchrun ": "It needs 8 processes or more. tests/estimators/distributed/ runs a few.",
     r"(import ipu_t5\s+estimator = )?ipu_t5.DistributedEstimator": "Its layout needs 8 processes or more.",
     r"(export FIRST=\$\(scontrol|srun) ": "It needs a Slurm cluster.",
-    r"hf auth login": "It needs an account on the hub. tests/checkpoints/test_hub.py pushes to a mock.",
+    r"hf auth login|ipu-t5 export .*--push_to_hub": "It needs an account. tests/checkpoints/test_hub.py uses a mock.",
     r"tensorboard ": "It serves until it is stopped. tests/checkpoints/test_history.py reads the events.",
     r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_model_card.py converts an export.",
     r"python examples/": "tests/trainer/test_examples.py runs these scripts, on less data.",
