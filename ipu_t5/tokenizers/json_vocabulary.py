@@ -96,8 +96,10 @@ class JsonVocabulary(PieceVocabulary):
         if self.sentencepiece and not _NOT_PLAIN.search(text):
             return self.sentencepiece.normalize(text).lstrip(" ")
         normalizer, pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
-        text = normalizer.normalize_str(text) if normalizer else text
-        return self._join([word for word, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text])
+        if normalizer is not None:  # In tokenizers 0.20, a sequence of steps is false.
+            text = normalizer.normalize_str(text)
+        words = [text] if pre_tokenizer is None else [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
+        return self._join(words)
 
     def rewrites(self, character: str) -> bool:
         return character not in self._added_tokens and super().rewrites(character)
@@ -163,7 +165,7 @@ class JsonVocabulary(PieceVocabulary):
         if not pieces:
             return ""
         decoder = self._tokenizer.decoder
-        return decoder.decode(pieces) if decoder else " ".join(pieces)
+        return " ".join(pieces) if decoder is None else decoder.decode(pieces)
 
     def _id_of(self, piece: str | None) -> int | None:
         if piece is None or piece in self._added_tokens:

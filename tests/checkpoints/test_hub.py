@@ -166,6 +166,7 @@ def test_finetune_takes_and_records_a_revision(publish, load, task, tmp_path):
         ({"config": {"architectures": ["T5EncoderModel"]}}, "T5EncoderModel, which writes no text"),
         ({"config": {"dense_act_fn": "mish"}}, "dense_act_fn is 'mish'"),
         ({"config": {"vocab_size": 20}}, "20"),
+        ({"config": {"eos_token_id": 2}}, "spiece.model has EOS at id 1"),
         ({"without": ["spiece.model", "tokenizer_config.json"]}, "no tokenizer files"),
         ({"without": ["model.safetensors"]}, "has no model.safetensors"),
         ({"private": True}, "is private: .* `hf auth login`"),

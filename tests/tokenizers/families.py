@@ -79,7 +79,7 @@ def umt5(folder):
 
 def _save_umt5(folder):
     """Transformers 5 can't convert UMT5's spiece.model, so this gives its T5 tokenizer the byte fallback back."""
-    transformers.T5Tokenizer.from_pretrained(folder).save_pretrained(folder)
+    transformers.T5TokenizerFast.from_pretrained(folder).save_pretrained(folder)
     spec = json.loads((folder / "tokenizer.json").read_text())
     spec["model"].update(unk_id=3, byte_fallback=True)
     write_json(folder / "tokenizer.json", spec)

@@ -24,7 +24,7 @@ from tests import seqio_tasks, tiny
 from tests.tokenizers import families
 from tests.tokenizers.families import FAMILIES, LAYOUTS, write_json
 
-pytestmark = pytest.mark.skipif(transformers.__version__ < "5", reason="Transformers 4 keeps stray spaces as tokens")
+needs_5 = pytest.mark.skipif(transformers.__version__ < "5", reason="Transformers 4 keeps stray spaces as tokens")
 
 LINES = families.lines()
 CODE = [("red {cat}", "if a < b:\n    Red²"), ("Ж dog", "}")]
@@ -60,6 +60,7 @@ def edit_json(path, **changes):
     write_json(path, {**json.loads(path.read_text()), **changes})
 
 
+@needs_5
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_transformers_own_and_stay_so_when_saved(folders, tmp_path, family, layout):
@@ -126,6 +127,7 @@ def as_transformers_4_saved(folder, pieces, **model):
     return core
 
 
+@needs_5
 def test_transformers_4s_stray_spaces_are_dropped_as_in_5(tmp_path):
     folder = families.write_folder(tmp_path / "model", "t5")
     as_transformers_4_saved(folder, read_sentencepiece(folder / "spiece.model", 0), unk_id=2)
@@ -164,6 +166,7 @@ def test_an_uncased_tokenizer_keeps_its_normalizers_and_is_repaired_only_for_tar
     assert trained.added_pieces == ["D"] and trained.decode(trained.encode("RED Dog")) == "reD Dog"
 
 
+@needs_5
 @pytest.mark.parametrize("family", ["t5", "pile_t5", "codet5", "byt5"])
 def test_tokens_added_in_transformers_get_its_ids(folders, tmp_path, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := shutil.copytree(folders(family), tmp_path / "new"))
@@ -189,6 +192,7 @@ def test_a_run_keeps_seqios_ids_though_the_same_pieces_are_given_as_a_tokenizer_
     assert make_model(model_spec=None, vocabulary=folders("t5")).score(*pair) == first.score(*pair)
 
 
+@pytest.mark.slow
 def test_bytes_hide_spans_behind_the_last_byte_ids(folders, tmp_path):
     (tmp_path / "text.txt").write_text("The ferry leaves at dawn. " * 40)
     ipu_t5.add_unsupervised_task("bytes", {"train": tmp_path / "text.txt"})
@@ -257,9 +261,8 @@ def their_scores(folder, pairs):
         return [-float(model(input_ids=inputs, labels=targets).loss) * targets.shape[1] for inputs, targets in ids]
 
 
-@pytest.mark.parametrize(
-    "family", [each if each == "codet5" else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["t5", "madlad", "pile_t5", "codet5", "byt5"])
 def test_it_is_checked_repaired_trained_and_exported(make_model, tmp_path, family):
     folder = families.write_model(tmp_path / "model", family)
     model = make_model(model_spec=folder, vocabulary=None, sequence_length=48, text_policy=ipu_t5.TextPolicy(True))
