@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 COMPILE ?= --compile
 INSTALL := install --quiet $(COMPILE)
 DEVELOPMENT := --editable '.[test,lint,benchmark]'
+BUILD_INPUTS := setup.cfg setup.py $(wildcard requirements/* ipu_t5/nn/kernels/csrc/*.[ch])
 
 .PHONY: install install-dev demo test test-slow lint api benchmark
 
@@ -51,12 +52,12 @@ $(VENV)/has-torch:
 	fi
 	touch $@
 
-$(VENV)/installed: $(VENV)/has-torch setup.cfg $(wildcard requirements/*)
+$(VENV)/installed: $(VENV)/has-torch $(BUILD_INPUTS)
 	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
 # uv is much quicker than pip, but doesn't read pip's settings. So it is told pip's index, and pip takes over if it fails.
-$(VENV)/installed-for-development: $(VENV)/has-torch setup.cfg $(wildcard requirements/*)
+$(VENV)/installed-for-development: $(VENV)/has-torch $(BUILD_INPUTS)
 	$(BIN)/pip $(INSTALL) uv
 	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
 	$(BIN)/uv pip $(INSTALL) --python $(BIN)/python $${index:+--default-index "$$index"} $(DEVELOPMENT) \

@@ -496,7 +496,8 @@ class Model:
         decoding = self._arguments.decoding(decoding, options)
         if push_to_hub is not None:
             check_upload_name(setting("push_to_hub"), push_to_hub)
-        source, state, attachments, config, vocabulary, network = self._reader().read(checkpoint_step)
+        reader = CheckpointReader(self._loader, self._process_group)
+        source, state, attachments, config, vocabulary, network = reader.read(checkpoint_step)
         config = self._arguments.inference_config(config)
         search = SearchConfig.of(decoding, config.lengths.targets)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
@@ -641,7 +642,7 @@ class Model:
         return map(self._text_model, contents)
 
     def _reader(self, of_task: TaskVocabulary = lambda: None) -> CheckpointReader:
-        return CheckpointReader(self._loader, self._process_group, of_task)
+        return CheckpointReader(self._loader, self._process_group, of_task, self.estimator)
 
     def _text_model(self, contents: LoadedCheckpoint) -> TextModel:
         source, _, attachments, config, vocabulary, network = contents

@@ -176,6 +176,11 @@ def said(caplog):
 
 
 @pytest.fixture
+def without_native_kernels(monkeypatch):
+    monkeypatch.setenv("IPU_T5_KERNELS", "none")
+
+
+@pytest.fixture
 def always_sparse(monkeypatch):
     """Forces the sparse feed-forward, which a random network is too dense for. Returns a list, one item per use."""
     found = []

@@ -1,5 +1,6 @@
 """Networks and batches that take the fast paths, for tests."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -18,7 +19,7 @@ from tests.tiny import EOS_ID
 WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # Short targets use absorbed cross-attention.
 LABELLED = [tiny.example(inputs, targets) for inputs, targets in [(30, 2), (31, 3), (60, 1), (64, 4)]]
 SEARCHES = [{}, {"beam_size": 3, "n_best": 3}, {"temperature": 1.0, "n_best": 2}]
-needs_int8 = pytest.mark.skipif(not versions.cpu_can_prepack("int8"), reason="needs x86 and a recent torch")
+needs_onednn = pytest.mark.skipif(not versions._x86_features(), reason="needs x86 and a recent torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 UNEVEN = [tiny.example(*pair) for pair in [(5, 1), (30, 40), (2, 2), (9, 1), (17, 33), (4, 1), (12, 3), (25, 1)]]
@@ -26,6 +27,19 @@ UNEVEN = [tiny.example(*pair) for pair in [(5, 1), (30, 40), (2, 2), (9, 1), (17
 
 def predictor(network, device="cpu", precision="float32"):
     return TorchEstimator(device, precision).predictor(network, Lengths(64, 64))
+
+
+def padded_predictor(network, record=lambda step: step):
+    """A predictor on the CPU that pads and records its steps, as one on a GPU does."""
+    padded = predictor(network)
+    padded._recorder, padded._inference = record, lambda: _without_gradients(network)
+    return padded
+
+
+@contextlib.contextmanager
+def _without_gradients(network):
+    with torch.no_grad():
+        yield network.eval()
 
 
 def talkative(architecture):

@@ -111,13 +111,17 @@ assert found == draw()
 
 @pytest.mark.slow
 @pytest.mark.parametrize("links", [True, False])
-def test_a_wheel_has_gin_files_and_tasks_and_nothing_else_at_the_top(run_python, tmp_path, links):
+def test_a_wheel_has_gin_files_tasks_and_kernels_and_nothing_else_at_the_top(run_python, tmp_path, links):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "*.so")
+    )
     for name in () if links else ("gin", "tasks"):
         (source / "ipu_t5" / name).unlink()
         (source / "ipu_t5" / name).write_text(f"../{name}")  # As git checks a link out where it can't make one.
-    run_python("-m", "build", "--outdir", "dist", *([] if links else ["--wheel"]), source, PYTHONPATH="")
+    # One wheel is built by way of an sdist, and the other with no compiler.
+    options, environment = ([], {}) if links else (["--wheel"], {"CC": "no-such-compiler"})
+    run_python("-m", "build", "--outdir", "dist", *options, source, PYTHONPATH="", **environment)
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert [path.name for path in (tmp_path / "site").iterdir() if path.suffix != ".dist-info"] == ["ipu_t5"]
@@ -125,10 +129,13 @@ def test_a_wheel_has_gin_files_and_tasks_and_nothing_else_at_the_top(run_python,
         shipped = tmp_path / "site" / "ipu_t5" / ("" if name == "ipu_t5" else name)
         files = [path.relative_to(ROOT / name) for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".gin")]
         assert [file for file in files if not (shipped / file).is_file()] == [], "List the package in setup.cfg."
+    assert len(list((tmp_path / "site").rglob("*.so"))) == links
     if not links:
         return  # The other wheel has the same files, and shows that they work.
     script = """
 import ipu_t5.tasks, seqio
+from ipu_t5.nn.kernels import native
+assert "portable" in native.available() and "site" in native.LIBRARY.parts
 ipu_t5.parse_gin("examples/mrpc.gin")
 print(ipu_t5.tasks.__file__, ipu_t5.config.gin_files.BUNDLED, seqio.get_mixture_or_task("glue_mrpc").name)
 """

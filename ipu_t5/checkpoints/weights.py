@@ -7,7 +7,9 @@ import functools
 import hashlib
 import itertools
 import json
+import mmap
 import pickle
+import weakref
 from pathlib import Path
 from typing import Any, Callable, Collection, Mapping
 
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 from ipu_t5.core import versions
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.json_files import read_json, write_json
-from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
+from ipu_t5.core.meta_tensors import deferred_tensor, meta_copy, set_fetch, value_of
 from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import KINDS, LORA, PLAIN, UNQUANTIZED, Architecture
 from ipu_t5.models.lora_adapters import merged
@@ -148,13 +150,13 @@ def shard_names(path: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def read_weights(folder: Path) -> tuple[Architecture, dict[str, Tensor]]:
+def read_weights(folder: Path, defer: bool = False) -> tuple[Architecture, dict[str, Tensor]]:
     """Returns the tensors under the names of `T5.named_parameters`, and the architecture that they bear out."""
     config = read_config(folder)
     architecture = read_architecture(folder)
     tensors: dict[str, Tensor] = {}
     for name in shard_names(weight_file(folder)):
-        tensors.update(read_tensors(folder / name))
+        tensors.update((_deferred_tensors if defer else read_tensors)(folder / name))
     for name, tensor in tensors.items():
         if name.endswith("weight") and tensor.dtype not in _TYPE_CODES:
             raise UserError(f"{folder} has quantized weights: its {name} is {tensor.dtype}. {UNQUANTIZED}")
@@ -179,7 +181,7 @@ def read_weights(folder: Path) -> tuple[Architecture, dict[str, Tensor]]:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first is second or torch.equal(first, second.to(first.dtype))
+    return first is second or torch.equal(value_of(first), value_of(second).to(first.dtype))
 
 
 def _check_sizes(folder: Path, architecture: Architecture, tensors: Mapping[str, Tensor]) -> None:
@@ -216,6 +218,34 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(path)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise UserError(f"Can't read {path} ({first_line(error)}). Restore it, or use another checkpoint.") from None
+
+
+def _deferred_tensors(path: Path) -> dict[str, Tensor]:
+    """As `read_tensors`, but a safetensors file's are deferred. The file stays open while any of them lives."""
+    tensors = read_tensors(path)  # It checks the file, and reads no values.
+    if path.suffix == ".bin":
+        return tensors
+    file = _SafetensorsFile(path)
+    return {
+        name: deferred_tensor(tensor.shape, tensor.dtype, functools.partial(file.map, name, tensor.shape, tensor.dtype))
+        for name, tensor in tensors.items()
+    }
+
+
+class _SafetensorsFile:
+    """Maps one tensor at a time. safetensors maps a whole file, and then all that has been read stays in memory."""
+
+    def __init__(self, path: Path):
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
+        self._data_start = self._file.tell()
+
+    def map(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        start, end = (self._data_start + offset for offset in self._header[name]["data_offsets"])
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        memory = mmap.mmap(self._file.fileno(), end - start + skipped, access=mmap.ACCESS_COPY, offset=start - skipped)
+        return torch.frombuffer(memory, dtype=dtype, offset=skipped).view(shape)
 
 
 def digest_of(tensors: Mapping[str, Tensor]) -> str:
@@ -266,16 +296,16 @@ def copy_weights(network: T5, tensors: Mapping[str, Tensor], source: Path) -> tu
                     f"this model's is {list(parameter.shape)}. Use a checkpoint and a configuration of one size."
                 )
             if parameter.is_meta:
-                set_fetch(parameter, tensors[name].detach)
+                set_fetch(parameter, functools.partial(value_of, tensors[name]))
             else:
                 parameter.copy_(tensors[name])
     return [name for name in parameters if name not in tensors], [name for name in tensors if name not in parameters]
 
 
 def read_network(folder: Path, dropout_rate: float | None = None, defer: bool = False) -> T5:
-    """Loads a whole network. With `defer`, the weights stay in memory-mapped files, and only what is used is read."""
+    """Loads a whole network. With `defer`, the weights stay in their files, and only what is used is read."""
     check_has_decoder(folder)
-    return network_of(*read_weights(folder), folder, dropout_rate, defer)
+    return network_of(*read_weights(folder, defer), folder, dropout_rate, defer)
 
 
 def network_of(

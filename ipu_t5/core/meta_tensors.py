@@ -34,6 +34,12 @@ def value_of(tensor: Tensor) -> Tensor:
     return vars(tensor)["fetch"]() if tensor.is_meta else tensor.detach()
 
 
+def drop_sources(module: nn.Module) -> None:
+    """Lets go of where the deferred parameters' values are, such as an open file. Only their shapes remain."""
+    for parameter in module.parameters():
+        vars(parameter).pop("fetch", None)
+
+
 def is_meta(module: nn.Module) -> bool:
     """Whether any of its parameters is deferred."""
     return any(parameter.is_meta for parameter in module.parameters())

@@ -58,20 +58,9 @@ def onednn_is_faster() -> bool:
     return "AMD" in str(_x86_features().get("cpu_name")) and bool(torch.backends.mkldnn.enabled)
 
 
-def cpu_can_prepack(precision: str) -> bool:
-    """Whether oneDNN can prepack weights of this precision, and multiply by them natively."""
-    natively = {"float32": True, "int8": True, "bfloat16": cpu_has_bfloat16()}
-    return bool(_x86_features() and torch.backends.mkldnn.enabled and natively.get(precision))
-
-
 def cpu_has_amx() -> bool:
     """Whether the processor has Intel's matrix units."""
     return bool(_x86_features().get("amx_tile"))
-
-
-def cpu_has_vnni() -> bool:
-    """Whether the processor sums int8 products in 32 bits, with VNNI or AMX."""
-    return any(_x86_features().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
 @contextlib.contextmanager

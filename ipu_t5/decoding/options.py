@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Mapping
 
-from ipu_t5.core.checks import UNSET, check_float, check_int, check_keywords, check_type
+from ipu_t5.core.checks import UNSET, check_choice, check_float, check_int, check_keywords, check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import DEFAULT_LENGTH, MAX_GIVEN_LENGTH
 from ipu_t5.core.setting_names import setting
@@ -30,6 +30,9 @@ class Decoding:
         alpha: The exponent of beam search's length penalty, which is Mesh's: ((5 + length) / 6) ** `alpha`.
         max_length: The most tokens to write, EOS included. None means the targets' `sequence_length`, or without one
             512, or more if the training targets were longer.
+        draft: Whether greedy decoding guesses that the output goes on as its input does, and checks several tokens in
+            one step. That changes no output. "auto" does so while an output is copying and the step has room to spare,
+            "input" wherever it can, and "none" never.
     """
 
     beam_size: int = 1
@@ -38,6 +41,7 @@ class Decoding:
     top_p: float = 1.0
     alpha: float = 0.6
     max_length: int | None = None
+    draft: str = "auto"
 
     def __post_init__(self) -> None:
         check_int("beam_size", self.beam_size, maximum=MAX_BEAMS)
@@ -50,6 +54,10 @@ class Decoding:
             check_int(f"{setting('keep_top_k')}, unless it is -1 for no limit,", self.keep_top_k)
         if not 0 < check_float("top_p", self.top_p) <= 1:
             raise UserError(f"{setting('top_p')} must be above 0 and at most 1, not {self.top_p!r}.")
+        if check_choice("draft", self.draft, ("auto", "input", "none")) == "input" and (
+            self.beam_size > 1 or self.temperature
+        ):
+            raise UserError(f"Only greedy decoding takes drafts. Leave out {setting('draft', 'input')}.")
         changed = changed_options(self)
         sampling = " and ".join(setting(name) for name in ("temperature", "keep_top_k", "top_p") if name in changed)
         if sampling and self.beam_size > 1:

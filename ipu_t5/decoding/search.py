@@ -1,36 +1,27 @@
-"""Greedy decoding, sampling and beam search, over any source of logits."""
+"""The searches: greedy, sampling, beam search and scoring. Each is one input's state, and knows nothing of devices.
+
+Whatever runs them gets logits for their `beams`, and calls `advance_searches`, until each `is_done`.
+"""
 
 from __future__ import annotations
 
+import abc
+import collections
+import itertools
 import math
-from typing import NamedTuple, Protocol, Sequence
+from functools import cached_property
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
+from ipu_t5.decoding.drafts import InputDrafter
+from ipu_t5.decoding.logits import Logits, LogitsProcessor, draw, top
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models.architecture import Architecture
 
-_BLOCK = 128  # The tokens that `topk_log_probs` takes one maximum over.
-
-# The logits in one draw of samples. Each takes about 50 bytes there.
-_MAX_CPU_LOGITS = 2**20
-_MAX_GPU_LOGITS = 2**24
-
-
-class Decoder(Protocol):
-    """A source of next-token logits for a batch of inputs, each with one beam at first.
-
-    It remembers the tokens that it was given, usually in a KV cache.
-    """
-
-    def step(self, tokens: Tensor) -> Tensor:
-        """[inputs, beams] -> float32 [inputs, beams, vocab_size], which the search may overwrite"""
-
-    def select(self, inputs: Tensor, beams: Tensor) -> None:
-        """Keeps only `inputs` [kept], in rising order. Their new beams continue the old `beams` [kept, new beams]."""
+_FORCED_DRAFT = 8  # The least that draft="input" proposes, however full the step is.
+_SCORED_PER_STEP = 64  # Of a target's tokens. Each has a row of logits.
 
 
 class Prompt(NamedTuple):
@@ -40,6 +31,7 @@ class Prompt(NamedTuple):
     prefix: Sequence[int] = ()  # Forced on the decoder, and left out of the output.
     seed: int = 0  # Each prompt has its own, so that its samples don't depend on the batch that it falls in.
     attribute: int = 0  # The index of the attribute to write in, for a network with attribute embeddings.
+    processors: Sequence[LogitsProcessor] = ()
 
 
 class Hypothesis(NamedTuple):
@@ -49,180 +41,252 @@ class Hypothesis(NamedTuple):
     score: float  # The summed log-probability. In beam search, it is divided by the length penalty.
 
 
-def decode(
-    decoder: Decoder, prompts: Sequence[Prompt], options: SearchConfig, architecture: Architecture
-) -> list[list[Hypothesis]]:
-    """Returns `options.n_best` outputs for each prompt, best first. The prompts' prefixes must be of one length."""
-    start_id = architecture.decoder_start_token_id
-    forced = torch.as_tensor(np.array([[start_id, *prompt.prefix] for prompt in prompts]), dtype=torch.int64)
-    for position in range(forced.shape[1] - 1):
-        decoder.step(forced[:, position, None])
-    search = beam_search if options.beam_size > 1 else sample
-    return search(decoder, forced[:, -1:], prompts, options, architecture.eos_token_id)
+class Search(abc.ABC):
+    """The search for one prompt's outputs.
 
-
-def sample(
-    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig, eos_id: int
-) -> list[list[Hypothesis]]:
-    """Greedy decoding, or `n_best` independent samples for each input. It continues from `tokens`, [inputs, 1]."""
-    shape = (len(prompts), options.n_best)
-    outputs = torch.zeros(*shape, options.max_length, dtype=torch.int64)
-    lengths = torch.zeros(shape, dtype=torch.int64)
-    scores = torch.zeros(shape, dtype=torch.float32)
-    generators = [np.random.default_rng(prompt.seed) for prompt in prompts]
-    live = torch.arange(len(prompts))  # The inputs that still have an open sample.
-    is_open = torch.ones(shape, dtype=torch.bool)  # [live, samples]
-
-    for position in range(options.max_length):
-        beams = tokens.shape[1]
-        logits = decoder.step(tokens).expand(-1, options.n_best, -1)
-        if options.temperature:
-            uniform = np.array([generators[index].random(options.n_best) for index in live.tolist()])
-            log_probs, chosen = _draw_in_chunks(logits, torch.as_tensor(uniform, device=logits.device), options)
-        else:
-            log_probs, chosen = (tensor[..., 0] for tensor in topk_log_probs(logits, 1))
-        tokens = chosen.cpu()
-        outputs[live, :, position] = tokens
-        lengths[live] += is_open
-        scores[live] += log_probs.cpu().masked_fill(~is_open, 0)
-
-        is_open = is_open & (tokens != eos_id)
-        kept = is_open.any(1).nonzero()[:, 0]
-        if not len(kept):
-            break
-        if len(kept) < len(live) or beams < options.n_best:
-            decoder.select(kept, (torch.arange(options.n_best) % beams).expand(len(kept), -1))
-            live, is_open, tokens = live[kept], is_open[kept], tokens[kept]
-
-    return [
-        _best_first([Hypothesis(ids[:length].tolist(), float(score)) for ids, length, score in zip(*per_input)])
-        for per_input in zip(outputs, lengths, scores)
-    ]
-
-
-def _draw_in_chunks(logits: Tensor, uniform: Tensor, options: SearchConfig) -> tuple[Tensor, Tensor]:
-    """Returns log-probabilities and tokens, [inputs, samples] each."""
-    max_logits = _MAX_GPU_LOGITS if logits.is_cuda else _MAX_CPU_LOGITS
-    rows = max(1, max_logits // logits[0].numel())
-    log_probs = logits.new_empty(uniform.shape)
-    chosen = torch.empty_like(uniform, dtype=torch.int64)
-    for start in range(0, len(logits), rows):
-        chunk = slice(start, start + rows)
-        chosen[chunk] = _draw(logits[chunk], uniform[chunk], options)
-        log_probs[chunk] = logits[chunk].log_softmax(-1).gather(-1, chosen[chunk, :, None])[..., 0]
-    return log_probs, chosen
-
-
-def _draw(logits: Tensor, uniform: Tensor, options: SearchConfig) -> Tensor:
-    """Picks a token for each of [inputs, samples], by inverting the cumulative distribution at `uniform`."""
-    ids = None
-    if options.keep_top_k != -1 or options.top_p < 1:
-        vocab_size = logits.shape[-1]
-        logits, ids = logits.topk(vocab_size if options.keep_top_k == -1 else min(options.keep_top_k, vocab_size))
-    probabilities = (logits.double() / options.temperature).softmax(-1)
-    if options.top_p < 1:
-        before = probabilities.cumsum(-1) - probabilities
-        probabilities = probabilities.masked_fill(before >= options.top_p, 0)
-    cumulative = probabilities.cumsum(-1)
-    index = (cumulative <= uniform[..., None] * cumulative[..., -1:]).sum(-1, keepdim=True)
-    return (index if ids is None else ids.gather(-1, index))[..., 0]
-
-
-def beam_search(
-    decoder: Decoder, tokens: Tensor, prompts: Sequence[Prompt], options: SearchConfig, eos_id: int
-) -> list[list[Hypothesis]]:
-    """Beam search, by Mesh TensorFlow's rules or by Transformers'. It continues from `tokens`, [inputs, 1]."""
-    finished: list[list[Hypothesis]] = [[] for _ in prompts]
-    live = list(range(len(prompts)))  # The inputs whose result may still change.
-    totals = torch.zeros(len(prompts), 1, dtype=torch.float32)  # [live, beams]: summed log-probabilities
-    sequences = torch.zeros(len(prompts), 1, 0, dtype=torch.int64)  # [live, beams, length]
-    # In Transformers only a candidate within the beam may finish, and a search goes on until it has a beam of them.
-    may_finish = options.beam_size if options.as_transformers else None
-    wanted = options.beam_size if options.as_transformers else options.n_best
-
-    for length in range(1, options.max_length + 1):
-        # Twice the beam, so that a full beam remains even if every old beam ends here.
-        totals, parents, tokens = _best_extensions(decoder.step(tokens), totals, 2 * options.beam_size)
-        rows = torch.arange(len(live))[:, None]
-        sequences = torch.cat([sequences[rows, parents], tokens[..., None]], -1)
-
-        ends = (tokens == eos_id) | (length == options.max_length)
-        for row, candidate in (ends & totals.isfinite())[:, :may_finish].nonzero().tolist():
-            score = float(totals[row, candidate]) / _length_penalty(length, options)
-            found = [*finished[live[row]], Hypothesis(sequences[row, candidate].tolist(), score)]
-            finished[live[row]] = _best_first(found)[:wanted]
-
-        totals, survivors = totals.masked_fill(ends, -math.inf).topk(min(options.beam_size, totals.shape[1]))
-        still_open = [
-            row
-            for row, (index, best) in enumerate(zip(live, totals[:, 0].tolist()))
-            if _can_improve(finished[index], best, length, prompts[index], options)
-        ]
-        if not still_open:
-            break
-        kept = torch.tensor(still_open)
-        chosen = (kept[:, None], survivors[kept])
-        decoder.select(kept, parents[chosen])
-        live = [live[row] for row in still_open]
-        totals = totals[kept]
-        sequences, tokens = sequences[chosen], tokens[chosen]
-
-    return [found[: options.n_best] for found in finished]
-
-
-def _length_penalty(length: float, options: SearchConfig) -> float:
-    return (length if options.as_transformers else (5 + length) / 6) ** options.alpha
-
-
-def _best_extensions(logits: Tensor, totals: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The likeliest one-token extensions of each input's beams: totals, parent beams and tokens, [live, count] each."""
-    log_probs, tokens = (tensor.cpu() for tensor in topk_log_probs(logits, count))  # [live, beams, count] each
-    extended = (log_probs + totals[..., None]).flatten(1)
-    best, flat_index = extended.topk(min(count, extended.shape[1]))
-    return best, flat_index // tokens.shape[-1], tokens.flatten(1).gather(1, flat_index)
-
-
-def _can_improve(
-    finished: list[Hypothesis], best_total: float, length: int, prompt: Prompt, options: SearchConfig
-) -> bool:
-    """Whether an open beam, the best of which has `best_total`, may yet beat the `finished` outputs."""
-    if options.as_transformers:
-        if len(finished) < options.beam_size:
-            return True
-        # It hopes for no milder penalty than the present one.
-        return best_total / _length_penalty(length, options) > finished[-1].score
-    # A beam's total only falls, so its best hope is the mildest penalty that it can reach. Mesh allows an output
-    # 1.5 times its input plus 10. Hoping for a far larger cap would keep every search running long after its end.
-    horizon = min(options.max_length, max(1.5 * len(prompt.inputs) + 10, length + 1))
-    to_beat = finished[-1].score if len(finished) == options.n_best else -math.inf
-    return best_total / _length_penalty(horizon, options) > to_beat
-
-
-def topk_log_probs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` likeliest tokens' log-probabilities and ids, [..., count] each, best first.
-
-    `logits`, [..., vocab_size], is overwritten.
+    Attributes:
+        beams: The decoder's tokens for each open output: the start token, the prefix, and the output so far.
+        draft: Tokens that may follow a lone beam, for the next step to check.
+        finished: The best outputs so far, best first. Once it `is_done`, they are its result.
+        max_rows: The most rows of logits that it needs in a step, drafts aside.
+        candidates: How many of the likeliest tokens it needs for each row.
     """
-    logits = logits.contiguous()
-    vocab_size = logits.shape[-1]
-    scores = torch.log_softmax(logits, -1, out=logits)
-    if vocab_size <= 2 * count * _BLOCK:
-        return _top(scores, min(count, vocab_size))
-    # On a CPU, a maximum is ten times faster than its index. The best tokens lie in the blocks with the best maxima.
-    if vocab_size % _BLOCK:
-        scores = F.pad(scores, (0, -vocab_size % _BLOCK), value=-torch.inf)
-    blocks = scores.unflatten(-1, (-1, _BLOCK))
-    chosen = _top(blocks.amax(-1), count)[1]  # [..., count]
-    firsts = torch.arange(0, blocks[..., 0].numel(), blocks.shape[-2], device=chosen.device).view(*chosen.shape[:-1], 1)
-    best, within = _top(blocks.view(-1, _BLOCK)[firsts + chosen].flatten(-2), count)
-    return best, (chosen.gather(-1, within // _BLOCK) * _BLOCK + within % _BLOCK).clamp_(max=vocab_size - 1)
+
+    def __init__(self, prompt: Prompt, options: SearchConfig, architecture: Architecture):
+        self.prompt, self.options = prompt, options
+        self.beams = [[architecture.decoder_start_token_id, *map(int, prompt.prefix)]]
+        self.draft: Sequence[int] = ()
+        self.finished: list[Hypothesis] = []
+        self.max_rows = options.beams
+        self.candidates = 1
+        self._start = len(self.beams[0])  # The output's place in a beam.
+        self._eos_id = architecture.eos_token_id
+
+    @property
+    def is_done(self) -> bool:
+        return not self.beams
+
+    @property
+    def rows(self) -> int:
+        """The rows of logits that its next step needs."""
+        return len(self.beams) + len(self.draft)
+
+    @property
+    def max_positions(self) -> int:
+        """The most tokens that the decoder is given for a beam."""
+        return self._start + self.options.max_length - 1
+
+    def propose(self, spare_rows: int) -> None:  # noqa: B027
+        """May set `draft`. The step has `spare_rows` that cost little."""
+
+    @abc.abstractmethod
+    def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
+        """Takes the candidates for its rows, [rows, candidates or more] each. Returns each new beam's parent."""
+
+    def _ends(self, token: int, length: int) -> bool:
+        """Whether `token` ends an output, as a beam's `length`th."""
+        return token == self._eos_id or length - self._start == self.options.max_length
+
+    def _finish(self, beam: list[int], score: float, keep: int) -> None:
+        found = [*self.finished, Hypothesis(beam[self._start :], score)]
+        self.finished = sorted(found, key=lambda hypothesis: -hypothesis.score)[:keep]
 
 
-def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    # `max` takes the first of equals, as Transformers' greedy search does. `topk` takes any.
-    values, indices = scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)
-    return values, indices
+def start_search(prompt: Prompt, options: SearchConfig, architecture: Architecture) -> Search:
+    """The search that `options` ask for."""
+    kind = BeamSearch if options.beam_size > 1 else Sampling if options.temperature else GreedySearch
+    return kind(prompt, options, architecture)
 
 
-def _best_first(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
-    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
+class GreedySearch(Search):
+    """Takes the likeliest token each time. It keeps as much of a draft as it would have chosen itself."""
+
+    _total = 0.0
+
+    def propose(self, spare_rows: int) -> None:
+        mode = self.options.draft
+        limit = max(spare_rows, _FORCED_DRAFT) if mode == "input" else spare_rows
+        limit = min(limit, self.max_positions - len(self.beams[0]))
+        if mode == "none" or limit <= 0 or self.prompt.processors:  # A processor sees only tokens that were chosen.
+            return
+        output = self.beams[0][self._start :]
+        if mode == "input" or self._drafter.is_copying(output):
+            self.draft = self._drafter.propose(output, limit)
+
+    def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
+        (beam,), drafted, self.draft = self.beams, self.draft, ()
+        for token, log_prob, guess in itertools.zip_longest(ids[:, 0].tolist(), log_probs[:, 0].tolist(), drafted):
+            beam.append(token)
+            self._total += log_prob
+            if self._ends(token, len(beam)):
+                self._finish(self.beams.pop(), self._total, keep=1)
+                return ()
+            if token != guess:
+                break
+        return (0,)
+
+    @cached_property
+    def _drafter(self) -> InputDrafter:
+        return InputDrafter(self.prompt.inputs.tolist())
+
+
+class Sampling(Search):
+    """`n_best` independent samples. Each row's first candidate is a draw, at the point that `uniform` gave."""
+
+    def __init__(self, prompt: Prompt, options: SearchConfig, architecture: Architecture):
+        super().__init__(prompt, options, architecture)
+        self.beams = [list(self.beams[0]) for _ in range(options.n_best)]
+        self._generator = np.random.default_rng(prompt.seed)
+        self._open = list(range(options.n_best))  # The number of each beam's sample.
+        self._totals = [0.0] * options.n_best
+
+    def uniform(self) -> np.ndarray:
+        """A number from 0 to 1 for each open sample, which doesn't depend on when the others ended."""
+        return self._generator.random(self.options.n_best)[self._open]
+
+    def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
+        parents = []
+        for row, (token, log_prob) in enumerate(zip(ids[:, 0].tolist(), log_probs[:, 0].tolist())):
+            beam, sample = self.beams[row], self._open[row]
+            beam.append(token)
+            self._totals[sample] += log_prob
+            if self._ends(token, len(beam)):
+                self._finish(beam, self._totals[sample], keep=self.options.n_best)
+            else:
+                parents.append(row)
+        self.beams, self._open = [self.beams[row] for row in parents], [self._open[row] for row in parents]
+        return parents
+
+
+class BeamSearch(Search):
+    """Beam search, by Mesh TensorFlow's rules or by Transformers'."""
+
+    def __init__(self, prompt: Prompt, options: SearchConfig, architecture: Architecture):
+        super().__init__(prompt, options, architecture)
+        self.candidates = 2 * options.beam_size  # So that a full beam remains even if every old beam ends here.
+        self._totals = [0.0]  # The summed log-probability of each beam.
+
+    def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
+        options, length = self.options, len(self.beams[0]) + 1
+        # In Transformers only a candidate within the beam may finish, and a search goes on until it has a beam of them.
+        may_finish = options.beam_size if options.as_transformers else self.candidates
+        wanted = options.beam_size if options.as_transformers else options.n_best
+        beams: list[list[int]] = []
+        totals, parents = [], []
+        for rank, (total, parent, token) in enumerate(self._best_extensions(ids, log_probs)):
+            if self._ends(token, length):
+                if rank < may_finish:
+                    score = total / self._length_penalty(length - self._start)
+                    self._finish([*self.beams[parent], token], score, wanted)
+            elif len(beams) < options.beam_size:
+                beams.append([*self.beams[parent], token])
+                totals.append(total)
+                parents.append(parent)
+        if not (beams and self._can_improve(totals[0], length - self._start)):
+            beams, parents = [], []
+            del self.finished[options.n_best :]
+        self.beams, self._totals = beams, totals
+        return parents
+
+    def _best_extensions(self, ids: np.ndarray, log_probs: np.ndarray) -> list[tuple[float, int, int]]:
+        """The total, parent and token of the likeliest one-token extensions of the beams, less any ruled out."""
+        extended = log_probs[:, : self.candidates] + np.array(self._totals, np.float32)[:, None]
+        totals, indices = torch.from_numpy(extended.ravel()).topk(min(self.candidates, extended.size))
+        parents, columns = np.divmod(indices.numpy(), extended.shape[1])
+        found = zip(totals.tolist(), parents.tolist(), ids[parents, columns].tolist())
+        return [extension for extension in found if extension[0] != -math.inf]
+
+    def _length_penalty(self, length: float) -> float:
+        return (length if self.options.as_transformers else (5 + length) / 6) ** self.options.alpha
+
+    def _can_improve(self, best_total: float, length: int) -> bool:
+        """Whether an open beam, the best of which has `best_total`, may yet beat the finished outputs."""
+        options = self.options
+        if len(self.finished) < (options.beam_size if options.as_transformers else options.n_best):
+            return True
+        # A beam's total only falls, so its best hope is the mildest penalty that it can reach. Mesh allows an output
+        # 1.5 times its input plus 10. Hoping for a far larger cap would keep every search running long after its end.
+        # Transformers hopes for no milder penalty than the present one.
+        horizon = min(options.max_length, max(1.5 * len(self.prompt.inputs) + 10, length + 1))
+        return (
+            best_total / self._length_penalty(length if options.as_transformers else horizon) > self.finished[-1].score
+        )
+
+
+class Scoring(Search):
+    """Finds the score of a given output, in which each token has its weight, or 1.
+
+    Each row's first candidate is the token that `forced` gives.
+    """
+
+    def __init__(self, prompt: Prompt, targets: Sequence[int], architecture: Architecture, weights: np.ndarray | None):
+        super().__init__(prompt, SearchConfig(max_length=len(targets)), architecture)
+        self.max_rows = min(len(targets), _SCORED_PER_STEP)
+        self._targets, self._weights = list(targets), weights
+        self._log_probs: list[float] = []
+
+    @property
+    def forced(self) -> list[int]:
+        """The targets of the next step."""
+        done = len(self._log_probs)
+        return self._targets[done : done + self.max_rows]
+
+    def propose(self, spare_rows: int) -> None:
+        self.draft = self.forced[:-1]
+
+    def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
+        self.beams[0] += self.forced
+        self._log_probs += log_probs[:, 0].tolist()
+        self.draft = ()
+        if self.forced:
+            return (0,)
+        weighted = self._log_probs if self._weights is None else np.multiply(self._log_probs, self._weights)
+        self._finish(self.beams.pop(), math.fsum(weighted), keep=1)
+        return ()
+
+
+def advance_searches(searches: Sequence[Search], logits: Logits) -> list[Sequence[int]]:
+    """Advances each search by its rows of `logits`. Returns, for each, the old beam that each new one continues."""
+    ends = list(itertools.accumulate(search.rows for search in searches))
+    rows = dict(zip(searches, map(slice, [0, *ends], ends)))
+    ids, log_probs = logits.best_ids, logits.best_log_probs
+    special = {s: own for s, own in rows.items() if s.prompt.processors or isinstance(s, (Sampling, Scoring))}
+    if special:
+        _replace_candidates(special, logits)
+    return [search.advance(ids[own], log_probs[own]) for search, own in rows.items()]
+
+
+def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
+    """Overwrites the candidates of searches that don't simply take the likeliest tokens.
+
+    All of a kind are handled at once, so that a GPU is waited for only a few times.
+    """
+    ids, log_probs, scores = logits.best_ids, logits.best_log_probs, logits.values
+
+    def indices(searches: Sequence[Search]) -> np.ndarray:
+        return np.array([row for search in searches for row in range(rows[search].start, rows[search].stop)], np.int64)
+
+    if processed := [search for search in rows if search.prompt.processors]:
+        scores = scores.clone()
+        for search in processed:
+            own, beams = rows[search], torch.tensor(search.beams, device=scores.device)
+            if isinstance(search, BeamSearch):  # As in Transformers, it processes and sums log-probabilities.
+                scores[own] -= logits.normalizers[own, None]
+            for processor in search.prompt.processors:
+                scores[own] = processor(beams, scores[own])
+        chosen = indices(processed)
+        log_probs[chosen], ids[chosen] = (tensor.cpu().numpy() for tensor in top(scores[chosen], ids.shape[1]))
+
+    by_options = collections.defaultdict(list)
+    for search in rows:
+        if isinstance(search, Sampling):
+            by_options[search.options.temperature, search.options.keep_top_k, search.options.top_p].append(search)
+        elif isinstance(search, Scoring):
+            ids[rows[search], 0] = search.forced
+    for alike in by_options.values():
+        chosen = indices(alike)
+        ids[chosen, 0] = draw(scores, chosen, np.concatenate([search.uniform() for search in alike]), alike[0].options)
+
+    chosen = indices([search for search in rows if not isinstance(search, BeamSearch)])
+    taken = logits.values[chosen, ids[chosen, 0].astype(np.int64)]
+    log_probs[chosen, 0] = (taken - logits.normalizers[chosen]).cpu().numpy()

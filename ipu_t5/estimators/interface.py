@@ -137,6 +137,14 @@ class Estimator(abc.ABC):
         """Whether to give it networks on torch's meta device, since it may need only a part of each parameter."""
         return False
 
+    @property
+    def weight_packer(self) -> Callable[[T5], None] | None:
+        """Reads a deferred network's weights into the form that its predictors use, which is then the only copy.
+
+        The network then serves only this estimator's predictors. None means that they take networks as they are.
+        """
+        return None
+
     def process_group(self) -> ProcessGroup:
         """The processes that run this script together. The first call waits for them all."""
         return ProcessGroup()

@@ -43,6 +43,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import is_meta
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.setting_names import setting
+from ipu_t5.estimators.interface import Estimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.json_vocabulary import JsonVocabulary
@@ -77,6 +78,7 @@ class ModelLoader:
         self._snapshots: dict[str, hub.Snapshot] = {}
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
+        self._packed_for: Estimator | None = None  # The only estimator that can run the network, if it is packed.
         self._borrowers: set[threading.Thread] = set()  # Those that have been given the network, and may be running it.
         self._vocabularies: dict[Any, Vocabulary] = {}
 
@@ -132,17 +134,26 @@ class ModelLoader:
         """As `select`, for a single step."""
         return next(iter(self.select(check_step(step))))
 
-    def network(self, source: WeightSource, dropout_rate: float | None = None) -> T5:
-        """The network with these weights, loaded unless it is the one last used."""
+    def network(
+        self, source: WeightSource, dropout_rate: float | None = None, estimator: Estimator | None = None
+    ) -> T5:
+        """The network with these weights, loaded unless it is the one last used.
+
+        With an `estimator`, it may be fit only for that one's predictors.
+        """
         key = cache_key(source)
         with _LOAD_LOCK:
             self._borrowers.add(threading.current_thread())
-            if key not in self._networks or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
+            is_kept = key in self._networks and self._packed_for in (None, estimator)
+            if not is_kept or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
-                self._networks[key] = weight_sources.network_from_source(
-                    source, dropout_rate, self._seed, self._defer, base
-                )
+                pack = estimator.weight_packer if estimator and isinstance(source, Checkpoint) else None
+                defer = self._defer or pack is not None
+                network = weight_sources.network_from_source(source, dropout_rate, self._seed, defer, base)
+                if pack:
+                    pack(network)
+                self._networks[key], self._packed_for = network, estimator if pack else None
             return self._networks[key]
 
     def vocabulary(self, source: WeightSource, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
@@ -198,6 +209,7 @@ class ModelLoader:
     def keep(self, checkpoint: Checkpoint, network: T5) -> None:
         """Caches the network that training has just saved, to spare the next call from loading it."""
         self._networks = {} if is_meta(network) else {cache_key(checkpoint): network}
+        self._packed_for = None
 
     def check_size(self, checkpoint: Checkpoint) -> None:
         """Refuses a checkpoint of another size than the `model_spec`, which is surely a mix-up."""
@@ -344,6 +356,7 @@ class CheckpointReader:
     loader: ModelLoader
     process_group: ProcessGroup
     task_vocabulary: TaskVocabulary = lambda: None
+    estimator: Estimator | None = None  # The one that will run the networks, if nothing else will read them.
 
     def read(self, step: Step) -> LoadedCheckpoint:
         """Loads the checkpoint of one step, which is chosen as for `eval`."""
@@ -384,7 +397,7 @@ class CheckpointReader:
                 attachments = read_attachments(saved.folder) if saved else {}
                 config = InferenceConfig.of(source)
                 vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
-                network = self.loader.network(source)
+                network = self.loader.network(source, estimator=self.estimator)
             loaded.append(LoadedCheckpoint(source, state, attachments, config, vocabulary, network))
         except Exception:
             if not (saved and saved.is_gone()):

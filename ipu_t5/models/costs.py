@@ -74,13 +74,6 @@ def encoding_bytes(architecture: Architecture, inputs: int) -> int:
     return _FLOAT32_BYTES * inputs * (3 * architecture.d_ff + 4 * architecture.num_heads * inputs)
 
 
-def decoding_bytes(architecture: Architecture, inputs: int, outputs: int, beams: int) -> int:
-    """The bytes that one input needs once it has been decoded to `outputs` tokens."""
-    a = architecture
-    caches = a.decoder_layers * _kv_cache_size(a, inputs + beams * outputs)
-    return _FLOAT32_BYTES * (inputs * a.d_model + _kv_cache_size(a, inputs) + caches + beams * a.vocab_size)
-
-
 def slices_within(costs: Sequence[int], limit: int) -> Iterator[slice]:
     """Cuts a sequence into slices that each cost at most `limit`. An item above the limit is a slice of its own."""
     start, total = 0, 0

@@ -81,6 +81,19 @@ class Block(nn.Module):
             self.layer["1"] = CrossAttentionLayer(architecture)
         self.layer["2" if is_decoder else "1"] = FeedForwardLayer(architecture)
 
+    @property
+    def self_attention(self) -> Attention:
+        return cast(Attention, self.layer["0"].SelfAttention)
+
+    @property
+    def cross_attention(self) -> Attention | None:
+        layers = [layer for layer in self.layer.values() if isinstance(layer, CrossAttentionLayer)]
+        return layers[0].EncDecAttention if layers else None
+
+    @property
+    def feed_forward(self) -> FeedForward:
+        return cast(FeedForward, self.layer[max(self.layer.keys())].DenseReluDense)
+
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         for layer in self.layer.values():
             x = x + context.dropout(layer(x, context))
@@ -112,9 +125,13 @@ class Stack(nn.Module):
         return [module for module in (self.attribute_embedding, self.bottleneck) if module is not None]
 
     @property
+    def blocks(self) -> list[Block]:
+        return cast("list[Block]", list(self.block))
+
+    @property
     def self_attentions(self) -> list[Attention]:
         """Each block's self-attention."""
-        return [cast(Attention, block.get_submodule("layer.0.SelfAttention")) for block in self.block]
+        return [block.self_attention for block in self.blocks]
 
     @property
     def shared_position_bias(self) -> PositionBias | None:
@@ -130,11 +147,15 @@ class Stack(nn.Module):
 
     def prepare_input(self, x: Tensor, context: BlockContext) -> Tensor:
         """From token embeddings to the first block's input: any conditioning, and then dropout."""
+        return context.dropout(self.condition(x, context.conditions))
+
+    def condition(self, x: Tensor, conditions: Conditions) -> Tensor:
+        """Token embeddings, with what CAE-T5 adds to them."""
         if self.attribute_embedding is not None:
-            x = self.attribute_embedding(x, context.conditions.attributes)
+            x = self.attribute_embedding(x, conditions.attributes)
         if self.bottleneck is not None:
-            x = x + self.bottleneck(context.conditions.summary)
-        return context.dropout(x)
+            x = x + self.bottleneck(conditions.summary)
+        return x
 
 
 class T5(nn.Module):

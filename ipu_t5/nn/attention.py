@@ -21,7 +21,7 @@ MASKED = -1e9
 class AttentionBackend(Protocol):
     """A way to compute attention: it knows which keys each query sees, and where they are kept.
 
-    All layers of a stack share one. Those for decoding are in `decoding.kv_cache`.
+    All layers of a stack share one. Those for decoding are in `decoding`.
     """
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
@@ -72,7 +72,6 @@ class Attention(nn.Module):
         self.k = Projection(d_model, d_attention, std=d_model**-0.5)
         self.v = Projection(d_model, d_attention, std=d_model**-0.5)
         self.o = OutputProjection(d_attention, d_model, std=d_attention**-0.5)
-        self.qkv: nn.Module | None = None  # In a copy for inference: q, k and v fused into one projection.
         self._head_shape = (num_heads, d_kv)
         self._dropout_rate = dropout_rate
         self._position_bias: tuple[PositionBias, ...] = ()  # In a tuple, so that a shared one is no submodule here.
@@ -99,13 +98,6 @@ class Attention(nn.Module):
         """[..., d_model] -> [..., heads, d_kv] twice"""
         keys, values = self._split_heads(self.k(source)), self._split_heads(self.v(source))
         return keys, self.key_dropout(values, (*values.shape[:-1], 1))
-
-    def queries_keys_and_values(self, x: Tensor, source: Tensor | None = None) -> tuple[Tensor, ...]:
-        """All three projections, [..., heads, d_kv] each. The keys and values are those of `source`, or else of `x`."""
-        if self.qkv is not None:
-            return self.qkv(x).unflatten(-1, (3, *self._head_shape)).unbind(-3)
-        keys, values = self.keys_and_values(x if source is None else source)
-        return self.queries(x), keys, values
 
     def key_dropout(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Attention dropout. Mesh drops the same weights for every query, so the mask's `shape` has no query axis."""
@@ -143,9 +135,9 @@ class PackedAttention:
         return cls(decoder, encoder, list(map(_segment_mask, decoder.segment_ids, encoder.segment_ids)), memory)
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
-        queries, keys, values = attention.queries_keys_and_values(x, self._memory)
+        keys, values = attention.keys_and_values(x if self._memory is None else self._memory)
         blocks = zip(  # [rows, length, heads, d_kv] each
-            self._queries.to_blocks(queries),
+            self._queries.to_blocks(attention.queries(x)),
             self._keys.to_blocks(keys),
             self._keys.to_blocks(values),
             _with_position_bias(self._biases, attention.position_bias) if self._adds_own_bias else self._biases,

@@ -145,14 +145,11 @@ class FeedForward(nn.Module):
         else:
             self.wi = Projection(d_model, d_ff)
         self.wo = OutputProjection(d_ff, d_model)
-        self.is_sparse = activation == "relu" and not gated  # Whether the kernel that skips zeros may run.
-        self.wo_transposed: Tensor | None = None  # In a copy for inference: `wo`, transposed beforehand.
+        self._is_sparse = activation == "relu" and not gated  # Whether the kernel that skips zeros may run.
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         hidden = self.wi_0(x) if self._gated else self.wi(x)
         if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
-            if self.wo_transposed is not None:
-                return active.by_token.matmul(active.values, self.wo_transposed)
             dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
             return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
         if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
@@ -167,11 +164,9 @@ class FeedForward(nn.Module):
 
     def _may_skip_zeros(self, hidden: Tensor) -> bool:
         is_flat_on_cpu = hidden.dim() == 2 and hidden.is_cpu
-        if not (self.is_sparse and is_flat_on_cpu and self.wo.weight.dtype == torch.float32):
+        if not (self._is_sparse and is_flat_on_cpu and self.wo.weight.dtype == torch.float32):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.
             return False
-        is_worthwhile = self.wo_transposed is not None or (
-            len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix
-        )
+        is_worthwhile = len(hidden) >= _MIN_SPARSE_TOKENS and self.wi.has_matrix and self.wo.has_matrix
         return is_worthwhile and sparse_feed_forward_works()

@@ -144,9 +144,9 @@ def test_weights_load_once_and_follow_the_disk(make_model, task, monkeypatch):
 
     first = best()
     assert best() == first and len(loads) == 1
-    model.train(task, 2)
+    model.train(task, 2)  # It reads them again, since predicting kept only their packed form.
     second = best()
-    assert second != first and len(loads) == 1
+    assert second != first and len(loads) == 2
     shutil.rmtree(model.model_dir)
     make_model(seed=1).train(task, 2)
     assert best() != second

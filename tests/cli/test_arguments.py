@@ -36,7 +36,7 @@ print(sorted({"torch", "tensorflow", "seqio", "transformers", "ipu_t5.model"} & 
 def test_each_decoding_option_has_a_flag_with_help(command, capsys):
     names = [field.name for field in dataclasses.fields(Decoding)]
     flags = group_flags(make_parser().parse_args([command, *(f"--{name}=1" for name in names)]))
-    assert flags == {f"Model.{command}": dict.fromkeys(names, 1)}
+    assert flags == {f"Model.{command}": {**dict.fromkeys(names, 1), "draft": "1"}}
     assert (type(flags[f"Model.{command}"]["max_length"]), type(flags[f"Model.{command}"]["alpha"])) == (int, float)
     with pytest.raises(SystemExit):
         make_parser().parse_args([command, "--help"])

@@ -12,19 +12,17 @@ from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.models import losses
 from ipu_t5.nn.kernels import dense, onednn, sparse
 from ipu_t5.optim import foreach, optimizers
-from tests.fast_paths import LABELLED, WIDE_HEADS, needs_int8, one_step, predictor, talkative, tokens_of
+from tests.fast_paths import LABELLED, WIDE_HEADS, needs_onednn, one_step, predictor, talkative, tokens_of
 
 
 def train():
     return one_step(TorchEstimator("cpu", "float32", recompute=True))[0]
 
 
-def infer(precision="float32"):
+def infer():
     network, prompts = talkative(WIDE_HEADS)
-    running = predictor(network, precision=precision)
+    running = predictor(network)
     scores = torch.tensor(running.score(LABELLED))
-    if precision == "int8":  # A last digit can round a feature the other way, and so change a token.
-        return scores / 100
     return scores, tokens_of(running.generate(prompts[3:], SearchConfig(beam_size=2, max_length=6)))
 
 
@@ -33,10 +31,8 @@ def operation(owner, name, job, said, *marks):
 
 
 OPERATIONS = [
-    operation(torch.ops.mkldnn, "_linear_pointwise", train, "oneDNN's matrix product", needs_int8),
-    operation(torch.ops.mkldnn, "_reorder_linear_weight", infer, "prepacked", needs_int8),
-    operation(torch.ops.onednn, "qlinear_pointwise", lambda: infer("int8"), "int8", needs_int8),
-    operation(F, "scaled_dot_product_attention", infer, "fused attention", needs_int8),
+    operation(torch.ops.mkldnn, "_linear_pointwise", train, "oneDNN's matrix product", needs_onednn),
+    operation(F, "scaled_dot_product_attention", infer, "fused attention", needs_onednn),
     operation(torch.sparse, "sampled_addmm", train, "sparse feed-forward"),
     operation(torch.sparse, "sampled_addmm", infer, "sparse attention"),
     operation(torch, "segment_reduce", infer, "sparse attention"),
@@ -76,15 +72,16 @@ def disagreeing(original):
             return arguments[0][0].mul_(1.1)
         if isinstance(result, (list, tuple)):
             return [1.1 * result[0], *result[1:]]
-        return original(1.1 * arguments[0], *arguments[1:]) if result.is_mkldnn else 1.1 * result
+        return 1.1 * result
 
     return call
 
 
+@pytest.mark.usefixtures("without_native_kernels")
 @pytest.mark.parametrize(("owner", "name", "job", "path"), OPERATIONS)
 def test_a_broken_operation_changes_no_result(owner, name, job, path, always_sparse, monkeypatch, said):
     monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(versions, "onednn_is_faster", lambda: versions.cpu_can_prepack("float32"))
+    monkeypatch.setattr(versions, "onednn_is_faster", lambda: bool(versions._x86_features()))
     expected, original = job(), getattr(owner, name)
     assert "Doing without" not in said()
     for count, broken in enumerate([None, raising(original), disagreeing(original)], 1):
@@ -111,7 +108,7 @@ def test_sound_attention_passes_its_trial_in_every_precision(dtype):
 def test_a_processor_that_torch_fails_to_describe_gets_the_plain_kernels(monkeypatch):
     for name in ("get_capabilities", "_is_amx_tile_supported", "_is_avx512_bf16_supported"):
         monkeypatch.setattr(torch.cpu, name, raising(None), raising=False)
-    assert not any([cpu_has_bfloat16(), versions.onednn_is_faster(), versions.cpu_can_prepack("float32")])
+    assert not any([cpu_has_bfloat16(), versions.onednn_is_faster()])
 
 
 def test_a_trial_runs_once_with_torchs_default_settings():

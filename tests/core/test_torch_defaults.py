@@ -8,11 +8,11 @@ import torch
 import ipu_t5
 from ipu_t5.checkpoints.weights import random_network
 from ipu_t5.core.meta_tensors import materialized_copy
-from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt, decode
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.resizing import with_cae_changes, with_new_token_embeddings
 from tests import tiny
+from tests.fast_paths import padded_predictor
 from tests.runs import At
 
 DTYPES = [torch.float64, torch.bfloat16]
@@ -62,13 +62,8 @@ def test_nor_does_it_change_new_weights_or_the_decoder_for_gpus(dtype):
         network = with_new_token_embeddings(
             with_cae_changes(network, attribute_embeddings=2), range(190, 194), unknown_id=2, seed=0
         )
-        prompts = [Prompt(tiny.example(length, 1).inputs) for length in (3, 7)]
-        with torch.inference_mode():
-            inputs = [prompt.inputs for prompt in prompts]
-            decoder = PaddedDecoder(network.eval(), inputs, 2, lambda step: step, torch.tensor([0, 1]))
-            return network.state_dict(), decode(
-                decoder, prompts, SearchConfig(beam_size=2, max_length=4), network.architecture
-            )
+        prompts = [Prompt(tiny.example(length, 1).inputs, attribute=length // 7) for length in (3, 7)]
+        return network.state_dict(), padded_predictor(network).generate(prompts, SearchConfig(2, max_length=4))
 
     weights, outputs = results()
     with default_dtype(dtype):

@@ -12,37 +12,24 @@ from hypothesis import strategies as st
 from ipu_t5 import TorchEstimator
 from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding import search
+from ipu_t5.decoding import logits as logits_module
+from ipu_t5.decoding.logits import Logits
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt, decode, topk_log_probs
+from ipu_t5.decoding.search import Prompt, advance_searches, start_search
 from ipu_t5.models.t5 import T5
 from tests import tiny
 from tests.fast_paths import predictor, talkative
 from tests.tiny import EOS_ID
 
 
-class TableDecoder:
-    """Its logits are `table(input's number, tokens so far)`."""
-
-    def __init__(self, table, count):
-        self.table, self.rows = table, [(number, [()]) for number in range(count)]
-
-    def step(self, tokens):
-        self.rows = [
-            (number, [(*beam, token) for beam, token in zip(beams, row)])
-            for (number, beams), row in zip(self.rows, tokens.tolist())
-        ]
-        logits = [[np.asarray(self.table(number, beam[1:])) for beam in beams] for number, beams in self.rows]
-        return torch.tensor(np.array(logits), dtype=torch.float32)
-
-    def select(self, inputs, beams):
-        kept = [self.rows[index] for index in inputs.tolist()]
-        self.rows = [(number, [old[beam] for beam in new]) for (number, old), new in zip(kept, beams.tolist())]
-
-
-def run(table, count=1, **options):
-    prompts = [Prompt(np.ones(3), seed=number) for number in range(count)]
-    return decode(TableDecoder(table, count), prompts, SearchConfig(**options), tiny.T5_1_0)
+def run(table, count=1, processors=(), **options):
+    """Searches in which the logits are `table(input's number, tokens so far)`."""
+    prompts = [Prompt(np.ones(3), seed=number, processors=processors) for number in range(count)]
+    searches = [start_search(prompt, SearchConfig(**options), tiny.T5_1_0) for prompt in prompts]
+    while live := [each for each in searches if not each.is_done]:
+        rows = [np.asarray(table(each.prompt.seed, tuple(beam[1:]))) for each in live for beam in each.beams]
+        advance_searches(live, Logits.of(torch.tensor(np.array(rows), dtype=torch.float32), live[0].candidates))
+    return [each.finished for each in searches]
 
 
 @given(seed=st.integers(0, 1000), alpha=st.sampled_from([0.0, 0.6, 2.0]))
@@ -110,19 +97,31 @@ def test_cached_decoding_agrees_with_scoring_and_ignores_batching(options):
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(5, 8), (32128, 1), (32128, 8), (3001, 4)])
 def test_the_likeliest_tokens_are_those_of_a_full_sort(vocab_size, count):
-    logits = torch.randn(3, 2, vocab_size, generator=torch.Generator().manual_seed(0))
-    logits[0, 0, -3:] += 10  # All in the last block.
-    expected = tuple(tensor[..., :count] for tensor in logits.log_softmax(-1).sort(descending=True))
-    torch.testing.assert_close(topk_log_probs(logits, count), expected)
+    logits = torch.randn(6, vocab_size, generator=torch.Generator().manual_seed(0))
+    logits[0, -3:] += 10  # All in the last block.
+    log_probs, ids = (tensor[:, :count] for tensor in logits.log_softmax(1).sort(descending=True))
+    found = Logits.of(logits, count)
+    torch.testing.assert_close((torch.tensor(found.best_log_probs), torch.tensor(found.best_ids)), (log_probs, ids))
+    torch.testing.assert_close(found.normalizers, logits.logsumexp(1))
 
 
 def test_of_equally_likely_tokens_greedy_decoding_takes_the_first():
-    assert topk_log_probs(torch.zeros(1, 1000).index_fill(1, torch.tensor([900, 301, 300]), 1), 1)[1].item() == 300
+    assert Logits.of(torch.zeros(1, 1000).index_fill(1, torch.tensor([900, 301, 300]), 1), 1).best_ids.item() == 300
+
+
+@pytest.mark.parametrize("options", [{}, {"beam_size": 2, "n_best": 2, "alpha": 0}, {"temperature": 1.0, "n_best": 9}])
+def test_a_processor_rules_tokens_out_and_scores_stay_the_models(options):
+    def only_3_and_then_the_end(beams, scores):
+        allowed = 3 if beams.shape[1] == 1 else EOS_ID
+        return scores.masked_fill(torch.arange(4) != allowed, -torch.inf)
+
+    (found,) = run(lambda *_: 7 + np.log([0.1, 0.2, 0.4, 0.3]), processors=[only_3_and_then_the_end], **options)
+    assert found == [([3, EOS_ID], pytest.approx(np.log(0.06)))] * (9 if "temperature" in options else 1)
 
 
 def test_samples_dont_depend_on_how_many_are_drawn_at_once(monkeypatch):
     network, prompts = talkative(tiny.T5_1_0)
     options = SearchConfig(temperature=1.0, top_p=0.9, max_length=5, n_best=2)
     expected = predictor(network).generate(prompts, options)
-    monkeypatch.setattr(search, "_MAX_CPU_LOGITS", 4 * 2 * tiny.T5_1_0.vocab_size)
+    monkeypatch.setattr(logits_module, "_MAX_CPU_LOGITS", 4 * 2 * tiny.T5_1_0.vocab_size)
     assert predictor(network).generate(prompts, options) == expected

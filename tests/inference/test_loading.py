@@ -101,7 +101,6 @@ def test_ids_never_take_another_meaning(make_model, task, tmp_path):
 
 def test_a_cpu_trains_in_bfloat16_where_it_can_and_predicts_in_float32(make_model, task, monkeypatch, capsys):
     monkeypatch.setattr(versions, "cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr(versions, "cpu_can_prepack", lambda precision: False)  # That takes the real instructions.
     model = make_model(estimator=ipu_t5.TorchEstimator("cpu"))
     model.train(task, 1)
     state = json.loads((model.model_dir / "model.ckpt-1" / "training_state.json").read_text())

@@ -76,7 +76,7 @@ def test_runs_on_threads_reach_what_each_would_alone(make_model, task):
         assert list(pool.map(run, names, ["together"] * 3)) == expected
 
 
-def test_training_leaves_alone_the_weights_that_another_thread_predicts_with(make_model, task):
+def test_training_leaves_alone_the_weights_that_another_thread_predicts_with(make_model, task, without_native_kernels):
     model, modules = make_model(), []
     with before_each_module(modules.append), ThreadPoolExecutor(1) as pool:
         pool.submit(model.score, ["red cat"], ["red"]).result()

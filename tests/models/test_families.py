@@ -12,15 +12,15 @@ import transformers
 import ipu_t5
 from ipu_t5.checkpoints.weights import read_architecture, read_network, write_network
 from ipu_t5.core.batch import Example
-from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt, decode
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.lora_adapters import with_lora
 from ipu_t5.models.losses import SummedLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from tests import tiny
 from tests.estimators.ipu import runs
+from tests.fast_paths import padded_predictor
 from tests.models import families
 from tests.models.reference import our_logits, their_outputs
 from tests.trainer import tiny_models
@@ -66,9 +66,7 @@ def test_greedy_tokens_and_scores_on_each_device(family, tmp_path, poptorch):
         predictor = estimator.predictor(network, runs.LENGTHS)
         assert [best.tokens for (best,) in predictor.generate(prompts, options)] == expected
         assert predictor.score(EXAMPLES) == pytest.approx(scores, rel=1e-4)
-    with torch.no_grad():
-        for_gpus = PaddedDecoder(network, [prompt.inputs for prompt in prompts], 1, lambda step: step)
-        assert [best.tokens for (best,) in decode(for_gpus, prompts, options, network.architecture)] == expected
+    assert [best.tokens for (best,) in padded_predictor(network).generate(prompts, options)] == expected
 
 
 @pytest.mark.parametrize("lora", [None, pytest.param(ipu_t5.LoRA(2), marks=pytest.mark.slow)], ids=["whole", "LoRA"])

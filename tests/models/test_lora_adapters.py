@@ -12,9 +12,8 @@ import ipu_t5
 from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors, versions
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt, decode
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models import lora_adapters
 from ipu_t5.models.losses import SummedLoss
 from ipu_t5.models.resizing import with_cae_changes, with_new_token_embeddings
@@ -24,6 +23,7 @@ from ipu_t5.nn.kernels import dense, sparse
 from ipu_t5.nn.lora import LoRA
 from tests import tiny
 from tests.estimators.ipu import runs
+from tests.fast_paths import padded_predictor
 
 EVERYWHERE = LoRA(rank=3, alpha=5, targets="all-linear")
 LABELLED = [tiny.example(length, 2) for length in (40, 45, 50)]  # Long inputs and short targets take the fast paths.
@@ -78,7 +78,7 @@ def fast_paths(monkeypatch):
     spy(attention.AbsorbedCrossAttention, "attend")
     spy(sparse.SparseFeedForward, "apply")
     monkeypatch.setattr(sparse, "_MAX_ACTIVE_SHARE", 1.0)
-    if versions.cpu_can_prepack("float32"):
+    if versions._x86_features():
         monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
         monkeypatch.setattr(versions, "onednn_is_faster", lambda: True)
     return taken
@@ -133,11 +133,10 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
     theirs, _ = in_peft(network, tmp_path)
     prompts = [Prompt(example.inputs) for example in SHORT]
     found = [each.predictor(network, runs.LENGTHS).generate(prompts, options) for each in (runs.cpu(), runs.ipu())]
-    monkeypatch.setattr(versions, "cpu_can_prepack", lambda precision: False)  # So the adapters stay apart.
+    monkeypatch.setenv("IPU_T5_KERNELS", "none")  # So the adapters stay apart.
     found.append(runs.cpu().predictor(network, runs.LENGTHS).generate(prompts, options))
     with torch.no_grad():
-        decoder = PaddedDecoder(network, [prompt.inputs for prompt in prompts], 2, lambda step: step)
-        for results in [*found, decode(decoder, prompts, options, network.architecture)]:
+        for results in [*found, padded_predictor(network).generate(prompts, options)]:
             for example, best in zip(SHORT, results):
                 written = [dataclasses.replace(example, targets=np.array(tokens)) for tokens, _ in best]
                 expected = [-float(their_loss(theirs, each)) for each in written]
@@ -146,8 +145,6 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_low_precision_keeps_the_adapters(precision):
-    if precision == "int8" and not versions.cpu_can_prepack(precision):
-        pytest.skip("needs int8 kernels")
     network, rounding = trained(), ipu_t5.TorchEstimator("cpu", precision)
     exact, rounded, base = (
         np.array(estimator.predictor(each, runs.LENGTHS).score(SHORT))

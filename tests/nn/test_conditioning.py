@@ -13,15 +13,15 @@ from ipu_t5.checkpoints import weights
 from ipu_t5.core import meta_tensors
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt, decode
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.losses import SummedLoss
 from ipu_t5.models.resizing import with_cae_changes
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.features import attribute_indices, fixed_row_features, flat_features
+from ipu_t5.nn.features import fixed_row_features, flat_features
 from tests import tiny
 from tests.estimators.ipu import runs
+from tests.fast_paths import padded_predictor
 from tests.tiny import EOS_ID
 
 CHANGES = {
@@ -120,12 +120,7 @@ def test_every_cache_decodes_what_a_whole_pass_scores(name):
         ]
         assert [score for best in found for _, score in best] == pytest.approx(cpu.score(written), rel=1e-4)
 
-        some = PROMPTS[::2]  # Of one length of prefix.
-        attributes = attribute_indices([p.attribute for p in some], network.architecture.attribute_embeddings)
-        with torch.no_grad():
-            decoder = PaddedDecoder(network, [p.inputs for p in some], options.beams, lambda step: step, attributes)
-            padded = decode(decoder, some, options, network.architecture)
-        for ours, theirs in zip(on_ipu + padded, found + found[::2]):
+        for ours, theirs in zip(on_ipu + padded_predictor(network).generate(PROMPTS, options), found + found):
             assert [(tokens, pytest.approx(score, rel=1e-4)) for tokens, score in ours] == theirs
 
 

@@ -31,7 +31,7 @@ def gradients(network, features, seed=0):
 @pytest.mark.parametrize("frozen", ["nothing", "wi", "wo", "shared", "layer_norm"])
 def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_sparse, monkeypatch):
     monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(versions, "onednn_is_faster", lambda: versions.cpu_can_prepack("float32"))
+    monkeypatch.setattr(versions, "onednn_is_faster", lambda: bool(versions._x86_features()))
     monkeypatch.setattr(losses, "_MAX_CPU_LOGITS", 0)
     monkeypatch.setattr(losses, "_MIN_TOKENS", 3)
     network, flat = T5.random(WIDE_HEADS, seed=0).eval(), flat_features(LABELLED, tiny.T5_1_0)

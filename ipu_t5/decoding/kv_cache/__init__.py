@@ -1,1 +1,1 @@
-"""KV caches: one for each kind of device, since each has another bottleneck."""
+"""KV caches: a paged one for CPUs and GPUs, and a static one for IPUs, which compile."""

@@ -15,9 +15,9 @@ from ipu_t5.core.meta_tensors import materialize, meta_copy
 from ipu_t5.estimators.distributed.process_group import ProcessGrid
 from ipu_t5.estimators.distributed.sharding import shard_and_load
 from ipu_t5.estimators.interface import Workload
+from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
-from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
 
 
@@ -32,7 +32,7 @@ class ParallelStrategy(abc.ABC):
     recompute: bool
 
     def __post_init__(self) -> None:
-        clear_prepacked_cache(self.workload.module)
+        clear_inference_weights(self.workload.module)
         self._recomputed = self.workload.cut_points if self.recompute else ()
         self._max_bytes = activation_budget(self.placement.max_bytes, self._recomputed)
         self.module = self._build()  # Has the parameters that this process holds, under the workload's names.

@@ -15,8 +15,9 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
+from ipu_t5.decoding.logits import Logits
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Hypothesis, Prompt, decode
+from ipu_t5.decoding.search import Hypothesis, Prompt, Search, advance_searches, start_search
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.backend import Backend, InferenceProgram
@@ -178,9 +179,9 @@ class IPUPredictor:
             with decoder.attached() as program:
                 sizes = [len(indices) for indices in turn]
                 for indices, *tensors in zip(turn, *(x.split(sizes) for x in encoded)):
-                    for_batch = StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *tensors)
-                    found = decode(for_batch, [prompts[index] for index in indices], options, programs.architecture)
-                    results.update(zip(indices, found))
+                    searches = [start_search(prompts[index], options, programs.architecture) for index in indices]
+                    StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *tensors).run(searches)
+                    results.update(zip(indices, (search.finished for search in searches)))
                     if on_progress:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
@@ -229,7 +230,7 @@ def _chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 class StaticShapeDecoder:
-    """A search's `Decoder` on IPUs, for one batch. An input keeps its row, which idles once it has ended."""
+    """The decoder on IPUs, for one batch. All rows are at one position, and a row idles once its search has ended."""
 
     def __init__(
         self,
@@ -242,11 +243,7 @@ class StaticShapeDecoder:
         attributes: Tensor | None = None,
     ):
         self._program = program
-        self._rows = plan.rows_per_call
-        self._live = torch.arange(len(memory))  # The row of each input that the search still has.
-        self._position = 0
-        self._identity = torch.arange(beams).repeat(self._rows, 1)  # [rows, beams]
-        self._parents = self._identity.clone()  # The reordering that the next step applies to the cache.
+        self._rows, self._beams = plan.rows_per_call, beams
         self._constants = [pad_rows(is_input, self._rows)]
         if hasattr(graph, "memory"):
             graph.memory.copy_(pad_rows(memory, self._rows))
@@ -256,16 +253,22 @@ class StaticShapeDecoder:
         if attributes is not None:
             self._constants.append(pad_rows(attributes, self._rows))
 
-    def step(self, tokens: Tensor) -> Tensor:
-        beams = tokens.shape[1]
-        padded = torch.zeros_like(self._parents)
-        padded[self._live, :beams] = tokens
-        position = torch.full((self._rows,), self._position, dtype=torch.int64)
-        logits = self._program(padded, self._parents, position, *self._constants)
-        self._position += 1
-        self._parents = self._identity.clone()
-        return logits[self._live, :beams]
-
-    def select(self, inputs: Tensor, beams: Tensor) -> None:
-        self._live = self._live[inputs]
-        self._parents[self._live, : beams.shape[1]] = self._parents[self._live].gather(1, beams)
+    def run(self, searches: Sequence[Search]) -> None:
+        """Runs a search for each input to its end. Their prefixes must be of one length."""
+        tokens = torch.zeros(self._rows, self._beams, dtype=torch.int64)
+        parents = torch.arange(self._beams).repeat(self._rows, 1)  # The reordering that a step applies to the cache.
+        live = dict(enumerate(searches))
+        for position in itertools.count():
+            for row, search in live.items():
+                tokens[row, : len(search.beams)] = torch.tensor([beam[position] for beam in search.beams])
+            logits = self._program(tokens, parents, torch.full((self._rows,), position), *self._constants)
+            open_searches = list(live.values())
+            if position + 1 < len(open_searches[0].beams[0]):  # Still within the prefix.
+                continue
+            values = torch.cat([logits[row, : len(search.beams)] for row, search in live.items()])
+            chosen = advance_searches(open_searches, Logits.of(values, open_searches[0].candidates))
+            for row, own in zip(live, chosen):
+                parents[row, : len(own)] = torch.tensor(own, dtype=torch.int64)
+            live = {row: search for row, search in live.items() if not search.is_done}
+            if not live:
+                return

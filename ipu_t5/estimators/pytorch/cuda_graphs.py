@@ -10,7 +10,7 @@ from torch import Tensor
 from ipu_t5.core import versions
 from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
-from ipu_t5.decoding.kv_cache.gpu import StepFn
+from ipu_t5.decoding.torch_decoder import StepFn
 
 
 class GraphRecorder:
@@ -23,7 +23,7 @@ class GraphRecorder:
     def __call__(self, step: StepFn) -> StepFn:
         if self._has_failed:
             return step
-        step()  # Makes the caches, and autocast's copies of the weights, which must not belong to the graph.
+        step()  # Makes autocast's copies of the weights, which must not belong to the graph.
         try:
             return self._record(step)
         except (RuntimeError, AssertionError) as error:

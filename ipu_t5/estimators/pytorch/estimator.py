@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Callable
 
 from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.estimators.interface import MAX_ROWS, Estimator, Predictor, Trainer, TrainerState, Workload
+from ipu_t5.estimators.pytorch.inference_weights import pack_weights
 from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement, find_device
 from ipu_t5.estimators.pytorch.predictor import TorchPredictor
 from ipu_t5.estimators.pytorch.trainer import MicroBatching, TorchTrainer
@@ -24,7 +26,8 @@ class TorchEstimator(Estimator):
             a CPU predicts and scores in float32. "int8" is for inference on a CPU.
         layout: "flat" spends nothing on padding. "rows" trains on the fixed shapes that an IPU needs.
         micro_batch_size: Rows in one forward and backward pass. None fits passes to `memory_gb`.
-        memory_gb: About how much one pass may spend on activations. None means 1 on a CPU, and a third of a GPU.
+        memory_gb: About how much one pass may spend on activations, or a prediction on those and its KV cache.
+             None means 1 on a CPU, and a third of a GPU.
         recompute: Whether layers run again in the backward pass instead of keeping their activations.
         tune_allocator: Whether a job on a CPU keeps freed memory in the process, which is faster. That changes glibc's
             allocator settings, and two environment variables for oneDNN, for the whole process. False touches neither.
@@ -51,6 +54,10 @@ class TorchEstimator(Estimator):
             )
         if self.memory_gb is not None:
             check_float("memory_gb", self.memory_gb, below=10_000)
+
+    @property
+    def weight_packer(self) -> Callable[[T5], None]:
+        return lambda network: pack_weights(network, self.for_inference()._placement())
 
     def for_inference(self) -> TorchEstimator:
         """The settings that it predicts and scores with. On a CPU, "auto" becomes float32.

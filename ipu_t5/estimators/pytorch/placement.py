@@ -74,11 +74,8 @@ class Placement:
             precision = _automatic_precision(device, saved.get("precision"))
         if precision == "float16":
             versions.check_float16(device)
-        if precision == "int8" and not (device.type == "cpu" and versions.cpu_can_prepack(precision)):
-            raise UserError(
-                f"precision='int8' needs device='cpu', an x86 processor with AVX2, and a torch as recent as 2.13. "
-                f"This is torch {torch.__version__} on {device}. Use precision='auto'."
-            )
+        if precision == "int8" and device.type != "cpu":
+            raise UserError(f"precision='int8' is for a CPU, not {device}. Use device='cpu', or precision='auto'.")
         if memory_gb is not None:
             return cls(device, precision, int(memory_gb * _GB), tune_allocator)
         affordable = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _GB

@@ -1,130 +1,155 @@
-"""Generation and scoring on one device, in batches of similar length."""
+"""Generation and scoring on one device, within its budget of memory."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
-from typing import Iterator, Mapping, Sequence
+import heapq
+from typing import Callable, Iterator, Sequence
 
 import torch
 
 from ipu_t5.core.batch import Example
-from ipu_t5.decoding.kv_cache.cpu import CachedDecoder, CacheFullError
-from ipu_t5.decoding.kv_cache.gpu import PaddedDecoder
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import setting
+from ipu_t5.decoding.kv_cache.paged import KVCache, page_bytes, pages_for
+from ipu_t5.decoding.native_decoder import NativeDecoder
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Decoder, Hypothesis, Prompt, decode
+from ipu_t5.decoding.packed_network import PackedNetwork
+from ipu_t5.decoding.scheduler import Scheduler
+from ipu_t5.decoding.search import Hypothesis, Prompt, Scoring, Search, start_search
+from ipu_t5.decoding.torch_decoder import TorchDecoder
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
-from ipu_t5.estimators.pytorch.placement import Placement
-from ipu_t5.estimators.pytorch.weight_prepacking import prepacked
-from ipu_t5.models.costs import decoding_bytes, encoding_bytes, slices_within, training_bytes
+from ipu_t5.estimators.pytorch.inference_weights import for_inference
+from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement
+from ipu_t5.models.costs import slices_within, training_bytes
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.features import attribute_indices, flat_features
+from ipu_t5.nn.features import flat_features
+
+_GB = 2**30
+_MAX_SEARCH_BYTES = 8 * _GB  # The most that one input's KV cache may come to, unless the budget is larger.
+_LOGIT_BYTES = 12  # A logit, and the copies that a search may make of it.
+# The rows in a step. With more, a step is no more efficient, and its KV cache is larger.
+_NATIVE_ROWS_PER_THREAD = 24
+_MAX_ROWS = 512
 
 
 class TorchPredictor:
     """The `Predictor` of a `TorchEstimator`."""
 
     def __init__(self, network: T5, placement: Placement):
-        self._network = network.to(placement.device)
+        self._network = network
         self._placement = placement
-        self._is_on_cpu = placement.device.type == "cpu"
-        self._recorder = GraphRecorder(placement.device)
-        self._attributes = network.architecture.attribute_embeddings
+        self._recorder = GraphRecorder(placement.device) if placement.device.type == "cuda" else None
 
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
-        results: dict[int, list[Hypothesis]] = {}
+        architecture = self._network.architecture
+        pages = [pages_for(len(p.inputs), options.beams, len(p.prefix) + options.max_length) for p in prompts]
+        self._check_size(max(pages, default=0), options)
         with self._inference() as network:
-            for output_length, max_cache_bytes in self._attempts(options.max_length):
-                remaining = {index: prompt for index, prompt in enumerate(prompts) if index not in results}
-                with contextlib.suppress(CacheFullError):
-                    for indices in self._prompt_batches(remaining, output_length, options.beams):
-                        found = self._decode(network, [prompts[index] for index in indices], options, max_cache_bytes)
-                        results.update(zip(indices, found))
-                        if on_progress:
-                            on_progress(len(indices))
-        return [results[index] for index in range(len(prompts))]
+            return self._search(
+                self._scheduler(network, pages, options.beams),
+                [len(prompt.inputs) for prompt in prompts],
+                lambda index: start_search(prompts[index], options, architecture),
+                on_progress,
+            )
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
+        def scoring(index: int) -> Search:
+            example = examples[index]
+            prompt = Prompt(example.inputs, example.prefix.tolist(), attribute=example.attribute)
+            return Scoring(prompt, example.targets.tolist(), self._network.architecture, example.weights)
+
+        with self._inference() as network:
+            if isinstance(network, T5):
+                return self._score_whole_targets(network, examples, on_progress)
+            pages = [pages_for(len(example.inputs), 1, example.decoder_length) for example in examples]
+            lengths = [len(example.inputs) for example in examples]
+            found = self._search(self._scheduler(network, pages, beams=1), lengths, scoring, on_progress)
+        return [best.score for (best,) in found]
+
+    @staticmethod
+    def _search(
+        scheduler: Scheduler, lengths: Sequence[int], start: Callable[[int], Search], on_progress: OnProgress | None
+    ) -> list[list[Hypothesis]]:
+        """The results of `start(index)` for each input. The longest go first, so that few rows idle at the end."""
+        indices: dict[Search, int] = {}
+
+        def searches() -> Iterator[Search]:
+            for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+                search = start(index)
+                indices[search] = index
+                yield search
+
+        results: list[list[Hypothesis]] = [[]] * len(lengths)
+        for search in scheduler.run(searches()):
+            results[indices.pop(search)] = search.finished
+            if on_progress:
+                on_progress(1)
+        return results
+
+    def _scheduler(self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int) -> Scheduler:
+        """A scheduler for searches that need at most so many `pages` each.
+
+        Half of the budget is for the KV cache, a quarter for logits, and a quarter for a pass's activations.
+        """
+        architecture, budget = self._network.architecture, self._placement.max_bytes
+        rows = min(_MAX_ROWS, budget // 4 // (_LOGIT_BYTES * architecture.vocab_size))
+        if isinstance(network, PackedNetwork):
+            rows = min(rows, _NATIVE_ROWS_PER_THREAD * torch.get_num_threads())
+        useful = sum(count + beams for count in heapq.nlargest(max(1, rows // beams), pages))
+        affordable = budget // 2 // page_bytes(architecture, self._cache_dtype)
+        size = max(min(useful, affordable), max(pages, default=0))
+        cache = KVCache(architecture, size, self._cache_dtype, self._placement.device)
+        if isinstance(network, PackedNetwork):
+            return Scheduler(NativeDecoder(network, cache), rows)
+        return Scheduler(TorchDecoder(network, cache, budget // 4, self._recorder), rows)
+
+    @property
+    def _cache_dtype(self) -> torch.dtype:
+        return torch.float32 if self._placement.device.type == "cpu" else PRECISIONS[self._placement.precision]
+
+    def _check_size(self, pages: int, options: SearchConfig) -> None:
+        needed = pages * page_bytes(self._network.architecture, self._cache_dtype)
+        if needed > (limit := max(self._placement.max_bytes, _MAX_SEARCH_BYTES)):
+            beams = setting("beam_size" if options.beam_size > 1 else "n_best", options.beams)
+            raise UserError(
+                f"With {beams} and {setting('max_length', options.max_length)}, one input may need a KV cache of "
+                f"{needed / _GB:,.0f} GB, and the limit is {limit / _GB:,.0f} GB. "
+                "Lower either, or raise the estimator's memory_gb to that."
+            )
+
+    def _score_whole_targets(
+        self, network: T5, examples: Sequence[Example], on_progress: OnProgress | None
+    ) -> list[float]:
+        """Scores by training's forward pass, which is PyTorch's fastest way."""
         lengths = [(len(example.inputs), example.decoder_length) for example in examples]
         order = sorted(range(len(examples)), key=lengths.__getitem__)
-        costs = [training_bytes(self._network.architecture, *lengths[index], flat=True) for index in order]
+        costs = [training_bytes(network.architecture, *lengths[index], flat=True) for index in order]
         results: dict[int, float] = {}
-        with self._inference() as network:
-            for batch in slices_within(costs, self._placement.max_bytes):
-                indices = order[batch]
-                features = self._placement.to_device(
-                    flat_features([examples[index] for index in indices], network.architecture)
-                )
-                losses = TokenLoss(network)(**features).cpu().split([lengths[index][1] for index in indices])
-                results.update(zip(indices, (-float(token_losses.sum()) for token_losses in losses)))
-                if on_progress:
-                    on_progress(len(indices))
+        for batch in slices_within(costs, self._placement.max_bytes):
+            indices = order[batch]
+            features = flat_features([examples[index] for index in indices], network.architecture)
+            losses = TokenLoss(network)(**self._placement.to_device(features)).cpu()
+            for index, token_losses in zip(indices, losses.split([lengths[index][1] for index in indices])):
+                results[index] = -float(token_losses.sum())
+            if on_progress:
+                on_progress(len(indices))
         return [results[index] for index in range(len(examples))]
 
-    def _attempts(self, max_length: int) -> Iterator[tuple[int, float]]:
-        """For each attempt, the output length to size batches for, and the bytes that their KV caches may reach.
-
-        When a cache outgrows that, the next attempt takes the prompts that are left.
-        """
-        if self._is_on_cpu and max_length > 64:
-            # Few outputs come near a high limit. The caches grow as they are needed, by half each time.
-            yield max(64, max_length // 4), 1.5 * self._placement.max_bytes
-        yield max_length, math.inf
-
-    def _decode(
-        self, network: T5, prompts: Sequence[Prompt], options: SearchConfig, max_cache_bytes: float
-    ) -> list[list[Hypothesis]]:
-        inputs = [prompt.inputs for prompt in prompts]
-        attributes = attribute_indices([prompt.attribute for prompt in prompts], self._attributes)
-        decoder: Decoder = (
-            CachedDecoder(network, inputs, options.beams, max_cache_bytes, attributes)
-            if self._is_on_cpu
-            else PaddedDecoder(network, inputs, options.beams, self._recorder, attributes)
-        )
-        return decode(decoder, prompts, options, network.architecture)
-
-    def _prompt_batches(self, prompts: Mapping[int, Prompt], output_length: int, beams: int) -> Iterator[list[int]]:
-        """Batches of indices, longest input first. A batch has one length of prefix."""
-        order = sorted(prompts, key=lambda index: (len(prompts[index].prefix), -len(prompts[index].inputs)))
-        split = self._ragged_batches if self._is_on_cpu else self._padded_batches
-        for prefix, group in itertools.groupby(order, key=lambda index: len(prompts[index].prefix)):
-            indices = list(group)
-            lengths = [len(prompts[index].inputs) for index in indices]
-            yield from (indices[batch] for batch in split(lengths, prefix + output_length, beams))
-
-    def _ragged_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
-        costs = [decoding_bytes(self._network.architecture, length, output_length, beams) for length in lengths]
-        return slices_within(costs, self._placement.max_bytes)
-
-    def _padded_batches(self, lengths: Sequence[int], output_length: int, beams: int) -> Iterator[slice]:
-        """Slices that fit in memory. Each is padded to its first input, so it takes none under half that length."""
-        architecture = self._network.architecture
-        start = 0
-        while start < len(lengths):
-            longest = lengths[start]
-            cost = decoding_bytes(architecture, longest, output_length, beams)
-            count = max(1, self._placement.max_bytes // (cost + encoding_bytes(architecture, longest)))
-            count = sum(2 * length + 32 >= longest for length in lengths[start : start + count])
-            yield slice(start, start + count)
-            start += count
-
     @contextlib.contextmanager
-    def _inference(self) -> Iterator[T5]:
-        """The context for inference, which yields the network to run: the model's own, or its prepacked copy."""
-        if self._network.training:
-            self._network.eval()
+    def _inference(self) -> Iterator[T5 | PackedNetwork]:
+        """The context for inference, which yields the network to run."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._placement.tuned_allocator())
             stack.enter_context(self._placement.exclusive())
-            if self._is_on_cpu and (copy := prepacked(self._network, self._placement.precision)):
-                stack.enter_context(torch.inference_mode())
-                yield copy
-            else:
-                stack.enter_context(torch.no_grad())  # In inference mode, autocast would cast the weights at each step.
+            network = for_inference(self._network, self._placement)
+            if isinstance(network, T5):
+                stack.enter_context(self._placement.tuned_allocator())
                 stack.enter_context(self._placement.autocast())
-                yield self._network
+            # In inference mode, autocast would cast the weights at each step.
+            is_cast = self._placement.precision not in ("float32", "int8")
+            stack.enter_context(torch.no_grad() if is_cast else torch.inference_mode())
+            yield network

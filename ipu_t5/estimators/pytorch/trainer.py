@@ -13,9 +13,9 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
+from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, check_trainable, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
-from ipu_t5.estimators.pytorch.weight_prepacking import clear_prepacked_cache
 from ipu_t5.nn.features import Features
 from ipu_t5.optim.optimizers import Optimizer
 
@@ -38,7 +38,7 @@ class TorchTrainer:
         self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, micro_batching: MicroBatching
     ):
         check_trainable(placement.precision)
-        clear_prepacked_cache(workload.module)
+        clear_inference_weights(workload.module)
         workload.module.to(placement.device)
         self._workload = workload
         self._seed = seed

@@ -42,7 +42,7 @@ def test_saved_weights_are_not_rescaled_and_untrained_ones_not_even_rounded():
         assert torch.equal(after, before.half().float() if "DenseReluDense" in name else before)
 
 
-def test_activations_beyond_float16_keep_their_size(monkeypatch):
+def test_activations_beyond_float16_keep_their_size(monkeypatch, without_native_kernels):
     model, examples, peaks = network(tiny.T5_1_1), [tiny.example(9, 6), tiny.example(2, 1)], []
     feed_forward = model.encoder.block[0].layer["1"].DenseReluDense
     with torch.no_grad():

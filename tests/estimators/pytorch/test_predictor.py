@@ -1,4 +1,4 @@
-"""Generation and scoring on one device: threads, prepacked weights, int8 and CUDA graphs."""
+"""Generation and scoring on one device: threads, packed weights, int8 and CUDA graphs."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -6,22 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ipu_t5 import TorchEstimator, UserError
-from ipu_t5.core import versions
+from ipu_t5 import Architecture, Model, TorchEstimator, UserError
 from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
-from ipu_t5.estimators.pytorch.weight_prepacking import prepacked
+from ipu_t5.estimators.pytorch.inference_weights import _COPIES
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features
-from ipu_t5.nn.kernels.onednn import int8_product
 from tests import tiny
 from tests.fast_paths import (
     LABELLED,
     SEARCHES,
     WIDE_HEADS,
     needs_gpu,
-    needs_int8,
     predictor,
     talkative,
     tokens_of,
@@ -48,28 +46,15 @@ def test_a_step_that_cant_be_recorded_still_runs(monkeypatch, capsys):
 
 @pytest.mark.parametrize("change", [lambda weight: weight.mul_(2), lambda weight: weight.data.mul_(2)])
 def test_packed_weights_are_kept_until_the_weights_change(change):
-    network = T5.random(tiny.T5_1_1, seed=0)
-    before, copy = predictor(network).score(LABELLED), prepacked(network, "float32")
-    assert prepacked(network, "float32") is copy
+    network = T5.random(tiny.T5_1_1, seed=0).eval()
+    before, copy = predictor(network).score(LABELLED), _COPIES[network]
+    assert predictor(network).score(LABELLED) == before and _COPIES[network] is copy
     with torch.no_grad():
         change(network.lm_head.weight)
         expected = [-TokenLoss(network)(**flat_features([example], tiny.T5_1_0)).sum().item() for example in LABELLED]
     assert predictor(network).score(LABELLED) == pytest.approx(expected, abs=1e-3) != before
 
 
-@needs_int8
-@pytest.mark.parametrize("has_vnni", [False, versions.cpu_has_vnni()])
-def test_an_int8_product_is_accurate_for_small_tokens_beside_large_ones(has_vnni, monkeypatch):
-    monkeypatch.setattr(versions, "cpu_has_vnni", lambda: has_vnni)
-    torch.manual_seed(0)
-    x, weight = torch.randn(4, 256) * torch.tensor([[1e-3], [1], [1e4], [0]]), torch.randn(64, 256)
-    weight[:32] *= 1000
-    found, expected = int8_product(weight)(x), x @ weight.t()
-    for half in (slice(32), slice(32, None)):
-        assert ((found - expected)[:, half].norm(dim=1) <= 0.025 * expected[:, half].norm(dim=1)).all()
-
-
-@needs_int8
 def test_int8_scores_survive_a_huge_feature_that_the_head_ignores():
     """As in every released T5."""
     network = T5.random(tiny.T5_1_1, seed=0)
@@ -79,7 +64,6 @@ def test_int8_scores_survive_a_huge_feature_that_the_head_ignores():
     assert rounded == pytest.approx(exact, rel=0.03)
 
 
-@needs_int8
 def test_int8_scores_are_near_float32s_and_it_refuses_to_train(tmp_path, pieces, task):
     network = T5.random(tiny.T5_1_1, seed=0)
     exact, rounded = (predictor(network, precision=precision).score(LABELLED) for precision in ("float32", "int8"))
@@ -88,10 +72,26 @@ def test_int8_scores_are_near_float32s_and_it_refuses_to_train(tmp_path, pieces,
         tiny.model(tmp_path, pieces, estimator=TorchEstimator("cpu", "int8")).train(task, 1)
 
 
-def test_int8_is_refused_where_it_has_no_kernel(monkeypatch):
-    monkeypatch.setattr(versions, "cpu_can_prepack", lambda _: False)
-    with pytest.raises(UserError, match="needs device='cpu', an x86 processor"):
-        TorchEstimator("cpu", "int8").describe()
+def test_a_loaded_model_has_one_copy_of_its_weights_and_needs_no_file(make_model, tmp_path):
+    exported, texts = make_model().export(tmp_path / "exported"), [text for text, _ in tiny.pairs(3)]
+    model = Model(tmp_path / "new", exported, sequence_length=16, estimator=TorchEstimator("cpu", "int8"))
+    expected = model.predict(texts, return_scores=True)
+    (network,) = model._loader._networks.values()
+    assert all(parameter.is_meta and not vars(parameter) for parameter in network.parameters())
+    assert {parameter.dtype for parameter in _COPIES[network].network.inputs.shared.parameters()} == {torch.bfloat16}
+
+    # Whatever needs the weights as they were saved loads them again.
+    model.estimator = TorchEstimator("cpu", "float32")
+    assert model.predict(texts, return_scores=True) == make_model().predict(texts, return_scores=True) != expected
+    model.export(tmp_path / "again")
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("exported", "again")}) == 1
+
+
+def test_a_search_too_large_for_memory_is_refused_before_any_work():
+    network, options = T5(Architecture()), SearchConfig(beam_size=1024, max_length=1000)
+    with pytest.raises(UserError, match=r"beam_size=1024 and max_length=1000, .* 23 GB, and the limit is 8 GB"):
+        predictor(network).generate([Prompt(LABELLED[0].inputs)], options)
+    assert network not in _COPIES
 
 
 @needs_gpu

@@ -55,7 +55,7 @@ def test_the_allocator_is_put_back_when_the_last_job_ends(monkeypatch):
 @pytest.mark.parametrize("kind", [TorchEstimator, ipu_t5.DistributedEstimator])
 @pytest.mark.parametrize("tune", [False, True])
 @pytest.mark.parametrize("job", ["train", "score", "generate"])
-def test_the_allocator_is_tuned_only_if_allowed(kind, tune, job, monkeypatch):
+def test_the_allocator_is_tuned_only_if_allowed(kind, tune, job, monkeypatch, without_native_kernels):
     libc = mock.Mock()
     monkeypatch.setattr(allocator, "_glibc", lambda: libc)
     monkeypatch.setattr(allocator, "_jobs", 0)

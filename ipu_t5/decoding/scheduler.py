@@ -1,0 +1,122 @@
+"""The scheduler, which runs any number of searches on one decoder by continuous batching."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterable, Iterator, Protocol, Sequence
+
+from ipu_t5.decoding.kv_cache.paged import Feed, KVCache, SlotTable, Step, pages_for
+from ipu_t5.decoding.logits import Logits
+from ipu_t5.decoding.search import Prompt, Search, advance_searches
+
+# Searches wait until this share of the rows is free, since the encoder is faster on several inputs than on one.
+_ADMITTED_SHARE = 1 / 8
+
+
+class Decoder(Protocol):
+    """A network that decodes on a paged KV cache.
+
+    Attributes:
+        cache: Its cache.
+        cheap_rows: The rows up to which a step costs little more than one row does. Drafts fill those that are spare.
+    """
+
+    cache: KVCache
+    cheap_rows: int
+
+    def encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
+        """Runs the encoder, stores each input's keys and values in its table's slots, and sets its conditions."""
+
+    def step(self, step: Step, candidates: int) -> Logits:
+        """Runs the decoder, stores the tokens' keys and values, and finds `candidates` for each of the outputs."""
+
+
+class Scheduler:
+    """Runs searches in the order that they come. One joins or leaves at any step, and waits for no other.
+
+    A step has at most `max_rows`, unless one search needs more. When the cache is full, the newest search gives up its
+    slots, and later computes them again. The cache must be large enough for any one search.
+    """
+
+    def __init__(self, decoder: Decoder, max_rows: int):
+        self._decoder, self._cache, self._max_rows = decoder, decoder.cache, max_rows
+        self._waiting: collections.deque[Search] = collections.deque()
+        self._running: dict[Search, SlotTable] = {}  # Oldest first.
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, search: Search) -> None:
+        if pages_for(len(search.prompt.inputs), search.options.beams, search.max_positions) > self._cache.pages:
+            raise ValueError("The KV cache is too small for this search.")
+        self._waiting.append(search)
+
+    def remove(self, search: Search) -> None:
+        """Abandons a search that isn't done."""
+        if search in self._running:
+            self._cache.release(self._running.pop(search))
+        else:
+            self._waiting.remove(search)
+
+    def run(self, searches: Iterable[Search]) -> Iterator[Search]:
+        """Yields each search as it ends. It takes them from `searches` only as they are needed."""
+        for search in searches:
+            self.add(search)
+            while len(self._waiting) > self._max_rows:
+                yield from self.step()
+        while self:
+            yield from self.step()
+
+    def step(self) -> list[Search]:
+        """Admits what there is room for, and advances every running search. Returns those that have ended."""
+        self._admit()
+        if not self._running:
+            return []
+        rows = sum(len(search.beams) for search in self._running)
+        spare_rows = (self._decoder.cheap_rows - rows) // len(self._running)
+        for search in list(self._running):
+            if search in self._running:
+                search.propose(spare_rows)
+                self._reserve(search)
+
+        searches = list(self._running)
+        step = Step.of([Feed(table, search.beams, search.draft) for search, table in self._running.items()])
+        logits = self._decoder.step(step, max(search.candidates for search in searches))
+        for search, parents in zip(searches, advance_searches(searches, logits)):
+            if search.is_done:
+                self.remove(search)
+            else:
+                self._running[search].continue_from(parents, len(search.beams[0]) - 1)
+        return [search for search in searches if search.is_done]
+
+    def _admit(self) -> None:
+        if not self._waiting:
+            return
+        free_rows = self._max_rows - sum(search.max_rows for search in self._running)
+        if self._running and free_rows < min(len(self._waiting), self._max_rows * _ADMITTED_SHARE):
+            return
+        # A page for each beam is left free, so that a search isn't admitted only to be put off again.
+        spare_pages = sum(search.options.beams for search in self._running)
+        admitted = []
+        while self._waiting:
+            search = self._waiting[0]
+            length, beams, positions = len(search.prompt.inputs), search.options.beams, len(search.beams[0])
+            spare_pages += beams
+            free_rows -= search.max_rows
+            has_room = free_rows >= 0 and pages_for(length, beams, positions) + spare_pages <= self._cache.free_pages
+            if self._running and not has_room:
+                break
+            self._running[search] = self._cache.add(length, beams)
+            self._cache.reserve(self._running[search], positions)
+            admitted.append(self._waiting.popleft())
+        if admitted:
+            self._decoder.encode([search.prompt for search in admitted], [self._running[search] for search in admitted])
+
+    def _reserve(self, search: Search) -> None:
+        """Finds slots for a search's next tokens, by putting off newer searches, or at last this one."""
+        table, positions = self._running[search], len(search.beams[0]) + len(search.draft)
+        while search in self._running and not self._cache.reserve(table, positions):
+            newest, newest_table = self._running.popitem()
+            self._cache.release(newest_table)
+            newest.draft = ()
+            self._waiting.appendleft(newest)
