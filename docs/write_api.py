@@ -56,6 +56,7 @@ MODULES = {
 # The classes whose methods users call or override, each with those methods. None means all without an underscore.
 METHODS = {
     "Model": None,
+    "TextModel": ("predict", "score"),
     "Callback": None,
     "TrainingRun": None,
     "Objective": ("prepare", "rows_per_row"),
@@ -175,7 +176,7 @@ def parameters(thing):
         function = thing
     elif inspect.isclass(thing) and hasattr(thing, "_fields"):
         function = thing.__new__
-    elif inspect.isclass(thing) and "__init__" in vars(thing):
+    elif inspect.isclass(thing) and "__init__" in vars(thing) and thing is not ipu_t5.TextModel:  # `load` makes it.
         function = thing.__init__
     else:
         return []

@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from ipu_t5.estimators.pytorch.estimator import TorchEstimator
     from ipu_t5.inference.inputs import read_texts
     from ipu_t5.inference.prediction import Prediction
+    from ipu_t5.inference.text_model import TextModel
     from ipu_t5.model import Model
     from ipu_t5.models.architecture import Architecture
     from ipu_t5.nn.lora import LoRA
     from ipu_t5.optim.optimizers import LAMB, SGD, Adafactor, AdamW
+    from ipu_t5.pretrained import load
     from ipu_t5.reports.web_page import write_report
     from ipu_t5.training.add_mixture import add_mixture
     from ipu_t5.training.callbacks import Callback, TrainingRun
@@ -63,6 +65,7 @@ __all__ = [
     "Model",
     "Objective",
     "Prediction",
+    "TextModel",
     "TextPolicy",
     "TorchEstimator",
     "TrainingRun",
@@ -73,6 +76,7 @@ __all__ = [
     "add_task",
     "add_unsupervised_task",
     "compat",
+    "load",
     "parse_gin",
     "read_texts",
     "write_report",
@@ -99,6 +103,7 @@ _MODULE_OF = {
     "Objective": "ipu_t5.training.objective",
     "Prediction": "ipu_t5.inference.prediction",
     "SGD": "ipu_t5.optim.optimizers",
+    "TextModel": "ipu_t5.inference.text_model",
     "TextPolicy": "ipu_t5.data.checks.text_policy",
     "TorchEstimator": "ipu_t5.estimators.pytorch.estimator",
     "TrainingRun": "ipu_t5.training.callbacks",
@@ -107,6 +112,7 @@ _MODULE_OF = {
     "add_mixture": "ipu_t5.training.add_mixture",
     "add_task": "ipu_t5.data.add_task",
     "add_unsupervised_task": "ipu_t5.data.add_task",
+    "load": "ipu_t5.pretrained",
     "read_texts": "ipu_t5.inference.inputs",
     "write_report": "ipu_t5.reports.web_page",
 }

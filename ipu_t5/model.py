@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
 
 from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.history import History
+from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.locate import find_checkpoint, hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager, CheckpointSteps, Step, check_step
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
@@ -41,24 +42,25 @@ from ipu_t5.core.hub import check_upload_name
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.core.setting_names import advice, renamed_settings, setting
+from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.report import DataReport, check_tasks
 from ipu_t5.data.checks.text_policy import Auditor, TextPolicy
 from ipu_t5.data.group_by_attribute import Attribute, Grouping
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding.options import Decoding, SearchConfig, with_options
+from ipu_t5.decoding.options import Decoding, SearchConfig, given_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks, summary_folder_name
 from ipu_t5.inference import prediction
-from ipu_t5.inference.inputs import Inputs, Texts, paired_texts, read_texts
+from ipu_t5.inference.inputs import Inputs, Texts
 from ipu_t5.inference.loading import CheckpointReader, LoadedCheckpoint, ModelLoader, TaskVocabulary
-from ipu_t5.inference.prediction import TextModel
+from ipu_t5.inference.text_model import TextModel
 from ipu_t5.models.architecture import LORA
 from ipu_t5.models.lora_adapters import with_lora
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer
+from ipu_t5.pretrained import text_model
 from ipu_t5.reports.model_card import model_card
 from ipu_t5.reports.notebook_tables import Results
 from ipu_t5.reports.recorders import EvalRecorder, with_recorder
@@ -342,16 +344,16 @@ class Model:
         Returns:
             For each checkpoint and Task: step, task and the metrics.
         """
-        decoding = self._arguments.decoding(decoding, options)
+        options = self._arguments.decoding_options(decoding, options)
         History(self.model_dir).check_own()
         recorder = EvalRecorder(self.model_dir, split, rank_labels, max_examples)
-        settings = EvalSettings(decoding, rank_labels, max_examples, self._process_group, recorder)
+        settings = EvalSettings(options, rank_labels, max_examples, self._process_group, recorder)
         folder = check_writable_folder(summary_dir or self.model_dir / summary_folder_name(split))
         sources = self._loader.select(checkpoint_steps, timeout)
         tasks = open_tasks(mixture_or_task_name, split, self._run)
         evaluator = plugins.evaluator_for(tasks, settings, folder, judges, strength)
         results = Results()
-        for model in self._load_each(sources, checkpoint_steps, timeout, tasks.own_vocabulary):
+        for model in self._load_each(sources, checkpoint_steps, options, 1, timeout, tasks.own_vocabulary):
             with recorder.recording():
                 results += evaluator.run(model, self._arguments.sampling_seed(seed))
             del model  # Frees these weights before the next are read.
@@ -398,9 +400,7 @@ class Model:
             **options: Any other field of `Decoding`.
         """
         options.update(beam_size=beam_size, temperature=temperature, keep_top_k=keep_top_k)
-        decoding = self._arguments.decoding(decoding, options)
-        count = 1 if n_best is None else n_best
-        SearchConfig.of(decoding, n_best=count)  # Refuses a bad n_best before the weights are read.
+        options = self._arguments.decoding_options(decoding, options)
         given = Inputs.of(input_file)
         prefix = None if output_file is None else check_writable_file(output_file)
         sources = self._loader.select(checkpoint_steps)
@@ -409,14 +409,20 @@ class Model:
                 f"predict returns one checkpoint's outputs. Choose one step, or give an {setting('output_file')}."
             )
         results = []
-        for model in self._load_each(sources, checkpoint_steps):
-            path = prefix and Path(f"{prefix}-{model.step}")
+        for model in self._load_each(sources, checkpoint_steps, options, 1 if n_best is None else n_best):
+            path = prefix and Path(f"{prefix}-{model.runner.step}")
             if path:
                 check_not_input(path, input_file)
-            texts = given.for_model(model.config, inputs)
-            search = SearchConfig.of(decoding, model.lengths.targets, count)
-            predictions = model.predict(texts, search, self._arguments.sampling_seed(seed), attribute, strength)
-            results = prediction.as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
+            results = model.predict(
+                given,
+                inputs=inputs,
+                attribute=attribute,
+                n_best=n_best,
+                return_scores=return_scores,
+                seed=self._arguments.sampling_seed(seed),
+                strength=strength,
+                **options,
+            )
             if path:
                 lines = prediction.as_lines(results, json_lines)
                 self._process_group.on_rank_zero(functools.partial(write_lines, path, lines))
@@ -450,17 +456,13 @@ class Model:
         for path in prediction.score_files(prefix) if prefix else ():
             check_not_input(path, inputs, targets)
         if inputs is not None and targets is not None and mixture_or_task_name is None:
-            given = Inputs.of(inputs)
-            choice = advice(python="targets=read_texts(file, column)", command_line="a --target_file of one column")
-            with renamed_settings(inputs=choice):
-                candidates = read_texts(targets)
+            sources, candidates = Inputs.of(inputs), Inputs.of(targets)
             model = self._text_model(self._reader().read(checkpoint_steps))
-            with renamed_settings(inputs=setting("template")):
-                sources = given.for_model(model.config, template)
-            scored = model.score_texts(*paired_texts(sources, candidates))
+            scored = model.score_targets(sources, candidates, template)
         elif inputs is None and targets is None and mixture_or_task_name is not None:
             tasks = open_tasks(mixture_or_task_name, mixture_or_task_split, self._run)
-            scored = score_tasks(self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps)), tasks)
+            model = self._text_model(self._reader(tasks.own_vocabulary).read(checkpoint_steps))
+            scored = score_tasks(model.runner, tasks)
         else:
             texts = f"{setting('inputs')} and {setting('targets')}"
             raise UserError(f"score takes both {texts}, or else {setting('mixture_or_task_name')}.")
@@ -493,13 +495,13 @@ class Model:
             decoding: Becomes the defaults of Transformers' `generate`. None means greedy decoding.
             **options: Any field of `Decoding`.
         """
-        decoding = self._arguments.decoding(decoding, options)
+        options = self._arguments.decoding_options(decoding, options)
         if push_to_hub is not None:
             check_upload_name(setting("push_to_hub"), push_to_hub)
         reader = CheckpointReader(self._loader, self._process_group)
         source, state, attachments, config, vocabulary, network = reader.read(checkpoint_step)
         config = self._arguments.inference_config(config)
-        search = SearchConfig.of(decoding, config.lengths.targets)
+        search = config.search_config(options)
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder, bool(push_to_hub)) if check_type("adapter", adapter, bool) else None
         kind = LORA if adapter else network.architecture.kind
@@ -542,9 +544,7 @@ class Model:
         job = self._planned_job()
         network = self._starting_network(job.settings)
         lengths = job.rows.lengths
-        options = SearchConfig.of(
-            with_options(None, {"beam_size": beam_size, "max_length": max_length}), lengths.targets
-        )
+        options = SearchConfig.of(given_options({"beam_size": beam_size, "max_length": max_length}), lengths.targets)
         job.estimator.compile(job.workload(network), job.settings.optimizer, network, lengths, options)
 
     def _planned_job(self) -> TrainingJob:
@@ -634,23 +634,26 @@ class Model:
         self,
         sources: Iterable[WeightSource],
         steps: CheckpointSteps,
+        options: Mapping[str, Any],
+        n_best: int,
         timeout: float | None = None,
         of_task: TaskVocabulary = lambda: None,
     ) -> Iterator[TextModel]:
-        """Loads `sources`, which are the selection for `steps`, one at a time."""
-        contents = self._reader(of_task).read_each(sources, lambda: self._loader.select(steps, timeout))
-        return map(self._text_model, contents)
+        """Loads `sources`, which are the selection for `steps`, one at a time, unless they can't decode as asked."""
+
+        def check(config: InferenceConfig) -> None:
+            self._arguments.inference_config(config).search_config(options, n_best)
+
+        reader = dataclasses.replace(self._reader(of_task), check=check)
+        return map(self._text_model, reader.read_each(sources, lambda: self._loader.select(steps, timeout)))
 
     def _reader(self, of_task: TaskVocabulary = lambda: None) -> CheckpointReader:
         return CheckpointReader(self._loader, self._process_group, of_task, self.estimator)
 
-    def _text_model(self, contents: LoadedCheckpoint) -> TextModel:
-        source, _, attachments, config, vocabulary, network = contents
+    def _text_model(self, loaded: LoadedCheckpoint) -> TextModel:
         self._log_device(self.estimator.for_inference().describe())
-        make_predictor = functools.partial(self.estimator.predictor, network)
-        config = self._arguments.inference_config(config)
-        auditor = self._auditor(self.text_policy)
-        return TextModel(step_of(source), make_predictor, vocabulary, config, auditor, plugins.rewriter_of(attachments))
+        loaded = loaded._replace(inference=self._arguments.inference_config(loaded.inference))
+        return text_model(loaded, self.estimator, self._auditor(self.text_policy))
 
     @property
     def _process_group(self) -> ProcessGroup:

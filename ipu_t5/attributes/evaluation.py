@@ -27,10 +27,10 @@ from ipu_t5.core.escaping import file_name
 from ipu_t5.data.attribute_splits import AttributeSplits
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.text_files import write_lines, write_table
-from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.evaluation.error_analysis import analyze_errors
 from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, output_folder
-from ipu_t5.inference.prediction import TextModel
+from ipu_t5.inference.runner import ModelRunner
+from ipu_t5.inference.text_model import TextModel
 from ipu_t5.metrics.text import corpus_bleu
 from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizers
 
@@ -147,13 +147,13 @@ class TransferEvaluator:
     def __post_init__(self) -> None:
         check_type("judges", self.judges, Judges)
 
-    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
-        if not isinstance(model.rewriter, AttributeRewriter):
+    def run(self, text_model: TextModel, seed: int) -> list[dict[str, Any]]:
+        if not isinstance(text_model.rewriter, AttributeRewriter):
             raise UserError(
-                f"The model at step {model.step} wasn't trained to rewrite, and {next(iter(self.sources))!r} is an "
-                "attribute Task. Train on it first."
+                f"The model at step {text_model.runner.step} wasn't trained to rewrite, and "
+                f"{next(iter(self.sources))!r} is an attribute Task. Train on it first."
             )
-        return self.evaluate(model, model.rewriter.config, seed)
+        return self.evaluate(text_model.runner, text_model.rewriter.config, seed)
 
     def prepare(self, config: RewriterConfig, with_judges: bool = True) -> dict[str, list[Rewrite]]:
         """Reads the texts and loads the judges, which may refuse. Returns each Task's rows, still to be rewritten."""
@@ -164,9 +164,9 @@ class TransferEvaluator:
             for task in self.sources
         }
 
-    def evaluate(self, model: TextModel, config: RewriterConfig, seed: int) -> list[dict[str, Any]]:
+    def evaluate(self, model: ModelRunner, config: RewriterConfig, seed: int) -> list[dict[str, Any]]:
         """As `run`, for a model that doesn't carry its `config` yet, as during training."""
-        options = SearchConfig.of(self.settings.decoding, model.lengths.targets)
+        options = model.search_config(self.settings.options)
         job = RewriteJob(model, config, options, seed, self.strength)
         results = []
         for task, rows in self.prepare(config).items():

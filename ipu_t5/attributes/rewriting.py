@@ -35,7 +35,8 @@ from ipu_t5.core.setting_names import setting
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
-from ipu_t5.inference.prediction import Prediction, TextModel
+from ipu_t5.inference.prediction import Prediction
+from ipu_t5.inference.runner import ModelRunner
 
 _MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
 _SENTENCE_LENGTH = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.
@@ -70,7 +71,7 @@ class AttributeRewriter:
 
     def rewrite(
         self,
-        model: TextModel,
+        model: ModelRunner,
         texts: Sequence[str],
         options: SearchConfig,
         seed: int,
@@ -85,7 +86,7 @@ class AttributeRewriter:
 class RewriteJob:
     """Rewrites texts with one model and one set of options, a sentence or so at a time."""
 
-    model: TextModel
+    model: ModelRunner
     config: RewriterConfig
     options: SearchConfig
     seed: int
@@ -210,7 +211,7 @@ class _Candidate(NamedTuple):
 class InfillingEditor:
     """Rewrites by infilling: masks the words that go against the attribute, fills the gaps, and ranks the results."""
 
-    model: TextModel
+    model: ModelRunner
     rewriter_config: RewriterConfig
     options: SearchConfig
     seed: int

@@ -20,8 +20,9 @@ from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.setting_names import setting
 from ipu_t5.data.task_set import TaskSet
+from ipu_t5.decoding.options import options_of
 from ipu_t5.evaluation.evaluator import EvalSettings
-from ipu_t5.inference.prediction import TextModel
+from ipu_t5.inference.runner import ModelRunner
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob
@@ -115,7 +116,7 @@ def transfer_scorers(
     process_group: ProcessGroup,
     tasks: TaskSet,
     settings: Validation,
-    model: TextModel,
+    model: ModelRunner,
     initial: InitialState,
     lengths: Mapping[str, int] | None,
 ) -> Mapping[str, Scorer]:
@@ -128,7 +129,7 @@ def transfer_scorers(
         texts = source.texts(tasks.split)
         limit = math.ceil(settings.max_examples / max(1, len(texts))) if settings.max_examples else None
         held_out = {context.rewriter_config.index(name): seeded_sample(group, limit) for name, group in texts.items()}
-        eval_settings = EvalSettings(settings.decoding, False, limit, process_group)
+        eval_settings = EvalSettings(options_of(settings.decoding), False, limit, process_group)
         evaluator = TransferEvaluator({task: source}, tasks.split, eval_settings, None)
         evaluator.prepare(context.rewriter_config, with_judges=not settings.loss_only)
         measure = functools.partial(_measure, recipe, context, held_out, None if settings.loss_only else evaluator)
@@ -141,7 +142,7 @@ def _measure(
     context: RecipeContext,
     held_out: Mapping[int, list[str]],
     evaluator: TransferEvaluator | None,
-    model: TextModel,
+    model: ModelRunner,
 ) -> dict[str, Any]:
     random = np.random.default_rng(0)
     texts = [labelled(text, index, context) for index, group in held_out.items() for text in group]

@@ -11,6 +11,7 @@ from ipu_t5.checkpoints.manager import FORMAT_VERSION, Checkpoint
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import Lengths, feature_lengths
+from ipu_t5.decoding.options import SearchConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,10 @@ class InferenceConfig:
         """A copy that cuts at the `given` lengths. With None it cuts nothing, and `lengths` are at least the usual."""
         lengths = Lengths.of(given) if given else Lengths(*map(max, self.lengths, Lengths()))
         return dataclasses.replace(self, sequence_length=given, lengths=lengths)
+
+    def search_config(self, options: Mapping[str, Any], n_best: int = 1) -> SearchConfig:
+        """The search for a call that gave these `options`."""
+        return SearchConfig.of(options, self.lengths.targets, n_best)
 
     def write(self, folder: Path) -> None:
         fields: dict[str, Any] = {**vars(self), "lengths": self.lengths._asdict()}

@@ -19,7 +19,7 @@ from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.text_policy import TextPolicy
-from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, changed_options, given_options, with_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, chosen_options, given_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer, as_optimizer
@@ -121,17 +121,13 @@ class ModelArguments:
         """A call's own seed, or else the model's."""
         return self.current("seed").seed if seed is None else check_seed(seed)
 
-    def decoding(self, decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
+    def decoding_options(self, decoding: Decoding | None, options: Mapping[str, Any]) -> dict[str, Any]:
         """A call's `options`, over its `decoding`, or without one, over what gin binds of `Decoding`."""
         given = given_options(options)
         with using_bindings(self.bindings), gin_errors("the decoding options"):
             bound = bindings_of("Decoding") if decoding is None else {}
             values = {name: evaluate(value) for name, value in bound.items() if name not in given}
-        with using_bindings({}):  # gin would evaluate even the bindings that an argument beats.
-            decoding = with_options(decoding, {**values, **given})
-        if "alpha" in given and "alpha" in changed_options(decoding) and decoding.beam_size == 1:
-            self._warn_once(f"Only beam search uses {setting('alpha')}. Set a {setting('beam_size')} too, such as 4.")
-        return decoding
+        return chosen_options(decoding, {**values, **given})
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -10,7 +10,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.evaluation.evaluator import EvalSettings, Evaluator, TaskEvaluator
-from ipu_t5.inference.prediction import Rewriter
+from ipu_t5.inference.text_model import Rewriter
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.initial_state import InitialState
 from ipu_t5.training.job import TrainingJob

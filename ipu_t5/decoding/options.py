@@ -71,10 +71,14 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {field.name: field.default for field in dat
 
 def with_options(decoding: Decoding | None, options: Mapping[str, Any]) -> Decoding:
     """`decoding`, or with None the defaults, and `options` in place of the fields that they name."""
+    return Decoding(**{**DEFAULT_OPTIONS, **chosen_options(decoding, options)})
+
+
+def chosen_options(decoding: Decoding | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a call chose: its keywords, over its `decoding`, which stands for every field."""
     check_keywords("Decoding", options, DEFAULT_OPTIONS)
-    values = dict(DEFAULT_OPTIONS) if decoding is None else options_of(check_type("decoding", decoding, Decoding))
-    values.update(given_options(options))
-    return Decoding(**values)
+    values = {} if decoding is None else options_of(check_type("decoding", decoding, Decoding))
+    return {**values, **given_options(options)}
 
 
 def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,10 +117,11 @@ class SearchConfig(Decoding):
             )
 
     @classmethod
-    def of(cls, decoding: Decoding, target_length: int = DEFAULT_LENGTH, n_best: int = 1) -> SearchConfig:
-        """The settings for `decoding`. The model's `target_length` serves where that has no `max_length`."""
-        max_length = decoding.max_length or min(target_length, MAX_GIVEN_LENGTH)
-        return cls(**{**options_of(decoding), "max_length": max_length}, n_best=n_best)
+    def of(cls, options: Mapping[str, Any], target_length: int = DEFAULT_LENGTH, n_best: int = 1) -> SearchConfig:
+        """The settings for these `options`. The model's `target_length` serves where they have no `max_length`."""
+        if options.get("max_length") is None:
+            options = {**options, "max_length": min(target_length, MAX_GIVEN_LENGTH)}
+        return cls(**options, n_best=n_best)
 
     @property
     def beams(self) -> int:

@@ -16,11 +16,13 @@ from ipu_t5.data.checks.text_policy import Audit
 from ipu_t5.data.eval_set import EvalSet
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, SearchConfig
 from ipu_t5.decoding.search import Hypothesis
 from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.error_analysis import EvalCase, analyze_errors
-from ipu_t5.inference.prediction import Scores, TextModel
+from ipu_t5.inference.prediction import Scores
+from ipu_t5.inference.runner import ModelRunner
+from ipu_t5.inference.text_model import TextModel
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 MAX_TASKS_REPORTED = 3  # With more, the log has no classification reports. The web page has them all.
@@ -43,7 +45,7 @@ def read_eval_sets(
     return [task.eval_set(tasks.split, vocabulary, sequence_length, limit) for task in chosen]
 
 
-def audit_eval_set(model: TextModel, data: EvalSet, max_length: int | None = None) -> None:
+def audit_eval_set(model: ModelRunner, data: EvalSet, max_length: int | None = None) -> None:
     """Warns of the examples' text that is cut or lost, or refuses it. `max_length` replaces the targets' length."""
     if data.has_original_text:
         lengths = data.lengths._replace(targets=max_length or data.lengths.targets)
@@ -53,7 +55,7 @@ def audit_eval_set(model: TextModel, data: EvalSet, max_length: int | None = Non
         model.auditor.report(f"the examples of {data.name!r}", audit, published=data.is_benchmark)
 
 
-def score_tasks(model: TextModel, tasks: TaskSet) -> Scores:
+def score_tasks(model: ModelRunner, tasks: TaskSet) -> Scores:
     """Scores the targets of each Task in turn."""
     eval_sets = read_eval_sets(tasks, model.vocabulary, model.config.sequence_length)
     for data in eval_sets:
@@ -90,7 +92,7 @@ class ModelOutputs(NamedTuple):
 
 
 def model_outputs(
-    model: TextModel, data: EvalSet, options: SearchConfig | None, seed: int, labels: Sequence[str], with_scores: bool
+    model: ModelRunner, data: EvalSet, options: SearchConfig | None, seed: int, labels: Sequence[str], with_scores: bool
 ) -> ModelOutputs:
     """Decodes, unless `options` is None, and scores if asked. With `labels`, an output is the likeliest of those."""
     model = model.with_lengths(data.lengths)
@@ -145,7 +147,7 @@ class EvalRecord(NamedTuple):
 class EvalSettings:
     """The arguments of one call to `eval`, for any kind of Task."""
 
-    decoding: Decoding
+    options: Mapping[str, Any]  # Those of `Decoding` that were chosen.
     rank_labels: bool | Sequence[str]
     max_examples: int | None
     process_group: ProcessGroup
@@ -153,7 +155,8 @@ class EvalSettings:
 
     def __post_init__(self) -> None:
         check_rank_labels(self.rank_labels)
-        if self.rank_labels and (idle := [setting(name) for name in changed_options(self.decoding)]):
+        changed = [name for name, default in DEFAULT_OPTIONS.items() if self.options.get(name, default) != default]
+        if self.rank_labels and (idle := [setting(name) for name in changed]):
             log.warning(f"{setting('rank_labels')} generates nothing, so it has no use for {' or '.join(idle)}.")
         if self.max_examples is not None:
             check_int("max_examples", self.max_examples)
@@ -162,7 +165,7 @@ class EvalSettings:
 class Evaluator(Protocol):
     """Evaluates one model after another on the same Tasks."""
 
-    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
+    def run(self, text_model: TextModel, seed: int) -> list[dict[str, Any]]:
         """Returns step, task and the metrics, for each Task."""
 
 
@@ -176,8 +179,9 @@ class TaskEvaluator:
         self._eval_sets: list[EvalSet] = []
         self._tokenization: tuple[int, Mapping[str, int] | None] | None = None
 
-    def run(self, model: TextModel, seed: int) -> list[dict[str, Any]]:
-        options = SearchConfig.of(self._settings.decoding, model.lengths.targets)
+    def run(self, text_model: TextModel, seed: int) -> list[dict[str, Any]]:
+        model = text_model.runner
+        options = model.search_config(self._settings.options)
         rank_labels = self._settings.rank_labels
         eval_sets = self._read(model)
         # Whatever can refuse does so before the first Task is decoded.
@@ -187,7 +191,7 @@ class TaskEvaluator:
         labels = [data.label_words(rank_labels, model.config.labels) if rank_labels else () for data in eval_sets]
         return [self._evaluate(model, data, options, seed, words) for data, words in zip(eval_sets, labels)]
 
-    def _read(self, model: TextModel) -> list[EvalSet]:
+    def _read(self, model: ModelRunner) -> list[EvalSet]:
         """The examples. They are read again only if the vocabulary or the lengths have changed within the run."""
         lengths = model.config.sequence_length
         limit = self._settings.max_examples
@@ -197,7 +201,7 @@ class TaskEvaluator:
         return self._eval_sets
 
     def _evaluate(
-        self, model: TextModel, data: EvalSet, options: SearchConfig, seed: int, labels: Sequence[str]
+        self, model: ModelRunner, data: EvalSet, options: SearchConfig, seed: int, labels: Sequence[str]
     ) -> dict[str, Any]:
         outputs = model_outputs(model, data, options, seed, labels, data.needs_scores)
         on_rank_zero = self._settings.process_group.on_rank_zero

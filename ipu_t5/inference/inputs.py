@@ -160,6 +160,13 @@ def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> l
     return Inputs.of(source, **options).read(inputs)
 
 
+def is_one_input(texts: object) -> bool:
+    """Whether `texts` is a lone text or row, and not a collection of them. A dict of lists holds columns."""
+    if isinstance(texts, Mapping):
+        return any(isinstance(cell, str) or not isinstance(cell, Iterable) for cell in texts.values())
+    return isinstance(texts, str)
+
+
 def _is_prose(text: str) -> bool:
     """Whether a string looks like a text to predict from, and not like a file's name or a pattern."""
     return len(text.split()) != 1 and "*" not in text

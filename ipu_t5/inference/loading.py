@@ -357,12 +357,17 @@ class CheckpointReader:
     process_group: ProcessGroup
     task_vocabulary: TaskVocabulary = lambda: None
     estimator: Estimator | None = None  # The one that will run the networks, if nothing else will read them.
+    check: Callable[[InferenceConfig], object] = lambda config: None  # May refuse a model before its weights are read.
 
     def read(self, step: Step) -> LoadedCheckpoint:
         """Loads the checkpoint of one step, which is chosen as for `eval`."""
+        return self.read_chosen(lambda: self.loader.select_one(step))
+
+    def read_chosen(self, select: Callable[[], WeightSource]) -> LoadedCheckpoint:
+        """Loads the weights that `select` gives on the first process."""
 
         def choose() -> list[WeightSource]:
-            return [self.process_group.on_rank_zero(lambda: self.loader.select_one(step))]
+            return [self.process_group.on_rank_zero(select)]
 
         return next(self.read_each(choose(), choose))
 
@@ -396,6 +401,7 @@ class CheckpointReader:
                 state = saved.state() if saved else {}
                 attachments = read_attachments(saved.folder) if saved else {}
                 config = InferenceConfig.of(source)
+                self.check(config)
                 vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
                 network = self.loader.network(source, estimator=self.estimator)
             loaded.append(LoadedCheckpoint(source, state, attachments, config, vocabulary, network))

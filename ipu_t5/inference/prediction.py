@@ -1,32 +1,13 @@
-"""Prediction and scoring: `TextModel`, the one path from text to text, and the forms of its results."""
+"""The results of prediction and scoring, and their forms as lines of a file."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Protocol, Sequence
+from typing import Any, NamedTuple, Sequence
 
-import numpy as np
-
-from ipu_t5.checkpoints.inference_config import InferenceConfig
-from ipu_t5.core.batch import Example
-from ipu_t5.core.errors import UserError
-from ipu_t5.core.lengths import Lengths
-from ipu_t5.core.logging import log, progress_bar
-from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.logging import log
 from ipu_t5.core.setting_names import setting
-from ipu_t5.data.checks.text_policy import Audit, Auditor
-from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.data.tables.templates import FilledText
 from ipu_t5.data.text_files import json_line, one_line, write_lines
-from ipu_t5.data.truncation import truncate_fields
-from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Hypothesis, Prompt
-from ipu_t5.estimators.interface import Predictor
-from ipu_t5.tokenizers.vocabulary import Vocabulary
-
-_QUIET_SECONDS = 2  # A quick call shows no bar.
 
 
 class Prediction(NamedTuple):
@@ -47,160 +28,6 @@ class Scores(NamedTuple):
     scores: list[float]
     targets: list[str]
     lengths: list[int]
-
-
-class Rewriter(Protocol):
-    """A plug-in that a model may carry: its own way from texts to predictions, in place of plain decoding."""
-
-    def rewrite(
-        self,
-        model: TextModel,
-        texts: Sequence[str],
-        options: SearchConfig,
-        seed: int,
-        attribute: Attribute | Sequence[Attribute] | None,
-        strength: float | None,
-    ) -> list[list[Prediction]]:
-        """As `TextModel.predict`, which passes `attribute` and `strength` on without reading them."""
-
-
-class Tokenized(NamedTuple):
-    """Texts as ids that end in EOS, with the model whose lengths they fit."""
-
-    model: TextModel
-    inputs: list[np.ndarray]
-    targets: list[np.ndarray]
-
-
-@dataclass(frozen=True)
-class TextModel:
-    """A network on its device, with its vocabulary and lengths. All inference goes through one.
-
-    Attributes:
-        step: The step that its weights are at.
-        make_predictor: Puts the network on its device, for rows of the given lengths.
-        config: Its templates, labels and lengths.
-        auditor: Warns of text that is cut or lost, or refuses it.
-    """
-
-    step: int
-    make_predictor: Callable[[Lengths], Predictor]
-    vocabulary: Vocabulary
-    config: InferenceConfig
-    auditor: Auditor
-    rewriter: Rewriter | None = None
-
-    @property
-    def lengths(self) -> Lengths:
-        return self.config.lengths
-
-    @cached_property
-    def predictor(self) -> Predictor:
-        return self.make_predictor(self.lengths)
-
-    def with_lengths(self, lengths: Lengths) -> TextModel:
-        """This model, with other lengths. Only a device with fixed shapes needs another predictor for them."""
-        return self if lengths == self.lengths else replace(self, config=replace(self.config, lengths=lengths))
-
-    def predict(
-        self,
-        texts: Sequence[str],
-        options: SearchConfig,
-        seed: int,
-        attribute: Attribute | Sequence[Attribute] | None = None,
-        strength: float | None = None,
-    ) -> list[list[Prediction]]:
-        """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
-        if self.rewriter:
-            return self.rewriter.rewrite(self, texts, options, seed, attribute, strength)
-        if attribute is not None or strength is not None:
-            given = setting("strength" if attribute is None else "attribute")
-            raise UserError(
-                f"This model wasn't trained to rewrite, so it takes no {given}. "
-                "Train it on an attribute Task, such as add_attribute_task makes, or leave that out."
-            )
-        model, inputs, _ = self.tokenize("the texts to predict from", texts)
-        not_blank = [index for index, text in enumerate(texts) if text.strip()]
-        hypotheses = dict(zip(not_blank, model.generate([inputs[index] for index in not_blank], options, seed)))
-        blank = [Hypothesis([], 0.0)] * options.n_best
-        return [
-            [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in hypotheses.get(index, blank)]
-            for index in range(len(texts))
-        ]
-
-    def tokenize(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> Tokenized:
-        """Encodes each text once, and warns of what is cut or lost, or refuses it. `subject` names the texts.
-
-        The lengths grow to fit them, unless the user gave a `sequence_length`.
-        """
-        input_ids = [self.vocabulary.encode(text) for text in inputs]
-        target_ids = [self.vocabulary.encode(text) for text in targets]
-        input_lengths = [len(ids) + self.vocabulary.special_length for ids in input_ids]
-        target_lengths = [len(ids) + self.vocabulary.special_length for ids in target_ids]
-        lengths = self.lengths
-        if not self.config.sequence_length:
-            lengths = lengths.grown_to_fit(
-                Lengths(max(input_lengths, default=0), max(target_lengths, default=0)), subject
-            )
-
-        audit = Audit(self.vocabulary, lengths)
-        for side, texts, counts in ((audit.inputs, inputs, input_lengths), (audit.targets, targets, target_lengths)):
-            side.lengths.update(counts)
-            side.add_characters(texts)
-        self.auditor.report(subject, audit)
-
-        return Tokenized(
-            self.with_lengths(lengths),
-            [self._truncate(text, ids, lengths.inputs) for text, ids in zip(inputs, input_ids)],
-            [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
-        )
-
-    def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
-        """The `n_best` outputs for each input, as ids. Each input samples with a seed of its own."""
-        prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        return self.search(prompts, options)
-
-    def search(
-        self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True
-    ) -> list[list[Hypothesis]]:
-        """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
-        with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
-            results = self.predictor.generate(prompts, options, bar.update)
-        if warn_if_cut and (cut := sum(best.tokens[-1] != self.vocabulary.eos_id for best, *_ in results)):
-            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
-            log.warning(
-                f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
-                f"off.{remedy}"
-            )
-        return results
-
-    def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
-        """Scores each target, given its input."""
-        model, input_ids, target_ids = self.tokenize("the texts to score", inputs, targets)
-        examples = [Example(*pair) for pair in zip(input_ids, target_ids)]
-        return Scores(model.score(examples), list(targets), [len(example.targets) for example in examples])
-
-    def score(self, examples: Sequence[Example]) -> list[float]:
-        """The summed log-probability of each example's target."""
-        with progress_bar(total=len(examples), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
-            return self.predictor.score(examples, bar.update)
-
-    def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
-        """The likeliest of `labels` for each input, with its ids and score."""
-        label_ids = [self.vocabulary.sequence(self.vocabulary.encode(label)) for label in labels]
-        examples = [Example(ids, target) for ids in inputs for target in label_ids]
-        scores = np.reshape(self.score(examples), (-1, len(labels)))  # [inputs, labels]
-        return [
-            (labels[best], Hypothesis(label_ids[best].tolist(), float(row[best])))
-            for row, best in zip(scores, scores.argmax(1))
-        ]
-
-    def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
-        """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
-        is_long = len(ids) + self.vocabulary.special_length > length
-        if is_long and isinstance(text, FilledText) and not text.template.ends_in_its_field:
-            ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
-        return self.vocabulary.sequence(ids, length)
 
 
 def as_results(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with_scores: bool) -> list[Any]:

@@ -20,7 +20,7 @@ from ipu_t5.core import __version__
 from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
 from ipu_t5.data.task_set import TaskSet
-from ipu_t5.decoding.options import SearchConfig, changed_options
+from ipu_t5.decoding.options import SearchConfig, changed_options, options_of
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.training.callbacks import Callback, TrainingRun
 from ipu_t5.training.initial_state import InitialState
@@ -43,7 +43,7 @@ def with_recorder(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> Tr
     if validation := job.settings.validation:
         details["max_examples"] = to_readable(validation.max_examples)
         if not validation.loss_only:
-            options = SearchConfig.of(validation.decoding, job.rows.lengths.targets)
+            options = SearchConfig.of(options_of(validation.decoding), job.rows.lengths.targets)
             details["decoding"] = _decoding(options, validation.rank_labels, job.scorer_details)
     recorder = TrainingRecorder(functools.partial(_describe_call, job, tasks, initial), not initial.resumed, details)
     return dataclasses.replace(job, callbacks=(recorder, *job.callbacks))

@@ -23,7 +23,7 @@ from ipu_t5.data.checks.text_policy import Auditor, audit_training_text
 from ipu_t5.data.streams import GroupedStream, Stream, TrainingStream
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.estimators.interface import Estimator, Predictor, Trainer
-from ipu_t5.inference.prediction import TextModel
+from ipu_t5.inference.runner import ModelRunner
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
 from ipu_t5.training.callbacks import Callback, CallbackHandler, TrainingRun
@@ -153,7 +153,7 @@ class TrainingJob:
         run = TrainingRun(self.checkpoints.path, initial.step, last_step, initial.step, to_readable(record.arguments()))
         callback_handler = CallbackHandler(run, self.callbacks, self.process_group)
         interrupts = Interrupts(self.process_group)
-        model = self._text_model(initial)
+        model = self._runner(initial)
         predictor = model.predictor
 
         early_stopping = self._early_stopping(initial)
@@ -225,10 +225,10 @@ class TrainingJob:
         interrupts.deliver()
         return history
 
-    def _text_model(self, initial: InitialState) -> TextModel:
+    def _runner(self, initial: InitialState) -> ModelRunner:
         """The network that is being trained, for validation and the objective to decode and score with."""
         make_predictor = functools.lru_cache(None)(functools.partial(self.estimator.predictor, initial.network))
-        return TextModel(initial.step, make_predictor, initial.vocabulary, initial.inference, self.auditor)
+        return ModelRunner(initial.step, make_predictor, initial.vocabulary, initial.inference, self.auditor)
 
     def _early_stopping(self, initial: InitialState) -> EarlyStopping:
         saved = initial.saved_state()
@@ -240,7 +240,7 @@ class TrainingJob:
         self,
         tasks: TaskSet,
         initial: InitialState,
-        model: TextModel,
+        model: ModelRunner,
         early_stopping: EarlyStopping,
         callback_handler: CallbackHandler,
         interrupts: Interrupts,

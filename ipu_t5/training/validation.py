@@ -20,7 +20,7 @@ from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.eval_set import EvalSet
 from ipu_t5.data.task_set import TaskSet
-from ipu_t5.decoding.options import Decoding, SearchConfig, changed_options, with_options
+from ipu_t5.decoding.options import Decoding, changed_options, options_of, with_options
 from ipu_t5.evaluation.classification_report import classification_report
 from ipu_t5.evaluation.evaluator import (
     MAX_TASKS_REPORTED,
@@ -29,7 +29,7 @@ from ipu_t5.evaluation.evaluator import (
     model_outputs,
     read_eval_sets,
 )
-from ipu_t5.inference.prediction import TextModel
+from ipu_t5.inference.runner import ModelRunner
 from ipu_t5.training import loop
 from ipu_t5.training.callbacks import CallbackHandler
 from ipu_t5.training.early_stopping import EarlyStopping
@@ -180,19 +180,19 @@ def _without_task(metric: str) -> str:
 class Scorer(NamedTuple):
     """What measures a model on one Task's validation examples."""
 
-    measure: Callable[[TextModel], Mapping[str, Any]]  # Returns "loss" and any metrics. Every process calls it.
+    measure: Callable[[ModelRunner], Mapping[str, Any]]  # Returns "loss" and any metrics. Every process calls it.
     fingerprint: str = ""  # Changes with the examples, since a score on other examples doesn't compare.
 
 
 # Returns a scorer for each Task, by name. It runs in every process, once for each call to `train`, before anything is
 # written: this is the place to read the data, and to refuse it.
 ScorerFactory = Callable[
-    ["TaskSet", Validation, TextModel, InitialState, Optional[Mapping[str, int]]], Mapping[str, Scorer]
+    ["TaskSet", Validation, ModelRunner, InitialState, Optional[Mapping[str, int]]], Mapping[str, Scorer]
 ]
 
 
 def task_scorers(
-    tasks: TaskSet, settings: Validation, model: TextModel, initial: InitialState, lengths: Mapping[str, int] | None
+    tasks: TaskSet, settings: Validation, model: ModelRunner, initial: InitialState, lengths: Mapping[str, int] | None
 ) -> Mapping[str, Scorer]:
     """The default `ScorerFactory`: the loss, and each Task's own metrics as `eval` computes them."""
     scorers = {}
@@ -214,9 +214,9 @@ def _wants_metrics(settings: Validation, data: EvalSet) -> bool:
     return data.has_metrics and not settings.loss_only
 
 
-def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: TextModel) -> dict[str, Any]:
+def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: ModelRunner) -> dict[str, Any]:
     with_metrics = _wants_metrics(settings, data)
-    options = SearchConfig.of(settings.decoding, model.lengths.targets) if with_metrics else None
+    options = model.search_config(options_of(settings.decoding)) if with_metrics else None
     outputs = model_outputs(model, data, options, 0, labels, with_scores=True)
     loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
     if not with_metrics:
@@ -252,7 +252,7 @@ class Validator(LoopHook):
     settings: Validation
     every: int | None  # Steps, or None for an epoch.
     scorers: Mapping[str, Scorer]
-    model: TextModel
+    model: ModelRunner
     early_stopping: EarlyStopping
     process_group: ProcessGroup
     callback_handler: CallbackHandler

@@ -1,0 +1,158 @@
+"""`ModelRunner`, which tokenizes texts and runs a network on them, for `TextModel`, evaluation and validation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.core.batch import Example
+from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.logging import log, progress_bar
+from ipu_t5.core.seeds import derive_seed
+from ipu_t5.core.setting_names import setting
+from ipu_t5.data.checks.text_policy import Audit, Auditor
+from ipu_t5.data.tables.templates import FilledText
+from ipu_t5.data.truncation import truncate_fields
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, SearchConfig
+from ipu_t5.decoding.search import Hypothesis, Prompt
+from ipu_t5.estimators.interface import Predictor
+from ipu_t5.inference.prediction import Prediction, Scores
+from ipu_t5.tokenizers.vocabulary import Vocabulary
+
+_QUIET_SECONDS = 2  # A quick call shows no bar.
+
+
+class Tokenized(NamedTuple):
+    """Texts as ids that end in EOS, with the model whose lengths they fit."""
+
+    model: ModelRunner
+    inputs: list[np.ndarray]
+    targets: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    """A network on its device, with its vocabulary and lengths. Its texts are in the model's template already.
+
+    Attributes:
+        step: The step that its weights are at.
+        make_predictor: Puts the network on its device, for rows of the given lengths.
+        config: Its templates, labels and lengths.
+        auditor: Warns of text that is cut or lost, or refuses it.
+    """
+
+    step: int
+    make_predictor: Callable[[Lengths], Predictor]
+    vocabulary: Vocabulary
+    config: InferenceConfig
+    auditor: Auditor
+
+    @property
+    def lengths(self) -> Lengths:
+        return self.config.lengths
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return self.make_predictor(self.lengths)
+
+    def with_lengths(self, lengths: Lengths) -> ModelRunner:
+        """This model, with other lengths. Only a device with fixed shapes needs another predictor for them."""
+        return self if lengths == self.lengths else replace(self, config=replace(self.config, lengths=lengths))
+
+    def search_config(self, options: Mapping[str, Any], n_best: int = 1) -> SearchConfig:
+        """The search for a call that gave these `options`. The others are the model's own."""
+        search = self.config.search_config(options, n_best)
+        if search.beam_size == 1 and options.get("alpha", DEFAULT_OPTIONS["alpha"]) != DEFAULT_OPTIONS["alpha"]:
+            message = f"Only beam search uses {setting('alpha')}. Set a {setting('beam_size')} too, such as 4."
+            if self.auditor.once(message):
+                log.warning(message)
+        return search
+
+    def predict(self, texts: Sequence[str], options: SearchConfig, seed: int) -> list[list[Prediction]]:
+        """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
+        model, inputs, _ = self.tokenize("the texts to predict from", texts)
+        not_blank = [index for index, text in enumerate(texts) if text.strip()]
+        hypotheses = dict(zip(not_blank, model.generate([inputs[index] for index in not_blank], options, seed)))
+        blank = [Hypothesis([], 0.0)] * options.n_best
+        return [
+            [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in hypotheses.get(index, blank)]
+            for index in range(len(texts))
+        ]
+
+    def tokenize(self, subject: str, inputs: Sequence[str], targets: Sequence[str] = ()) -> Tokenized:
+        """Encodes each text once, and warns of what is cut or lost, or refuses it. `subject` names the texts.
+
+        The lengths grow to fit them, unless the user gave a `sequence_length`.
+        """
+        input_ids = [self.vocabulary.encode(text) for text in inputs]
+        target_ids = [self.vocabulary.encode(text) for text in targets]
+        input_lengths = [len(ids) + self.vocabulary.special_length for ids in input_ids]
+        target_lengths = [len(ids) + self.vocabulary.special_length for ids in target_ids]
+        lengths = self.lengths
+        if not self.config.sequence_length:
+            lengths = lengths.grown_to_fit(
+                Lengths(max(input_lengths, default=0), max(target_lengths, default=0)), subject
+            )
+
+        audit = Audit(self.vocabulary, lengths)
+        for side, texts, counts in ((audit.inputs, inputs, input_lengths), (audit.targets, targets, target_lengths)):
+            side.lengths.update(counts)
+            side.add_characters(texts)
+        self.auditor.report(subject, audit)
+
+        return Tokenized(
+            self.with_lengths(lengths),
+            [self._truncate(text, ids, lengths.inputs) for text, ids in zip(inputs, input_ids)],
+            [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
+        )
+
+    def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
+        """The `n_best` outputs for each input, as ids. Each input samples with a seed of its own."""
+        prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
+        return self.search(prompts, options)
+
+    def search(
+        self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True
+    ) -> list[list[Hypothesis]]:
+        """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
+        with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
+            results = self.predictor.generate(prompts, options, bar.update)
+        if warn_if_cut and (cut := sum(best.tokens[-1] != self.vocabulary.eos_id for best, *_ in results)):
+            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
+            log.warning(
+                f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
+                f"off.{remedy}"
+            )
+        return results
+
+    def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
+        """Scores each target, given its input."""
+        model, input_ids, target_ids = self.tokenize("the texts to score", inputs, targets)
+        examples = [Example(*pair) for pair in zip(input_ids, target_ids)]
+        return Scores(model.score(examples), list(targets), [len(example.targets) for example in examples])
+
+    def score(self, examples: Sequence[Example]) -> list[float]:
+        """The summed log-probability of each example's target."""
+        with progress_bar(total=len(examples), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
+            return self.predictor.score(examples, bar.update)
+
+    def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
+        """The likeliest of `labels` for each input, with its ids and score."""
+        label_ids = [self.vocabulary.sequence(self.vocabulary.encode(label)) for label in labels]
+        examples = [Example(ids, target) for ids in inputs for target in label_ids]
+        scores = np.reshape(self.score(examples), (-1, len(labels)))  # [inputs, labels]
+        return [
+            (labels[best], Hypothesis(label_ids[best].tolist(), float(row[best])))
+            for row, best in zip(scores, scores.argmax(1))
+        ]
+
+    def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
+        """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
+        is_long = len(ids) + self.vocabulary.special_length > length
+        if is_long and isinstance(text, FilledText) and not text.template.ends_in_its_field:
+            ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
+        return self.vocabulary.sequence(ids, length)

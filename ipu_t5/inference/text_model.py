@@ -1,0 +1,117 @@
+"""`TextModel`: a loaded model, which answers texts and rows."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, Sequence
+
+from ipu_t5.core.checks import UNSET, check_seed, checks_arguments
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import advice, renamed_settings, setting
+from ipu_t5.core.torch_defaults import torch_defaults
+from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, chosen_options
+from ipu_t5.inference.inputs import Inputs, Texts, is_one_input, paired_texts, read_texts
+from ipu_t5.inference.prediction import Prediction, Scores, as_results
+from ipu_t5.inference.runner import ModelRunner
+
+
+class Rewriter(Protocol):
+    """A plug-in that a model may carry: its own way from texts to predictions, in place of plain decoding."""
+
+    def rewrite(
+        self,
+        model: ModelRunner,
+        texts: Sequence[str],
+        options: SearchConfig,
+        seed: int,
+        attribute: Attribute | Sequence[Attribute] | None,
+        strength: float | None,
+    ) -> list[list[Prediction]]:
+        """As `ModelRunner.predict`. `attribute` and `strength` are the caller's, which nothing else reads."""
+
+
+class TextModel:
+    """A model in memory, which knows its template, labels, lengths and decoding settings. `load` makes one.
+
+    Its methods take a string, a list of strings, or rows: dicts, a frame, or a table as an `os.PathLike`. A text gets
+    the template that the model was trained with, unless it already fits it, and rows fill it from their columns.
+    Several threads may use one at once.
+    """
+
+    def __init__(self, runner: ModelRunner, rewriter: Rewriter | None = None, seed: int = 0):
+        self.runner = runner
+        self.rewriter = rewriter
+        self.seed = seed
+
+    @checks_arguments(DEFAULT_OPTIONS)
+    @torch_defaults()
+    def predict(
+        self,
+        texts: Texts,
+        decoding: Decoding | None = None,
+        *,
+        inputs: int | str | None = UNSET,
+        attribute: Attribute | Sequence[Attribute] | None = None,
+        n_best: int | None = None,
+        return_scores: bool = False,
+        seed: int | None = None,
+        strength: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Returns a string for one string or row, and otherwise a list with one for each, in order.
+
+        Args:
+            texts: The texts or rows.
+            decoding: How outputs are chosen. None means as the model's `generation_config.json` says, or greedily.
+            inputs: The column that holds the texts, or another template, as for `Dataset`. "{0}" or None means none.
+            attribute: For a model trained on an attribute Task: what to rewrite toward, or a list with one for each.
+            n_best: Returns a list of so many for each input, best first.
+            return_scores: Returns `Prediction(text, score)` in place of each string.
+            seed: For sampling. None means the run's, or 0.
+            strength: How much a rewrite may change to get to `attribute`. None means 1, and 0 copies.
+            **options: Any field of `Decoding`. These win.
+        """
+        search = self.runner.search_config(chosen_options(decoding, options), 1 if n_best is None else n_best)
+        seed = self.seed if seed is None else check_seed(seed)
+        prompts = self.read_inputs(texts, inputs)
+        if self.rewriter:
+            predictions = self.rewriter.rewrite(self.runner, prompts, search, seed, attribute, strength)
+        else:
+            _check_no_rewriting(attribute, strength)
+            predictions = self.runner.predict(prompts, search, seed)
+        results = as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
+        return results[0] if is_one_input(texts) else results
+
+    @checks_arguments()
+    def score(self, inputs: Texts, targets: Texts, *, template: int | str | None = UNSET) -> list[float]:
+        """Returns each target's summed log-probability, EOS included.
+
+        Args:
+            inputs: The texts or rows.
+            targets: Texts. With k times more than inputs, each input serves k in a row. A lone one serves all.
+            template: As `predict`'s `inputs`.
+        """
+        return self.score_targets(inputs, targets, template).scores
+
+    @torch_defaults()
+    def score_targets(self, inputs: Texts, targets: Texts, template: int | str | None = UNSET) -> Scores:
+        """As `score`, with each target's text and length too."""
+        choice = advice(python="targets=read_texts(file, column)", command_line="a --target_file of one column")
+        with renamed_settings(inputs=choice):
+            candidates = read_texts([targets] if is_one_input(targets) else targets)
+        with renamed_settings(inputs=setting("template")):
+            sources = self.read_inputs(inputs, template)
+        return self.runner.score_texts(*paired_texts(sources, candidates))
+
+    def read_inputs(self, texts: Texts, inputs: int | str | None = UNSET) -> list[str]:
+        """A user's texts or rows, in the model's template or in `inputs`, for `ModelRunner.tokenize`."""
+        return Inputs.of([texts] if is_one_input(texts) else texts).for_model(self.runner.config, inputs)
+
+
+def _check_no_rewriting(attribute: object, strength: object) -> None:
+    if attribute is not None or strength is not None:
+        given = setting("strength" if attribute is None else "attribute")
+        raise UserError(
+            f"This model wasn't trained to rewrite, so it takes no {given}. "
+            "Train it on an attribute Task, such as add_attribute_task makes, or leave that out."
+        )
