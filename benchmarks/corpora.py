@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,11 @@ def mrpc(split: str = "train") -> list[tuple[str, str]]:
 def wmt() -> list[tuple[str, str]]:
     pairs = zip(_lines("wmt/newstest2013.en"), _lines("wmt/newstest2013.de"))
     return [(f"translate English to German: {english}", german) for english, german in pairs]
+
+
+def disfl_qa(split: str) -> list[tuple[str, str]]:
+    questions = json.loads("".join(_lines(f"disfl_qa/{split}.json")))
+    return [(question["disfluent"], question["original"]) for question in questions.values()]
 
 
 def _lines(name: str) -> list[str]:

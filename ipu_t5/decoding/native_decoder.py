@@ -28,8 +28,7 @@ class NativeDecoder:
 
     def __init__(self, network: PackedNetwork, cache: KVCache):
         self.cache = cache
-        # Until then, a step waits for its weights to arrive from memory.
-        self.cheap_rows = 12
+        self.cheap_rows = 6 if network.is_int8 else 12  # With fewer, a step waits for its weights to come from memory.
         self._network = network
         self._architecture = network.inputs.architecture
         self._threads = torch.get_num_threads()
