@@ -43,7 +43,9 @@ def main() -> None:
     parser.add_argument("--model_dir", required=True)
     parser.add_argument("--sentences", type=int, default=200, help="to correct. A quarter as many are translated.")
     arguments = parser.parse_args()
-    ipu_t5.Model(arguments.model_dir, peer.MODEL).train(ipu_t5.Dataset(corpora.disfl_qa("train"), missing="skip"), STEPS)
+    ipu_t5.Model(arguments.model_dir, peer.MODEL).train(
+        ipu_t5.Dataset(corpora.disfl_qa("train"), missing="skip"), STEPS
+    )
     rows = []
     with tempfile.TemporaryDirectory() as untuned:
         for name, folder, pairs in (

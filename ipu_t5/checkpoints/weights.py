@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -11,7 +12,7 @@ import mmap
 import pickle
 import weakref
 from pathlib import Path
-from typing import Any, Callable, Collection, Mapping
+from typing import Any, Callable, Collection, Iterator, Mapping
 
 import safetensors.torch
 import torch
@@ -212,24 +213,35 @@ def check_can_open(path: Path) -> None:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Reads a safetensors file, or a pickle where torch can open one safely."""
     check_can_open(path)
-    try:
+    with _reading(path):
         if path.suffix == ".bin":
             return torch.load(path, map_location="cpu", weights_only=True)
         return safetensors.torch.load_file(path)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise UserError(f"Can't read {path} ({first_line(error)}). Restore it, or use another checkpoint.") from None
 
 
 def _deferred_tensors(path: Path) -> dict[str, Tensor]:
-    """As `read_tensors`, but a safetensors file's are deferred. The file stays open while any of them lives."""
-    tensors = read_tensors(path)  # It checks the file, and reads no values.
+    """As `read_tensors`, but a safetensors file's floats are deferred. It stays open while any of them lives."""
     if path.suffix == ".bin":
-        return tensors
-    file = _SafetensorsFile(path)
-    return {
-        name: deferred_tensor(tensor.shape, tensor.dtype, functools.partial(file.map, name, tensor.shape, tensor.dtype))
-        for name, tensor in tensors.items()
-    }
+        return read_tensors(path)
+    dtypes = {code: dtype for dtype, code in _TYPE_CODES.items()}
+    tensors = {}
+    with _reading(path), safetensors.safe_open(path, "pt") as checked:
+        file = _SafetensorsFile(path)
+        for name in checked.keys():  # noqa: SIM118
+            shape, dtype = file.header[name]["shape"], dtypes.get(file.header[name]["dtype"])
+            if dtype is None or 0 in shape:
+                tensors[name] = checked.get_tensor(name)
+            else:
+                tensors[name] = deferred_tensor(shape, dtype, functools.partial(file.map, name, dtype))
+    return tensors
 
 
 class _SafetensorsFile:
@@ -238,14 +250,14 @@ class _SafetensorsFile:
     def __init__(self, path: Path):
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
-        self._header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
+        self.header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
         self._data_start = self._file.tell()
 
-    def map(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        start, end = (self._data_start + offset for offset in self._header[name]["data_offsets"])
+    def map(self, name: str, dtype: torch.dtype) -> Tensor:
+        start, end = (self._data_start + offset for offset in self.header[name]["data_offsets"])
         skipped = start % mmap.ALLOCATIONGRANULARITY
         memory = mmap.mmap(self._file.fileno(), end - start + skipped, access=mmap.ACCESS_COPY, offset=start - skipped)
-        return torch.frombuffer(memory, dtype=dtype, offset=skipped).view(shape)
+        return torch.frombuffer(memory, dtype=dtype, offset=skipped).view(self.header[name]["shape"])
 
 
 def digest_of(tensors: Mapping[str, Tensor]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,11 +66,12 @@ class PackedNetwork:
         self._biases: dict[PositionBias, int] = {}
         network = merged(network)
         self.inputs = _without_matrices(network, is_int8)
-        self.encoder = self._stack(network.encoder, self.inputs.encoder)
-        self.decoder = self._stack(network.decoder, self.inputs.decoder)
-        self._add_head(network)
+        head = self._head(network)  # The largest matrix is read first, while little else is in memory.
+        final_norm = self._norm(network.encoder.final_layer_norm)
+        self.encoder = self._stack(network.encoder, self.inputs.encoder, final_norm=final_norm)
+        self.decoder = self._stack(network.decoder, self.inputs.decoder, **head)
 
-    def _stack(self, stack: Stack, with_values: Stack) -> native.Stack:
+    def _stack(self, stack: Stack, with_values: Stack, **ending: Any) -> native.Stack:
         a = self.inputs.architecture
         blocks = [
             self._block(block, self._position_bias(attention.position_bias))
@@ -78,7 +79,6 @@ class PackedNetwork:
         ]
         return native.Stack(
             blocks=(native.Block * len(blocks))(*blocks),
-            final_norm=self._norm(stack.final_layer_norm),
             depth=len(blocks),
             d_model=a.d_model,
             d_ff=a.d_ff,
@@ -88,6 +88,7 @@ class PackedNetwork:
             activation=native.ACTIVATIONS.index(a.activation),
             is_gated=a.is_gated,
             epsilon=a.layer_norm_epsilon,
+            **ending,
         )
 
     def _block(self, block: Block, position_bias: int) -> native.Block:
@@ -106,16 +107,18 @@ class PackedNetwork:
         packed.wo = self._fused(feed_forward.wo)
         return packed
 
-    def _add_head(self, network: T5) -> None:
-        """Packs the head. What scales its input is folded into the decoder's last norm."""
+    def _head(self, network: T5) -> dict[str, Any]:
+        """The decoder's fields for its head. What scales the head's input is folded into the last norm."""
         weight = value_of(network.lm_head.weight)
         scales = network.scaled_for_head(self.inputs.decoder.final_layer_norm.weight)
-        smoothing = Smoothing.of(weight) if self.is_int8 else None
-        if smoothing:
-            scales = scales * smoothing.spreads
-            self.decoder.head_mean = self._address(smoothing.mean / smoothing.spreads)
-        self.decoder.final_norm = self._address(scales)
-        self.decoder.head = self._matrix(weight, smoothing)
+        if not self.is_int8:
+            return {"final_norm": self._address(scales), "head": self._matrix(weight)}
+        smoothing = Smoothing.of(weight)
+        return {
+            "final_norm": self._address(scales * smoothing.spreads),
+            "head_mean": self._address(smoothing.mean / smoothing.spreads),
+            "head": self._matrix(weight, smoothing),
+        }
 
     def _fused(self, *projections: Projection, pad: bool = False) -> native.Matrix:
         """Several projections of one input as one matrix. With `pad`, each begins at a multiple of `GROUP`."""

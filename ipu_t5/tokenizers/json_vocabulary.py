@@ -51,8 +51,7 @@ class JsonVocabulary(PieceVocabulary):
         self.pad_id = self._id_of(config.get("pad_token", "<pad>"))
         self.unk_id = spec["model"].get("unk_id", self._id_of(spec["model"].get("unk_token")))
         self.sentencepiece = self._same_sentencepiece()
-        if not self.sentencepiece:
-            _ = self._tokenizer  # A file that the library can't run is refused now, and not at the first text.
+        self._tokenizer = self._make_tokenizer()
 
     @property
     def size(self) -> int:
@@ -131,8 +130,7 @@ class JsonVocabulary(PieceVocabulary):
     def __str__(self) -> str:
         return f"tokenizer of {self.size:,} ids"
 
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def _make_tokenizer(self) -> Tokenizer:
         spec = tokenizer_json.for_encoding(self.spec, {self._pieces[index] for index in self.control_ids})
         tokenizer = Tokenizer.from_str(json.dumps(spec))
         tokenizer.encode_special_tokens = bool(self.config.get("split_special_tokens"))

@@ -33,6 +33,7 @@ _LOGIT_BYTES = 12  # A logit, and the copies that a search may make of it.
 # The rows in a step. With more, a step is no more efficient, and its KV cache is larger.
 _NATIVE_ROWS_PER_THREAD = 24
 _MAX_ROWS = 512
+_INT8_CACHE_BYTES_PER_THREAD = 48 * 2**20  # int8 is efficient from a few rows on, and is chosen to save memory too.
 
 
 class TorchPredictor:
@@ -98,10 +99,13 @@ class TorchPredictor:
         """
         architecture, budget = self._network.architecture, self._placement.max_bytes
         rows = min(_MAX_ROWS, budget // 4 // (_LOGIT_BYTES * architecture.vocab_size))
+        cache_bytes = budget // 2
         if isinstance(network, PackedNetwork):
             rows = min(rows, _NATIVE_ROWS_PER_THREAD * torch.get_num_threads())
+            if network.is_int8:
+                cache_bytes = min(cache_bytes, _INT8_CACHE_BYTES_PER_THREAD * torch.get_num_threads())
         useful = sum(count + beams for count in heapq.nlargest(max(1, rows // beams), pages))
-        affordable = budget // 2 // page_bytes(architecture, self._cache_dtype)
+        affordable = cache_bytes // page_bytes(architecture, self._cache_dtype)
         size = max(min(useful, affordable), max(pages, default=0))
         cache = KVCache(architecture, size, self._cache_dtype, self._placement.device)
         if isinstance(network, PackedNetwork):
