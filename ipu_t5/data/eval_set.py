@@ -17,7 +17,8 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.metrics import Metric
 
 SEED = 42  # seqio's Evaluator's, so that a noised Task gives the same examples here as there.
-MAX_LABELS = 100
+MAX_LABELS = 100  # That a report lists, or that a split's targets are checked against.
+MAX_FOUND_LABELS = 10_000  # Among training targets. Reading stops there, since a source may be endless.
 
 _SIGNATURES = (("targets", "predictions"), ("targets", "scores"), ("targets", "predictions", "aux_values"))
 
@@ -108,11 +109,11 @@ class EvalSet(abc.ABC):
                 )
             return list(given)
         trained = self._training_targets()
-        if labels := list(of_model) if trained is None else labels_among(trained):
+        if labels := list(of_model) if trained is None else labels_among(trained, MAX_FOUND_LABELS):
             return labels
         raise UserError(
-            f"{self.name!r} has no training split whose targets look like labels: at most {MAX_LABELS} distinct "
-            "ones, with two rows to each on average. Leave out rank_labels, or give it the list of words."
+            f"{self.name!r} has no training split whose targets look like labels: at most {MAX_FOUND_LABELS:,} "
+            "distinct ones, with two rows to each on average. Leave out rank_labels, or give it the list of words."
         )
 
     def metrics(
@@ -164,12 +165,12 @@ def metric_parameters(metric: Metric) -> tuple[str, ...]:
     return names
 
 
-def labels_among(targets: Iterable[str]) -> list[str]:
+def labels_among(targets: Iterable[str], limit: int = MAX_LABELS) -> list[str]:
     """The distinct targets, in order, if they are few enough to be labels. Otherwise it stops early, with none."""
     counts: collections.Counter[str] = collections.Counter()
     for target in targets:
         counts[target.strip()] += 1
-        if len(counts) > MAX_LABELS:
+        if len(counts) > limit:
             return []
     return sorted(counts) if len(counts) <= sum(counts.values()) // 2 else []
 

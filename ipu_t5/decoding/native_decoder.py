@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -35,23 +35,37 @@ class NativeDecoder:
         self._logits = np.empty((0, native.padded(self._architecture.vocab_size)), np.float32)
 
     def encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
-        lengths = [len(prompt.inputs) for prompt in prompts]
-        for batch in slices_within(lengths, _TOKENS_PER_THREAD * self._threads):
-            self._encode(prompts[batch], tables[batch], np.array(lengths[batch]))
+        architecture = self._architecture
+        for batch in self._batches(prompts):
+            slots = np.concatenate([table.inputs for table in tables[batch]])
+            memory, attributes = self._encode(prompts[batch], self._network.decoder, slots)
+            set_conditions(tables[batch], attributes, memory if architecture.cut_cross_attention else None)
 
-    def _encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable], lengths: np.ndarray) -> None:
+    def encoder_outputs(self, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
+        """The encoder's output for each prompt, [tokens, d_model]. It stores nothing in the cache."""
+        for batch in self._batches(prompts):
+            memory, _ = self._encode(prompts[batch], native.Stack(depth=0), np.empty(0, np.int32))
+            yield from memory.split([len(prompt.inputs) for prompt in prompts[batch]])
+
+    def _batches(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
+        return slices_within([len(prompt.inputs) for prompt in prompts], _TOKENS_PER_THREAD * self._threads)
+
+    def _encode(
+        self, prompts: Sequence[Prompt], decoder: native.Stack, slots: np.ndarray
+    ) -> tuple[Tensor, Tensor | None]:
+        """The encoder's output, and each prompt's attribute. Keys and values for `decoder`'s layers go in `slots`."""
         network, architecture = self._network, self._architecture
+        lengths = np.array([len(prompt.inputs) for prompt in prompts])
         owners = np.repeat(np.arange(len(lengths)), lengths)
         starts, counts = (lengths.cumsum() - lengths)[owners], lengths[owners]
         spans = np.stack([np.arange(len(owners)) - starts, starts, counts, starts, counts], 1).astype(np.int32)
-        slots = np.concatenate([table.inputs for table in tables])
         attributes = attribute_indices([prompt.attribute for prompt in prompts], architecture.attribute_embeddings)
         conditions = Conditions(None if attributes is None else attributes[owners])
         tokens = np.concatenate([prompt.inputs for prompt in prompts]).astype(np.int64)
         embedded = self._embed(network.inputs.encoder, tokens, conditions)
         memory = torch.empty_like(embedded)
-        network.kernels.encode(network.encoder, network.decoder, self._pass(embedded, spans, slots), memory.data_ptr())
-        set_conditions(tables, attributes, memory if architecture.cut_cross_attention else None)
+        network.kernels.encode(network.encoder, decoder, self._pass(embedded, spans, slots), memory.data_ptr())
+        return memory, attributes
 
     def step(self, step: Step, candidates: int) -> Logits:
         """The logits are valid until the next step."""

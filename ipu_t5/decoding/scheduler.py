@@ -80,7 +80,7 @@ class Scheduler:
                 self._reserve(search)
 
         searches = list(self._running)
-        step = Step.of([Feed(table, search.beams, search.draft) for search, table in self._running.items()])
+        step = Step.of([Feed(table, s.beams, s.draft, s.draft_positions) for s, table in self._running.items()])
         logits = self._decoder.step(step, max(search.candidates for search in searches))
         for search, parents in zip(searches, advance_searches(searches, logits)):
             if search.is_done:

@@ -18,10 +18,11 @@ import torch
 from ipu_t5.decoding.drafts import InputDrafter
 from ipu_t5.decoding.logits import Logits, LogitsProcessor, draw, top
 from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.models.architecture import Architecture
 
 _FORCED_DRAFT = 8  # The least that draft="input" proposes, however full the step is.
-_SCORED_PER_STEP = 64  # Of a target's tokens. Each has a row of logits.
+_SCORED_PER_STEP = 64  # Of a trie's nodes. Each has a row of logits.
 
 
 class Prompt(NamedTuple):
@@ -47,6 +48,7 @@ class Search(abc.ABC):
     Attributes:
         beams: The decoder's tokens for each open output: the start token, the prefix, and the output so far.
         draft: Tokens that may follow a lone beam, for the next step to check.
+        draft_positions: The position of each, if the draft is a tree. See `Feed`.
         finished: The best outputs so far, best first. Once it `is_done`, they are its result.
         max_rows: The most rows of logits that it needs in a step, drafts aside.
         candidates: How many of the likeliest tokens it needs for each row.
@@ -56,6 +58,7 @@ class Search(abc.ABC):
         self.prompt, self.options = prompt, options
         self.beams = [[architecture.decoder_start_token_id, *map(int, prompt.prefix)]]
         self.draft: Sequence[int] = ()
+        self.draft_positions: Sequence[int] = ()
         self.finished: list[Hypothesis] = []
         self.max_rows = options.beams
         self.candidates = 1
@@ -214,35 +217,61 @@ class BeamSearch(Search):
 
 
 class Scoring(Search):
-    """Finds the score of a given output, in which each token has its weight, or 1.
+    """Finds the scores of given outputs. It walks their trie depth first, with the next few nodes as its draft.
 
-    Each row's first candidate is the token that `forced` gives.
+    Its candidates are the tokens that `forced` gives, [tokens], and not some for each row.
+
+    Attributes:
+        log_probs: One for each of the trie's `tokens`, once it `is_done`.
     """
 
-    def __init__(self, prompt: Prompt, targets: Sequence[int], architecture: Architecture, weights: np.ndarray | None):
-        super().__init__(prompt, SearchConfig(max_length=len(targets)), architecture)
-        self.max_rows = min(len(targets), _SCORED_PER_STEP)
-        self._targets, self._weights = list(targets), weights
-        self._log_probs: list[float] = []
+    def __init__(self, prompt: Prompt, trie: Trie, architecture: Architecture):
+        super().__init__(prompt, SearchConfig(max_length=trie.longest), architecture)
+        self.max_rows = self.rows_for(trie)
+        self.log_probs = np.zeros(len(trie.tokens))
+        self._trie = trie
+        self._node = 0  # The one that its beam ends at.
+
+    @staticmethod
+    def rows_for(trie: Trie) -> int:
+        """The rows of a step. Steps are of even size, since a small last one would cost almost as much as the rest."""
+        return math.ceil(len(trie) / math.ceil(len(trie) / _SCORED_PER_STEP))
+
+    @classmethod
+    def slots_for(cls, prompt: Prompt, trie: Trie) -> int:
+        """The most slots that its beam and its draft take together."""
+        return len(prompt.prefix) + min(len(trie), trie.longest + cls.rows_for(trie))
 
     @property
-    def forced(self) -> list[int]:
-        """The targets of the next step."""
-        done = len(self._log_probs)
-        return self._targets[done : done + self.max_rows]
+    def max_positions(self) -> int:
+        return self.slots_for(self.prompt, self._trie)
+
+    @property
+    def forced(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to score in the next step: the row that each follows, and its id."""
+        indices = self._trie.following(self._node, self._node + self.rows)
+        return self._trie.nodes[indices] - self._node, self._trie.tokens[indices]
+
+    def scores(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """Each target's summed log-probability, in which each token has its weight, or 1."""
+        return self._trie.totals(self.log_probs if weights is None else self.log_probs * weights)
 
     def propose(self, spare_rows: int) -> None:
-        self.draft = self.forced[:-1]
+        trie, first = self._trie, self._node
+        nodes = range(first + 1, min(first + self.max_rows, len(trie)))
+        self.draft = [trie.last_token(node) for node in nodes]
+        has_branches = bool(nodes) and trie.depths[nodes[-1]] - trie.depths[first] < len(nodes)
+        self.draft_positions = [self._start - 1 + trie.depths[node] for node in nodes] if has_branches else ()
 
     def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
-        self.beams[0] += self.forced
-        self._log_probs += log_probs[:, 0].tolist()
-        self.draft = ()
-        if self.forced:
-            return (0,)
-        weighted = self._log_probs if self._weights is None else np.multiply(self._log_probs, self._weights)
-        self._finish(self.beams.pop(), math.fsum(weighted), keep=1)
-        return ()
+        end = self._node + self.rows
+        self.log_probs[self._trie.following(self._node, end)] = log_probs
+        self._node, self.draft, self.draft_positions = end, (), ()
+        if end == len(self._trie):
+            self.beams = []
+            return ()
+        self.beams[0][self._start :] = self._trie.prefix(end)
+        return (0,)
 
 
 def advance_searches(searches: Sequence[Search], logits: Logits) -> list[Sequence[int]]:
@@ -250,10 +279,23 @@ def advance_searches(searches: Sequence[Search], logits: Logits) -> list[Sequenc
     ends = list(itertools.accumulate(search.rows for search in searches))
     rows = dict(zip(searches, map(slice, [0, *ends], ends)))
     ids, log_probs = logits.best_ids, logits.best_log_probs
-    special = {s: own for s, own in rows.items() if s.prompt.processors or isinstance(s, (Sampling, Scoring))}
+    special = {s: own for s, own in rows.items() if s.prompt.processors or isinstance(s, Sampling)}
     if special:
         _replace_candidates(special, logits)
-    return [search.advance(ids[own], log_probs[own]) for search, own in rows.items()]
+    forced = _forced_candidates({s: own.start for s, own in rows.items() if isinstance(s, Scoring)}, logits)
+    return [search.advance(*forced.get(search, (ids[own], log_probs[own]))) for search, own in rows.items()]
+
+
+def _forced_candidates(first_rows: dict[Scoring, int], logits: Logits) -> dict[Search, tuple[np.ndarray, np.ndarray]]:
+    """The ids and log-probabilities of each search's forced tokens, fetched from the device together."""
+    if not first_rows:
+        return {}
+    own_rows, own_ids = zip(*(search.forced for search in first_rows))
+    rows = np.concatenate([own + first for own, first in zip(own_rows, first_rows.values())])
+    log_probs = (logits.values[rows, np.concatenate(own_ids)] - logits.normalizers[rows]).cpu().numpy()
+    return dict(
+        zip(first_rows, zip(own_ids, np.split(log_probs, np.cumsum([len(ids) for ids in own_ids[:-1]], dtype=int))))
+    )
 
 
 def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
@@ -281,8 +323,6 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
     for search in rows:
         if isinstance(search, Sampling):
             by_options[search.options.temperature, search.options.keep_top_k, search.options.top_p].append(search)
-        elif isinstance(search, Scoring):
-            ids[rows[search], 0] = search.forced
     for alike in by_options.values():
         chosen = indices(alike)
         ids[chosen, 0] = draw(scores, chosen, np.concatenate([search.uniform() for search in alike]), alike[0].options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -62,22 +62,34 @@ class TorchDecoder:
         self._last_shape: tuple[int, ...] = ()
 
     def encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
-        costs = [encoding_bytes(self._network.architecture, len(prompt.inputs)) for prompt in prompts]
-        for batch in slices_within(costs, self._max_bytes):
-            self._encode(prompts[batch], tables[batch])
+        architecture = self._network.architecture
+        for batch in self._batches(prompts):
+            memory, attributes = self._encode(prompts[batch])
+            slots = np.concatenate([table.inputs for table in tables[batch]])
+            rows = _rows(self._indices(slots), architecture.num_heads)
+            for block in self._network.decoder.blocks:
+                if (attention := block.cross_attention) is not None:
+                    _store(self._entries[attention], rows, attention.keys_and_values(memory))
+            set_conditions(tables[batch], attributes, memory if architecture.cut_cross_attention else None)
 
-    def _encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
+    def encoder_outputs(self, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
+        """The encoder's output for each prompt, [tokens, d_model]. It stores nothing in the cache."""
+        for batch in self._batches(prompts):
+            memory, _ = self._encode(prompts[batch])
+            yield from memory.split([len(prompt.inputs) for prompt in prompts[batch]])
+
+    def _batches(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
+        costs = [encoding_bytes(self._network.architecture, len(prompt.inputs)) for prompt in prompts]
+        return slices_within(costs, self._max_bytes)
+
+    def _encode(self, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor | None]:
+        """The encoder's output, [tokens, d_model], and each prompt's attribute."""
         network, architecture = self._network, self._network.architecture
         layout, _ = flat_layouts([(len(prompt.inputs), 1) for prompt in prompts], self._device)
         attributes = attribute_indices([prompt.attribute for prompt in prompts], architecture.attribute_embeddings)
         per_token = None if attributes is None else layout.per_token(copy_to_device(attributes, self._device))
         embedded = network.shared(self._indices(np.concatenate([prompt.inputs for prompt in prompts])))
-        memory = network.encode(embedded, layout, per_token)  # [tokens, d_model]
-        rows = _rows(self._indices(np.concatenate([table.inputs for table in tables])), architecture.num_heads)
-        for block in network.decoder.blocks:
-            if (attention := block.cross_attention) is not None:
-                _store(self._entries[attention], rows, attention.keys_and_values(memory))
-        set_conditions(tables, attributes, memory if architecture.cut_cross_attention else None)
+        return network.encode(embedded, layout, per_token), attributes
 
     def step(self, step: Step, candidates: int) -> Logits:
         shape: tuple[int, ...] = (len(step.tokens), int(step.spans[:, 2].max()), int(step.spans[:, 4].max()))

@@ -14,6 +14,7 @@ from ipu_t5.core.meta_tensors import is_meta, materialized_copy
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Hypothesis, Prompt
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress, Predictor
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.t5 import T5
@@ -44,6 +45,18 @@ class DistributedPredictor:
         self._check_same("inputs", [example.inputs for example in examples])
         self._check_same("targets", [example.targets for example in examples])
         return self._distribute(examples, lambda predictor, own: predictor.score(own), on_progress)
+
+    def score_labels(
+        self, prompts: Sequence[Prompt], labels: Trie, on_progress: OnProgress | None = None
+    ) -> list[np.ndarray]:
+        self._check_same("inputs", [prompt.inputs for prompt in prompts])
+        self._check_same("labels", [labels.tokens])
+        return self._distribute(prompts, lambda predictor, own: predictor.score_labels(own, labels), on_progress)
+
+    def embed(self, prompts: Sequence[Prompt], on_progress: OnProgress | None = None) -> np.ndarray:
+        self._check_same("inputs", [prompt.inputs for prompt in prompts])
+        means = self._distribute(prompts, lambda predictor, own: list(predictor.embed(own)), on_progress)
+        return np.array(means, np.float32).reshape(len(prompts), self.network.architecture.d_model)
 
     def _check_same(self, name: str, sequences: Sequence[np.ndarray]) -> None:
         self.process_group.check_same(

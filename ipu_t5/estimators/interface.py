@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
+import numpy as np
 from torch import Tensor, nn
 
 from ipu_t5.core.batch import Example
@@ -14,6 +15,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Hypothesis, Prompt
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.models.costs import ModelProfile
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
@@ -119,6 +121,14 @@ class Predictor(Protocol):
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         """Each target's summed log-probability."""
+
+    def score_labels(
+        self, prompts: Sequence[Prompt], labels: Trie, on_progress: OnProgress | None = None
+    ) -> list[np.ndarray]:
+        """For each prompt, what `score` would give each of `labels`, [labels]. The encoder runs once for a prompt."""
+
+    def embed(self, prompts: Sequence[Prompt], on_progress: OnProgress | None = None) -> np.ndarray:
+        """The mean of the encoder's output over each prompt's tokens, float32 [prompts, d_model]."""
 
 
 class Estimator(abc.ABC):

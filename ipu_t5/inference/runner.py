@@ -19,6 +19,7 @@ from ipu_t5.data.tables.templates import FilledText
 from ipu_t5.data.truncation import truncate_fields
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, SearchConfig
 from ipu_t5.decoding.search import Hypothesis, Prompt
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import Predictor
 from ipu_t5.inference.prediction import Prediction, Scores
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -140,15 +141,23 @@ class ModelRunner:
         with progress_bar(total=len(examples), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
             return self.predictor.score(examples, bar.update)
 
+    def score_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For each input, the summed log-probability of each of `labels`. The encoder runs once for an input."""
+        with progress_bar(total=len(inputs), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
+            return self.predictor.score_labels([Prompt(tokens) for tokens in inputs], Trie(labels), bar.update)
+
     def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
-        """The likeliest of `labels` for each input, with its ids and score."""
-        label_ids = [self.vocabulary.sequence(self.vocabulary.encode(label)) for label in labels]
-        examples = [Example(ids, target) for ids in inputs for target in label_ids]
-        scores = np.reshape(self.score(examples), (-1, len(labels)))  # [inputs, labels]
-        return [
-            (labels[best], Hypothesis(label_ids[best].tolist(), float(row[best])))
-            for row, best in zip(scores, scores.argmax(1))
-        ]
+        """The likeliest of `labels` for each input, with its ids and score. They are cut as targets are."""
+        length = self.lengths.targets if self.config.sequence_length else None
+        ids = [self.vocabulary.sequence(self.vocabulary.encode(label), length) for label in labels]
+        best = [(row.argmax(), float(row.max())) for row in self.score_labels(inputs, ids)]
+        return [(labels[index], Hypothesis(ids[index].tolist(), score)) for index, score in best]
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """The mean of the encoder's output over each text's tokens, float32 [texts, d_model]."""
+        model, inputs, _ = self.tokenize("the texts to embed", texts)
+        with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
+            return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
 
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
         """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Protocol, Sequence
 
+import numpy as np
+
 from ipu_t5.core.checks import UNSET, check_seed, checks_arguments
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.setting_names import advice, renamed_settings, setting
 from ipu_t5.core.torch_defaults import torch_defaults
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, chosen_options
+from ipu_t5.inference.classification import chosen_labels, label_probabilities
 from ipu_t5.inference.inputs import Inputs, Texts, is_one_input, paired_texts, read_texts
 from ipu_t5.inference.prediction import Prediction, Scores, as_results
+from ipu_t5.inference.ranking import relevance_scores
 from ipu_t5.inference.runner import ModelRunner
 
 
@@ -81,6 +85,53 @@ class TextModel:
             predictions = self.runner.predict(prompts, search, seed)
         results = as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
         return results[0] if is_one_input(texts) else results
+
+    @checks_arguments()
+    @torch_defaults()
+    def classify(self, texts: Texts, labels: Sequence[str] | None = None, *, inputs: int | str | None = UNSET) -> Any:
+        """Returns a dict from label to probability, likeliest first, for one string or row, or a list of such dicts.
+
+        The probabilities are the softmax of what `score` gives the labels, so they sum to 1.
+
+        Args:
+            texts: The texts or rows.
+            labels: The outputs to choose among. None means the labels that the model was trained on.
+            inputs: As for `predict`.
+        """
+        labels = chosen_labels(labels, self.runner.config.labels)
+        results = label_probabilities(self.runner, self.read_inputs(texts, inputs), labels)
+        return results[0] if is_one_input(texts) else results
+
+    @checks_arguments()
+    @torch_defaults()
+    def rank(
+        self, query: str, documents: Texts, *, prompt: str | None = None, words: Sequence[str] | None = None
+    ) -> list[float]:
+        """Returns a score for each document, in the order given: the log-probability of "true" against "false".
+
+        Args:
+            query: What the documents should be relevant to.
+            documents: Texts, or a table of one column.
+            prompt: A template with the fields `{query}` and `{document}`. None means the one that the model was
+                trained with, or else monoT5's, "Query: {query} Document: {document} Relevant:".
+            words: The answer for a relevant document, and then the other. None means the model's two labels, or else
+                "true" and "false". Only the first token in which they differ counts.
+        """
+        with renamed_settings(inputs="documents=read_texts(file, column)"):
+            texts = read_texts([documents] if is_one_input(documents) else documents)
+        return relevance_scores(self.runner, query, texts, prompt, words)
+
+    @checks_arguments()
+    @torch_defaults()
+    def embed(self, texts: Texts, *, inputs: int | str | None = UNSET) -> np.ndarray:
+        """Returns the mean of the encoder's output over each text's tokens, float32 `[texts, d_model]`.
+
+        Args:
+            texts: The texts or rows. One string or row gives `[d_model]`.
+            inputs: As for `predict`.
+        """
+        embeddings = self.runner.embed(self.read_inputs(texts, inputs))
+        return embeddings[0] if is_one_input(texts) else embeddings
 
     @checks_arguments()
     def score(self, inputs: Texts, targets: Texts, *, template: int | str | None = UNSET) -> list[float]:

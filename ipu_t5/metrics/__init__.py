@@ -22,6 +22,7 @@ from ipu_t5.metrics.classification import (
     spearman_corrcoef,
 )
 from ipu_t5.metrics.groups import Metric, deduplicate_metric, mean_group_metric, multirc_f1_over_all_answers
+from ipu_t5.metrics.ranking import mean_average_precision, mean_reciprocal_rank, ndcg
 from ipu_t5.metrics.text import bleu, chrf, rouge, squad, token_loss, trivia_qa
 
 __all__ = [
@@ -35,10 +36,13 @@ __all__ = [
     "f1_score_with_invalid",
     "macro_f1",
     "matthews_corrcoef",
+    "mean_average_precision",
     "mean_group_metric",
     "mean_multiclass_f1",
+    "mean_reciprocal_rank",
     "metric_name",
     "multirc_f1_over_all_answers",
+    "ndcg",
     "pearson_corrcoef",
     "rouge",
     "sequence_accuracy",

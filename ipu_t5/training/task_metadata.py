@@ -12,14 +12,16 @@ from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
+from ipu_t5.data.eval_set import MAX_FOUND_LABELS, MAX_LABELS
 from ipu_t5.data.protocol import Task
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 from ipu_t5.training.initial_state import InitialState
 
-_MAX_LABELS = 100
 _MIN_INPUTS = 3  # That have a target, for it to count as a label.
 _MAX_LABEL_LENGTH = 80  # In characters.
+# The share of the targets that must be labels, if there are over MAX_LABELS. Answers or names have a long tail.
+_MIN_SHARE_OF_MANY = 0.95
 
 
 def with_inference_config(
@@ -100,7 +102,9 @@ def _repeated_targets(task: Task, split: str, vocabulary: Vocabulary) -> list[st
         distinct_inputs = inputs_of[target.strip()]
         if len(distinct_inputs) < _MIN_INPUTS:
             distinct_inputs.add(re.sub(r"\W", "", inputs.casefold()))  # Case and punctuation don't make it another.
-        if len(inputs_of) > _MAX_LABELS or len(target) > _MAX_LABEL_LENGTH:
+        if len(inputs_of) > MAX_FOUND_LABELS or len(target) > _MAX_LABEL_LENGTH:
             return []
     shared = sorted(target for target, distinct_inputs in inputs_of.items() if len(distinct_inputs) == _MIN_INPUTS)
+    if len(inputs_of) > MAX_LABELS and len(shared) < _MIN_SHARE_OF_MANY * len(inputs_of):
+        return []
     return shared if 2 * len(shared) >= max(len(inputs_of), 4) else []

@@ -46,6 +46,18 @@ class SlotTable:
         if len(self.outputs) > 1:
             self.outputs[: len(parents), :length] = self.outputs[parents, :length]
 
+    def branch(self, length: int, positions: Sequence[int]) -> list[np.ndarray]:
+        """Gives slots to a tree of tokens that grows from a lone beam of `length`. Returns the slots that each sees.
+
+        The beam is left with the path to the last of them, and the other slots are spare again after the step.
+        """
+        self.outputs = self.outputs.copy()  # The step already refers to the beam's.
+        (slots,), seen = self.outputs, []
+        for spare, position in enumerate(positions, length):
+            slots[position], slots[spare] = slots[spare], slots[position]
+            seen.append(slots[: position + 1].copy())
+        return seen
+
 
 class KVCache:
     """Keys and values in `pages` pages of slots. On a CPU, a page takes no memory until it is first used.
@@ -98,11 +110,15 @@ def _slots_of(pages: Sequence[int]) -> np.ndarray:
 
 
 class Feed(NamedTuple):
-    """One input's share of a step."""
+    """One input's share of a step.
+
+    With `draft_positions`, the draft is a tree, depth first: each token follows the latest one at the position before.
+    """
 
     table: SlotTable
     beams: Sequence[Sequence[int]]  # All the tokens of each beam. The step takes those that aren't in the cache yet.
     draft: Sequence[int] = ()  # More tokens, to follow those of a lone beam.
+    draft_positions: Sequence[int] = ()
 
 
 class Step(NamedTuple):
@@ -123,7 +139,7 @@ class Step(NamedTuple):
         spans: list[int] = []
         outputs: list[int] = []
         runs, counts, end = [], [], 0
-        for table, beams, draft in feeds:
+        for table, beams, draft, draft_positions in feeds:
             input_start, input_length, first = end, len(table.inputs), len(tokens)
             runs.append(table.inputs)
             end += input_length
@@ -131,8 +147,12 @@ class Step(NamedTuple):
                 tokens += beam[table.length :]
                 outputs += range(len(tokens) - 1, len(tokens) + len(draft))
                 tokens += draft
-                for position in range(table.length, len(beam) + len(draft)):
+                for position in range(table.length, len(beam) + len(draft) - len(draft_positions)):
                     spans += position, end, position + 1, input_start, input_length
+                runs.append(slots)
+                end += len(slots)
+            for slots in table.branch(len(beams[0]), draft_positions) if draft_positions else ():
+                spans += len(slots) - 1, end, len(slots), input_start, input_length
                 runs.append(slots)
                 end += len(slots)
             counts.append(len(tokens) - first)

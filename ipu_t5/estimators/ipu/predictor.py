@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,8 @@ from ipu_t5.core.meta_tensors import copy_module
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.decoding.logits import Logits
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Hypothesis, Prompt, Search, advance_searches, start_search
+from ipu_t5.decoding.search import Hypothesis, Prompt, Scoring, Search, advance_searches, start_search
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.ipu import graphs
 from ipu_t5.estimators.ipu.backend import Backend, InferenceProgram
@@ -29,6 +32,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import fixed_row_features
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound=Search)
 
 # The encoder and the decoder take turns on the IPUs. The host keeps so much of the encoder's output in between.
 _BYTES_PER_TURN = 2**30
@@ -167,21 +171,56 @@ class IPUPredictor:
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
+        start = functools.partial(start_search, options=options, architecture=self._network.architecture)
+        return self._search(prompts, options.beams, options.max_length, start, lambda done: done.finished, on_progress)
+
+    def score_labels(
+        self, prompts: Sequence[Prompt], labels: Trie, on_progress: OnProgress | None = None
+    ) -> list[np.ndarray]:
+        """It takes a step for each of the trie's nodes, on the program for greedy decoding."""
+        start = functools.partial(Scoring, trie=labels, architecture=self._network.architecture)
+        return self._search(prompts, 1, labels.longest, start, Scoring.scores, on_progress)
+
+    def embed(self, prompts: Sequence[Prompt], on_progress: OnProgress | None = None) -> np.ndarray:
+        means = np.empty((len(prompts), self._network.architecture.d_model), np.float32)
+        if not prompts:
+            return means
+        programs = self._loaded_programs()
+        for turn in _chunks(
+            range(len(prompts)), max(1, _BYTES_PER_TURN // (programs.lengths.inputs * means[0].nbytes))
+        ):
+            is_input, memory, *_ = _encode(programs, [prompts[index] for index in turn])
+            for index, output, is_real in zip(turn, memory, is_input):
+                means[index] = output[is_real != 0].float().mean(0).numpy()
+            if on_progress:
+                on_progress(len(turn))
+        return means
+
+    def _search(
+        self,
+        prompts: Sequence[Prompt],
+        beams: int,
+        max_length: int,
+        start: Callable[[Prompt], Kind],
+        result: Callable[[Kind], T],
+        on_progress: OnProgress | None,
+    ) -> list[T]:
+        """The `result` of each prompt's search, once it has ended."""
         if not prompts:
             return []
         programs = self._loaded_programs()
-        decoder = programs.decoder(options.beams, options.max_length + max(len(prompt.prefix) for prompt in prompts))
+        decoder = programs.decoder(beams, max_length + max(len(prompt.prefix) for prompt in prompts))
         batches = _batches(prompts, decoder.plan.rows_per_call)
         batch_bytes = 4 * decoder.plan.rows_per_call * programs.lengths.inputs * self._network.architecture.d_model
-        results: dict[int, list[Hypothesis]] = {}
+        results: dict[int, T] = {}
         for turn in _chunks(batches, max(1, _BYTES_PER_TURN // batch_bytes)):
             encoded = _encode(programs, [prompts[index] for indices in turn for index in indices])
             with decoder.attached() as program:
                 sizes = [len(indices) for indices in turn]
                 for indices, *tensors in zip(turn, *(x.split(sizes) for x in encoded)):
-                    searches = [start_search(prompts[index], options, programs.architecture) for index in indices]
-                    StaticShapeDecoder(program, decoder.graph, decoder.plan, options.beams, *tensors).run(searches)
-                    results.update(zip(indices, (search.finished for search in searches)))
+                    searches = [start(prompts[index]) for index in indices]
+                    StaticShapeDecoder(program, decoder.graph, decoder.plan, beams, *tensors).run(searches)
+                    results.update(zip(indices, map(result, searches)))
                     if on_progress:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
@@ -258,7 +297,10 @@ class StaticShapeDecoder:
         tokens = torch.zeros(self._rows, self._beams, dtype=torch.int64)
         parents = torch.arange(self._beams).repeat(self._rows, 1)  # The reordering that a step applies to the cache.
         live = dict(enumerate(searches))
-        for position in itertools.count():
+        position = -1
+        while live:
+            # Scoring goes back to an earlier position for each branch of its trie.
+            position = min(position + 1, len(next(iter(live.values())).beams[0]) - 1)
             for row, search in live.items():
                 tokens[row, : len(search.beams)] = torch.tensor([beam[position] for beam in search.beams])
             logits = self._program(tokens, parents, torch.full((self._rows,), position), *self._constants)
@@ -270,5 +312,3 @@ class StaticShapeDecoder:
             for row, own in zip(live, chosen):
                 parents[row, : len(own)] = torch.tensor(own, dtype=torch.int64)
             live = {row: search for row, search in live.items() if not search.is_done}
-            if not live:
-                return

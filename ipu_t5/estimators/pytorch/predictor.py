@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence, TypeVar
 
+import numpy as np
 import torch
 
 from ipu_t5.core.batch import Example
@@ -18,6 +19,7 @@ from ipu_t5.decoding.packed_network import PackedNetwork
 from ipu_t5.decoding.scheduler import Scheduler
 from ipu_t5.decoding.search import Hypothesis, Prompt, Scoring, Search, start_search
 from ipu_t5.decoding.torch_decoder import TorchDecoder
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.inference_weights import for_inference
@@ -26,6 +28,9 @@ from ipu_t5.models.costs import slices_within, training_bytes
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import flat_features
+
+Kind = TypeVar("Kind", bound=Search)
+Result = TypeVar("Result")
 
 _GB = 2**30
 _MAX_SEARCH_BYTES = 8 * _GB  # The most that one input's KV cache may come to, unless the budget is larger.
@@ -55,42 +60,75 @@ class TorchPredictor:
                 self._scheduler(network, pages, options.beams),
                 [len(prompt.inputs) for prompt in prompts],
                 lambda index: start_search(prompts[index], options, architecture),
+                lambda _, search: search.finished,
                 on_progress,
             )
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
-        def scoring(index: int) -> Search:
+        def scoring(index: int) -> Scoring:
             example = examples[index]
             prompt = Prompt(example.inputs, example.prefix.tolist(), attribute=example.attribute)
-            return Scoring(prompt, example.targets.tolist(), self._network.architecture, example.weights)
+            return Scoring(prompt, Trie([example.targets]), self._network.architecture)
 
         with self._inference() as network:
             if isinstance(network, T5):
                 return self._score_whole_targets(network, examples, on_progress)
             pages = [pages_for(len(example.inputs), 1, example.decoder_length) for example in examples]
-            lengths = [len(example.inputs) for example in examples]
-            found = self._search(self._scheduler(network, pages, beams=1), lengths, scoring, on_progress)
-        return [best.score for (best,) in found]
+            return self._search(
+                self._scheduler(network, pages, beams=1),
+                [len(example.inputs) for example in examples],
+                scoring,
+                lambda index, search: search.scores(examples[index].weights).item(),
+                on_progress,
+            )
+
+    def score_labels(
+        self, prompts: Sequence[Prompt], labels: Trie, on_progress: OnProgress | None = None
+    ) -> list[np.ndarray]:
+        pages = [pages_for(len(prompt.inputs), 1, Scoring.slots_for(prompt, labels)) for prompt in prompts]
+        with self._inference() as network:
+            return self._search(
+                self._scheduler(network, pages, beams=1),
+                [len(prompt.inputs) for prompt in prompts],
+                lambda index: Scoring(prompts[index], labels, self._network.architecture),
+                lambda _, search: search.scores(),
+                on_progress,
+            )
+
+    def embed(self, prompts: Sequence[Prompt], on_progress: OnProgress | None = None) -> np.ndarray:
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].inputs))
+        means = torch.empty(len(prompts), self._network.architecture.d_model, device=self._placement.device)
+        with self._inference() as network:
+            outputs = self._decoder(network, pages=0).encoder_outputs([prompts[index] for index in order])
+            for index, output in zip(order, outputs):
+                means[index] = output.float().mean(0)
+                if on_progress:
+                    on_progress(1)
+        return means.cpu().numpy()
 
     @staticmethod
     def _search(
-        scheduler: Scheduler, lengths: Sequence[int], start: Callable[[int], Search], on_progress: OnProgress | None
-    ) -> list[list[Hypothesis]]:
-        """The results of `start(index)` for each input. The longest go first, so that few rows idle at the end."""
-        indices: dict[Search, int] = {}
+        scheduler: Scheduler,
+        lengths: Sequence[int],
+        start: Callable[[int], Kind],
+        result: Callable[[int, Kind], Result],
+        on_progress: OnProgress | None,
+    ) -> list[Result]:
+        """The `result` of `start(index)` for each input. The longest go first, so that few rows idle at the end."""
+        started: dict[Search, tuple[int, Kind]] = {}
 
         def searches() -> Iterator[Search]:
             for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
                 search = start(index)
-                indices[search] = index
+                started[search] = index, search
                 yield search
 
-        results: list[list[Hypothesis]] = [[]] * len(lengths)
-        for search in scheduler.run(searches()):
-            results[indices.pop(search)] = search.finished
+        results: dict[int, Result] = {}
+        for index, ended in map(started.pop, scheduler.run(searches())):
+            results[index] = result(index, ended)
             if on_progress:
                 on_progress(1)
-        return results
+        return [results[index] for index in range(len(lengths))]
 
     def _scheduler(self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int) -> Scheduler:
         """A scheduler for searches that need at most so many `pages` each.
@@ -107,10 +145,13 @@ class TorchPredictor:
         useful = sum(count + beams for count in heapq.nlargest(max(1, rows // beams), pages))
         affordable = cache_bytes // page_bytes(architecture, self._cache_dtype)
         size = max(min(useful, affordable), max(pages, default=0))
-        cache = KVCache(architecture, size, self._cache_dtype, self._placement.device)
+        return Scheduler(self._decoder(network, size), rows)
+
+    def _decoder(self, network: T5 | PackedNetwork, pages: int) -> NativeDecoder | TorchDecoder:
+        cache = KVCache(self._network.architecture, pages, self._cache_dtype, self._placement.device)
         if isinstance(network, PackedNetwork):
-            return Scheduler(NativeDecoder(network, cache), rows)
-        return Scheduler(TorchDecoder(network, cache, budget // 4, self._recorder), rows)
+            return NativeDecoder(network, cache)
+        return TorchDecoder(network, cache, self._placement.max_bytes // 4, self._recorder)
 
     @property
     def _cache_dtype(self) -> torch.dtype:

@@ -11,6 +11,8 @@ import torch
 import ipu_t5
 from ipu_t5.core import versions
 from ipu_t5.core.batch import Batch, Example
+from ipu_t5.decoding.search import Prompt
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.distributed.parallel_dims import ParallelConfig
 from ipu_t5.estimators.distributed.process_group import ProcessLostError
 from tests import tiny
@@ -27,6 +29,11 @@ def refusal(job):
     return f"{caught.type.__name__}: {caught.value}"
 
 
+def labels_and_embeddings(predictor):
+    prompts = [Prompt(tiny.example(length, 1).inputs) for length in (3, 9, 5, 7)]
+    return np.hstack([predictor.score_labels(prompts, Trie([[5, 6, 1], [7, 1]])), predictor.embed(prompts)]).tolist()
+
+
 def healthy(folder):
     estimator, rank = ipu_t5.DistributedEstimator(device="cpu"), int(os.environ["RANK"])
     process_group, predictor = estimator.process_group(), estimator.predictor(runs.network(), runs.LENGTHS)
@@ -41,6 +48,7 @@ def healthy(folder):
             refusal(lambda: process_group.on_every_rank(lambda: 1 / (rank - 2))),
         ],
         "run": REPLICAS.distributed(),
+        "labels and embeddings": labels_and_embeddings(predictor),
     }
 
 
@@ -83,6 +91,8 @@ def test_processes_train_refuse_and_stop_together(tmp_path):
     ranks, killed, raised, hung = launch(tmp_path, *jobs, imports=["torch._dynamo"])
     for found in results(ranks):
         torch.testing.assert_close(found["run"], REPLICAS.alone(), rtol=2e-4, atol=2e-6)
+        alone = labels_and_embeddings(runs.cpu().predictor(runs.network(), runs.LENGTHS))
+        np.testing.assert_allclose(found["labels and embeddings"], alone, atol=1e-5)
         causes = ["the world size is 3", "on the layout", "on the inputs", "on the targets", "FileNotFound", "ZeroDiv"]
         assert all(cause in message for cause, message in zip(causes, found["refusals"])), found["refusals"]
     assert [[rank.status for rank in job] for job in (killed, raised, hung)] == [[3, -9, 3], [3, 1], [3, 4]]

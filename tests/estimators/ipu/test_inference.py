@@ -1,10 +1,12 @@
 """Scoring and decoding through the stand-in and the rehearsal, against the CPU estimator."""
 
+import numpy as np
 import pytest
 
 import ipu_t5
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.ipu import predictor as predictor_module
 from tests import tiny
 from tests.estimators.ipu.runs import LENGTHS, cpu, ipu, network
@@ -63,6 +65,16 @@ def test_prefixes_and_several_turns_on_one_ipu(poptorch, model, monkeypatch):
     monkeypatch.setattr(predictor_module, "_BYTES_PER_TURN", 1)
     prompts = [prompt._replace(prefix=[7, 8][: index % 3]) for index, prompt in enumerate(PROMPTS)]
     assert_decodes_as_the_cpu(ipu(), model, SEARCHES["beam"], prompts)
+
+
+def test_labels_and_embeddings_match_the_cpu_and_need_only_the_programs_for_greedy_decoding(poptorch, model):
+    labels = Trie([[7, 8, 9, EOS_ID], [5, EOS_ID], [7, 8, EOS_ID], [7, 6, 9, 9, EOS_ID]])
+    prompts = [prompt._replace(prefix=[7, 8][: index % 3]) for index, prompt in enumerate(PROMPTS)]
+    ours, theirs = (each.predictor(model, LENGTHS) for each in (ipu(layers_per_ipu=[2, 2]), cpu()))
+    ours.generate(PROMPTS[:1], SEARCHES["greedy"])
+    np.testing.assert_allclose(ours.score_labels(prompts, labels), theirs.score_labels(prompts, labels), rtol=1e-4)
+    np.testing.assert_allclose(ours.embed(PROMPTS), theirs.embed(PROMPTS), atol=1e-4)
+    assert ours.embed([]).shape == (0, 32) and len(poptorch.machine.compiled) == 2
 
 
 def test_other_inputs_caps_and_weights_compile_nothing(poptorch):
