@@ -56,7 +56,7 @@ MODULES = {
 # The classes whose methods users call or override, each with those methods. None means all without an underscore.
 METHODS = {
     "Model": None,
-    "TextModel": ("predict", "score"),
+    "TextModel": ("predict", "stream", "score"),
     "Callback": None,
     "TrainingRun": None,
     "Objective": ("prepare", "rows_per_row"),

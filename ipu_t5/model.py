@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, Sequence
 
+from ipu_t5.checkpoints.decoding_defaults import DecodingDefaults
 from ipu_t5.checkpoints.export import export_model
 from ipu_t5.checkpoints.history import History
 from ipu_t5.checkpoints.inference_config import InferenceConfig
@@ -48,7 +49,7 @@ from ipu_t5.data.checks.text_policy import Auditor, TextPolicy
 from ipu_t5.data.group_by_attribute import Attribute, Grouping
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
-from ipu_t5.decoding.options import Decoding, SearchConfig, given_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, given_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks, summary_folder_name
 from ipu_t5.inference import prediction
@@ -332,7 +333,7 @@ class Model:
                 latest and then waits for new ones.
             summary_dir: None means `<model_dir>/<split>_eval`.
             split: The one to evaluate on.
-            decoding: How outputs are chosen. None means greedily.
+            decoding: How outputs are chosen. None means as the model's `generation_config.json` says, or greedily.
             seed: For sampling. None means the model's.
             rank_labels: Picks the likeliest of the Task's label words, or of these words, instead of generating.
             max_examples: Uses a random sample of so many from each Task, or of each attribute: the same one every time.
@@ -345,6 +346,8 @@ class Model:
             For each checkpoint and Task: step, task and the metrics.
         """
         options = self._arguments.decoding_options(decoding, options)
+        if rank_labels:  # It generates nothing, so the model's own settings mustn't stand in its way.
+            options = {**DEFAULT_OPTIONS, **options}
         History(self.model_dir).check_own()
         recorder = EvalRecorder(self.model_dir, split, rank_labels, max_examples)
         settings = EvalSettings(options, rank_labels, max_examples, self._process_group, recorder)
@@ -379,7 +382,7 @@ class Model:
         strength: float | None = None,
         **options: Any,
     ) -> list[Any]:
-        """Returns one string for each input, in order. It decodes greedily unless asked otherwise.
+        """Returns one string for each input, in order.
 
         Args:
             input_file: A list of texts, a file with one to a line, or a table. A text gets the template that the
@@ -389,7 +392,7 @@ class Model:
             beam_size: As in `Decoding`.
             temperature: As in `Decoding`.
             keep_top_k: As in `Decoding`.
-            decoding: How outputs are chosen. None means greedily.
+            decoding: How outputs are chosen. None means as the model's `generation_config.json` says, or greedily.
             seed: For sampling. None means the model's.
             n_best: Returns a list of so many for each input, best first.
             return_scores: Returns `Prediction(text, score)` in place of each string.
@@ -492,7 +495,7 @@ class Model:
             overwrite: Replaces another model's files, or edited ones. By default only an export's own are replaced.
             push_to_hub: A repository, such as "your-name/model", to upload the export to. It replaces the model there.
             private: Whether a repository that has to be made is private. One that exists stays as it is.
-            decoding: Becomes the defaults of Transformers' `generate`. None means greedy decoding.
+            decoding: Becomes the export's own, for `load` and Transformers' `generate`. None keeps the model's.
             **options: Any field of `Decoding`.
         """
         options = self._arguments.decoding_options(decoding, options)
@@ -501,7 +504,10 @@ class Model:
         reader = CheckpointReader(self._loader, self._process_group)
         source, state, attachments, config, vocabulary, network = reader.read(checkpoint_step)
         config = self._arguments.inference_config(config)
-        search = config.search_config(options)
+        followed = dataclasses.replace(config, decoding=DecodingDefaults(config.decoding.options))
+        search = followed.search_config(options)
+        if decoding is not None:  # Otherwise the export keeps, for Transformers, the settings that we lack.
+            config = followed
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")
         base = peft_base(network, source, folder, bool(push_to_hub)) if check_type("adapter", adapter, bool) else None
         kind = LORA if adapter else network.architecture.kind

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, write_attachments
+from ipu_t5.checkpoints.decoding_defaults import DecodingDefaults
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.manager import STATE_FILE
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
@@ -15,7 +17,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.lengths import MAX_LENGTH
 from ipu_t5.core.setting_names import setting
-from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.options import SearchConfig, changed_options
 from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -45,24 +47,13 @@ def export_model(
             peft_format.write_peft_adapter(staging, network, base, decoding.max_length)
         else:
             weights.write_network(staging, network, decoding.max_length)
-        _write_decoding_defaults(staging, decoding)
         tokenizer_files.write_vocabulary(staging, vocabulary)
         tokenizer_files.remove_training_details(staging)
         tokenizer_files.add_fast_tokenizer(staging)
         tokenizer_files.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)
-        config.write(staging)
+        defaults = DecodingDefaults(changed_options(decoding), config.decoding.unsupported)
+        dataclasses.replace(config, decoding=defaults).write(staging)
         if not base:
             own = {OWN_FILES_KEY: [name for name in OWN_FILES if (staging / name).exists()]}
             write_json(staging / weights.CONFIG_FILE, {**read_json(staging / weights.CONFIG_FILE), **own})
-
-
-def _write_decoding_defaults(folder: Path, decoding: SearchConfig) -> None:
-    """Sets the defaults of Transformers' `generate`, which refuses or warns of options that its mode doesn't use."""
-    config = read_json(folder / weights.GENERATION_CONFIG_FILE)
-    if decoding.beam_size > 1:
-        config.update(num_beams=int(decoding.beam_size), length_penalty=float(decoding.alpha))
-    if decoding.temperature:
-        top_k = max(int(decoding.keep_top_k), 0)  # Left out, it would be 50.
-        config.update(do_sample=True, temperature=float(decoding.temperature), top_k=top_k, top_p=float(decoding.top_p))
-    write_json(folder / weights.GENERATION_CONFIG_FILE, config)

@@ -27,7 +27,7 @@ TRAINING_COMMANDS = ("train", "finetune", "plan", "compile")
 
 
 class Flag(NamedTuple):
-    """A flag that takes a value."""
+    """A flag that takes a value, or with the type `bool`, a pair of switches."""
 
     name: str
     help: str
@@ -90,7 +90,7 @@ def _decoding_flag(field: dataclasses.Field) -> Flag:
     """The flag for a field of `Decoding`. Its type is the field's, and its help is from the class's docstring."""
     entry = re.search(rf"^    {field.name}: (.*(\n {{8}}.*)*)", inspect.getdoc(Decoding) or "", re.MULTILINE)
     meaning = " ".join(entry[1].split()).replace("`", "").rstrip(".") if entry else ""
-    parsers: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str}
+    parsers: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str, "bool": bool}
     parse = parsers.get(str(field.type).partition(" | ")[0], json.loads)
     return Flag(field.name, meaning[:1].lower() + meaning[1:].replace("%", "%%"), parse)
 
@@ -101,7 +101,7 @@ _SPLIT = Flag("split", "the Task's split")
 _CHECKPOINTS = Flag(
     "checkpoint_steps", "a step, best, -1 (the latest), a list like 1,2, all, or follow", checkpoint_steps
 )
-_DECODING_FLAGS = [_decoding_flag(field) for field in dataclasses.fields(Decoding)]
+_DECODING_FLAGS = [_decoding_flag(field) for field in dataclasses.fields(Decoding) if field.name != "logits_processors"]
 _STRENGTH = Flag("strength", "how much a rewrite may change: 0 copies, and 1 is usual", float)
 _JUDGE_FLAGS = (
     Flag("classifier", "for accuracy; by default a quick one is fitted on the training split"),
@@ -349,6 +349,8 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
         _add_flags(command.add_argument_group("validating during training"), "Validation", _VALIDATION_FLAGS)
     if name in TRAINING_COMMANDS:
         _add_flags(command.add_argument_group("LoRA"), "LoRA", _LORA_FLAGS)
+    if name in ("predict", "eval", "export"):
+        _add_switch(command, "DecodingDefaults.ignore_generation_config", "leave out the model's own decoding settings")
     if name == "export":
         _add_switch(command, "Model.export.adapter", "write a LoRA run's adapter for PEFT, instead of merging it")
         _add_switch(command, "Model.export.overwrite", "replace files that ipu_t5 didn't write, too")
@@ -374,6 +376,10 @@ def _add_report_flags(command: argparse.ArgumentParser) -> None:
 
 def _add_flags(command: argparse._ActionsContainer, owner: str, flags: Sequence[Flag]) -> None:
     for flag in flags:
+        if flag.type is bool:  # A model's own settings may have turned it on.
+            _add_switch(command, f"{owner}.{flag.name}", flag.help)
+            _add_switch(command, f"{owner}.{flag.name}", "the opposite", value=False)
+            continue
         command.add_argument(
             f"--{flag.name}",
             dest=f"{owner}.{flag.argument or flag.name}",

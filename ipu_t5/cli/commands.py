@@ -39,7 +39,7 @@ from ipu_t5.data.checks.text_policy import TextPolicy
 from ipu_t5.data.dataset import name_of_source
 from ipu_t5.data.registry import is_provider
 from ipu_t5.data.tables import resolve_source
-from ipu_t5.decoding.options import DEFAULT_OPTIONS
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding
 from ipu_t5.inference.inputs import Inputs
 from ipu_t5.inference.prediction import as_line, as_lines
 from ipu_t5.model import Model
@@ -209,6 +209,9 @@ def _method_keywords(command: str, flags: Flags) -> dict[str, Any]:
     keywords = dict(flags[f"Model.{command}"])
     if flags["read_texts"] and (file := _argument(flags, "Model.predict", "input_file")):
         keywords["input_file"] = Inputs.of(file, **flags["read_texts"])
+    if flags["DecodingDefaults"] and _argument(flags, f"Model.{command}", "decoding") is None:
+        bound = {name: _argument(flags, f"Model.{command}", name) for name in DEFAULT_OPTIONS}
+        keywords["decoding"] = Decoding(**{name: value for name, value in bound.items() if value is not None})
     if flags["Judges"]:
         from ipu_t5.attributes.judges import Judges
 

@@ -40,6 +40,8 @@ _OTHER_NAMES = {
     "Decoding.max_length": "max_new_tokens max_tokens generation_max_length max_target_length",
     "Decoding.temperature": "do_sample",
     "Decoding.keep_top_k": "top_k",
+    "Decoding.min_length": "min_new_tokens",
+    "Decoding.logits_processors": "logits_processor",
     "Decoding.alpha": "length_penalty",
     "Validation.every": "eval_steps eval_strategy evaluation_strategy",
     "Validation.metric": "metric_for_best_model",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 from ipu_t5.core.checks import UNSET, check_choice, check_float, check_int, check_keywords, check_type
 from ipu_t5.core.errors import UserError
@@ -13,6 +13,7 @@ from ipu_t5.core.setting_names import setting
 
 MAX_BEAMS = 1024  # The most outputs in progress for one input: a beam_size, or an n_best.
 _MAX_ALPHA = 50  # Past about 70, the penalty of the longest output overflows.
+_MAX_PENALTY = 1e6
 _MIN_TEMPERATURE = 1e-30  # Logits are divided by it, and mustn't overflow.
 
 
@@ -20,7 +21,8 @@ _MIN_TEMPERATURE = 1e-30  # Logits are divided by it, and mustn't overflow.
 class Decoding:
     """How outputs are chosen: greedily, by beam search or by sampling.
 
-    `Model.predict`, `eval`, `export` and `Validation` take one as `decoding`, and its fields as keywords, which win.
+    `predict`, `stream`, `eval`, `export` and `Validation` take one as `decoding`, in place of the model's own settings.
+    They take its fields as keywords too, which win over either.
 
     Args:
         beam_size: Above 1, uses beam search.
@@ -30,9 +32,16 @@ class Decoding:
         alpha: The exponent of beam search's length penalty, which is Mesh's: ((5 + length) / 6) ** `alpha`.
         max_length: The most tokens to write, EOS included. None means the targets' `sequence_length`, or without one
             512, or more if the training targets were longer.
+        min_length: The fewest tokens to write, EOS included.
+        no_repeat_ngram_size: Above 0, no run of so many tokens comes twice in an output.
+        repetition_penalty: Above 1, makes each token less likely once it has been written. 1.2 is mild.
         draft: Whether greedy decoding guesses that the output goes on as its input does, and checks several tokens in
             one step. That changes no output. "auto" does so while an output is copying and the step has room to spare,
             "input" wherever it can, and "none" never.
+        as_transformers: Beam search follows Transformers' rules. Its length penalty is then length ** `alpha`.
+        early_stopping: Beam search ends as soon as it has enough outputs, though an open beam might yet beat them.
+        logits_processors: Your own functions, such as Transformers' `LogitsProcessor`s. At each step, each takes one
+            input's tokens so far, [beams, tokens], and their next token's scores, [beams, vocab_size], to new scores.
     """
 
     beam_size: int = 1
@@ -41,7 +50,13 @@ class Decoding:
     top_p: float = 1.0
     alpha: float = 0.6
     max_length: int | None = None
+    min_length: int = 0
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
     draft: str = "auto"
+    as_transformers: bool = False
+    early_stopping: bool = False
+    logits_processors: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
         check_int("beam_size", self.beam_size, maximum=MAX_BEAMS)
@@ -50,6 +65,15 @@ class Decoding:
         check_float("alpha", self.alpha, below=_MAX_ALPHA)
         if self.max_length is not None:
             check_int("max_length", self.max_length, maximum=MAX_GIVEN_LENGTH)
+        check_int("min_length", self.min_length, 0, MAX_GIVEN_LENGTH)
+        check_int("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_GIVEN_LENGTH)
+        check_float("repetition_penalty", self.repetition_penalty, 1 / _MAX_PENALTY, _MAX_PENALTY)
+        check_type("as_transformers", self.as_transformers, bool)
+        check_type("early_stopping", self.early_stopping, bool)
+        processors = self.logits_processors
+        if not isinstance(processors, (list, tuple)) or not all(map(callable, processors)):
+            raise UserError(f"logits_processors must be a list of functions, not {processors!r:.80}.")
+        object.__setattr__(self, "logits_processors", tuple(processors))
         if self.keep_top_k != -1:
             check_int(f"{setting('keep_top_k')}, unless it is -1 for no limit,", self.keep_top_k)
         if not 0 < check_float("top_p", self.top_p) <= 1:
@@ -106,7 +130,6 @@ class SearchConfig(Decoding):
 
     max_length: int = DEFAULT_LENGTH
     n_best: int = 1
-    as_transformers: bool = False  # Beam search follows Transformers' rules instead of Mesh's.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,9 +15,11 @@ from typing import NamedTuple, Sequence
 import numpy as np
 import torch
 
+from ipu_t5.core.errors import UserError
 from ipu_t5.decoding.drafts import InputDrafter
 from ipu_t5.decoding.logits import Logits, LogitsProcessor, draw, top
 from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.processors import processors_for
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.models.architecture import Architecture
 
@@ -98,6 +100,8 @@ class Search(abc.ABC):
 def start_search(prompt: Prompt, options: SearchConfig, architecture: Architecture) -> Search:
     """The search that `options` ask for."""
     kind = BeamSearch if options.beam_size > 1 else Sampling if options.temperature else GreedySearch
+    if processors := processors_for(options, len(prompt.prefix), architecture.eos_token_id):
+        prompt = prompt._replace(processors=[*processors, *prompt.processors])
     return kind(prompt, options, architecture)
 
 
@@ -207,6 +211,8 @@ class BeamSearch(Search):
         options = self.options
         if len(self.finished) < (options.beam_size if options.as_transformers else options.n_best):
             return True
+        if options.early_stopping:
+            return False
         # A beam's total only falls, so its best hope is the mildest penalty that it can reach. Mesh allows an output
         # 1.5 times its input plus 10. Hoping for a far larger cap would keep every search running long after its end.
         # Transformers hopes for no milder penalty than the present one.
@@ -318,6 +324,8 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
                 scores[own] = processor(beams, scores[own])
         chosen = indices(processed)
         log_probs[chosen], ids[chosen] = (tensor.cpu().numpy() for tensor in top(scores[chosen], ids.shape[1]))
+        for search in processed:
+            _check_can_go_on(search, log_probs[rows[search], 0])
 
     by_options = collections.defaultdict(list)
     for search in rows:
@@ -330,3 +338,13 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
     chosen = indices([search for search in rows if not isinstance(search, BeamSearch)])
     taken = logits.values[chosen, ids[chosen, 0].astype(np.int64)]
     log_probs[chosen, 0] = (taken - logits.normalizers[chosen]).cpu().numpy()
+
+
+def _check_can_go_on(search: Search, best_scores: np.ndarray) -> None:
+    """Refuses to pick a token that was ruled out. Beam search needs only one beam that is open or finished."""
+    is_open = best_scores > -math.inf
+    if not (is_open.any() or search.finished if isinstance(search, BeamSearch) else is_open.all()):
+        raise UserError(
+            "The decoding options rule out every next token of an output. Loosen or leave out min_length, "
+            "no_repeat_ngram_size or one of the logits_processors."
+        )

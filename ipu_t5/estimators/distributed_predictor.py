@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class DistributedPredictor:
     ) -> list[list[Hypothesis]]:
         self._check_same("inputs", [prompt.inputs for prompt in prompts])
         return self._distribute(prompts, lambda predictor, own: predictor.generate(own, options), on_progress)
+
+    def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
+        yield self.generate([prompt], options)[0][0].tokens  # In one piece, so that the processes stay in step.
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         self._check_same("inputs", [example.inputs for example in examples])

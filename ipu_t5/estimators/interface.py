@@ -119,6 +119,9 @@ class Predictor(Protocol):
     ) -> list[list[Hypothesis]]:
         """Each prompt's best outputs, best first."""
 
+    def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
+        """Yields a greedy or sampled output's tokens so far, as often as it can. The last is the whole output."""
+
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         """Each target's summed log-probability."""
 

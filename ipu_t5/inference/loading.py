@@ -22,7 +22,7 @@ from typing import (
 )
 
 from ipu_t5.checkpoints import locate, prune_lock, tokenizer_files, weight_sources, weights
-from ipu_t5.checkpoints.attachments import Attachments, read_attachments
+from ipu_t5.checkpoints.attachments import INFERENCE_FILE, Attachments, read_attachments
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.checkpoints.initial_weights import (
     began_from,
@@ -81,6 +81,7 @@ class ModelLoader:
         self._packed_for: Estimator | None = None  # The only estimator that can run the network, if it is packed.
         self._borrowers: set[threading.Thread] = set()  # Those that have been given the network, and may be running it.
         self._vocabularies: dict[Any, Vocabulary] = {}
+        self._inference_configs: dict[Any, InferenceConfig] = {}
 
     @contextlib.contextmanager
     def pause_pruning(self, *others: object) -> Iterator[None]:
@@ -187,6 +188,14 @@ class ModelLoader:
         if given or own:
             self._vocabularies = {key: vocabulary}
         return vocabulary
+
+    def inference_config(self, source: WeightSource) -> InferenceConfig:
+        """The model's templates, labels, lengths and decoding settings, read again only if their files change."""
+        names = (INFERENCE_FILE, weights.GENERATION_CONFIG_FILE) if isinstance(source, Checkpoint) else ()
+        key = (source, *(_file_version(f"{source.folder}/{name}") for name in names))  # type: ignore[union-attr]
+        config = self._inference_configs.get(key) or InferenceConfig.of(source)
+        self._inference_configs = {key: config}
+        return config
 
     def training_weights(self) -> WeightSource:
         """The weights that `train` would start from, given no `init_checkpoint`."""
@@ -295,6 +304,14 @@ class ModelLoader:
         return from_seqio(given)
 
 
+def _file_version(path: str) -> tuple[int, ...]:
+    try:
+        stat = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return ()
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+
 def _is_origin_of_run(spec: PathLike, origin: Mapping[str, Any], trust_name: bool) -> bool:
     """Whether `spec` is a run's first weights, or the `model_spec` that its `init_checkpoint` was laid over.
 
@@ -400,7 +417,7 @@ class CheckpointReader:
                 # These may rightly be missing, so they come before the weights, which show if the folder has gone.
                 state = saved.state() if saved else {}
                 attachments = read_attachments(saved.folder) if saved else {}
-                config = InferenceConfig.of(source)
+                config = self.loader.inference_config(source)
                 self.check(config)
                 vocabulary = self.loader.vocabulary(source, self.task_vocabulary)
                 network = self.loader.network(source, estimator=self.estimator)

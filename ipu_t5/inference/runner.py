@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -111,10 +111,27 @@ class ModelRunner:
             [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
         )
 
+    def prompts(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[Prompt]:
+        """The prompt for each input. Each samples with a seed of its own."""
+        return [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
+
     def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
-        """The `n_best` outputs for each input, as ids. Each input samples with a seed of its own."""
-        prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        return self.search(prompts, options)
+        """The `n_best` outputs for each input, as ids."""
+        return self.search(self.prompts(inputs, options, seed), options)
+
+    def stream(self, inputs: np.ndarray, options: SearchConfig, seed: int) -> Iterator[str]:
+        """Yields one input's greedy or sampled output, in pieces."""
+        (prompt,) = self.prompts([inputs], options, seed)
+        tokens: list[int] = []
+        sent = 0
+        for tokens in self.predictor.stream(prompt, options):
+            text = settled_text(self.vocabulary, tokens)
+            if len(text) > sent:
+                yield text[sent:]
+                sent = len(text)
+        self._warn_if_cut([tokens], options)
+        if rest := self.vocabulary.decode(tokens)[sent:]:
+            yield rest
 
     def search(
         self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True
@@ -122,12 +139,8 @@ class ModelRunner:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
-        if warn_if_cut and (cut := sum(best.tokens[-1] != self.vocabulary.eos_id for best, *_ in results)):
-            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
-            log.warning(
-                f"{cut} of {len(results)} outputs hit the length cap of {options.max_length} tokens and were cut "
-                f"off.{remedy}"
-            )
+        if warn_if_cut:
+            self._warn_if_cut([best.tokens for best, *_ in results], options)
         return results
 
     def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
@@ -159,9 +172,26 @@ class ModelRunner:
         with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
 
+    def _warn_if_cut(self, outputs: Sequence[list[int]], options: SearchConfig) -> None:
+        if cut := sum(tokens[-1] != self.vocabulary.eos_id for tokens in outputs):
+            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
+            log.warning(
+                f"{cut} of {len(outputs)} outputs hit the length cap of {options.max_length} tokens and were cut "
+                f"off.{remedy}"
+            )
+
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
         """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
         is_long = len(ids) + self.vocabulary.special_length > length
         if is_long and isinstance(text, FilledText) and not text.template.ends_in_its_field:
             ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
         return self.vocabulary.sequence(ids, length)
+
+
+def settled_text(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
+    """The part of an unfinished output's text that no later token can change.
+
+    A character may take several tokens, and reads as U+FFFD until its last. Some decoders drop a space before
+    punctuation.
+    """
+    return vocabulary.decode(tokens).rstrip("\ufffd ")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, Sequence
+from typing import Any, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
@@ -86,6 +86,43 @@ class TextModel:
         results = as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
         return results[0] if is_one_input(texts) else results
 
+    @checks_arguments(DEFAULT_OPTIONS)
+    def stream(
+        self,
+        text: str | Mapping[str, Any],
+        decoding: Decoding | None = None,
+        *,
+        inputs: int | str | None = UNSET,
+        attribute: Attribute | None = None,
+        seed: int | None = None,
+        strength: float | None = None,
+        **options: Any,
+    ) -> Iterator[str]:
+        """Yields the output for one text or row as it is written, in pieces that join to what `predict` returns.
+
+        It comes in one piece from beam search, a rewriter, an IPU or several processes.
+
+        Args:
+            text: A string, or a dict with the template's columns.
+            decoding: As for `predict`.
+            inputs: As for `predict`.
+            attribute: As for `predict`.
+            seed: As for `predict`.
+            strength: As for `predict`.
+            **options: Any field of `Decoding`. These win.
+        """
+        if not is_one_input(text):
+            raise UserError(f"stream takes one text or row, not {text!r:.80}. Use predict for several.")
+        search = self.runner.search_config(chosen_options(decoding, options))
+        seed = self.seed if seed is None else check_seed(seed)
+        (prompt,) = self.read_inputs(text, inputs)
+        if self.rewriter or search.beam_size > 1 or not prompt.strip():
+            arguments = {"inputs": inputs, "attribute": attribute, "seed": seed, "strength": strength, **options}
+            return filter(None, [self.predict(text, decoding, **arguments)])
+        _check_no_rewriting(attribute, strength)
+        runner, (tokens,), _ = self.runner.tokenize("the text to predict from", [prompt])
+        return _with_torch_defaults(runner.stream(tokens, search, seed))
+
     @checks_arguments()
     @torch_defaults()
     def classify(self, texts: Texts, labels: Sequence[str] | None = None, *, inputs: int | str | None = UNSET) -> Any:
@@ -157,6 +194,11 @@ class TextModel:
     def read_inputs(self, texts: Texts, inputs: int | str | None = UNSET) -> list[str]:
         """A user's texts or rows, in the model's template or in `inputs`, for `ModelRunner.tokenize`."""
         return Inputs.of([texts] if is_one_input(texts) else texts).for_model(self.runner.config, inputs)
+
+
+def _with_torch_defaults(pieces: Iterator[str]) -> Iterator[str]:
+    """Makes each piece within `torch_defaults`, and leaves the reader's own settings in force between them."""
+    yield from iter(torch_defaults()(lambda: next(pieces, "")), "")
 
 
 def _check_no_rewriting(attribute: object, strength: object) -> None:

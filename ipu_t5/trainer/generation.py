@@ -15,27 +15,22 @@ from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.lengths import MAX_GIVEN_LENGTH
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.decoding.options import MAX_BEAMS, SearchConfig
+from ipu_t5.decoding.transformers_options import SHARED_SETTINGS, from_transformers
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.devices import TorchDevice, cast_floats
 
 _DEFAULT_LENGTH = 20
 _LIMITS = {"max_length": MAX_GIVEN_LENGTH, "max_new_tokens": MAX_GIVEN_LENGTH, "num_beams": MAX_BEAMS}
-_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
-_BEAMS = ("num_beams", "length_penalty")
 _HANDLED = (
-    "max_length",
-    "max_new_tokens",
-    *_BEAMS,
-    "do_sample",
-    *_SAMPLING_DEFAULTS,
+    *SHARED_SETTINGS,
     "use_cache",
     "bos_token_id",  # An encoder-decoder starts from decoder_start_token_id.
     "transformers_version",
 )
 # Values at which an option does what our decoders do. Any other has no effect when it is None, 0, False or empty.
 _NEUTRAL_VALUES = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("num_return_sequences", "num_beam_groups"), (1,)),
 }
 
@@ -85,6 +80,8 @@ def unsupported_options(config: GenerationConfig, architecture: Architecture) ->
     unsupported = [name for name, value in _changed(config).items() if not _is_supported(name, value, neutral)]
     if (config.length_penalty or 0) < 0:
         unsupported.append("a negative length_penalty")
+    if config.early_stopping == "never":
+        unsupported.append("early_stopping='never'")
     if config.do_sample and (config.num_beams or 1) > 1:
         unsupported.append("do_sample with num_beams")
     return unsupported
@@ -102,13 +99,8 @@ def search_config(config: GenerationConfig, architecture: Architecture) -> Searc
         raise UserError(
             f"Generation on an IPU can't honour {', '.join(unsupported)}. Leave that out, or set use_cpu=True."
         )
-    if not config.do_sample:
-        alpha = 1.0 if config.length_penalty is None else config.length_penalty
-        return SearchConfig(config.num_beams or 1, alpha=alpha, max_length=_new_tokens(config), as_transformers=True)
-    temperature, top_k, top_p = (
-        x if getattr(config, name) is None else getattr(config, name) for name, x in _SAMPLING_DEFAULTS.items()
-    )
-    return SearchConfig(1, temperature, int(top_k) or -1, top_p, max_length=_new_tokens(config))
+    options, _ = from_transformers(vars(config))
+    return SearchConfig(**{**options, "max_length": _new_tokens(config)})
 
 
 def generate_with_transformers(

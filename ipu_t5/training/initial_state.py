@@ -83,6 +83,7 @@ def load_initial_state(
     base = given if given and spec is None else loader.spec_weights(spec or T5_SMALL)
     log.info(f"Starting a new run in {loader.run.path} from {_describe_start(spec, init_checkpoint)}.")
     vocabulary = loader.vocabulary(given if given and has_vocabulary(given.folder) else base, task_vocabulary)
+    inference = InferenceConfig(decoding=InferenceConfig.of(given or base).decoding)
     if given and is_adapter(given.folder):
         wanted = architecture_of(base).with_dropout(dropout_rate)
         if wanted == architecture_of(given).with_dropout(wanted.dropout_rate):  # So the adapter can train on.
@@ -93,9 +94,8 @@ def load_initial_state(
         load_matching_weights(network, given)
     check_fits(vocabulary, network.architecture)
     mesh_optimizer_state = _mesh_optimizer_state(given) if isinstance(given, MeshCheckpoint) and first_step else None
-    return InitialState(
-        network, vocabulary, first_step, _origin(loader, spec, init_checkpoint, first_step), None, mesh_optimizer_state
-    )
+    origin = _origin(loader, spec, init_checkpoint, first_step)
+    return InitialState(network, vocabulary, first_step, origin, None, mesh_optimizer_state, inference=inference)
 
 
 def _describe_start(spec: PathLike | Architecture | None, init_checkpoint: PathLike | None) -> str:

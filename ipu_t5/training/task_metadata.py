@@ -16,6 +16,7 @@ from ipu_t5.data.eval_set import MAX_FOUND_LABELS, MAX_LABELS
 from ipu_t5.data.protocol import Task
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.tokenizers.vocabulary import Vocabulary
+from ipu_t5.training.inherited_decoding import inherited_decoding
 from ipu_t5.training.initial_state import InitialState
 
 _MIN_INPUTS = 3  # That have a target, for it to count as a label.
@@ -27,7 +28,7 @@ _MIN_SHARE_OF_MANY = 0.95
 def with_inference_config(
     initial: InitialState, tasks: TaskSet, sequence_length: Mapping[str, int] | None, process_group: ProcessGroup
 ) -> InitialState:
-    """Adds the Tasks' templates, labels and lengths to the initial state.
+    """Adds the Tasks' templates, labels and lengths to the initial state, and the decoding settings that suit them.
 
     It reads the Tasks through, unless the run has already done so for this data.
     """
@@ -42,9 +43,13 @@ def with_inference_config(
     origin = initial.origin
     labels = saved.labels
     lengths = saved.lengths
+    decoding = saved.decoding if initial.resumed else initial.inference.decoding
     if origin.get("measured_for") != measured_for:
         labels = process_group.on_rank_zero(
             lambda: _labels(trained_tasks, tasks.split, initial.vocabulary), no_timeout=True
+        )
+        decoding = process_group.on_rank_zero(
+            lambda: inherited_decoding(decoding, trained_tasks, tasks.split, initial.vocabulary, bool(labels))
         )
         lengths, is_sample = process_group.on_rank_zero(
             lambda: _lengths([] if sequence_length else trained_tasks, tasks.split, initial.vocabulary), no_timeout=True
@@ -54,7 +59,8 @@ def with_inference_config(
         origin = {**origin, "measured_for": measured_for, "lengths_are_of_a_sample": is_sample}
     templates = list(dict.fromkeys(task.template for task in trained_tasks))
     earlier = [each for each in [*saved.earlier_templates, *saved.templates] if each not in templates]
-    config = InferenceConfig(templates, [each for each in earlier if each is not None], labels, lengths=lengths)
+    named = [each for each in earlier if each is not None]
+    config = InferenceConfig(templates, named, labels, lengths=lengths, decoding=decoding)
     return initial._replace(origin=origin, inference=config.with_sequence_length(sequence_length))
 
 

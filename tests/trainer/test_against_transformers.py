@@ -128,7 +128,9 @@ def test_generation_sees_the_trained_weights(make):
     assert (after != before).any()
 
 
-@pytest.mark.parametrize("on_ipu, options", [(False, {}), (True, {}), (False, {"no_repeat_ngram_size": 1})])
+@pytest.mark.parametrize(
+    "on_ipu, options", [(False, {}), (True, {}), (True, {"no_repeat_ngram_size": 1}), (False, {"bad_words_ids": [[5]]})]
+)
 def test_generation(make, request, on_ipu, options):
     if on_ipu:
         request.getfixturevalue("poptorch")

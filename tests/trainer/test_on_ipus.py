@@ -169,8 +169,8 @@ def test_errors_name_the_trainers_arguments(make):
 
 def test_generation_options_that_an_ipu_lacks(make):
     trainer = make("t5", predict_with_generate=True)
-    with pytest.raises(UserError, match="no_repeat_ngram_size"):
-        trainer.predict(trainer.eval_dataset, no_repeat_ngram_size=2)
+    with pytest.raises(UserError, match="bad_words_ids"):
+        trainer.predict(trainer.eval_dataset, bad_words_ids=[[5]])
 
 
 @pytest.mark.parametrize("kind, programs", [("t5", 4), ("vit", 2)])

@@ -225,6 +225,9 @@ class IPUPredictor:
                         on_progress(len(indices))
         return [results[index] for index in range(len(prompts))]
 
+    def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
+        yield self.generate([prompt], options)[0][0].tokens  # In one piece, so that a reader can't hold the IPUs.
+
     def _loaded_programs(self) -> InferenceProgramCache:
         programs = self._programs()
         programs.load(self._network)

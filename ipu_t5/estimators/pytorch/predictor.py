@@ -64,6 +64,19 @@ class TorchPredictor:
                 on_progress,
             )
 
+    def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
+        pages = pages_for(len(prompt.inputs), 1, len(prompt.prefix) + options.max_length)
+        self._check_size(pages, options)
+        search = start_search(prompt, options, self._network.architecture)
+        with self._inference() as network:
+            # A CUDA graph would read autocast's copies of the weights, which are freed after each step here.
+            scheduler = self._scheduler(network, [pages], beams=1, with_graphs=False)
+        scheduler.add(search)
+        while scheduler:
+            with self._passes():  # The caller's code runs between steps, and mustn't inherit it.
+                scheduler.step()
+            yield search.finished[0].tokens if search.is_done else search.beams[0][1 + len(prompt.prefix) :]
+
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
         def scoring(index: int) -> Scoring:
             example = examples[index]
@@ -130,7 +143,9 @@ class TorchPredictor:
                 on_progress(1)
         return [results[index] for index in range(len(lengths))]
 
-    def _scheduler(self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int) -> Scheduler:
+    def _scheduler(
+        self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int, with_graphs: bool = True
+    ) -> Scheduler:
         """A scheduler for searches that need at most so many `pages` each.
 
         Half of the budget is for the KV cache, a quarter for logits, and a quarter for a pass's activations.
@@ -145,13 +160,15 @@ class TorchPredictor:
         useful = sum(count + beams for count in heapq.nlargest(max(1, rows // beams), pages))
         affordable = cache_bytes // page_bytes(architecture, self._cache_dtype)
         size = max(min(useful, affordable), max(pages, default=0))
-        return Scheduler(self._decoder(network, size), rows)
+        return Scheduler(self._decoder(network, size, with_graphs), rows)
 
-    def _decoder(self, network: T5 | PackedNetwork, pages: int) -> NativeDecoder | TorchDecoder:
+    def _decoder(
+        self, network: T5 | PackedNetwork, pages: int, with_graphs: bool = True
+    ) -> NativeDecoder | TorchDecoder:
         cache = KVCache(self._network.architecture, pages, self._cache_dtype, self._placement.device)
         if isinstance(network, PackedNetwork):
             return NativeDecoder(network, cache)
-        return TorchDecoder(network, cache, self._placement.max_bytes // 4, self._recorder)
+        return TorchDecoder(network, cache, self._placement.max_bytes // 4, self._recorder if with_graphs else None)
 
     @property
     def _cache_dtype(self) -> torch.dtype:
@@ -193,8 +210,13 @@ class TorchPredictor:
             network = for_inference(self._network, self._placement)
             if isinstance(network, T5):
                 stack.enter_context(self._placement.tuned_allocator())
-                stack.enter_context(self._placement.autocast())
-            # In inference mode, autocast would cast the weights at each step.
-            is_cast = self._placement.precision not in ("float32", "int8")
-            stack.enter_context(torch.no_grad() if is_cast else torch.inference_mode())
+            stack.enter_context(self._passes())
             yield network
+
+    @contextlib.contextmanager
+    def _passes(self) -> Iterator[None]:
+        """The context for passes through that network."""
+        # In inference mode, autocast would cast the weights at each step.
+        no_grad = torch.inference_mode if self._placement.precision in ("float32", "int8") else torch.no_grad
+        with self._placement.exclusive(), self._placement.autocast(), no_grad():
+            yield
