@@ -68,7 +68,7 @@ def text_model(loaded: LoadedCheckpoint, estimator: Estimator, auditor: Auditor,
     return TextModel(runner, plugins.rewriter_of(loaded.attachments), seed)
 
 
-def estimator_for(precision: str, device: str | None, estimator: Estimator | None) -> Estimator | None:
+def estimator_for(precision: str, device: str | None, estimator: Estimator | None = None) -> Estimator | None:
     """The estimator that `load`'s arguments ask for, or None if they leave it open."""
     if precision == "auto" and device is None:
         return estimator

@@ -115,6 +115,11 @@ _MODEL_FLAGS = (
     Flag("sequence_length", "cut inputs and targets to so many tokens; by default nothing is cut", int),
     _SEED,
 )
+_LOAD_FLAGS = (
+    Flag("model", "a run, checkpoint, export, adapter or hub name, in place of --model_dir", argument="source"),
+    Flag("precision", "auto, float32, bfloat16, float16 or int8"),
+    Flag("device", "cpu, cuda or cuda:N; by default the best that is present"),
+)
 _TRAINING_FLAGS = (
     Flag("batch_size", "rows in a step", int),
     Flag("learning_rate", "a constant rate", float, "learning_rate_schedule"),
@@ -179,11 +184,11 @@ _MODEL_COMMANDS = {
         ],
     ),
     "predict": (
-        "Print an output for each line of a file.",
+        "Print an output for each line of a file, or with --model, add the outputs to a table.",
         [
-            Flag("input_file", "a file with one text to a line, or a table"),
+            Flag("input_file", "a file with one text to a line, or a table; with --model, by default standard input"),
             Flag("inputs", "the column that holds the texts, or a template in place of the run's"),
-            Flag("output_file", "write <output_file>-<step> instead of printing"),
+            Flag("output_file", "write <output_file>-<step> instead of printing, or with --model, this very name"),
             _CHECKPOINTS,
             *_DECODING_FLAGS,
             Flag("attribute", "rewrite toward this, with a model trained on an attribute Task"),
@@ -359,6 +364,8 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
         _add_switch(command, "Model.eval.rank_labels", "pick the likeliest label word instead of generating")
         _add_flags(command.add_argument_group("judges of rewrites, by hub name or folder"), "Judges", _JUDGE_FLAGS)
     if name == "predict":
+        _add_flags(command, "load", _LOAD_FLAGS)
+        _add_flags(command, "FilePrediction", [Flag("output_column", "with --model, the new column's name")])
         _add_switch(command, "Model.predict.json_lines", "write each output as JSON, keeping its line breaks")
         _add_flags(command.add_argument_group("reading the input file"), "read_texts", _READING_FLAGS)
     if _TASK in method_flags:

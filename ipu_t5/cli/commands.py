@@ -21,6 +21,7 @@ from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.cli.arguments import TRAINING_COMMANDS, Flags, flags_by_setting, group_flags, parse_arguments
 from ipu_t5.cli.demo import run_demo
+from ipu_t5.cli.predict import predict_lines
 from ipu_t5.cli.tasks import task_lines
 from ipu_t5.cli.unused_flags import check_flags_used
 from ipu_t5.config import gin_internals, unused_bindings
@@ -44,6 +45,7 @@ from ipu_t5.inference.inputs import Inputs
 from ipu_t5.inference.prediction import as_line, as_lines
 from ipu_t5.model import Model
 from ipu_t5.nn.lora import LoRA
+from ipu_t5.pretrained import estimator_for
 from ipu_t5.training.open_tasks import TaskOrName
 from ipu_t5.training.run_settings import arguments_of
 from ipu_t5.training.validation import Validation
@@ -97,6 +99,10 @@ def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
         return run_check(arguments)
     if arguments.command == "demo":
         return run_demo(**{**flags["Model"], "model_dir": _argument(flags, "Model", "model_dir")})
+    if "source" in flags["load"]:
+        return predict_lines(flags)
+    if flags["FilePrediction"]:
+        raise UserError("--output_column is for a table, which only --model writes. Give that, or leave it out.")
     if arguments.command in ("train", "finetune"):
         _make_earlier_stages(arguments, flags)
     return _call_model(arguments.command, flags)
@@ -184,7 +190,7 @@ def _argument(flags: Flags, name: str, argument: str) -> Any:
 def _model_dir(command: str, flags: Flags) -> PathLike:
     model_dir = _argument(flags, "Model", "model_dir")
     if model_dir is None and command not in _NEED_NO_RUN:
-        raise UserError("Say where the run is, with --model_dir.")
+        raise UserError(f"Say where the run is, with --model_dir{' or --model' if command == 'predict' else ''}.")
     return _NO_RUN if model_dir is None else model_dir
 
 
@@ -195,6 +201,8 @@ def _make_model(model_dir: PathLike, flags: Flags) -> Model:
     if under_torchrun() and isinstance(estimator, Reference) and estimator.name == "TorchEstimator":
         keywords["estimator"] = None
     with gin_errors("the settings"):
+        if flags["load"]:
+            keywords["estimator"] = estimator_for(flags["load"].get("precision", "auto"), flags["load"].get("device"))
         model = Model(**keywords)
         for name, cls in _SETTINGS_WITH_FLAGS.items():
             if changes := flags[cls.__name__]:  # The other fields stay as gin or the run has them.

@@ -72,7 +72,7 @@ class InputFile:
             for chunk in self.chunks() if self.is_compressed else ():
                 self.size += len(chunk)
                 self.check_expanded_size(self.size)
-        self.suffix = Path(_COMPRESSED_SUFFIX.sub("", (self._member or path.name).lower())).suffix
+        self.suffix = uncompressed_suffix(self._member or path.name)
 
     def check_expanded_size(self, size: int) -> None:
         """Refuses a small file that holds a vast amount."""
@@ -188,6 +188,11 @@ class InputFile:
         if len(files) != 1:
             raise UserError(f"{self.name} is a zip of {len(files)} files, {files!r:.200}. Unzip it, and name yours.")
         return files[0]
+
+
+def uncompressed_suffix(name: str) -> str:
+    """The extension of what is inside a file of this name, such as ".csv" for "a.csv.gz"."""
+    return Path(_COMPRESSED_SUFFIX.sub("", name.lower())).suffix
 
 
 def _detect_encoding(sample: bytes) -> str | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.core.checks import UNSET, PathLike
@@ -44,52 +45,63 @@ class Inputs(NamedTuple):
         if isinstance(found, Path) and found.is_fifo():  # Choosing a template reads it more than once.
             spool = tempfile.TemporaryDirectory()
             copy = Path(spool.name, found.name)
-            copy.write_bytes(found.read_bytes())
+            with found.open("rb") as pipe, copy.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
             return cls(copy, options, spool)
         return cls(found, options)
 
-    def read(self, inputs: Column | None) -> list[str]:
+    def request(self, inputs: Column | None, quiet: bool = True) -> ColumnRequest:
+        """What the readers are asked for, to fill this column or template."""
+        column = None if inputs is None else Template(inputs, "inputs").cells_only()
+        return ColumnRequest({"inputs": column}, Options(**self.options), keep_blank_rows=True, quiet=quiet)
+
+    def read(self, inputs: Column | None) -> Iterator[str]:
         """A text for each line or row, by this column or template."""
         if inputs is None and isinstance(self.source, list) and not is_on_disk(self.source):
             for index, text in enumerate(self.source):
                 if not isinstance(text, (str, Mapping)):
                     raise UserError(f"Item {index} is {text!r:.80}, which isn't text. Pass only strings.")
         template = None if inputs is None else Template(inputs, "inputs")
-        request = ColumnRequest(
-            {"inputs": template.cells_only() if template else None}, Options(**self.options), keep_blank_rows=True
-        )
-        texts = [text for (text,) in read_rows(self.source, request, "The input")]
-        if template is None and isinstance(self.source, list) and len(self.source) == len(texts):
-            return [given if isinstance(given, FilledText) else text for given, text in zip(self.source, texts)]
+        texts = (text for (text,) in read_rows(self.source, self.request(inputs, quiet=False), "The input"))
+        if template is None and isinstance(self.source, list) and self.holds_plain_texts():
+            return (given if isinstance(given, FilledText) else text for text, given in zip(texts, self.source))
         if template is None or template.is_column:
             return texts
         rows = map(template.split_cells, texts)
-        return [template.fill(cells) if any(map(str.strip, cells)) else "" for cells in rows]
+        return (template.fill(cells) if any(map(str.strip, cells)) else "" for cells in rows)
 
     def for_model(self, config: InferenceConfig, inputs: Column | None = UNSET) -> list[str]:
         """The texts in the form that the model was trained on, unless `inputs` is another template, or None."""
+        return list(self.each_for_model(config, inputs))
+
+    def each_for_model(self, config: InferenceConfig, inputs: Column | None = UNSET) -> Iterator[str]:
+        """As `for_model`, one at a time."""
         if inputs is None:
             return self.read(None)
         if inputs is not UNSET and not Template(inputs, "inputs").is_column:
             return self._in_another_template(inputs)
-        column = self._matching_template(config.templates) if inputs is UNSET else inputs
+        column = self.column_for(config, inputs)
         templates = _Templates(config)
         texts = enumerate(self.read(column), start=1)
-        return [templates.apply(text, number, was_filled_here=column is not None) for number, text in texts]
+        return (templates.apply(text, number, was_filled_here=column is not None) for number, text in texts)
 
-    def _in_another_template(self, inputs: Column) -> list[str]:
+    def column_for(self, config: InferenceConfig, inputs: Column | None = UNSET) -> Column | None:
+        """The column or template that a file is read by."""
+        return self._matching_template(config.templates) if inputs is UNSET else inputs
+
+    def _in_another_template(self, inputs: Column) -> Iterator[str]:
         """The texts in a template that the caller gave.
 
         A text in a list fills a lone field, whatever its name. A text file may yet be a table that has the name.
         """
         template = Template(inputs, "inputs")
-        if template.names_one_column and not is_on_disk(self.source) and self._holds_plain_texts():
-            return [template.fill([text] * len(template.fields)) if text else "" for text in self.read(None)]
+        if template.names_one_column and not is_on_disk(self.source) and self.holds_plain_texts():
+            return (template.fill([text] * len(template.fields)) if text else "" for text in self.read(None))
         return self.read(inputs)
 
     def _matching_template(self, templates: Sequence[Column | None]) -> Column | None:
         """The one of a model's templates that this table can fill, or None to read the table's obvious column."""
-        if self._holds_plain_texts():
+        if self.holds_plain_texts():
             return None
         parsed = {column: Template(column, "inputs") for column in templates if column is not None}
         # A lone position may mean another column in another file.
@@ -110,7 +122,8 @@ class Inputs(NamedTuple):
             return next(read_rows(self.source, request, "The input"), None) is not None
         return False
 
-    def _holds_plain_texts(self) -> bool:
+    def holds_plain_texts(self) -> bool:
+        """Whether it has a text on each line or in each item, and no columns."""
         return holds_plain_texts(self.source, Options(**self.options))
 
 
@@ -157,7 +170,7 @@ def read_texts(source: Texts, inputs: Column | None = None, **options: Any) -> l
         inputs: A column's name, its position from 0, or a template. A plain text or line is "{0}".
         **options: The reader's options, such as `encoding`, as for `add_task`.
     """
-    return Inputs.of(source, **options).read(inputs)
+    return list(Inputs.of(source, **options).read(inputs))
 
 
 def is_one_input(texts: object) -> bool:

@@ -38,11 +38,18 @@ def as_results(predictions: Sequence[Sequence[Prediction]], as_lists: bool, with
 
 def as_lines(items: Sequence[Any], json_lines: bool | None) -> list[str]:
     """A line for each of `predict`'s results. With None, they are JSON if plain lines couldn't hold their texts."""
-    if json_lines is None and not all(map(_fits_a_line, items)):
-        flag = setting("json_lines")
-        log.info(f"Some outputs have line breaks or tabs, so each line is JSON. {flag} decides that beforehand.")
-        json_lines = True
+    if json_lines is None:
+        json_lines = needs_json_lines(items)
     return [json_line(_as_json(item)) if json_lines else as_line(item) for item in items]
+
+
+def needs_json_lines(items: Sequence[Any]) -> bool:
+    """Whether plain lines couldn't hold these results. If so, it logs that they will be JSON."""
+    if all(map(_fits_a_line, items)):
+        return False
+    flag = setting("json_lines")
+    log.info(f"Some outputs have line breaks or tabs, so each line is JSON. {flag} decides that beforehand.")
+    return True
 
 
 def as_line(item: object) -> str:

@@ -59,7 +59,7 @@ def test_samples_keep_the_rules(folder):
 
 @pytest.mark.parametrize("on_ipu", [False, True])
 def test_other_decoders_keep_them_too(folder, on_ipu, without_native_kernels):
-    estimator = ipu_t5.IPUEstimator(ipu_t5.IPUConfig(), target="cpu", precision="float32") if on_ipu else None
+    estimator = ipu_t5.IPUEstimator(target="rehearsal") if on_ipu else None
     model, expected = ipu_t5.load(folder, estimator=estimator), generated(folder, TEXTS, **ALL_RULES)
     assert model.predict(TEXTS, **ALL_RULES) == expected
     assert "".join(model.stream(TEXTS[0], **ALL_RULES)) == expected[0]
@@ -108,3 +108,15 @@ def test_validation_takes_a_processor_and_export_refuses_one(make_model, task):
         model.export(decoding=decoding)
     with pytest.raises(UserError, match="code that a checkpoint can't hold"):
         make_model().train(task, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_each_option_gives_transformers_greedy_text_on_flan():
+    name, texts = "google/flan-t5-small", ["Write a long story about a dog.", "Is the sky blue?"]
+    model = ipu_t5.load(name)
+    plain = model.predict(texts, max_length=30)
+    for rule in ({"min_length": 12}, {"no_repeat_ngram_size": 3}, {"repetition_penalty": 1.5}):
+        expected = generated(name, texts, max_new_tokens=30, **rule)
+        assert model.predict(texts, max_length=30, **rule) == expected != plain
+        assert "".join(model.stream(texts[0], max_length=30, **rule)) == expected[0]

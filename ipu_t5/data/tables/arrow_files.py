@@ -29,7 +29,7 @@ def parquet_table(file: InputFile, request: ColumnRequest) -> Table:
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
 
     def batches(positions: Sequence[int]) -> Iterator[Any]:
-        names = list({schema.names[position] for position in positions})
+        names = list(dict.fromkeys(schema.names[position] for position in positions))
         stored = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.split(".")[0] in names]
         file.check_expanded_size(sum(group.column(n).total_uncompressed_size for group in groups for n in stored))
         with _opened(file, "Parquet") as stream:
@@ -116,7 +116,7 @@ def _table(name: str, schema: pyarrow.Schema, batches: Batches, request: ColumnR
     def read(positions: Sequence[int]) -> Iterator[NumberedCells]:
         return enumerate(cells(positions), start=1)
 
-    return Table(name, "row", schema.names, read)
+    return Table(name, "row", schema.names, read, schema=schema, batches=batches)
 
 
 def _class_names(schema: pyarrow.Schema) -> dict[str, dict[int, str]]:

@@ -68,7 +68,11 @@ def delimited_table(file: InputFile, request: ColumnRequest, default_separator: 
     if len(request.columns) == 1:
         remedy += f" If each line is one text, set {setting('format', 'lines')}."
     fields = f"{_SEPARATORS.get(separator, repr(separator))}-separated fields"
-    return grid_table(Grid(file.name, "line", rows, fields, remedy), request)
+
+    def has_bare_quotes() -> bool:
+        return quoting == "none" and any(b'"' in chunk for chunk in file.chunks())
+
+    return grid_table(Grid(file.name, "line", rows, fields, remedy, separator, has_bare_quotes), request)
 
 
 def lines_table(file: InputFile, request: ColumnRequest) -> Table:

@@ -59,7 +59,7 @@ def workbook_table(file: InputFile, request: ColumnRequest) -> Table:
                         cells[position] = text
                 yield number, cells
 
-    return grid_table(Grid(file.name, "row", rows), request)
+    return grid_table(Grid(file.name, "row", rows, sheet=sheet), request)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from ipu_t5.core.setting_names import setting
 from ipu_t5.data.tables.headers import GridRow, filled_width, find_header
@@ -31,6 +31,9 @@ class Grid(NamedTuple):
     rows: Callable[[int | None], GridRows]  # From the start. Given a width, a sheet gives each row just so many cells.
     fields: str = ""  # Such as "comma-separated fields". A sheet has none: each of its cells says where it is.
     remedy: str = ""  # For a row with the wrong number of those.
+    separator: str = ""  # A text file's.
+    has_bare_quotes: Callable[[], bool] = lambda: False  # Whether a text file has quotes that are ordinary text.
+    sheet: Any = None  # A workbook's, as openpyxl has it.
 
 
 def grid_table(grid: Grid, request: ColumnRequest) -> Table:
@@ -48,7 +51,8 @@ def grid_table(grid: Grid, request: ColumnRequest) -> Table:
             request.note(f"{grid.name}: the header is at {grid.unit} {header[0]}. Left out {above} above it.")
     else:
         columns = list(given) if isinstance(given, list) else [""] * _usual_width(grid, head, request)
-    return Table(grid.name, grid.unit, columns, _Body(grid, head, header, len(columns), request).read)
+    read = _Body(grid, head, header, len(columns), request).read
+    return Table(grid.name, grid.unit, columns, read, grid=grid, header_number=header[0] if header else 0)
 
 
 def _head(grid: Grid, header_number: int) -> list[GridRow]:

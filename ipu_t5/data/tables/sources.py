@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, Union
 
 from ipu_t5.core.checks import PathLike, local_path
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean
-from ipu_t5.core.input_files import InputFile
+from ipu_t5.core.input_files import InputFile, uncompressed_suffix
 from ipu_t5.data.tables import records
 from ipu_t5.data.tables.csv_files import delimited_table, lines_table, stripped_lines
 from ipu_t5.data.tables.json_files import json_table
@@ -87,6 +87,17 @@ def files_of(source: Any) -> list[Path]:
 def read_rows(source: Any, request: ColumnRequest, name: str) -> Iterator[Row]:
     """Streams the texts of a resolved source. Errors use `name` for one that isn't a file."""
     return select_rows(_tables(source, request, name), request)
+
+
+def open_table(path: Path, request: ColumnRequest) -> tuple[InputFile, str, Table]:
+    """Opens one file. Returns it, its format and its table."""
+    file = _open(path, request)
+    return file, _detect_format(file, request), _file_table(file, request)
+
+
+def format_of_name(path: Path) -> str | None:
+    """The format that a file's name stands for, compressed or not, if any."""
+    return _SUFFIXES.get(uncompressed_suffix(path.name))
 
 
 def holds_plain_texts(source: Any, options: Options) -> bool:

@@ -135,6 +135,11 @@ class Table(NamedTuple):
     columns: Sequence[str]  # A column without a name has "". An empty source has none.
     read: Callable[[Sequence[int]], Iterable[NumberedCells]]  # Each row's cells at these positions, from the start.
     is_ordered: bool = False  # Whether a program put its columns in order, as with a list of pairs.
+    # How it is stored, for copying it whole.
+    grid: Any = None  # The `Grid` that a CSV file's or a sheet's table lies in.
+    header_number: int = 0  # Of the header's row there, or 0 without one.
+    schema: Any = None  # Arrow's.
+    batches: Callable[[Sequence[int]], Iterable[Any]] | None = None  # Arrow's, with at least the columns asked for.
 
 
 class ColumnRequest:
