@@ -19,7 +19,7 @@ from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.text_policy import TextPolicy
-from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, chosen_options, given_options
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, chosen_options, given_options
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.nn.lora import LoRA
 from ipu_t5.optim.optimizers import Optimizer, as_optimizer
@@ -127,7 +127,10 @@ class ModelArguments:
         with using_bindings(self.bindings), gin_errors("the decoding options"):
             bound = bindings_of("Decoding") if decoding is None else {}
             values = {name: evaluate(value) for name, value in bound.items() if name not in given}
-        return chosen_options(decoding, {**values, **given})
+        chosen = chosen_options(decoding, {**values, **given})
+        # What is wrong for every model is refused before one is looked for. Two options suit only a model that samples.
+        SearchConfig.of({name: value for name, value in chosen.items() if name not in ("keep_top_k", "top_p")})
+        return chosen
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -34,9 +34,10 @@ print(sorted({"torch", "tensorflow", "seqio", "transformers", "ipu_t5.model"} & 
 
 @pytest.mark.parametrize("command", ["predict", "eval", "export"])
 def test_each_decoding_option_has_a_flag_with_help(command, capsys):
-    names = [field.name for field in dataclasses.fields(Decoding)]
-    flags = group_flags(make_parser().parse_args([command, *(f"--{name}=1" for name in names)]))
-    assert flags == {f"Model.{command}": {**dict.fromkeys(names, 1), "draft": "1"}}
+    fields = [field for field in dataclasses.fields(Decoding) if field.name != "logits_processors"]  # Those are code.
+    words = [f"--{field.name}" if field.type == "bool" else f"--{field.name}=1" for field in fields]
+    flags = group_flags(make_parser().parse_args([command, *words]))
+    assert flags == {f"Model.{command}": {**{field.name: 1 for field in fields}, "draft": "1"}}
     assert (type(flags[f"Model.{command}"]["max_length"]), type(flags[f"Model.{command}"]["alpha"])) == (int, float)
     with pytest.raises(SystemExit):
         make_parser().parse_args([command, "--help"])

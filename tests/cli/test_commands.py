@@ -244,7 +244,6 @@ def test_repeated_file_flags_add_their_files(command, tiny_flags, tmp_path):
         ("score --input_file=a --target_file=b --split=test", "--split is for scoring a Task"),
         ("score --task=glue_mrpc --template={0}", "--template goes with --input_file"),
         ("predict", "predict needs --input_file."),
-        ("predict --input_file=a --top_p=0.5", "Only sampling uses --top_p. Set a --temperature too"),
         ("predict --input_file=a --beam_size=2 --temperature=1", "Set --beam_size 1, or leave out --temperature."),
     ],
 )

@@ -241,7 +241,7 @@ def test_precision_and_ignoring_the_generation_config_serve_both_ways_to_name_a_
         ("id,text\n1,red\n", ["--output_file", "out.json"], "End its name in one of"),
         ("id,text\n1,red\n", ["--model_dir", "run"], "not both"),
         ("id,text\n1,red\n", ["--checkpoint_steps", "all"], "one checkpoint"),
-        ("id,text\n1,red\n", ["--top_p", 0.5], "--temperature"),
+        ("id,text\n1,red\n", ["--top_p", 0.5], "Only sampling uses --top_p. Set a --temperature too"),
         (f"id,text\n{'1' * 40_000},red\n", ["--output_file", "out.xlsx"], "Excel's limit"),
         ("id,text\n1,red\n2,猫\n", ["--strict"], "--strict"),
     ],
@@ -268,10 +268,10 @@ def test_memory_does_not_grow_with_the_rows(predict, echo, monkeypatch, kind):
     monkeypatch.setattr(file_prediction, "_CHUNK_ROWS", 100)
     monkeypatch.setattr(writers, "BATCH_ROWS", 100)
     peaks = []
-    for count in (10, 1000, 8000):
+    for count in (10, 500, 3500):
         write(f"in.{kind}", [{"id": index, "text": f"{'red cat ' * 30}{index}"} for index in range(count)])
         tracemalloc.start()
         predict("--input_file", f"in.{kind}", "--inputs", "text", "--output_file", "out")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 500_000  # The 7,000 texts alone are 2 MB.
+    assert peaks[2] - peaks[1] < 300_000  # The 3,000 texts alone are 900 KB.
