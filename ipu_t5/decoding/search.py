@@ -23,7 +23,7 @@ from ipu_t5.decoding.processors import processors_for
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.models.architecture import Architecture
 
-_FORCED_DRAFT = 8  # The least that draft="input" proposes, however full the step is.
+FORCED_DRAFT = 8  # The least that draft="input" proposes, however full the step is.
 _SCORED_PER_STEP = 64  # Of a trie's nodes. Each has a row of logits.
 
 
@@ -112,7 +112,7 @@ class GreedySearch(Search):
 
     def propose(self, spare_rows: int) -> None:
         mode = self.options.draft
-        limit = max(spare_rows, _FORCED_DRAFT) if mode == "input" else spare_rows
+        limit = max(spare_rows, FORCED_DRAFT) if mode == "input" else spare_rows
         limit = min(limit, self.max_positions - len(self.beams[0]))
         if mode == "none" or limit <= 0 or self.prompt.processors:  # A processor sees only tokens that were chosen.
             return

@@ -12,7 +12,7 @@ from torch import Tensor
 from ipu_t5.decoding.kv_cache.paged import PADDING_SLOT, PAGE, KVCache, SlotTable, Step
 from ipu_t5.decoding.logits import Logits
 from ipu_t5.decoding.search import Prompt
-from ipu_t5.models.costs import encoding_bytes, slices_within
+from ipu_t5.models.costs import decoding_bytes, encoding_bytes, slices_within
 from ipu_t5.models.t5 import T5, BlockContext
 from ipu_t5.nn.attention import MASKED, Attention, PositionBias
 from ipu_t5.nn.conditioning import Conditions
@@ -92,13 +92,21 @@ class TorchDecoder:
         return network.encode(embedded, layout, per_token), attributes
 
     def step(self, step: Step, candidates: int) -> Logits:
+        # A search that was put off gives all its tokens again, and each token is padded to the step's longest runs.
+        keys = int(step.spans[:, 2].max() + step.spans[:, 4].max())
+        size = max(1, self._max_bytes // decoding_bytes(self._network.architecture, keys))
+        hidden = torch.cat([self._outputs(part) for part in step.split(size)])
+        return Logits.of(self._network.logits(hidden).float(), candidates)
+
+    def _outputs(self, step: Step) -> Tensor:
+        """The decoder's output for the tokens that need logits, [outputs, d_model], from one pass."""
         shape: tuple[int, ...] = (len(step.tokens), int(step.spans[:, 2].max()), int(step.spans[:, 4].max()))
         outputs = self._indices(step.outputs)
         if self._record:
             shape = (_power_of_two(shape[0]), *(_power_of_two(max(width, _MIN_WIDTH)) for width in shape[1:]))
         inputs = self._inputs(step, *shape)
         hidden = self._replay(inputs, shape, self._record) if self._record else self._hidden(inputs)
-        return Logits.of(self._network.logits(hidden[outputs]).float(), candidates)
+        return hidden[outputs]
 
     def _inputs(self, step: Step, count: int, self_width: int, cross_width: int) -> _Inputs:
         padding = count - len(step.tokens)
@@ -192,7 +200,7 @@ class _CachedAttention:
             position_bias = attention.position_bias
             _store(self._entries[attention], self._own_rows, attention.keys_and_values(x))
         if position_bias not in self._kernels:
-            self._kernels[position_bias] = self._kernel(position_bias)
+            self._kernels = {position_bias: self._kernel(position_bias)}  # A layer's own bias isn't needed again.
         return self._kernels[position_bias](attention.queries(x), *self._entries[attention])
 
     def _kernel(self, position_bias: PositionBias | None) -> Callable[..., Tensor]:

@@ -11,6 +11,7 @@ from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.t5 import T5
 
 _FLOAT32_BYTES = 4
+_BYTES_PER_CACHED_SCORE = 64  # With its bias, and the several indices that find its key.
 
 
 class ActivationSizes(NamedTuple):
@@ -72,6 +73,13 @@ def training_bytes(architecture: Architecture, inputs: int, targets: int, flat: 
 def encoding_bytes(architecture: Architecture, inputs: int) -> int:
     """The bytes that one input needs within a layer of the encoder, without gradients."""
     return _FLOAT32_BYTES * inputs * (3 * architecture.d_ff + 4 * architecture.num_heads * inputs)
+
+
+def decoding_bytes(architecture: Architecture, keys: int) -> int:
+    """The bytes that one token needs within a layer of PyTorch's decoder, if it sees so many keys in the KV cache."""
+    a = architecture
+    activations = 3 * a.d_ff + 4 * a.d_attention + 3 * a.d_model
+    return _FLOAT32_BYTES * activations + _BYTES_PER_CACHED_SCORE * a.num_heads * keys
 
 
 def slices_within(costs: Sequence[int], limit: int) -> Iterator[slice]:

@@ -146,6 +146,30 @@ def test_outputs_that_all_reach_the_cap_keep_to_the_memory_limit(monkeypatch):
     assert limit / 4 < 4 * sum(cache.entries.numel() for cache in caches) <= 0.6 * limit
 
 
+@pytest.mark.parametrize("record", [None, lambda step: step], ids=["ragged", "padded"])
+@pytest.mark.parametrize("is_cae", [False, True])
+def test_pytorch_divides_a_step_that_would_pass_its_memory(record, is_cae):
+    changes = {"cut_cross_attention": True, "attribute_embeddings": 2} if is_cae else {}
+    network, prompts = talkative(dataclasses.replace(tiny.UMT5, **changes))
+    prompts = [p._replace(prefix=range(5, 25), attribute=p.seed % 2) for p in prompts[3:]]
+    options, passes = SearchConfig(beam_size=3, n_best=3, max_length=4), []
+    expected = predictor(network).generate(prompts, options)
+    network.decoder.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    searches = [start_search(prompt, options, network.architecture) for prompt in prompts]
+    list(Scheduler(TorchDecoder(network, cache_for(network), 2**16, record), max_rows=9).run(searches))
+    assert [s.finished for s in searches] == [[(ids, pytest.approx(x, abs=1e-4)) for ids, x in e] for e in expected]
+    assert max(passes) <= 8  # Of the first step's 63 tokens.
+
+
+def test_forced_drafts_keep_to_the_memory_limit(monkeypatch):
+    network, rows, step = talkative(tiny.T5_1_1)[0], [], NativeDecoder.step
+    monkeypatch.setattr(InputDrafter, "propose", lambda self, output, limit: [5] * limit)
+    monkeypatch.setattr(NativeDecoder, "step", lambda self, s, n: (rows.append(len(s.outputs)), step(self, s, n))[1])
+    frugal = TorchEstimator("cpu", "float32", memory_gb=300_000 / 2**30).predictor(network, Lengths(64, 64))
+    frugal.generate([Prompt(np.array([5, EOS_ID]))] * 20, SearchConfig(max_length=10, draft="input"))
+    assert 9 < max(rows) <= 300_000 / 4 / (12 * network.architecture.vocab_size)
+
+
 class Recital:
     """A decoder that writes `output`, whatever the input, and notes the tokens of each step."""
 

@@ -7,7 +7,8 @@ self-attention. They stay where they were first written, so beams that share a p
 from __future__ import annotations
 
 import heapq
-from typing import NamedTuple, Sequence
+from operator import itemgetter
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -163,6 +164,13 @@ class Step(NamedTuple):
             np.array(outputs, np.int32),
             _per_token([feed.table.conditions for feed in feeds], counts),
         )
+
+    def split(self, size: int) -> Iterator[Step]:
+        """Steps of at most `size` tokens, which do this one's work if they run in order."""
+        for start in range(0, len(self.tokens), size):
+            own = slice(start, start + size)
+            outputs = self.outputs[(own.start <= self.outputs) & (self.outputs < own.stop)] - start
+            yield Step(self.tokens[own], self.spans[own], self.slots, outputs, self.conditions.map(itemgetter(own)))
 
 
 def _per_token(conditions: Sequence[Conditions], counts: Sequence[int]) -> Conditions:

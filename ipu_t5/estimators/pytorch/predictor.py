@@ -17,7 +17,7 @@ from ipu_t5.decoding.native_decoder import NativeDecoder
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.packed_network import PackedNetwork
 from ipu_t5.decoding.scheduler import Scheduler
-from ipu_t5.decoding.search import Hypothesis, Prompt, Scoring, Search, start_search
+from ipu_t5.decoding.search import FORCED_DRAFT, Hypothesis, Prompt, Scoring, Search, start_search
 from ipu_t5.decoding.torch_decoder import TorchDecoder
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress
@@ -57,7 +57,7 @@ class TorchPredictor:
         self._check_size(max(pages, default=0), options)
         with self._inference() as network:
             return self._search(
-                self._scheduler(network, pages, options.beams),
+                self._scheduler(network, pages, options.beams, draft=FORCED_DRAFT if options.draft == "input" else 0),
                 [len(prompt.inputs) for prompt in prompts],
                 lambda index: start_search(prompts[index], options, architecture),
                 lambda _, search: search.finished,
@@ -144,14 +144,14 @@ class TorchPredictor:
         return [results[index] for index in range(len(lengths))]
 
     def _scheduler(
-        self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int, with_graphs: bool = True
+        self, network: T5 | PackedNetwork, pages: Sequence[int], beams: int, with_graphs: bool = True, draft: int = 0
     ) -> Scheduler:
-        """A scheduler for searches that need at most so many `pages` each.
+        """A scheduler for searches that need at most so many `pages` each, and may add a `draft` even to a full step.
 
         Half of the budget is for the KV cache, a quarter for logits, and a quarter for a pass's activations.
         """
         architecture, budget = self._network.architecture, self._placement.max_bytes
-        rows = min(_MAX_ROWS, budget // 4 // (_LOGIT_BYTES * architecture.vocab_size))
+        rows = min(_MAX_ROWS, budget // 4 // (_LOGIT_BYTES * architecture.vocab_size * (1 + draft)))
         cache_bytes = budget // 2
         if isinstance(network, PackedNetwork):
             rows = min(rows, _NATIVE_ROWS_PER_THREAD * torch.get_num_threads())
