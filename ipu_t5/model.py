@@ -179,8 +179,8 @@ class Model:
         self.callbacks = callbacks
         seed = self._arguments.settings({}).seed
         self._loader = ModelLoader(self._run, model_spec, vocabulary, seed, self.estimator.defers_weights, revision)
-        self._auditor = functools.lru_cache(None)(Auditor)  # One for each policy, since it says each thing once.
-        self._log_device = functools.lru_cache(None)(_log_device)
+        self._auditors: dict[TextPolicy, Auditor] = {}  # One for each policy, since it says each thing once.
+        self._logged_devices: set[str] = set()
 
     @property
     def estimator(self) -> Estimator:
@@ -599,7 +599,7 @@ class Model:
             writer = OperativeConfigWriter(self.model_dir, as_trained, vocabulary, tasks, state.origin, method, epochs)
             history = with_recorder(job, tasks, state).train(tasks, state, last_step, writer)
             if history:
-                self._loader.keep(self._run.find(-1), state.network)
+                self._loader.keep(self._run.find(-1), state.network, self.estimator)
         return Results(history)
 
     def _has_work(self, step: int, last_step: int, validation_is_pending: bool) -> bool:
@@ -661,10 +661,14 @@ class Model:
         loaded = loaded._replace(inference=self._arguments.inference_config(loaded.inference))
         return text_model(loaded, self.estimator, self._auditor(self.text_policy))
 
+    def _auditor(self, policy: TextPolicy) -> Auditor:
+        return self._auditors.setdefault(policy, Auditor(policy))
+
+    def _log_device(self, description: str) -> None:
+        if description not in self._logged_devices:
+            self._logged_devices.add(description)
+            log.info(f"Running on {description}.")
+
     @property
     def _process_group(self) -> ProcessGroup:
         return self.estimator.process_group()
-
-
-def _log_device(description: str) -> None:
-    log.info(f"Running on {description}.")

@@ -40,6 +40,11 @@ def drop_sources(module: nn.Module) -> None:
         vars(parameter).pop("fetch", None)
 
 
+def has_sources(module: nn.Module) -> bool:
+    """Whether each of its parameters has values, or can fetch them."""
+    return all("fetch" in vars(parameter) for parameter in module.parameters() if parameter.is_meta)
+
+
 def is_meta(module: nn.Module) -> bool:
     """Whether any of its parameters is deferred."""
     return any(parameter.is_meta for parameter in module.parameters())

@@ -78,10 +78,15 @@ class ModelLoader:
         self._snapshots: dict[str, hub.Snapshot] = {}
         self._given_vocabulary = vocabulary
         self._networks: dict[Any, T5] = {}
-        self._packed_for: Estimator | None = None  # The only estimator that can run the network, if it is packed.
+        self._estimator: Estimator | None = None  # The one that the network was loaded for, or trained by.
+        self._is_packed = False  # Then no other can run it.
         self._borrowers: set[threading.Thread] = set()  # Those that have been given the network, and may be running it.
         self._vocabularies: dict[Any, Vocabulary] = {}
         self._inference_configs: dict[Any, InferenceConfig] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for another process, reads its own weights. Packed ones and threads can't be copied."""
+        return {**vars(self), "_networks": {}, "_borrowers": set()}
 
     @contextlib.contextmanager
     def pause_pruning(self, *others: object) -> Iterator[None]:
@@ -145,16 +150,16 @@ class ModelLoader:
         key = cache_key(source)
         with _LOAD_LOCK:
             self._borrowers.add(threading.current_thread())
-            is_kept = key in self._networks and self._packed_for in (None, estimator)
+            pack = estimator.weight_packer if estimator and isinstance(source, Checkpoint) else None
+            is_kept = key in self._networks and (self._estimator == estimator or not (self._is_packed or pack))
             if not is_kept or dropout_rate not in (None, self._networks[key].architecture.dropout_rate):
                 self._networks.clear()  # Frees the old weights first.
                 base = None if isinstance(self.model_spec, Architecture) else self.model_spec
-                pack = estimator.weight_packer if estimator and isinstance(source, Checkpoint) else None
                 defer = self._defer or pack is not None
                 network = weight_sources.network_from_source(source, dropout_rate, self._seed, defer, base)
                 if pack:
                     pack(network)
-                self._networks[key], self._packed_for = network, estimator if pack else None
+                self._networks[key], self._estimator, self._is_packed = network, estimator, pack is not None
             return self._networks[key]
 
     def vocabulary(self, source: WeightSource, task_vocabulary: TaskVocabulary = lambda: None) -> Vocabulary:
@@ -215,10 +220,10 @@ class ModelLoader:
         given = self._given_vocabulary
         return portable_name(given) if isinstance(given, (str, os.PathLike)) else given
 
-    def keep(self, checkpoint: Checkpoint, network: T5) -> None:
-        """Caches the network that training has just saved, to spare the next call from loading it."""
+    def keep(self, checkpoint: Checkpoint, network: T5, estimator: Estimator) -> None:
+        """Caches the network that `estimator` has just trained, to spare the next call from loading it."""
         self._networks = {} if is_meta(network) else {cache_key(checkpoint): network}
-        self._packed_for = None
+        self._estimator, self._is_packed = estimator, False
 
     def check_size(self, checkpoint: Checkpoint) -> None:
         """Refuses a checkpoint of another size than the `model_spec`, which is surely a mix-up."""

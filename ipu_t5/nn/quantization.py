@@ -62,9 +62,15 @@ class Int8Projection(nn.Module):
         self.weight, self._scales = map(torch.cat, zip(*chunks))
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.matrix())
+        result = x.new_empty(*x.shape[:-1], len(self.weight))  # Pieces made between the chunks would fragment the heap.
+        for part, values, scales in zip(result.split(CHUNK, -1), self.weight.split(CHUNK), self._scales.split(CHUNK)):
+            part.copy_(linear(x, self._dequantized(values, scales)))
+        return result
 
     def matrix(self) -> Tensor:
         """The whole map in float32, [d_out, d_in]."""
-        matrix = self.weight.float().mul_(self._scales[..., None]).flatten(1)[:, : self._d_in]
+        return self._dequantized(self.weight, self._scales)
+
+    def _dequantized(self, values: Tensor, scales: Tensor) -> Tensor:
+        matrix = values.float().mul_(scales[..., None]).flatten(1)[:, : self._d_in]
         return matrix.mul_(self._smoothing.spreads).add_(self._smoothing.mean) if self._smoothing else matrix

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core.meta_tensors import drop_sources, is_meta, materialize
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.meta_tensors import defer, drop_sources, has_sources, is_meta, materialize
 from ipu_t5.core.probes import Results, probe
 from ipu_t5.decoding.kv_cache.paged import Feed, KVCache, Step
 from ipu_t5.decoding.native_decoder import NativeDecoder
@@ -40,6 +41,11 @@ def for_inference(network: T5, placement: Placement) -> T5 | PackedNetwork:
         cached, is_deferred = _COPIES.get(network), is_meta(network)
         if cached and is_deferred:
             return cached.network
+        if is_deferred and not has_sources(network):
+            raise UserError(
+                "This is a pickled or deep copy of a loaded model, whose packed weights can't be copied. "
+                "Call ipu_t5.load in each process. Threads can share one model."
+            )
         is_int8, kernels = placement.precision == "int8", _kernels(placement)
         parameters = [] if is_deferred else list(network.parameters())
         if not (is_int8 or (kernels and sum(map(torch.numel, parameters)) <= _MAX_PARAMETERS)):
@@ -58,6 +64,8 @@ def for_inference(network: T5, placement: Placement) -> T5 | PackedNetwork:
 def pack_weights(network: T5, placement: Placement) -> None:
     """Does for a deferred network what its first prediction would, and closes its files."""
     with placement.exclusive():
+        if placement.precision == "int8" or _kernels(placement):
+            defer(network)  # Mesh's weights come whole, and would stay beside their copy.
         for_inference(network, placement)
     drop_sources(network)
 

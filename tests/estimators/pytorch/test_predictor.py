@@ -1,18 +1,21 @@
 """Generation and scoring on one device: threads, packed weights, int8 and CUDA graphs."""
 
+import copy
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from ipu_t5 import Architecture, Model, TorchEstimator, UserError
+from ipu_t5 import Architecture, Model, TorchEstimator, UserError, load
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.inference_weights import _COPIES
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
+from ipu_t5.nn import quantization
 from ipu_t5.nn.features import flat_features
 from tests import tiny
 from tests.fast_paths import (
@@ -47,8 +50,8 @@ def test_a_step_that_cant_be_recorded_still_runs(monkeypatch, capsys):
 @pytest.mark.parametrize("change", [lambda weight: weight.mul_(2), lambda weight: weight.data.mul_(2)])
 def test_packed_weights_are_kept_until_the_weights_change(change):
     network = T5.random(tiny.T5_1_1, seed=0).eval()
-    before, copy = predictor(network).score(LABELLED), _COPIES[network]
-    assert predictor(network).score(LABELLED) == before and _COPIES[network] is copy
+    before, packed = predictor(network).score(LABELLED), _COPIES[network]
+    assert predictor(network).score(LABELLED) == before and _COPIES[network] is packed
     with torch.no_grad():
         change(network.lm_head.weight)
         expected = [-TokenLoss(network)(**flat_features([example], tiny.T5_1_0)).sum().item() for example in LABELLED]
@@ -85,6 +88,41 @@ def test_a_loaded_model_has_one_copy_of_its_weights_and_needs_no_file(make_model
     assert model.predict(texts, return_scores=True) == make_model().predict(texts, return_scores=True) != expected
     model.export(tmp_path / "again")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("exported", "again")}) == 1
+
+
+def test_int8_keeps_no_float32_weights_from_training_or_an_export(make_model, task, tmp_path):
+    model = make_model()
+    model.train(task, 1)
+    model.estimator = TorchEstimator("cpu", "int8")
+    for _ in range(2):
+        model.predict(["red cat"], max_length=2)
+        assert all(p.is_meta for network in model._loader._networks.values() for p in network.parameters())
+        model.export(tmp_path / "exported")
+
+
+def test_packing_frees_weights_that_were_read_whole_as_meshs_are():
+    network = T5.random(tiny.T5_1_0, seed=0)
+    expected = predictor(copy.deepcopy(network), precision="int8").score(LABELLED)
+    TorchEstimator("cpu", "int8").weight_packer(network)
+    assert all(parameter.is_meta and not vars(parameter) for parameter in network.parameters())
+    assert predictor(network, precision="int8").score(LABELLED) == expected
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_predicts_and_a_copy_of_a_loaded_one_says_why_not(duplicate, make_model, tmp_path):
+    model = make_model("new", make_model().export(tmp_path / "exported"))
+    expected = model.predict(["red cat"], return_scores=True)
+    assert duplicate(model).predict(["red cat"], return_scores=True) == expected
+    with pytest.raises(UserError, match=r"Call ipu_t5\.load in each process"):
+        duplicate(load(tmp_path / "exported", device="cpu")).predict("red cat")
+
+
+def test_int8_in_pytorch_makes_no_whole_matrix_in_float32(monkeypatch):
+    weight, x, sizes = torch.randn(2500, 40), torch.randn(3, 40), []
+    projection = quantization.Int8Projection(weight, is_head=True)
+    monkeypatch.setattr(quantization, "linear", lambda x, matrix: (sizes.append(len(matrix)), x @ matrix.t())[1])
+    torch.testing.assert_close(projection(x), x @ weight.t(), atol=0.3, rtol=0)
+    assert sizes == [1024, 1024, 452]
 
 
 def test_a_search_too_large_for_memory_is_refused_before_any_work():
