@@ -97,21 +97,31 @@ class SummedLoss(TokenLoss):
         can_fuse = hidden.dim() == 2 and dtype != torch.float16 and torch.is_grad_enabled()
         if not (can_fuse and _head_and_loss_works(hidden.device)):
             return super()._loss(hidden, targets, weights).sum()
-        head = self.network.lm_head.matrix()
+        head, new_rows = self.network.lm_head.matrix(), self.network.lm_head.new_rows
+        trained, rows = head, slice(None)
+        if new_rows is not None and not self.network.lm_head.weight.requires_grad:
+            # A gradient for the frozen rows would be a third of the head's work.
+            trained, rows = new_rows.weight * new_rows.scale, slice(new_rows.start, new_rows.stop)
+        settings = self._z_loss, self._label_smoothing
         scaled = self.network.scaled_for_head(hidden).to(dtype)
         chunks = self._chunks(hidden)
         with torch.autocast(hidden.device.type, enabled=False) if dtype != head.dtype else contextlib.nullcontext():
-            return _HeadAndLoss.apply(scaled, head, targets, weights, chunks, self._z_loss, self._label_smoothing)
+            return _HeadAndLoss.apply(scaled, trained, head.detach(), rows, targets, weights, chunks, *settings)
 
 
 class _HeadAndLoss(torch.autograd.Function):
-    """The summed loss of `hidden @ head.T`. A chunk's gradient is taken at once, so that its logits needn't be kept."""
+    """The summed loss of `hidden @ head.T`. A chunk's gradient is taken at once, so that its logits needn't be kept.
+
+    The head's gradient goes to `trained`, which holds its `rows`.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
+        trained: Tensor,
         head: Tensor,
+        rows: slice,
         targets: Tensor,
         weights: Tensor,
         chunks: list[slice],
@@ -128,7 +138,7 @@ class _HeadAndLoss(torch.autograd.Function):
             gradient = logits.to(hidden.dtype)
             grad_hidden[chunk] = linear(gradient, matrix.t())
             if ctx.needs_input_grad[1]:
-                grad_head = add_product(grad_head, gradient.t(), hidden[chunk])
+                grad_head = add_product(grad_head, gradient[:, rows].t(), hidden[chunk])
         ctx.gradients = grad_hidden, grad_head
         return total
 
@@ -136,7 +146,7 @@ class _HeadAndLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if tensor is None else tensor.mul_(scale) for tensor in ctx.gradients]
         del ctx.gradients  # They are scaled in place, and so serve only once.
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None, None
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, z_loss: float, smoothing: float) -> Tensor:
@@ -162,7 +172,9 @@ def _head_and_loss_works(device: torch.device) -> Results:
     hidden, head, weights = trial_inputs((6, 8), (40, 8), (6,), device=device)
     targets, weights = torch.arange(6, device=device), weights.abs()
     fused = with_gradients(
-        lambda *pair: _HeadAndLoss.apply(*pair, targets, weights, [slice(6)], 0.1, 0.1), hidden, head
+        lambda a, b: _HeadAndLoss.apply(a, b, b.detach(), slice(None), targets, weights, [slice(6)], 0.1, 0.1),
+        hidden,
+        head,
     )
     return fused, with_gradients(
         lambda a, b: (token_losses(a @ b.t(), targets, 0.1, 0.1) * weights).sum(), hidden, head
