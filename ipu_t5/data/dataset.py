@@ -79,7 +79,7 @@ class Dataset(TableProvider):
         inputs: A column's name, its position from 0, or a template such as "summarize: {article}". A source with
             two columns, or with columns named inputs and targets, needs neither this nor `targets`.
         targets: The column or template of the text to write, in the same forms as `inputs`. A column may hold a list
-            of references for each row.
+            of references for each row, or objects, which are written as JSON.
         metrics: Names from `ipu_t5.metrics`, or seqio metric functions.
         validation_size: Moves this share, or this number, of the "train" rows into a "validation" split.
         seed: Chooses the rows that `validation_size` moves.
@@ -356,7 +356,7 @@ class DatasetTask(TableTask):
 
     @functools.cached_property
     def _fill(self) -> Any:
-        return self._template.format_string(list(range(len(self._template.fields)))).format
+        return self._template.filler(range(len(self._template.fields)), escapes=not self._record.began_without)
 
     def _pair(self, row: Row) -> Pair:
         return row[0] if self._template.is_column else self._fill(*self._template.split_cells(row[0])), row[1]

@@ -22,6 +22,7 @@ from ipu_t5.metrics.classification import (
     spearman_corrcoef,
 )
 from ipu_t5.metrics.groups import Metric, deduplicate_metric, mean_group_metric, multirc_f1_over_all_answers
+from ipu_t5.metrics.json_objects import json_exact_match, json_f1, json_validity
 from ipu_t5.metrics.ranking import mean_average_precision, mean_reciprocal_rank, ndcg
 from ipu_t5.metrics.text import bleu, chrf, rouge, squad, token_loss, trivia_qa
 
@@ -34,6 +35,9 @@ __all__ = [
     "chrf",
     "deduplicate_metric",
     "f1_score_with_invalid",
+    "json_exact_match",
+    "json_f1",
+    "json_validity",
     "macro_f1",
     "matthews_corrcoef",
     "mean_average_precision",
@@ -66,6 +70,9 @@ _BY_NAME: dict[str, Metric] = {
         chrf,
         rouge,
         squad,
+        json_validity,
+        json_exact_match,
+        json_f1,
     )
 }
 

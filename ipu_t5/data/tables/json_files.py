@@ -11,6 +11,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.input_files import InputFile
 from ipu_t5.core.setting_names import setting
 from ipu_t5.data.tables.columns import INPUT_NAMES, TARGET_NAMES, column_positions, normalize_name
+from ipu_t5.data.tables.json_text import JsonLiteral
 from ipu_t5.data.tables.records import BLANK, records_table
 from ipu_t5.data.tables.table import (
     HEAD_ROWS,
@@ -36,9 +37,9 @@ class _Object(dict):
 
 # Numbers stay as they were typed: 1.0, 1.10 and 1e3. NaN is how pandas writes "missing".
 _DECODER = json.JSONDecoder(
-    parse_float=str,
-    parse_int=str,
-    parse_constant={"Infinity": "Infinity", "-Infinity": "-Infinity"}.get,
+    parse_float=JsonLiteral,
+    parse_int=JsonLiteral,
+    parse_constant={name: JsonLiteral(name) for name in ("Infinity", "-Infinity")}.get,
     object_pairs_hook=_Object,
     strict=False,
 )
@@ -109,7 +110,7 @@ def _is_too_deep(value: Any) -> bool:
 def _as_typed(value: Any) -> Any:
     if isinstance(value, list):
         return [_as_typed(item) for item in value]
-    return json.dumps(value) if isinstance(value, bool) else value
+    return JsonLiteral(json.dumps(value)) if isinstance(value, bool) else value
 
 
 def _records(document: Any, name: str, request: ColumnRequest) -> list[Any]:

@@ -31,7 +31,7 @@ CACHE_VARIABLE = "IPU_T5_CACHE_DIR"
 MEMORY_LIMIT = 64_000_000  # Bytes of rows, roughly, beyond which they go to disk.
 BLOCK_ROWS = 512
 _ROW_OVERHEAD = 160  # What Python spends on a tuple and its strings.
-_INDEX_VERSION = 4  # Raise it whenever the same file and options would give other rows.
+_INDEX_VERSION = 5  # Raise it whenever the same file and options would give other rows.
 _MARSHAL_VERSION = 2  # It has no back-references, so equal rows give equal bytes.
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import numbers
 import re
 from typing import Any, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from ipu_t5.core.errors import UserError, did_you_mean
 from ipu_t5.core.input_files import MAX_BAD_LINES, UNDECODED
 from ipu_t5.core.setting_names import setting
 from ipu_t5.data.tables.columns import choose_templates, find_column, normalize_name
+from ipu_t5.data.tables.json_text import LISTS, holds_objects, json_text
 from ipu_t5.data.tables.table import (
     MAX_CELL_CHARACTERS,
     ColumnRequest,
@@ -28,7 +30,6 @@ from ipu_t5.data.tables.table import (
 from ipu_t5.data.tables.templates import Column, Template
 
 _PRINTABLE = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
-_LISTS = (list, tuple, np.ndarray)
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _LARGEST_EXACT = 2**53
 _ENOUGH_FLOATS = 10  # Fewer may all be whole by chance.
@@ -82,9 +83,12 @@ class _RowMaker:
         templates = choose_templates(table, request) if table.columns else {}
         labels = list(dict.fromkeys(label for template in templates.values() for label in template.fields))
         lists = _fields_for_references(templates)
-        self.fields = [_Field(label, table, request, may_be_list=label in lists) for label in labels]
+        values = [] if request.lenient else [label for each in templates.values() for label in each.json_fields]
+        self.fields = [_Field(label, table, request, label in lists, label in values) for label in labels]
         self._slots = [[*map(labels.index, template.fields)] for template in templates.values()]
-        self._fillers = [each.format_string(slots).format for each, slots in zip(templates.values(), self._slots)]
+        self._fillers = [
+            each.filler(slots, not request.lenient) for each, slots in zip(templates.values(), self._slots)
+        ]
         self._list_slots = [*map(labels.index, lists)]
         self._targets = list(templates).index("targets") if lists else 0
         self._blank = ("",) * len(request.columns) if request.keep_blank_rows else None
@@ -133,13 +137,17 @@ def _fields_for_references(templates: Mapping[str, Template]) -> list[Column]:
 
 
 class _Field:
-    """A template's field: where it is in each row, and how its values read as text."""
+    """A template's field: where it is in each row, and how its values read as text.
 
-    def __init__(self, label: Column, table: Table, request: ColumnRequest, may_be_list: bool):
+    Only a field that `is_target` may hold references or objects. One that `is_json_value` may hold any JSON.
+    """
+
+    def __init__(self, label: Column, table: Table, request: ColumnRequest, is_target: bool, is_json_value: bool):
         self.position, self.path = find_column(label, table)
         self.name = table.columns[self.position] or label if isinstance(label, int) else label
         self._request = request
-        self._may_be_list = may_be_list
+        self._table = table
+        self._is_target, self._is_json_value = is_target, is_json_value
         self._is_found = False  # Whether some row has the nested part.
         self._dead_end: tuple[int, Any, str] | None = None  # A row, its value, and the step that the value lacks.
         self._is_whole = not request.lenient and self._holds_whole_floats(table)
@@ -151,9 +159,9 @@ class _Field:
                 break
             if isinstance(cell, Mapping) and step in cell:
                 cell = cell[step]
-            elif isinstance(cell, _LISTS) and step.isdecimal() and int(step) < len(cell):
+            elif isinstance(cell, LISTS) and step.isdecimal() and int(step) < len(cell):
                 cell = cell[int(step)]
-            elif isinstance(cell, _LISTS) and len(cell) and all(isinstance(x, Mapping) and step in x for x in cell):
+            elif isinstance(cell, LISTS) and len(cell) and all(isinstance(x, Mapping) and step in x for x in cell):
                 cell = [item[step] for item in cell]
             else:
                 if not self._dead_end and not _is_null(cell):
@@ -193,6 +201,11 @@ class _Field:
     def _convert(self, value: Any) -> str:
         if isinstance(value, Problem):
             return value
+        if self._is_written_as_json(value):
+            try:
+                return json_text(value)
+            except ValueError as error:
+                return self._problem(str(error), "Mend it, or remove the row.")
         if _is_null(value) and not (self._request.lenient and isinstance(value, ErrorCell)):
             cause = f"has Excel's error {value}" if isinstance(value, ErrorCell) else "has no value"
             return "" if self._request.options.missing else self._problem(cause, _fill_or_skip())
@@ -202,14 +215,26 @@ class _Field:
             return value.decode(errors="surrogateescape")
         if isinstance(value, _PRINTABLE):
             return str(value)
-        if self._may_be_list and isinstance(value, _LISTS) and all(x is None or isinstance(x, str) for x in value):
+        if self._is_target and isinstance(value, LISTS) and all(x is None or isinstance(x, str) for x in value):
             texts = [self.text(item) for item in value if not _is_blank(item)] or [self.text(None)]
             return next((text for text in texts if isinstance(text, Problem)), References(texts))
-        if isinstance(value, (Mapping, *_LISTS)):
+        if isinstance(value, (Mapping, *LISTS)):
             step = next(iter(value), "key") if isinstance(value, Mapping) else 0
             remedy = f"Name a part of it, as in '{self.name}.{step}'."
             return self._problem(f"holds {value!r:.80}, which isn't text", remedy)
         return self._problem(f"holds {value!r:.80}, which isn't text", "Make it a string.")
+
+    def _is_written_as_json(self, value: Any) -> bool:
+        if not isinstance(value, (Mapping, *LISTS)):
+            return self._is_json_value and value is None
+        return self._is_json_value or (self._is_target and (holds_objects(value) or self._holds_lists_of_objects))
+
+    @functools.cached_property
+    def _holds_lists_of_objects(self) -> bool:
+        """Whether the column's first list that isn't empty has objects. An empty one is then an answer, and no gap."""
+        rows = (row for row in self._table.read([self.position]) if row[1] and not isinstance(row[1], Problem))
+        values = (self.value(cells[0], number) for number, cells in rows if cells)
+        return holds_objects(next((value for value in values if isinstance(value, LISTS) and len(value)), None))
 
     def _problem(self, cause: str, remedy: str) -> Problem:
         return Problem(f"column {self.name!r} {cause}", remedy)
@@ -249,6 +274,6 @@ def _is_blank(value: Any) -> bool:
 
 
 def _is_null(value: Any) -> bool:
-    if isinstance(value, _LISTS):
+    if isinstance(value, LISTS):
         return not len(value)
     return value is None or isinstance(value, ErrorCell) or (isinstance(value, _PRINTABLE) and value != value)  # NaN

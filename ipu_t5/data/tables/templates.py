@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
-from typing import Sequence, Union
+from typing import Callable, Sequence, Union
 
 from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
@@ -13,6 +15,7 @@ Column = Union[int, str]
 # Other braces are text, so that a template can spell JSON with no escapes: {"city": "{city}"}.
 _FIELD = re.compile(r'\{([^{}"]+)\}')
 _BETWEEN_CELLS = "\x1f\0\x1f"
+_ESCAPE = re.compile(r"\\.")
 
 
 class Template:
@@ -22,6 +25,7 @@ class Template:
         fields: The names or positions in braces.
         literals: The texts before, between and after them.
         is_column: Whether it is a lone name or position.
+        json_fields: If it spells JSON, the fields that stand outside quotes, for a whole value.
     """
 
     def __init__(self, column: Column, role: str):
@@ -34,6 +38,8 @@ class Template:
         self.fields: list[Column] = [*parts[1::2]] or [column]
         self.is_column = len(parts) < 2
         self._column = column
+        self._is_quoted = _quoted_fields(self.literals)
+        self.json_fields = [field for field, is_quoted in zip(self.fields, self._is_quoted) if not is_quoted]
 
     def __repr__(self) -> str:
         return repr(self._column)
@@ -55,7 +61,8 @@ class Template:
 
     def fill(self, cells: Sequence[str]) -> FilledText:
         """The text, given a cell for each of `fields`."""
-        text = FilledText("".join(literal + cell for literal, cell in zip(self.literals, [*cells, ""])))
+        written = list(map(_as_json, cells, self._is_quoted)) or cells
+        text = FilledText("".join(literal + cell for literal, cell in zip(self.literals, [*written, ""])))
         text.template = self
         text.cells = cells
         return text
@@ -73,7 +80,8 @@ class Template:
         bare = self if self.is_column else Template(str(self._column).strip(), "inputs")
         for template, candidate in ((self, text), (bare, text.strip())):
             if template.match(candidate) is not None:
-                return self.fill(template._match_from_the_end(candidate))
+                cells = template._match_from_the_end(candidate)
+                return self.fill(list(map(_unescaped, cells, self._is_quoted)) or cells)
         return None
 
     def _match_from_the_end(self, text: str) -> list[str]:
@@ -89,10 +97,13 @@ class Template:
             cells.append(cell)
         return [rest, *reversed(cells)]
 
-    def format_string(self, slots: list[int]) -> str:
-        """The template in `str.format`'s syntax. That makes one pass, so braces in a cell stay text."""
+    def filler(self, slots: Sequence[int], escapes: bool = True) -> Callable[..., str]:
+        """A quick `fill`, from a row's texts to a plain string. `slots` has each field's place among the texts."""
+        if escapes and self._is_quoted:
+            return lambda *texts: str(self.fill([texts[slot] for slot in slots]))
+        # `format` makes one pass, so braces in a cell stay text.
         first, *others = (literal.replace("{", "{{").replace("}", "}}") for literal in self.literals)
-        return first + "".join(f"{{{slot}}}{literal}" for slot, literal in zip(slots, others))
+        return (first + "".join(f"{{{slot}}}{literal}" for slot, literal in zip(slots, others))).format
 
     def match(self, line: str) -> list[str] | None:
         """The cells that would fill it to make `line`, or None. Each ends where the next literal first occurs."""
@@ -114,6 +125,37 @@ class FilledText(str):
 
     template: Template
     cells: Sequence[str]
+
+
+def _quoted_fields(literals: Sequence[str]) -> list[bool]:
+    """For a template that spells a JSON object or array, whether each field is inside a string. For any other, []."""
+    text = "0".join(literals)
+    if '"' not in text or not text.lstrip().startswith(("{", "[")) or not _is_json(text):
+        return []
+    return [_ESCAPE.sub("", "0".join(literals[:end])).count('"') % 2 == 1 for end in range(1, len(literals))]
+
+
+def _as_json(cell: str, is_quoted: bool) -> str:
+    """A cell as part of a string, or else as a value: the one that it spells, or null if it is empty, or a string."""
+    if is_quoted:
+        return json.dumps(cell, ensure_ascii=False)[1:-1]
+    if cell.lower() in ("true", "false"):  # As Python and Excel write them too.
+        return cell.lower()
+    return cell if _is_json(cell) else json.dumps(cell if cell.strip() else None, ensure_ascii=False)
+
+
+def _unescaped(cell: str, is_quoted: bool) -> str:
+    with contextlib.suppress(ValueError):
+        return json.loads(f'"{cell}"') if is_quoted else cell
+    return cell
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_constant=int)  # `int` refuses NaN, which isn't JSON.
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def is_column_index(field: Column) -> bool:
