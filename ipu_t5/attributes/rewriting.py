@@ -93,6 +93,8 @@ class RewriteJob:
     strength: float | None = None
 
     def __post_init__(self) -> None:
+        if name := self.options.constraint:
+            raise UserError(f"A rewrite is put together from several outputs, so it takes no {name}. Leave that out.")
         if self.strength is not None:
             check_float("strength", self.strength)
             if self.config.recipe != INFILLING:

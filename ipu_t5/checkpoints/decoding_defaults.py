@@ -14,7 +14,7 @@ from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.setting_names import advice, setting
-from ipu_t5.decoding.options import DEFAULT_OPTIONS, SearchConfig
+from ipu_t5.decoding.options import CONSTRAINTS, DEFAULT_OPTIONS, SearchConfig
 from ipu_t5.decoding.transformers_options import SHARED_OPTIONS, SHARED_SETTINGS, from_transformers, to_transformers
 
 _FILE = weights.GENERATION_CONFIG_FILE
@@ -77,7 +77,7 @@ class DecodingDefaults:
                 f"This model's {_FILE} has {listed}, which ipu_t5 can't follow, so its outputs wouldn't be those of "
                 f"Transformers. Remove that, or {remedy}."
             )
-        replaced = set()
+        replaced: set[str] = set()
         if _is_above(chosen.get("beam_size"), 1) or chosen.get("temperature") == 0:
             replaced.update(_SAMPLING)
         if _is_above(chosen.get("temperature"), 0) or chosen.get("beam_size", self.options.get("beam_size", 1)) == 1:
@@ -86,6 +86,10 @@ class DecodingDefaults:
             replaced.update(_SAMPLING, _BEAMS)
         elif chosen.keys() & {"beam_size", "temperature"} and self.options.get("draft") == "input":
             replaced.add("draft")
+        if any(chosen.get(name) is not None for name in CONSTRAINTS):
+            replaced.update(CONSTRAINTS)
+        if {**self.without(*replaced).options, **chosen}.get("json_schema") is None:
+            replaced.add("extractive")
         return {**self.without(*replaced).options, **chosen}
 
     def write(self, folder: Path) -> dict[str, Any]:

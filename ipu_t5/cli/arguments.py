@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import difflib
 import inspect
-import json
 import re
 from typing import Any, Callable, DefaultDict, Dict, Iterator, NamedTuple, NoReturn, Sequence
 
@@ -91,8 +90,9 @@ def _decoding_flag(field: dataclasses.Field) -> Flag:
     entry = re.search(rf"^    {field.name}: (.*(\n {{8}}.*)*)", inspect.getdoc(Decoding) or "", re.MULTILINE)
     meaning = " ".join(entry[1].split()).replace("`", "").rstrip(".") if entry else ""
     parsers: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str, "bool": bool}
-    parse = parsers.get(str(field.type).partition(" | ")[0], json.loads)
-    return Flag(field.name, meaning[:1].lower() + meaning[1:].replace("%", "%%"), parse)
+    kind = str(field.type).partition(" | ")[0]
+    summary = meaning[:1].lower() + meaning[1:].replace("%", "%%")
+    return Flag(field.name, summary, parsers.get(kind, str), adds=kind == "Sequence[str]")
 
 
 _TASK = Flag("task", "a seqio Task or Mixture", argument="mixture_or_task_name")

@@ -10,8 +10,10 @@ from ipu_t5.core.checks import UNSET, check_choice, check_float, check_int, chec
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import DEFAULT_LENGTH, MAX_GIVEN_LENGTH
 from ipu_t5.core.setting_names import setting
+from ipu_t5.decoding.schemas import schema_text
 
 MAX_BEAMS = 1024  # The most outputs in progress for one input: a beam_size, or an n_best.
+CONSTRAINTS = ("choices", "regex", "json_schema")
 _MAX_ALPHA = 50  # Past about 70, the penalty of the longest output overflows.
 _MAX_PENALTY = 1e6
 _MIN_TEMPERATURE = 1e-30  # Logits are divided by it, and mustn't overflow.
@@ -35,6 +37,10 @@ class Decoding:
         min_length: The fewest tokens to write, EOS included.
         no_repeat_ngram_size: Above 0, no run of so many tokens comes twice in an output.
         repetition_penalty: Above 1, makes each token less likely once it has been written. 1.2 is mild.
+        choices: Holds each output to one of these texts. This and the next two need the extra `structured`.
+        regex: Holds each output to this regular expression, as a whole.
+        json_schema: Holds each output to this JSON Schema: a dict, JSON text, a file or a Pydantic class.
+        extractive: Makes each of the schema's free strings a span of the input, so that no value is made up.
         draft: Whether greedy decoding guesses that the output goes on as its input does, and checks several tokens in
             one step. That changes no output. "auto" does so while an output is copying and the step has room to spare,
             "input" wherever it can, and "none" never.
@@ -53,6 +59,10 @@ class Decoding:
     min_length: int = 0
     no_repeat_ngram_size: int = 0
     repetition_penalty: float = 1.0
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    json_schema: Any = None
+    extractive: bool = False
     draft: str = "auto"
     as_transformers: bool = False
     early_stopping: bool = False
@@ -88,6 +98,26 @@ class Decoding:
             raise UserError(f"Beam search doesn't sample. Set {setting('beam_size', 1)}, or leave out {sampling}.")
         if sampling and not self.temperature:
             raise UserError(f"Only sampling uses {sampling}. Set a {setting('temperature')} too, such as 1.0.")
+        self._check_constraint()
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of whichever of `choices`, `regex` and `json_schema` is set."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    def _check_constraint(self) -> None:
+        if len(given := [setting(name) for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise UserError(f"Give only one of {' and '.join(given)}.")
+        if check_type("extractive", self.extractive, bool) and self.json_schema is None:
+            raise UserError(f"{setting('extractive')} needs a {setting('json_schema')}, whose strings it limits.")
+        if (choices := self.choices) is not None:
+            if not (isinstance(choices, (list, tuple)) and choices and all(isinstance(x, str) for x in choices)):
+                raise UserError(f"{setting('choices')} must be a list of strings, not {choices!r:.80}.")
+            object.__setattr__(self, "choices", tuple(choices))
+        if self.regex is not None:
+            check_type("regex", self.regex, str)
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", schema_text(self.json_schema))
 
 
 DEFAULT_OPTIONS: Mapping[str, Any] = {field.name: field.default for field in dataclasses.fields(Decoding)}

@@ -21,6 +21,7 @@ from ipu_t5.decoding.options import DEFAULT_OPTIONS, SearchConfig
 from ipu_t5.decoding.search import Hypothesis, Prompt
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import Predictor
+from ipu_t5.inference.constraints import constrained, processor_of
 from ipu_t5.inference.prediction import Prediction, Scores
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -77,7 +78,8 @@ class ModelRunner:
         """Returns the `n_best` for each text. A blank text keeps its place, with blank predictions."""
         model, inputs, _ = self.tokenize("the texts to predict from", texts)
         not_blank = [index for index, text in enumerate(texts) if text.strip()]
-        hypotheses = dict(zip(not_blank, model.generate([inputs[index] for index in not_blank], options, seed)))
+        found = model.generate([inputs[i] for i in not_blank], options, seed, [texts[i] for i in not_blank])
+        hypotheses = dict(zip(not_blank, found))
         blank = [Hypothesis([], 0.0)] * options.n_best
         return [
             [Prediction(self.vocabulary.decode(tokens), score) for tokens, score in hypotheses.get(index, blank)]
@@ -111,17 +113,22 @@ class ModelRunner:
             [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
         )
 
-    def prompts(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[Prompt]:
-        """The prompt for each input. Each samples with a seed of its own."""
-        return [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
+    def prompts(
+        self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int, texts: Sequence[str]
+    ) -> list[Prompt]:
+        """The prompt for each input, which is the ids of one of `texts`. Each samples with a seed of its own."""
+        prompts = [Prompt(tokens, seed=derive_seed(seed, "sample", index)) for index, tokens in enumerate(inputs)]
+        return constrained(prompts, texts, options, self.vocabulary, self.config.templates)
 
-    def generate(self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int) -> list[list[Hypothesis]]:
+    def generate(
+        self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int, texts: Sequence[str]
+    ) -> list[list[Hypothesis]]:
         """The `n_best` outputs for each input, as ids."""
-        return self.search(self.prompts(inputs, options, seed), options)
+        return self.search(self.prompts(inputs, options, seed, texts), options)
 
-    def stream(self, inputs: np.ndarray, options: SearchConfig, seed: int) -> Iterator[str]:
+    def stream(self, inputs: np.ndarray, options: SearchConfig, seed: int, source: str) -> Iterator[str]:
         """Yields one input's greedy or sampled output, in pieces."""
-        (prompt,) = self.prompts([inputs], options, seed)
+        (prompt,) = self.prompts([inputs], options, seed, [source])
         tokens: list[int] = []
         sent = 0
         for tokens in self.predictor.stream(prompt, options):
@@ -129,7 +136,9 @@ class ModelRunner:
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
-        self._warn_if_cut([tokens], options)
+        if processor := processor_of(prompt):
+            processor.checked([Hypothesis(tokens, 0.0)])
+        self._warn_if_cut([prompt], [tokens], options)
         if rest := self.vocabulary.decode(tokens)[sent:]:
             yield rest
 
@@ -139,8 +148,9 @@ class ModelRunner:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
+        results = [each.checked(found) if each else found for each, found in zip(map(processor_of, prompts), results)]
         if warn_if_cut:
-            self._warn_if_cut([best.tokens for best, *_ in results], options)
+            self._warn_if_cut(prompts, [best.tokens for best, *_ in results], options)
         return results
 
     def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
@@ -172,12 +182,14 @@ class ModelRunner:
         with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
 
-    def _warn_if_cut(self, outputs: Sequence[list[int]], options: SearchConfig) -> None:
-        if cut := sum(tokens[-1] != self.vocabulary.eos_id for tokens in outputs):
+    def _warn_if_cut(self, prompts: Sequence[Prompt], outputs: Sequence[list[int]], options: SearchConfig) -> None:
+        pairs = zip(map(processor_of, prompts), outputs)
+        if cut := sum(each.was_closed(ids) if each else ids[-1] != self.vocabulary.eos_id for each, ids in pairs):
+            fate = "closed early, which leaves them valid but incomplete" if options.constraint else "cut off"
             remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
             log.warning(
-                f"{cut} of {len(outputs)} outputs hit the length cap of {options.max_length} tokens and were cut "
-                f"off.{remedy}"
+                f"{cut} of {len(outputs)} outputs hit the length cap of {options.max_length} tokens and were "
+                f"{fate}.{remedy}"
             )
 
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:

@@ -121,7 +121,7 @@ class TextModel:
             return filter(None, [self.predict(text, decoding, **arguments)])
         _check_no_rewriting(attribute, strength)
         runner, (tokens,), _ = self.runner.tokenize("the text to predict from", [prompt])
-        return _with_torch_defaults(runner.stream(tokens, search, seed))
+        return _with_torch_defaults(runner.stream(tokens, search, seed, prompt))
 
     @checks_arguments()
     @torch_defaults()

@@ -291,6 +291,11 @@ class ByteVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self._bytes[index] for index in ids if 0 <= index < self.size).decode(errors="ignore")
 
+    def token_bytes(self, index: int) -> bytes:
+        """What an id adds to a text. It is nothing for a control id or a sentinel."""
+        is_sentinel = index >= self._FIRST_ADDED and SENTINEL.fullmatch(self._bytes[index].decode())
+        return b"" if is_sentinel else self._bytes[index]
+
     def agrees_with(self, other: Vocabulary) -> bool:
         return isinstance(other, ByteVocabulary) and all(a == b for a, b in zip(self._bytes, other._bytes))
 

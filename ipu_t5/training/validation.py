@@ -29,6 +29,7 @@ from ipu_t5.evaluation.evaluator import (
     model_outputs,
     read_eval_sets,
 )
+from ipu_t5.inference.constraints import constraint_of
 from ipu_t5.inference.runner import ModelRunner
 from ipu_t5.training import loop
 from ipu_t5.training.callbacks import CallbackHandler
@@ -195,6 +196,7 @@ def task_scorers(
     tasks: TaskSet, settings: Validation, model: ModelRunner, initial: InitialState, lengths: Mapping[str, int] | None
 ) -> Mapping[str, Scorer]:
     """The default `ScorerFactory`: the loss, and each Task's own metrics as `eval` computes them."""
+    constraint_of(settings.decoding, model.vocabulary)  # To refuse a bad one before the first step.
     scorers = {}
     for data in read_eval_sets(tasks, model.vocabulary, lengths, settings.max_examples):
         data.check_labels(model.config.labels, needs_labels=True)

@@ -37,7 +37,8 @@ def test_each_decoding_option_has_a_flag_with_help(command, capsys):
     fields = [field for field in dataclasses.fields(Decoding) if field.name != "logits_processors"]  # Those are code.
     words = [f"--{field.name}" if field.type == "bool" else f"--{field.name}=1" for field in fields]
     flags = group_flags(make_parser().parse_args([command, *words]))
-    assert flags == {f"Model.{command}": {**{field.name: 1 for field in fields}, "draft": "1"}}
+    texts = {"draft": "1", "regex": "1", "json_schema": "1", "choices": ["1"]}
+    assert flags == {f"Model.{command}": {**{field.name: 1 for field in fields}, **texts}}
     assert (type(flags[f"Model.{command}"]["max_length"]), type(flags[f"Model.{command}"]["alpha"])) == (int, float)
     with pytest.raises(SystemExit):
         make_parser().parse_args([command, "--help"])

@@ -40,6 +40,7 @@ NOT_RUN = {
     r"hf auth login|ipu-t5 export .*--push_to_hub": "It needs an account. tests/checkpoints/test_hub.py uses a mock.",
     r"tensorboard ": "It serves until it is stopped. tests/checkpoints/test_history.py reads the events.",
     r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_model_card.py converts an export.",
+    r"python examples/snips": "It trains for 45 minutes. tests/decoding/test_structured.py runs it on a tiny model.",
     r"python examples/": "tests/trainer/test_examples.py runs these scripts, on less data.",
 }
 

@@ -1,0 +1,206 @@
+"""`ConstraintProcessor`: the logits processor that holds one input's outputs to a constraint, and to the length cap."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import setting
+from ipu_t5.decoding.logits import top
+from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.search import Hypothesis
+from ipu_t5.decoding.structured.constraint import Constraint, State
+from ipu_t5.decoding.structured.spans import Spans
+
+_OVERRULED = -1e4  # The score of tokens that an earlier processor ruled out, when the constraint allows no others.
+_DEAD_END = -1e9  # That of EOS, when no token is allowed. `checked` refuses the output.
+_MIN_MARGIN = 32  # Tokens. One token can open an object that takes many to close.
+_TRIED = 16  # Near the cap, how many of the likeliest tokens are tried, beyond those that a search needs.
+_CHARACTERS_PER_TOKEN = 8  # An ending with more than so many for each token left is given up.
+
+
+@dataclass
+class _Output:
+    """A beam's output so far.
+
+    Attributes:
+        check_at: The number of tokens left at which to look for an ending.
+        ending: A known way to end it.
+        children: The outputs one token longer that have been tried, with None for those that aren't allowed.
+    """
+
+    state: State
+    check_at: int
+    ending: list[int] | None = None
+    children: dict[int, _Output | None] = field(default_factory=dict)
+
+
+@dataclass
+class _Progress:
+    """A search's outputs at its last step, by their tokens."""
+
+    spans: Spans | None
+    outputs: dict[tuple[int, ...], _Output | None] = field(default_factory=dict)
+
+
+class ConstraintProcessor:
+    """Rules out the tokens that a constraint forbids, and near the cap, those after which an output couldn't end.
+
+    It must come after any other processor. `texts` are those whose spans an extractive output may copy.
+    """
+
+    def __init__(self, constraint: Constraint, options: SearchConfig, texts: Sequence[str]):
+        self._constraint, self._texts = constraint, texts if options.extractive else None
+        self._max_length, self._beam_size = options.max_length, options.beam_size
+        self._is_greedy = options.beam_size == 1 and not options.temperature
+        self._margin = max(_MIN_MARGIN, options.max_length // 4)
+        self._start: int | None = None  # The output's place in a beam.
+        self._progress: weakref.ref[_Progress] | None = None
+        self._closed: set[tuple[int, ...]] = set()  # Outputs so far whose likeliest next token didn't fit the cap.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_progress": None}
+
+    def __call__(self, beams: Tensor, scores: Tensor) -> Tensor:
+        if self._start is None:
+            self._start = beams.shape[1]
+        written = [tuple(beam[self._start :]) for beam in beams.tolist()]
+        start_ids = self._constraint.vocabulary.start_ids
+        if len(written[0]) < len(start_ids):
+            return _only(scores, [np.arange(scores.shape[1]) == start_ids[len(written[0])]] * len(written))
+        progress = self._advance(written)
+        left = self._max_length - len(written[0])
+        outputs = [progress.outputs[tokens] for tokens in written]
+        are_near = [output and self._is_near_cap(output, left, progress.spans) for output in outputs]
+        if self._is_greedy and outputs[0]:  # A trained model's choice is nearly always allowed, and then needs no mask.
+            best = int(scores[0].argmax() if scores.is_cuda else scores[0].numpy().argmax())
+            is_allowed = scores[0, best] > -np.inf and self._child(outputs[0], best, progress.spans)
+            if is_allowed and (not are_near[0] or self._fits(outputs[0], best, left, progress.spans)):
+                return scores
+
+        masks = np.zeros(scores.shape, bool)
+        for row, output in enumerate(outputs):
+            if output:
+                allowed = self._constraint.allowed(output.state, progress.spans)[: masks.shape[1]]
+                masks[row, : len(allowed)] = allowed
+            if output and are_near[row]:
+                self._keep_what_fits(written[row], output, masks[row], scores[row], progress.spans)
+        scores = _only(scores, masks)
+        scores[np.flatnonzero(~masks.any(1)), self._constraint.vocabulary.eos_id] = _DEAD_END
+        return scores
+
+    def checked(self, hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
+        """The search's results, less any of beam search's that aren't valid. Any other that isn't is an error."""
+        vocabulary, grammar = self._constraint.vocabulary, self._constraint.grammar
+        valid = []
+        for hypothesis in hypotheses:
+            if grammar.accepts(vocabulary.decode(hypothesis.tokens)):
+                valid.append(hypothesis)
+            elif self._beam_size == 1 or (hypothesis is hypotheses[-1] and not valid):
+                raise self._error(hypothesis.tokens)
+        return valid
+
+    def was_closed(self, tokens: Sequence[int]) -> bool:
+        """Whether the cap may have made this output end sooner than the model would have."""
+        return len(tokens) == self._max_length or any(tuple(tokens[: len(each)]) == each for each in self._closed)
+
+    def _error(self, tokens: Sequence[int]) -> UserError:
+        name, text = setting(self._constraint.grammar.name), self._constraint.vocabulary.decode(tokens)
+        if len(tokens) == self._max_length:
+            return UserError(
+                f"An output couldn't be made to fit its {name} within the length cap of {self._max_length} tokens: "
+                f"{text!r:.200}. Raise {setting('max_length')}."
+            )
+        source = "no span of its input" if self._texts is not None else "no token of the vocabulary"
+        remedy = f", or leave out {setting('extractive')}" if self._texts is not None else ""
+        return UserError(
+            f"An output began {text!r:.200}, and {source} can end that to fit its {name}. Loosen that part of it, or "
+            f"try a larger {setting('beam_size')}{remedy}."
+        )
+
+    def _advance(self, written: Sequence[tuple[int, ...]]) -> _Progress:
+        """Finds each beam's output from its parent's, or if those have been dropped, from the start."""
+        constraint = self._constraint
+        progress = self._progress and self._progress()
+        if not progress:
+            progress = _Progress(None if self._texts is None else Spans(self._texts, constraint.grammar.spelling))
+            self._progress = weakref.ref(progress)
+        constraint.recent.append(progress)
+        earlier, progress.outputs = progress.outputs, {}
+        for tokens in written:
+            if tokens[:-1] in earlier:
+                output, rest = earlier[tokens[:-1]], tokens[-1:]
+            else:
+                output = _Output(constraint.start, self._max_length, constraint.shortest)
+                rest = tokens[len(constraint.vocabulary.start_ids) :]
+                if output.ending and not constraint.can_end_with(output.state, output.ending, progress.spans):
+                    output.ending = None
+            for token in rest:
+                output = output and self._child(output, token, progress.spans)
+            progress.outputs[tokens] = output
+        return progress
+
+    def _child(self, output: _Output, token: int, spans: Spans | None) -> _Output | None:
+        if token not in output.children:
+            state = self._constraint.after(output.state, token, spans)
+            ending = output.ending[1:] if output.ending and output.ending[0] == token else None
+            output.children[token] = state and _Output(state, output.check_at, ending)
+        return output.children[token]
+
+    def _ending(self, output: _Output, left: int, spans: Spans | None) -> list[int] | None:
+        if output.ending is None:
+            output.ending = self._constraint.ending(output.state, spans, _CHARACTERS_PER_TOKEN * left)
+        return output.ending
+
+    def _is_near_cap(self, output: _Output, left: int, spans: Spans | None) -> bool:
+        """Whether an ending only just fits in the tokens that are `left`. The more room, the later it looks again."""
+        if left > output.check_at:
+            return False
+        ending = self._ending(output, left, spans)
+        spare = left - len(ending or ()) - self._margin
+        output.check_at = left - max(spare, 0) // 3
+        return spare <= 0
+
+    def _fits(self, output: _Output, token: int, left: int, spans: Spans | None) -> bool:
+        """Whether `token` is allowed, and an ending fits after it."""
+        child = self._child(output, token, spans)
+        if not child or token == self._constraint.vocabulary.eos_id:
+            return bool(child)
+        same = output.ending  # Inside a string it still serves, and trying it is far quicker than finding one.
+        if not child.ending and same and len(same) < left and self._constraint.can_end_with(child.state, same, spans):
+            child.ending = same
+        ending = self._ending(child, left, spans)
+        return ending is not None and len(ending) < left
+
+    def _keep_what_fits(
+        self, written: tuple[int, ...], output: _Output, mask: np.ndarray, scores: Tensor, spans: Spans | None
+    ) -> None:
+        """Narrows `mask` to the likeliest few tokens after which an ending fits. If none does, it leaves it."""
+        left = self._max_length - len(written)
+        needed = 1 if self._is_greedy else 2 * self._beam_size if self._beam_size > 1 else _TRIED
+        likeliest = [each for each in top(_only(scores[None], [mask]), needed + _TRIED)[1][0].tolist() if mask[each]]
+        kept: list[int] = []
+        for token in dict.fromkeys([*likeliest, *(output.ending or ())[:1]]):
+            if self._fits(output, token, left, spans):
+                kept.append(token)
+            if len(kept) == needed:
+                break
+        if kept:
+            if kept[0] != likeliest[0]:
+                self._closed.add(written)
+            mask[:] = False
+            mask[kept] = True
+
+
+def _only(scores: Tensor, masks: Sequence[np.ndarray] | np.ndarray) -> Tensor:
+    """`scores`, [beams, vocab_size], with all ruled out but `masks`."""
+    allowed = torch.from_numpy(np.asarray(masks)).to(scores.device)
+    scores = scores.masked_fill(~allowed, -torch.inf)
+    is_overruled = scores.amax(1, keepdim=True) == -torch.inf
+    return scores.masked_fill(allowed & is_overruled, _OVERRULED) if is_overruled.any() else scores
