@@ -18,6 +18,7 @@ from ipu_t5.checkpoints.manager import Checkpoint
 from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
 from ipu_t5.checkpoints.weights import PEFT_CONFIG_FILE, PEFT_FINGERPRINT_FILE, PEFT_WEIGHT_FILES, PEFT_WEIGHTS_FILE
 from ipu_t5.core import hub
+from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
@@ -198,9 +199,7 @@ def _adapted(folder: Path, base: Checkpoint, dropout_rate: float | None, defer: 
         architecture = _replace_modules(folder, architecture, tensors, dict(whole), config.get("modules_to_save") or ())
     plain = weights.network_of(architecture, tensors, folder if whole else base.folder, dropout_rate, defer)
     targets = _target_modules({name.partition(".lora.")[0] for name in matrices}, plain)
-    lora = LoRA(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0), targets)
-    if config.get("use_rslora"):
-        lora = LoRA(lora.rank, lora.alpha * math.sqrt(lora.rank), lora.dropout, targets)
+    lora = dataclasses.replace(_lora(config), targets=targets)
     new_rows = {f"{name}{lora_adapters.NEW_ROWS}": x for name in plain.tables if (x := rows.get(name)) is not None}
     network = lora_adapters.load_adapter_tensors(
         with_lora(plain, lora), {**matrices, **new_rows}, ids.start if ids else None, folder
@@ -309,7 +308,21 @@ def _read_config(folder: Path) -> dict[str, Any]:
         unsupported.append("init_lora_weights")
     if unsupported:
         raise UserError(f"{folder} isn't plain LoRA: it has {unsupported[0]}={config.get(unsupported[0])!r}. {_REMEDY}")
+    try:
+        _lora(config)
+        for key, kind in {"modules_to_save": list, "revision": str, _TOKENS_KEY: dict}.items():
+            if config.get(key) and not isinstance(config[key], kind):
+                raise UserError(f"{key} must be a {kind.__name__}, not {config[key]!r:.40}.")
+    except UserError as error:
+        raise UserError(f"Can't use {path}. {error} Restore it, or use another adapter.") from None
     return config
+
+
+def _lora(config: Mapping[str, Any]) -> LoRA:
+    """The rank, scale and dropout in an adapter's config. Its tensors show the targets."""
+    lora = LoRA(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0))
+    is_stabilized = check_type("use_rslora", config.get("use_rslora") or False, bool)
+    return dataclasses.replace(lora, alpha=lora.alpha * math.sqrt(lora.rank)) if is_stabilized else lora
 
 
 def _target_modules(names: Collection[str], network: T5) -> list[str]:

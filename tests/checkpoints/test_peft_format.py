@@ -114,3 +114,16 @@ def test_what_is_refused_before_the_bases_weights_come(save_adapter, model_hub, 
     shutil.copytree(tmp_path / "base", tmp_path / "adapter", dirs_exist_ok=True)
     with pytest.raises(ipu_t5.UserError, match="both whole weights and a PEFT adapter"):
         make_model(model_spec=tmp_path / "adapter").predict(["red"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"r": "8"}, {"lora_alpha": None}, {"use_rslora": "false"}, {"modules_to_save": 3}, {"revision": 1}],
+    ids=str,
+)
+def test_a_wrong_type_in_its_config_is_named_before_the_base_is_looked_for(tmp_path, change):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path / "missing"), **change}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(ipu_t5.UserError, match=r"Can't use .*adapter_config\.json\. .* must be"):
+        ipu_t5.load(tmp_path)
