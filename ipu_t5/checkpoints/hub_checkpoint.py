@@ -47,6 +47,8 @@ def tokenizer_folder(name: str) -> Path:
     """A folder with all the tokenizer files of a hub repository, whatever kind of model it holds."""
     snapshot = _snapshot(name)
     with _download_errors(snapshot):
+        if snapshot.has(weights.CONFIG_FILE):  # It may name the tokenizer's class.
+            snapshot.fetch(weights.CONFIG_FILE)
         _fetch_tokenizer(snapshot)
     return snapshot.folder
 

@@ -96,16 +96,18 @@ def write_card(folder: Path, card: str) -> None:
 
 
 def push_model(folder: Path, repository: str, private: bool, message: str, token: str | None = None) -> str:
-    """Uploads the model that ipu_t5 saved in `folder` and its card, but none of the folder's other files.
+    """Uploads the model that ipu_t5 saved in `folder`, its tokenizer and its card, but none of the folder's others.
 
-    It replaces any model in the repository, and returns the commit's address.
+    It replaces any model in the repository, whose tokenizer stays if `folder` has none. Returns the commit's address.
     """
-    names = [name for name in (*_manifest(folder), MANIFEST_FILE, CARD_FILE) if (folder / name).is_file()]
-    return hub.upload(folder, names, _is_model_file, repository, private, message, token)
+    wanted = {*_manifest(folder), *tokenizer_files.FILES, MANIFEST_FILE, CARD_FILE}  # A script may save the tokenizer.
+    names = [name for name in wanted if (folder / name).is_file()]
+    kept = () if tokenizer_files.has_vocabulary(folder) else tokenizer_files.FILES
 
+    def is_obsolete(name: str) -> bool:
+        return (name in _MODEL_FILES and name not in kept) or bool(_SHARD.fullmatch(name))
 
-def _is_model_file(name: str) -> bool:
-    return name in _MODEL_FILES or bool(_SHARD.fullmatch(name))
+    return hub.upload(folder, names, is_obsolete, repository, private, message, token)
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, list[str]]:
