@@ -49,7 +49,6 @@ def export_model(
             weights.write_network(staging, network, decoding.max_length)
         tokenizer_files.write_vocabulary(staging, vocabulary)
         tokenizer_files.remove_training_details(staging)
-        tokenizer_files.add_fast_tokenizer(staging)
         tokenizer_files.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)
         defaults = DecodingDefaults(changed_options(decoding), config.decoding.unsupported)

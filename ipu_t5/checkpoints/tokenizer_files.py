@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
@@ -44,6 +45,8 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token"
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _PLAIN_OPTIONS = {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
 _PATH_FIELDS = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv")
+# The arguments of `from_pretrained` that some release of Transformers has saved in the config.
+_LOADING_KEY = re.compile(r".*(_file|_dir|_path)|(use_auth_)?token|proxies|is_local|local_files_only|auto_map")
 _CUSTOM_KEY = "ipu_t5_custom_vocabulary"
 _ADDED_PIECES_KEY = "ipu_t5_added_pieces"  # It also says that the tokenizer.json is the one that was run.
 _REMEDY = "Restore the model's own tokenizer files, or pass another as vocabulary."
@@ -132,16 +135,6 @@ def remove_training_details(folder: Path) -> None:
         path.write_bytes(model.SerializeToString())
 
 
-def add_fast_tokenizer(folder: Path) -> None:
-    """Adds the tokenizer.json that tools other than Transformers look for."""
-    if (folder / SENTENCEPIECE_FILE).is_file() and not (folder / TOKENIZER_FILE).is_file():
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True).backend_tokenizer
-        # Its own `save` reports a full disk as a bare Exception.
-        (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str(pretty=True).encode())
-
-
 def set_max_length(folder: Path, length: int) -> None:
     """Sets the length at which Transformers' `truncation=True` cuts."""
     path = folder / TOKENIZER_CONFIG_FILE
@@ -208,13 +201,15 @@ def _read_json_vocabulary(folder: Path, config: dict[str, Any], model_config: Ma
         spec, added_pieces = _read_spec(folder, config), config.get(_ADDED_PIECES_KEY, [])
     else:
         spec, config = _convert_with_transformers(folder, config)
-        if is_umt5 and is_t5:  # That class has dropped its unknown token and its byte fallback.
-            pieces = ModelProto.FromString(files[SENTENCEPIECE_FILE]).trainer_spec
-            spec["model"].update(unk_id=pieces.unk_id, byte_fallback=pieces.byte_fallback)
+        if is_t5 and isinstance(spec["model"]["vocab"], list):
+            # In Transformers 5 that class takes any model for a Unigram like T5's: UMT5's, and even a BPE.
+            model = ModelProto.FromString(files[SENTENCEPIECE_FILE])
+            if is_umt5 or model.trainer_spec.model_type == model.trainer_spec.BPE:
+                spec = tokenizer_json.with_model_of(spec, model)
     if is_umt5:
         config = _as_plain_class(config)
     elif is_t5:
-        spec, config = _as_t5_tokenizer(spec, config, model_config.get("vocab_size", 0))
+        spec, config = _as_t5_tokenizer(spec, config, model_config.get("vocab_size"))
     return JsonVocabulary(spec, config, files, added_pieces)
 
 
@@ -227,10 +222,10 @@ def _read_spec(folder: Path, config: Mapping[str, Any]) -> Spec:
     return _with_missing(_with_missing(spec, numbered), _special_tokens(config))
 
 
-def _as_t5_tokenizer(spec: Spec, config: dict[str, Any], vocab_size: int) -> tuple[Spec, dict[str, Any]]:
+def _as_t5_tokenizer(spec: Spec, config: dict[str, Any], vocab_size: int | None) -> tuple[Spec, dict[str, Any]]:
     """What Transformers 5's `T5Tokenizer` makes of a tokenizer.json, and the config to save with it."""
     with_sentinels = _with_missing(spec, _sentinels(config, T5_SENTINELS))
-    if with_sentinels is spec or len(tokenizer_json.pieces_of(with_sentinels)) <= vocab_size:
+    if with_sentinels is spec or not vocab_size or len(tokenizer_json.pieces_of(with_sentinels)) <= vocab_size:
         spec = with_sentinels
     else:  # Transformers adds them all the same, though the model has no embeddings for them.
         config = {**config, "extra_ids": 0}
@@ -267,7 +262,10 @@ def _convert_with_transformers(folder: Path, config: Mapping[str, Any]) -> tuple
                 raise NotFoundError(f"{folder / file} is missing, and a {name} needs it. {_REMEDY}")
     tokenizer = kind.from_pretrained(str(folder), local_files_only=True)
     special = {key: str(token) for key in _NAMED_TOKENS if (token := tokenizer.special_tokens_map.get(key))}
-    return json.loads(tokenizer.backend_tokenizer.to_str()), {**config, "pad_token": None, **special}
+    taken = tokenizer.get_added_vocab()  # It passes over one file's list for another's, and a saved config must too.
+    lists = [key for key in _TOKEN_LISTS if isinstance(config.get(key), list)]
+    listed = {key: [token for token in config[key] if _text(token) in taken] for key in lists}
+    return json.loads(tokenizer.backend_tokenizer.to_str()), {**config, "pad_token": None, **special, **listed}
 
 
 def _read_bytes(folder: Path, config: Mapping[str, Any], model_config: Mapping[str, Any]) -> ByteVocabulary:
@@ -287,10 +285,9 @@ def _read_bytes(folder: Path, config: Mapping[str, Any], model_config: Mapping[s
 
 
 def _with_special_tokens(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with the older file's special tokens, each as its text, and without the paths that it was saved at."""
+    """The config with the older file's special tokens, each as its text, and without its author's paths or login."""
     older = {} if "added_tokens_decoder" in config else _read_object(folder / _SPECIAL_TOKENS_FILE)
-    local = ("name_or_path", "is_local", "local_files_only", "auto_map", "cache_dir")
-    merged = {key: value for key, value in {**config, **older}.items() if not (key in local or key.endswith("_file"))}
+    merged = {key: value for key, value in {**config, **older}.items() if not _LOADING_KEY.fullmatch(key)}
     return {**merged, **{key: _text(merged[key]) for key in _NAMED_TOKENS if merged.get(key)}}
 
 
@@ -299,7 +296,8 @@ def _text(token: str | AddedToken) -> str:
 
 
 def _special_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
-    tokens = [config[key] for key in _NAMED_TOKENS if config.get(key)]
+    keys = dict.fromkeys((*_NAMED_TOKENS, *(key for key in config if key.endswith("_token"))))
+    tokens = [config[key] for key in keys if config.get(key) and isinstance(config[key], (str, dict))]
     for listed in (config.get(key) or [] for key in _TOKEN_LISTS):
         tokens += listed.values() if isinstance(listed, dict) else listed
     return [{**(token if isinstance(token, dict) else {"content": token}), "special": True} for token in tokens]
@@ -336,26 +334,21 @@ def _as_plain_class(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _write_sentencepiece(folder: Path, vocabulary: SentencePieceVocabulary) -> dict[str, Any]:
-    """Writes its files, and returns its config."""
+    """Writes its files, and returns its config. Under `T5Tokenizer`, Transformers wouldn't give seqio's ids."""
+    serialized, extra_ids = vocabulary.without_extra_ids()
+    (folder / SENTENCEPIECE_FILE).write_bytes(serialized)
+    (folder / TOKENIZER_FILE).write_bytes(_sentencepiece_as_json(vocabulary))
     ids = {"pad_token": vocabulary.pad_id, "eos_token": vocabulary.eos_id, "unk_token": vocabulary.unk_id}
-    if vocabulary.added_pieces or list(ids.values()) != [0, 1, 2]:
-        # Transformers' T5Tokenizer would turn an added newline into a space, and takes id 2 for the unknown token.
-        (folder / SENTENCEPIECE_FILE).write_bytes(vocabulary.serialized)
-        write_json(folder / TOKENIZER_FILE, tokenizer_json.from_sentencepiece(vocabulary))
-        config = _as_plain_class({key: vocabulary.pieces[index] for key, index in ids.items() if index is not None})
-        return config if vocabulary.sentinel_ids else {**config, "extra_ids": 0}
-    # Transformers adds trailing sentinels itself, under its own spelling.
-    model = ModelProto.FromString(vocabulary.serialized)
-    count = len(vocabulary.sentinel_ids)
-    if vocabulary.sentinel_ids != [vocabulary.size - 1 - number for number in range(count)]:
-        count = 0
-    del model.pieces[vocabulary.size - count :]
-    (folder / SENTENCEPIECE_FILE).write_bytes(model.SerializeToString())
-    # `legacy` is Transformers 4's default, about which it lectures unless told.
-    return {"tokenizer_class": "T5Tokenizer", "extra_ids": count, "clean_up_tokenization_spaces": False, "legacy": True}
+    tokens = {key: vocabulary.pieces[index] for key, index in ids.items() if index is not None}
+    return {**_as_plain_class(tokens), "extra_ids": extra_ids}
+
+
+@functools.lru_cache(maxsize=1)  # A run writes it with each checkpoint.
+def _sentencepiece_as_json(vocabulary: SentencePieceVocabulary) -> bytes:
+    return json.dumps(tokenizer_json.from_sentencepiece(vocabulary), ensure_ascii=False).encode()
 
 
 def _is_written_for_sentencepiece(config: Mapping[str, Any]) -> bool:
-    """Whether it is a config of `_write_sentencepiece`'s, whose run had seqio's ids. Transformers saves more keys."""
+    """Whether `_write_sentencepiece` or release 0.1.0 wrote it, for seqio's ids. Transformers saves more keys."""
     keys = set(config) - {"model_max_length", "extra_ids", "pad_token", "tokenizer_class"}
     return keys in ({"clean_up_tokenization_spaces", "legacy"}, {"eos_token", "unk_token", *_PLAIN_OPTIONS})

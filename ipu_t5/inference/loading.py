@@ -188,7 +188,7 @@ class ModelLoader:
             given = own  # The given one, as the run read it or has since repaired it.
         vocabulary = given or own or task_vocabulary() or _t5_vocabulary(source)
         if isinstance(source, MeshCheckpoint) and isinstance(vocabulary, JsonVocabulary):
-            vocabulary = vocabulary.sentencepiece or vocabulary  # It was trained on seqio's ids.
+            vocabulary = vocabulary.with_seqio_ids()
         tokenizer_files.check_fits(vocabulary, architecture_of(source), folder if vocabulary is own else None)
         if given or own:
             self._vocabularies = {key: vocabulary}

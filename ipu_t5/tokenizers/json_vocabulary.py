@@ -127,6 +127,13 @@ class JsonVocabulary(PieceVocabulary):
         spec = tokenizer_json.with_pieces(self.spec, pieces, verbatim)
         return JsonVocabulary(spec, self.config, {}, [*self._added_pieces, *pieces])
 
+    def with_seqio_ids(self) -> PieceVocabulary:
+        """Its SentencePiece file as seqio runs it, if it came with one that has all its pieces. Otherwise itself."""
+        if not (serialized := self.files.get(tokenizer_json.SENTENCEPIECE_FILE)):
+            return self
+        other = SentencePieceVocabulary(serialized, len(self.sentinel_ids))
+        return other if other.size == self.size and other.agrees_with(self) else self
+
     def __str__(self) -> str:
         return f"tokenizer of {self.size:,} ids"
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from typing import Any, Collection, Dict, Iterable, Sequence
 
 import tokenizers
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, AddedToken, ModelProto, SentencePieceVocabulary
+from ipu_t5.tokenizers.vocabulary import SPACE_RUNS, AddedToken, ModelProto, SentencePieceVocabulary, any_of
 
 Spec = Dict[str, Any]  # A whole file, or one of its steps. No function here changes the one that it is given.
 
@@ -16,7 +17,7 @@ SENTENCEPIECE_FILE = "spiece.model"
 
 _PRIVATE_USE = 0x100000  # The start of a plane of characters that no normalizer touches.
 _UNTYPED = "\U0010ffff"  # A noncharacter, which no text holds.
-_SENTINEL_SCORE = -1000.0  # A score that no way of spelling a sentinel out would lose to.
+_SPELT_OUT_SCORE = -1000.0  # A piece with this score loses to any known pieces that spell it.
 _SEQUENCE_KEYS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers"}
 _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 _T5_PRE_TOKENIZER = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}
@@ -218,20 +219,81 @@ def _collapses_spaces(step: Spec) -> bool:
     return step["type"] == "Strip" or step.get("pattern") == {"Regex": " {2,}"}
 
 
+def with_model_of(spec: Spec, model: ModelProto) -> Spec:
+    """A copy with a SentencePiece model's own algorithm, unknown token and byte fallback."""
+    pieces = spec["model"]["vocab"]
+    spec = {**spec, "model": json.loads(Tokenizer(_model(model, pieces)).to_str())["model"]}
+    return with_added_tokens(spec, [{"content": piece, "normalized": False} for piece in _unmergeable(model)])
+
+
 def from_sentencepiece(vocabulary: SentencePieceVocabulary) -> Spec:
     """A tokenizer.json that takes SentencePiece's own steps, and so gives its ids even with added pieces."""
     model = ModelProto.FromString(vocabulary.serialized)
-    pieces = [(piece.piece, piece.score) for piece in model.pieces]
-    for index in vocabulary.sentinel_ids:  # They are found as added tokens, and as in seqio only where a word starts.
-        pieces[index] = (pieces[index][0].lstrip("▁"), _SENTINEL_SCORE)
-    added = model.pieces[vocabulary.size - len(vocabulary.added_pieces) :]
-    protected = [piece.piece for piece in added if piece.type == ModelProto.SentencePiece.USER_DEFINED]
-    placeholders = {piece: chr(_PRIVATE_USE + index) for index, piece in enumerate(protected)}
+    kinds = ModelProto.SentencePiece
+    pieces = [(piece.piece, _SPELT_OUT_SCORE if piece.type == kinds.CONTROL else piece.score) for piece in model.pieces]
+    # seqio's sentinels hold the space before them. As added tokens they do too, if a text's start counts as a space.
+    has_prefix = model.normalizer_spec.add_dummy_prefix
+    sentinels = [index for index in vocabulary.sentinel_ids if has_prefix and pieces[index][0].startswith("▁")]
+    for index in sentinels:
+        pieces[index] = (pieces[index][0][1:], _SPELT_OUT_SCORE)
+
+    tokenizer = Tokenizer(_model(model, pieces))
+    tokenizer.normalizer = _sentencepiece_normalizer(vocabulary, model)
+    if whole := _unmergeable(model):
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(any_of(whole).pattern), "isolated")
+        tokenizer.model.ignore_merges = True
+    tokenizer.decoder = decoders.Sequence(
+        [
+            *([decoders.Replace(Regex(r"\A(?=<extra_id_)"), " ")] if sentinels else []),
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            *([decoders.Replace(Regex(r"\A " if vocabulary.keeps_spaces else r"\A +"), "")] if has_prefix else []),
+        ]
+    )
+    special = [pieces[index][0] for index in sorted({*vocabulary.control_ids, vocabulary.unk_id})]
+    added = [tokenizers.AddedToken(pieces[index][0], normalized=True, special=True) for index in sentinels]
+    tokenizer.add_special_tokens([*special, *added])
+    return ending_in(json.loads(tokenizer.to_str()), pieces[vocabulary.eos_id][0])
+
+
+def _model(model: ModelProto, pieces: Sequence[Sequence[Any]]) -> models.Model:
+    """A SentencePiece model's algorithm, over these pieces and scores, which begin with its own."""
+    trainer = model.trainer_spec
+    if trainer.model_type != trainer.BPE:
+        return models.Unigram([(piece, score) for piece, score in pieces], trainer.unk_id, trainer.byte_fallback)
+    ids = {piece: index for index, (piece, _) in enumerate(pieces)}
+    normal = (piece for piece in model.pieces if piece.type == piece.NORMAL)
+    best_first = [piece.piece for piece in sorted(normal, key=lambda piece: -piece.score)]
+    halves = ((piece[:cut], piece[cut:]) for piece in best_first if piece in ids for cut in range(1, len(piece)))
+    merges = [(first, second) for first, second in halves if first in ids and second in ids]
+    unknown = pieces[trainer.unk_id][0]
+    return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
+
+
+def _unmergeable(model: ModelProto) -> list[str]:
+    """A BPE model's user-defined pieces, apart from seqio's sentinels. SentencePiece finds them before it merges."""
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+        return []
+    return [piece for piece in _user_defined(model) if not piece.startswith("▁<extra_id_")]
+
+
+def _user_defined(model: ModelProto) -> list[str]:
+    return [piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED]
+
+
+def _sentencepiece_normalizer(vocabulary: SentencePieceVocabulary, model: ModelProto) -> normalizers.Normalizer:
+    """SentencePiece's normalization, from which it hides the user-defined pieces."""
+    added = set(vocabulary.added_pieces)
+    hidden = [
+        piece
+        for piece in _user_defined(model)
+        if piece in added or not (piece.isprintable() and unicodedata.is_normalized("NFKC", piece))
+    ]
+    placeholders = {piece: chr(_PRIVATE_USE + index) for index, piece in enumerate(hidden)}
     character_map = model.normalizer_spec.precompiled_charsmap
     collapsing = [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
-
-    tokenizer = Tokenizer(models.Unigram(pieces, vocabulary.unk_id, model.trainer_spec.byte_fallback))
-    tokenizer.normalizer = normalizers.Sequence(
+    return normalizers.Sequence(
         [
             *(normalizers.Replace(piece, placeholder) for piece, placeholder in placeholders.items()),
             # `Precompiled` alone composes no Hangul or kana, and drops the second of two accents.
@@ -239,22 +301,8 @@ def from_sentencepiece(vocabulary: SentencePieceVocabulary) -> Spec:
             *([normalizers.Precompiled(character_map)] if character_map else []),
             *([] if vocabulary.keeps_spaces else collapsing),
             *(normalizers.Replace(placeholder, piece) for piece, placeholder in placeholders.items()),
-            normalizers.Prepend("▁"),  # `Metaspace` would put none before a space, and so lose one of an indentation.
+            # `Metaspace` would put none before a space, and so lose one of an indentation.
+            *([normalizers.Prepend("▁")] if model.normalizer_spec.add_dummy_prefix else []),
             normalizers.Replace(" ", "▁"),
         ]
     )
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace(Regex(r"\A(?=<extra_id_)"), " "),
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Replace(Regex(r"\A " if vocabulary.keeps_spaces else r"\A +"), ""),
-        ]
-    )
-    sentinels = [
-        tokenizers.AddedToken(pieces[index][0], normalized=True, special=True) for index in vocabulary.sentinel_ids
-    ]
-    special = [pieces[index][0] for index in sorted({*vocabulary.control_ids, vocabulary.unk_id})]
-    tokenizer.add_special_tokens([*special, *sentinels])
-    return ending_in(json.loads(tokenizer.to_str()), pieces[vocabulary.eos_id][0])

@@ -185,11 +185,10 @@ class SentencePieceVocabulary(PieceVocabulary):
     unk_id: int
 
     def __init__(self, serialized: bytes, extra_ids: int = T5_SENTINELS):
-        model = ModelProto.FromString(serialized)
-        for number in reversed(range(0 if b"<extra_id_0>" in serialized else extra_ids)):
-            model.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=ModelProto.SentencePiece.USER_DEFINED)
+        model = _with_sentinels(serialized, extra_ids)
         self.serialized: bytes = model.SerializeToString()
         self.keeps_spaces = not model.normalizer_spec.remove_extra_whitespaces
+        self._is_unigram = model.trainer_spec.model_type == model.trainer_spec.UNIGRAM
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=self.serialized)
         self.eos_id, self.unk_id = self.processor.eos_id(), self.processor.unk_id()
         self.pad_id = self.processor.pad_id() if self.processor.pad_id() >= 0 else None
@@ -206,6 +205,14 @@ class SentencePieceVocabulary(PieceVocabulary):
     def pieces(self) -> list[str]:
         return self.processor.id_to_piece(list(range(self.size)))
 
+    def without_extra_ids(self) -> tuple[bytes, int]:
+        """The arguments that make it again, with as many of its sentinels as can be left to `extra_ids`."""
+        model, count = ModelProto.FromString(self.serialized), len(self.sentinel_ids)
+        del model.pieces[self.size - count :]
+        shorter = model.SerializeToString()
+        is_same = not self.added_pieces and _with_sentinels(shorter, count).SerializeToString() == self.serialized
+        return (shorter, count) if is_same else (self.serialized, 0)
+
     def encode(self, text: str) -> list[int]:
         return self.processor.encode(text)
 
@@ -213,6 +220,8 @@ class SentencePieceVocabulary(PieceVocabulary):
         return self.processor.normalize(text).replace("▁", " ")
 
     def can_add(self, piece: str) -> bool:
+        if piece in SPACE_RUNS and not self._is_unigram:  # Transformers would merge the spaces in another order.
+            return False
         # SentencePiece keeps NUL and `▁` for itself.
         return piece not in ("\0", "▁") and self.processor.piece_to_id(piece) == self.unk_id
 
@@ -230,7 +239,7 @@ class SentencePieceVocabulary(PieceVocabulary):
 
     def with_pieces(self, pieces: Iterable[str]) -> SentencePieceVocabulary:
         # It gets sentinels if it has none, since they mark where the added pieces begin.
-        model = ModelProto.FromString(SentencePieceVocabulary(self.serialized).serialized)
+        model = _with_sentinels(self.serialized, T5_SENTINELS)
         kinds = ModelProto.SentencePiece
         rarest = min(piece.score for piece in model.pieces)
         for piece in pieces:
@@ -243,6 +252,14 @@ class SentencePieceVocabulary(PieceVocabulary):
             else:
                 model.pieces.add(piece=piece, score=rarest, type=kinds.NORMAL)
         return SentencePieceVocabulary(model.SerializeToString())
+
+
+def _with_sentinels(serialized: bytes, count: int) -> ModelProto:
+    """A SentencePiece model with seqio's sentinels at its end, unless it has some."""
+    model = ModelProto.FromString(serialized)
+    for number in reversed(range(0 if b"<extra_id_0>" in serialized else count)):
+        model.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=ModelProto.SentencePiece.USER_DEFINED)
+    return model
 
 
 class ByteVocabulary(Vocabulary):

@@ -13,6 +13,7 @@ import ipu_t5
 from ipu_t5 import UserError
 from ipu_t5.checkpoints import tokenizer_files, weights
 from ipu_t5.checkpoints.attachments import INFERENCE_FILE
+from ipu_t5.checkpoints.locate import locate_vocabulary
 from ipu_t5.models.t5 import T5
 from tests import tiny
 from tests.mock_hub import TOKEN
@@ -166,8 +167,8 @@ def test_finetune_takes_and_records_a_revision(publish, load, task, tmp_path):
         ({"config": {"architectures": ["T5EncoderModel"]}}, "T5EncoderModel, which writes no text"),
         ({"config": {"dense_act_fn": "mish"}}, "dense_act_fn is 'mish'"),
         ({"config": {"vocab_size": 20}}, "20"),
-        ({"config": {"eos_token_id": 2}}, "spiece.model has EOS at id 1"),
-        ({"without": ["spiece.model", "tokenizer_config.json"]}, "no tokenizer files"),
+        ({"config": {"eos_token_id": 2}}, "tokenizer.json has EOS at id 1"),
+        ({"without": ["spiece.model", "tokenizer.json", "tokenizer_config.json"]}, "no tokenizer files"),
         ({"without": ["model.safetensors"]}, "has no model.safetensors"),
         ({"private": True}, "is private: .* `hf auth login`"),
         ({"gated": True}, "it is gated: .* `hf auth login`"),
@@ -179,6 +180,13 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(publish, load, mod
         with pytest.raises(UserError, match=message):
             call()
     assert not model_hub.weights_requested()
+
+
+def test_a_vocabulary_by_name_is_that_of_the_class_in_its_models_config(publish):
+    publish(
+        0, {"tokenizer_class": "ByT5Tokenizer"}, without=["spiece.model", "tokenizer.json", "tokenizer_config.json"]
+    )
+    assert locate_vocabulary(NAME).encode("a") == [ord("a") + 3]
 
 
 def test_a_login_opens_a_private_and_gated_model(publish, load, tmp_path, monkeypatch):
@@ -297,3 +305,21 @@ def test_the_trainer_pushes_its_model_and_no_checkpoint(publish, load, model_hub
     )
     pushed.private = False
     assert score(load("me/tuned")) == score(load(tmp_path / "tuned")) != score(load())
+
+
+@pytest.mark.slow
+def test_a_trainer_without_a_tokenizer_keeps_the_hubs_or_pushes_the_scripts(publish, model_hub, tmp_path):
+    from ipu_t5.trainer import IPUTrainer, IPUTrainingArguments
+
+    publish(0)
+    settings = {"use_cpu": True, "report_to": "none", "hub_token": TOKEN, "hub_model_id": NAME}
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "0")
+    trainer = IPUTrainer(model, args=IPUTrainingArguments(str(tmp_path / "tuned"), **settings))
+    trainer.push_to_hub()
+    pushed = model_hub.repositories[NAME]
+    assert pushed.files["tokenizer.json"] == (tmp_path / "0" / "tokenizer.json").read_bytes()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "0")
+    tokenizer.add_tokens(["<hl>"])
+    tokenizer.save_pretrained(tmp_path / "tuned")
+    trainer.push_to_hub()
+    assert b"<hl>" in pushed.files["tokenizer.json"] and "spiece.model" not in pushed.files

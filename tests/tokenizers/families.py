@@ -43,7 +43,7 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
-def _train_pieces(path, **options):
+def train_pieces(path, **options):
     model = io.BytesIO()
     options = {"vocab_size": 120, "hard_vocab_limit": False, "character_coverage": 1.0, "num_threads": 1, **options}
     sentencepiece.SentencePieceTrainer.train(
@@ -53,7 +53,7 @@ def _train_pieces(path, **options):
 
 
 def t5(folder):
-    _train_pieces(folder / "spiece.model", pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
+    train_pieces(folder / "spiece.model", pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
     return {"tokenizer_class": "T5Tokenizer"}, {}
 
 
@@ -66,14 +66,14 @@ def t5_with_added_tokens(folder):
 
 
 def madlad(folder):
-    _train_pieces(folder / "spiece.model", unk_id=0, bos_id=1, eos_id=2, pad_id=-1, normalization_rule_name="identity")
+    train_pieces(folder / "spiece.model", unk_id=0, bos_id=1, eos_id=2, pad_id=-1, normalization_rule_name="identity")
     config = {"tokenizer_class": "T5Tokenizer", "pad_token": "<s>", "extra_ids": 0}
     return config, {"pad_token_id": 1, "eos_token_id": 2}
 
 
 def umt5(folder):
     ids = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
-    _train_pieces(folder / "spiece.model", **ids, vocab_size=380, byte_fallback=True)
+    train_pieces(folder / "spiece.model", **ids, vocab_size=380, byte_fallback=True)
     return {"tokenizer_class": "T5Tokenizer"}, {"model_type": "umt5"}
 
 
@@ -87,7 +87,7 @@ def _save_umt5(folder):
 
 def pile_t5(folder):
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-    _train_pieces(folder / "tokenizer.model", vocab_size=380, remove_extra_whitespaces=False, **options)
+    train_pieces(folder / "tokenizer.model", vocab_size=380, remove_extra_whitespaces=False, **options)
     config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": True, "legacy": False}
     return {**config, "additional_special_tokens": SENTINELS}, {"model_type": "umt5", "eos_token_id": 2}
 

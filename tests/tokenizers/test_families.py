@@ -1,11 +1,14 @@
 """Each family's tokenizer, in each layout, against Transformers."""
 
 import json
+import random
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -184,6 +187,78 @@ def test_a_sentencepiece_file_may_have_other_special_ids(folders, tmp_path):
     lines = ["red ж cat", "The <extra_id_0> dog"]
     assert our_ids(vocabulary, lines) == our_ids(read_vocabulary(copy), lines) == their_ids(copy, lines)
     assert read_vocabulary(copy).serialized == vocabulary.serialized and vocabulary.eos_id == 2
+
+
+T5_IDS = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+SENTENCEPIECE_OPTIONS = [
+    {},
+    {"model_type": "bpe"},
+    {"model_type": "bpe", "user_defined_symbols": ["<hl>"]},
+    {"byte_fallback": True, "vocab_size": 380},
+    {"user_defined_symbols": ["<hl>", "\n", *families.SENTINELS[:8]], "vocab_size": 130},
+    {"add_dummy_prefix": False},
+]
+
+
+@pytest.mark.parametrize("options", SENTENCEPIECE_OPTIONS, ids=lambda options: ",".join(options))
+def test_transformers_gives_a_saved_sentencepiece_file_its_own_ids(folders, tmp_path, options):
+    families.train_pieces(tmp_path / "pieces", **T5_IDS, **options)
+    vocabulary = read_sentencepiece(tmp_path / "pieces")
+    copy = saved(vocabulary, folders("t5"), tmp_path / "copy")
+    lines = ["The <extra_id_0>. <extra_id_1> runs", "red<hl>cat\nruns", *(line for line in LINES if "<" not in line)]
+    lines = [line for line in lines if not re.search(r"▁|(\S)\1\1", line)]  # The ways to cut a repeat tie.
+    assert our_ids(vocabulary, lines) == our_ids(read_vocabulary(copy), lines) == their_ids(copy, lines)
+    assert (copy / "spiece.model").read_bytes() == (tmp_path / "pieces").read_bytes()
+    repaired = vocabulary.with_pieces(filter(vocabulary.can_add, ["\n", "{", *SPACE_RUNS]))
+    lines = ["{red\n     cat}", "   dog"]
+    assert our_ids(repaired, lines) == their_ids(saved(repaired, folders("t5"), tmp_path / "repaired"), lines)
+
+
+def test_a_t5_tokenizer_with_a_bpe_file_merges_as_it_was_trained_to(tmp_path):
+    folder = families.write_folder(tmp_path / "model", "t5")
+    families.train_pieces(folder / "spiece.model", **T5_IDS, model_type="bpe", user_defined_symbols=["<hl>"])
+    vocabulary, pieces = read_vocabulary(folder), sentencepiece.SentencePieceProcessor(str(folder / "spiece.model"))
+    generator = random.Random(0)
+    words = ["".join(generator.choices("redcatslipngh", k=12)) for _ in range(200)]
+    assert [vocabulary.encode(word) for word in words] == pieces.encode(words)
+    assert pieces.piece_to_id("<hl>") in vocabulary.encode("red<hl>")
+    assert our_ids(vocabulary) == their_ids(saved(vocabulary, folder, tmp_path / "copy"))
+
+
+def test_a_tokenizer_json_gives_way_to_its_sentencepiece_file_for_mesh(tmp_path):
+    folder = families.write_folder(tmp_path / "model", "t5")
+    families.train_pieces(folder / "spiece.model", **T5_IDS, byte_fallback=True, vocab_size=380)  # As mT5's has.
+    theirs, text = seqio_tasks.t5_style(folder / "spiece.model"), "中 red(<extra_id_0>"
+    assert read_vocabulary(folder).with_seqio_ids().encode(text) == theirs.encode(text)
+
+
+@needs_5
+def test_a_tokenizer_without_its_models_config_has_its_sentinels(tmp_path):
+    folder = families.write_folder(tmp_path / "model", "t5")
+    as_transformers_4_saved(folder, read_sentencepiece(folder / "spiece.model", 0), unk_id=2)
+    expected = their_ids(folder)
+    (folder / "config.json").unlink()
+    assert our_ids(read_vocabulary(folder)) == expected
+
+
+@needs_5
+@pytest.mark.parametrize(
+    ("family", "layout", "change"),
+    [("t5", "fast", {"highlight_token": "<hl>"}), ("codet5", "slow", {"additional_special_tokens": ["<hl>"]})],
+)
+def test_a_token_that_only_the_config_names(folders, tmp_path, family, layout, change):
+    folder = shutil.copytree(folders(family, layout), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", **change)
+    copy = saved(read_vocabulary(folder), folder, tmp_path / "copy")
+    assert our_ids(read_vocabulary(folder)) == our_ids(read_vocabulary(copy)) == their_ids(copy) == their_ids(folder)
+
+
+def test_a_saved_tokenizer_has_none_of_its_authors_paths_or_logins(folders, tmp_path):
+    folder = shutil.copytree(folders("t5"), tmp_path / "model")
+    private = dict.fromkeys(("use_auth_token", "token", "_name_or_path", "cache_dir", "tokenizer_file"), "secret")
+    edit_json(folder / "tokenizer_config.json", **private)
+    copy = saved(read_vocabulary(folder), folder, tmp_path / "copy")
+    assert not [path.name for path in copy.iterdir() if b"secret" in path.read_bytes()]
 
 
 def test_a_run_keeps_seqios_ids_though_the_same_pieces_are_given_as_a_tokenizer_json(folders, make_model, task):
