@@ -184,7 +184,9 @@ class ModelLoader:
                     f"or use a new {setting('model_dir')}."
                 )
             log.warning(f"Using the given vocabulary (a {given}), though the model's own (a {own}) differs.")
-        elif given and own and (own.size > given.size or (own.size == given.size and is_trained_here)):
+        elif given and own and (own.size > given.size or is_trained_here):
+            if own.size < given.size:
+                log.warning(f"Using the run's own vocabulary (a {own}), without the given one's further tokens.")
             given = own  # The given one, as the run read it or has since repaired it.
         vocabulary = given or own or task_vocabulary() or _t5_vocabulary(source)
         if isinstance(source, MeshCheckpoint) and isinstance(vocabulary, JsonVocabulary):
