@@ -166,7 +166,9 @@ def _naming_errors(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(f"Can't use the tokenizer in {_main_file(folder)}: {cause}. {_REMEDY}") from error
+        path = _main_file(folder)
+        place = f"{path} and merges.txt" if path.name == "vocab.json" else path
+        raise UserError(f"Can't use the tokenizer in {place}: {cause}. {_REMEDY}") from error
 
 
 def _main_file(folder: Path) -> Path:
@@ -190,6 +192,8 @@ def _read_json_vocabulary(folder: Path, config: dict[str, Any], model_config: Ma
             if ModelProto.FromString(files[name]).pieces:
                 continue
         raise UserError(f"{folder / name} isn't a SentencePiece model. {_REMEDY}")
+    if files.get("merges.txt") == b"" and not (folder / TOKENIZER_FILE).is_file():  # Every word would be spelt out.
+        raise UserError(f"{folder / 'merges.txt'} is empty. {_REMEDY}")
     config = _with_special_tokens(folder, config)
     is_t5 = config["tokenizer_class"] in _T5_CLASSES
     is_umt5 = model_config.get("model_type") == "umt5"  # Transformers runs its tokenizer.json as it is, in any class.
@@ -246,6 +250,7 @@ def _convert_with_transformers(folder: Path, config: Mapping[str, Any]) -> tuple
         raise NotFoundError(
             f"{folder} has a tokenizer's settings, but no tokenizer.json, spiece.model or vocab.json. {_REMEDY}"
         )
+    _numbered_tokens(folder, config)  # Transformers' own error wouldn't name a damaged file.
     import transformers
 
     plain_name = name[: -len("Fast")] if name.endswith("Fast") else name
@@ -309,6 +314,9 @@ def _numbered_tokens(folder: Path, config: Mapping[str, Any]) -> list[AddedToken
         return [token for _, token in sorted(config["added_tokens_decoder"].items(), key=lambda item: int(item[0]))]
     special = {token["content"] for token in _special_tokens(config)}
     ids = _read_object(folder / _ADDED_TOKENS_FILE)
+    for text, index in ids.items():
+        if not isinstance(index, int):
+            raise UserError(f"{folder / _ADDED_TOKENS_FILE} must give {text!r} an id, not {index!r:.40}. {_REMEDY}")
     return [{"content": text, "special": text in special} for text in sorted(ids, key=ids.__getitem__)]
 
 

@@ -267,6 +267,13 @@ def test_a_run_keeps_seqios_ids_though_the_same_pieces_are_given_as_a_tokenizer_
     assert make_model(model_spec=None, vocabulary=folders("t5")).score(*pair) == first.score(*pair)
 
 
+def test_a_run_keeps_its_ids_though_the_given_vocabulary_has_more_tokens(folders, make_model, task, said):
+    (first := make_model(model_spec=tiny.BYTES, vocabulary=seqio.ByteVocabulary())).train(task, 1)
+    pair = ["red <extra_id_0>"], ["cat"]
+    assert make_model(model_spec=None, vocabulary=folders("byt5")).score(*pair) == first.score(*pair)
+    assert "Using the run's own vocabulary" in said()
+
+
 @pytest.mark.slow
 def test_bytes_hide_spans_behind_the_last_byte_ids(folders, tmp_path):
     (tmp_path / "text.txt").write_text("The ferry leaves at dawn. " * 40)
@@ -297,6 +304,10 @@ def edit(name, **changes):
         ("madlad", "fast", edit("config.json", pad_token_id=0), r"tokenizer\.json has padding at id 1"),
         ("codet5", "slow", remove("merges.txt"), r"merges\.txt is missing"),
         ("codet5", "slow", overwrite("vocab.json", "[1"), r"vocab\.json"),
+        ("codet5", "slow", overwrite("merges.txt", "a b c"), r"merges\.txt: .*invalid"),
+        ("codet5", "slow", overwrite("merges.txt", ""), r"merges\.txt is empty"),
+        ("t5", "slow", overwrite("added_tokens.json", ""), r"added_tokens\.json isn't valid JSON"),
+        ("t5", "slow", overwrite("added_tokens.json", '{"<hl>": null}'), r"added_tokens\.json must give '<hl>' an id"),
         ("t5", "slow", remove("spiece.model"), r"no tokenizer\.json, spiece\.model or vocab\.json"),
         ("t5", "slow", overwrite("spiece.model", "version https://git-lfs"), r"spiece\.model isn't a SentencePiece"),
         ("t5", "slow", overwrite("spiece.model", ""), r"spiece\.model isn't a SentencePiece"),
