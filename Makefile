@@ -37,6 +37,7 @@ benchmark: install-dev
 	$(BIN)/pip install --quiet ctranslate2
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/drafts.py --model_dir runs/disfl_qa
 	$(BIN)/python benchmarks/latency.py
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take a CPU build: one that pip
@@ -60,6 +61,7 @@ $(VENV)/installed: $(VENV)/has-torch $(BUILD_INPUTS)
 $(VENV)/installed-for-development: $(VENV)/has-torch $(BUILD_INPUTS)
 	$(BIN)/pip $(INSTALL) uv
 	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
-	$(BIN)/uv pip $(INSTALL) --python $(BIN)/python $${index:+--default-index "$$index"} $(DEVELOPMENT) \
+	$(BIN)/uv pip $(INSTALL) --python $(BIN)/python --reinstall-package ipu_t5 \
+	$${index:+--default-index "$$index"} $(DEVELOPMENT) \
 	|| $(BIN)/pip $(INSTALL) $(DEVELOPMENT)
 	touch $@ $(VENV)/installed
