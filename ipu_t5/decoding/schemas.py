@@ -15,6 +15,11 @@ _HOLD_SCHEMAS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
 )
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_KINDS: Mapping[str, Any] = {  # Of the keywords that are read here. llguidance checks the others.
+    **dict.fromkeys(("allOf", "enum", "required"), list),
+    **dict.fromkeys((*_NAME_SCHEMAS, "x-guidance"), dict),
+    **{"$ref": str, "pattern": str, "type": (str, list)},
+}
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _ABOUT_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
 
@@ -37,7 +42,10 @@ def schema_text(given: Any) -> str:
     if text is None:
         raise UserError(f"{name} must be a dict, a file of a JSON object or a Pydantic class, not {given!r:.80}.")
     for schema in subschemas(json.loads(text)):
-        if not str(schema.get("$ref", "#")).startswith("#"):
+        for keyword, kind in _KINDS.items():
+            if keyword in schema and not isinstance(schema[keyword], kind):
+                raise UserError(f"{name} has {keyword}: {schema[keyword]!r:.80}, which JSON Schema forbids. Mend it.")
+        if not schema.get("$ref", "#").startswith("#"):
             raise UserError(
                 f"{name} refers to {schema['$ref']!r:.200}, and no other document is ever fetched. Copy that schema "
                 "into $defs, and refer to it as '#/$defs/name'."
@@ -68,24 +76,24 @@ def narrowed(text: str) -> dict[str, Any]:
     """
     root = json.loads(text)
     schemas = list(subschemas(root))
-    if any(len(each.get("allOf") or ()) > 1 or _combines(each) for each in schemas):
+    if any(map(_combines, schemas)):
         return root
     for each in schemas:
         listed, required = each.get("properties"), each.get("required") or []
-        is_sound = isinstance(listed, dict) and isinstance(required, list)
-        if is_sound and listed and "minProperties" not in each and all(str(key) in listed for key in required):
+        if listed and "minProperties" not in each and all(str(key) in listed for key in required):
             each.setdefault("additionalProperties", False)
     return root
 
 
 def _combines(schema: Mapping[str, Any]) -> bool:
-    return len(_COMBINING & schema.keys()) + bool(_ABOUT_KEYS & schema.keys()) > 1
+    parts = len(_COMBINING & schema.keys()) + bool(_ABOUT_KEYS & schema.keys())
+    return parts > 1 or len(schema.get("allOf", ())) > 1
 
 
 def literal_text(schema: Mapping[str, Any]) -> str:
-    """The characters that one schema's own punctuation, keys and constants need. It has been compiled, so is sound."""
+    """The characters that one schema's own punctuation, keys and constants need."""
     kinds = schema.get("type") or []
-    kinds = {kinds} if isinstance(kinds, str) else {*kinds}
+    kinds = {kinds} if isinstance(kinds, str) else {*map(str, kinds)}
     constants = [*schema.get("enum", []), *([schema["const"]] if "const" in schema else [])]
     if constants:
         return "".join(json.dumps(value, ensure_ascii=False, separators=(",", ":")) for value in constants)

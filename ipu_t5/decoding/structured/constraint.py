@@ -9,7 +9,9 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from ipu_t5.decoding.structured.grammar import Grammar, Matcher
+from ipu_t5.core.errors import UserError
+from ipu_t5.core.setting_names import setting
+from ipu_t5.decoding.structured.grammar import REMEDY, Grammar, Matcher
 from ipu_t5.decoding.structured.spans import JsonPlace, Spans
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -49,7 +51,10 @@ class Constraint:
         self._characters = np.array([spelling.ids[each] for each in preferred if each in spelling.ids], np.int64)
         self.shortest = self.ending(self.start, None)
         if self.shortest is None and self._is_stuck():
-            raise self.grammar.spelling_error("some of the characters")
+            raise UserError(
+                f"Either nothing fits this {setting(name)}, or the model's vocabulary can't write some character that "
+                f"it needs. {REMEDY}"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return compiled, self._arguments

@@ -21,6 +21,8 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 Matcher = Any  # An `llguidance.LLMatcher`: a place in a grammar. Copies share their lexer, and so are cheap.
 
+REMEDY = "Train the model on such targets, which adds their characters, or use one that has them, as ByT5 and CodeT5 do."
+
 _OLDEST_PYTHON = (3, 10)
 _WHITESPACE = r" |\n[ \t]{0,32}"  # Enough for `json.dumps`, indented or not, and too little to loop in.
 
@@ -74,9 +76,9 @@ class Grammar:
         lark = '%llguidance {"no_forcing": true}\n'
         if name == "json_schema":
             schema = narrowed(value)
-            settings = schema.get("x-guidance") if isinstance(schema.get("x-guidance"), dict) else {}
+            settings = schema.get("x-guidance", {})
             strict = {"lenient": False, "coerce_one_of": False}
-            schema["x-guidance"] = {"whitespace_pattern": _WHITESPACE, **settings, **strict}  # type: ignore[dict-item]
+            schema["x-guidance"] = {"whitespace_pattern": _WHITESPACE, **settings, **strict}
             space = '" "? ' if self.spelling.drops_space else ""
             lark += f"start: {space}value\nvalue: %json {json.dumps(schema)}"
         else:
@@ -86,8 +88,7 @@ class Grammar:
         self.start: Matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=limits)
         self.allowed(self.start)  # Some faults show only in the first mask.
         if self.start.is_error():
-            cause = " ".join(self.start.get_error().splitlines()[0].split())
-            cause = re.sub(r"^(at \d+\(\d+\): )+", "", cause).rstrip(".")
+            cause = _cause(self.start.get_error())
             raise UserError(f"This {setting(name)} can't be enforced: {cause:.300}. Mend that part, or leave it out.")
 
         if name == "json_schema":
@@ -126,13 +127,17 @@ class Grammar:
     def _check_spelling(self, texts: Iterable[str]) -> None:
         lacking = [each for each in sorted(set("".join(texts))) if self.spelling.spell(each.encode()) is None]
         if lacking:
-            raise self.spelling_error(f"{' '.join(map(repr, lacking)):.200}")
+            listed = " ".join(map(repr, lacking))
+            raise UserError(
+                f"This model's vocabulary can't write {listed:.200}, which this {setting(self.name)} needs. {REMEDY}"
+            )
 
-    def spelling_error(self, lacking: str) -> UserError:
-        return UserError(
-            f"This model's vocabulary can't write {lacking}, which this {setting(self.name)} needs. Train the model on "
-            "such targets, which adds their characters, or use one that has them, as ByT5 and CodeT5 do."
-        )
+
+def _cause(error: str) -> str:
+    """The gist of llguidance's error, without its place in our grammar or its advice on settings that we fix."""
+    reason = re.search(r"^error: (.*)", error, re.MULTILINE)  # A regex's comes after a drawing of where.
+    line = reason[1] if reason else error.splitlines()[0]
+    return re.sub(r"^(at \d+\(\d+\): )+|\. Enable 'coerce_one_of'.*", "", line).rstrip(".:")
 
 
 def _lark_string(text: str) -> str:
@@ -140,6 +145,8 @@ def _lark_string(text: str) -> str:
 
 
 def _lark_regex(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise UserError(f"This {setting('regex')} ends in a lone backslash. Double it, or remove it.")
     return f"/{_llguidance().regex_to_lark(regex, '')}/"
 
 
