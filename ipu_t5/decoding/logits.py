@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+import abc
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +20,17 @@ _BLOCK = 128  # The tokens that `top` takes one maximum over.
 # The logits in one draw of samples. Each takes about 50 bytes there.
 _MAX_CPU_LOGITS = 2**20
 _MAX_GPU_LOGITS = 2**24
+
+
+class TokenFilter(abc.ABC):
+    """A logits processor that only rules tokens out. Greedy search skips it at a step if it allows the likeliest."""
+
+    @abc.abstractmethod
+    def __call__(self, beams: Tensor, scores: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def allows(self, beam: Sequence[int], token: int) -> bool:
+        """Whether `token` may follow a lone beam."""
 
 
 class Logits(NamedTuple):

@@ -17,7 +17,7 @@ import torch
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.decoding.drafts import InputDrafter
-from ipu_t5.decoding.logits import Logits, LogitsProcessor, draw, top
+from ipu_t5.decoding.logits import Logits, LogitsProcessor, TokenFilter, draw, top
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.processors import processors_for
 from ipu_t5.decoding.trie import Trie
@@ -285,7 +285,9 @@ def advance_searches(searches: Sequence[Search], logits: Logits) -> list[Sequenc
     ends = list(itertools.accumulate(search.rows for search in searches))
     rows = dict(zip(searches, map(slice, [0, *ends], ends)))
     ids, log_probs = logits.best_ids, logits.best_log_probs
-    special = {s: own for s, own in rows.items() if s.prompt.processors or isinstance(s, Sampling)}
+    special = {
+        s: own for s, own in rows.items() if isinstance(s, Sampling) or _needs_processing(s, int(ids[own.start, 0]))
+    }
     if special:
         _replace_candidates(special, logits)
     forced = _forced_candidates({s: own.start for s, own in rows.items() if isinstance(s, Scoring)}, logits)
@@ -302,6 +304,14 @@ def _forced_candidates(first_rows: dict[Scoring, int], logits: Logits) -> dict[S
     return dict(
         zip(first_rows, zip(own_ids, np.split(log_probs, np.cumsum([len(ids) for ids in own_ids[:-1]], dtype=int))))
     )
+
+
+def _needs_processing(search: Search, best: int) -> bool:
+    """Whether its processors may change what it takes. `best` is its first row's likeliest token."""
+    processors = search.prompt.processors
+    if processors and isinstance(search, GreedySearch):
+        return not all(isinstance(each, TokenFilter) and each.allows(search.beams[0], best) for each in processors)
+    return bool(processors)
 
 
 def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:

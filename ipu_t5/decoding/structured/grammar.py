@@ -21,7 +21,9 @@ from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 Matcher = Any  # An `llguidance.LLMatcher`: a place in a grammar. Copies share their lexer, and so are cheap.
 
-REMEDY = "Train the model on such targets, which adds their characters, or use one that has them, as ByT5 and CodeT5 do."
+REMEDY = (
+    "Train the model on such targets, which adds their characters, or use one that has them, as ByT5 and CodeT5 do."
+)
 
 _OLDEST_PYTHON = (3, 10)
 _WHITESPACE = r" |\n[ \t]{0,32}"  # Enough for `json.dumps`, indented or not, and too little to loop in.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.setting_names import setting
-from ipu_t5.decoding.logits import top
+from ipu_t5.decoding.logits import TokenFilter, top
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Hypothesis
 from ipu_t5.decoding.structured.constraint import Constraint, State
@@ -49,7 +49,7 @@ class _Progress:
     outputs: dict[tuple[int, ...], _Output | None] = field(default_factory=dict)
 
 
-class ConstraintProcessor:
+class ConstraintProcessor(TokenFilter):
     """Rules out the tokens that a constraint forbids, and near the cap, those after which an output couldn't end.
 
     It must come after any other processor. `texts` are those whose spans an extractive output may copy.
@@ -67,29 +67,29 @@ class ConstraintProcessor:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_progress": None}
 
+    def allows(self, beam: Sequence[int], token: int) -> bool:
+        written, start_ids = self._written(beam), self._constraint.vocabulary.start_ids
+        if len(written) < len(start_ids):
+            return token == start_ids[len(written)]
+        progress = self._advance([written])
+        output, spans, left = progress.outputs[written], progress.spans, self._max_length - len(written)
+        if not (output and self._child(output, token, spans)):
+            return False
+        return not self._is_near_cap(output, left, spans) or self._fits(output, token, left, spans)
+
     def __call__(self, beams: Tensor, scores: Tensor) -> Tensor:
-        if self._start is None:
-            self._start = beams.shape[1]
-        written = [tuple(beam[self._start :]) for beam in beams.tolist()]
+        written = list(map(self._written, beams.tolist()))
         start_ids = self._constraint.vocabulary.start_ids
         if len(written[0]) < len(start_ids):
             return _only(scores, [np.arange(scores.shape[1]) == start_ids[len(written[0])]] * len(written))
         progress = self._advance(written)
         left = self._max_length - len(written[0])
-        outputs = [progress.outputs[tokens] for tokens in written]
-        are_near = [output and self._is_near_cap(output, left, progress.spans) for output in outputs]
-        if self._is_greedy and outputs[0]:  # A trained model's choice is nearly always allowed, and then needs no mask.
-            best = int(scores[0].argmax() if scores.is_cuda else scores[0].numpy().argmax())
-            is_allowed = scores[0, best] > -np.inf and self._child(outputs[0], best, progress.spans)
-            if is_allowed and (not are_near[0] or self._fits(outputs[0], best, left, progress.spans)):
-                return scores
-
         masks = np.zeros(scores.shape, bool)
-        for row, output in enumerate(outputs):
+        for row, output in enumerate(map(progress.outputs.get, written)):
             if output:
                 allowed = self._constraint.allowed(output.state, progress.spans)[: masks.shape[1]]
                 masks[row, : len(allowed)] = allowed
-            if output and are_near[row]:
+            if output and self._is_near_cap(output, left, progress.spans):
                 self._keep_what_fits(written[row], output, masks[row], scores[row], progress.spans)
         scores = _only(scores, masks)
         scores[np.flatnonzero(~masks.any(1)), self._constraint.vocabulary.eos_id] = _DEAD_END
@@ -124,6 +124,11 @@ class ConstraintProcessor:
             f"try a larger {setting('beam_size')}{remedy}."
         )
 
+    def _written(self, beam: Sequence[int]) -> tuple[int, ...]:
+        if self._start is None:
+            self._start = len(beam)
+        return tuple(beam[self._start :])
+
     def _advance(self, written: Sequence[tuple[int, ...]]) -> _Progress:
         """Finds each beam's output from its parent's, or if those have been dropped, from the start."""
         constraint = self._constraint
@@ -134,8 +139,9 @@ class ConstraintProcessor:
         constraint.recent.append(progress)
         earlier, progress.outputs = progress.outputs, {}
         for tokens in written:
-            if tokens[:-1] in earlier:
-                output, rest = earlier[tokens[:-1]], tokens[-1:]
+            known = tokens if tokens in earlier else tokens[:-1]
+            if known in earlier:
+                output, rest = earlier[known], tokens[len(known) :]
             else:
                 output = _Output(constraint.start, self._max_length, constraint.shortest)
                 rest = tokens[len(constraint.vocabulary.start_ids) :]
