@@ -70,3 +70,11 @@ def test_audio(run, tmp_path):
     recipe = "--keep_layers 1 --max_length_seconds 0.2 --per_device_train_batch_size 2 --learning_rate 3e-4"
     run("audio_classification.py", f"--data_dir data --output_dir out {recipe} --max_steps 5 --save_strategy no")
     assert results(tmp_path / "out")["eval_accuracy"] == 1
+
+
+def test_reranking(run, tmp_path, capsys):
+    rows = ["qtext,label,atext", "Who wrote Hamlet?,1,Shakespeare wrote Hamlet.", "Who wrote Hamlet?,0,It rained."]
+    (tmp_path / "rows.csv").write_text("\n".join(rows))
+    (tmp_path / "train.csv").write_text("\n".join([rows[0], *(f"{row} {n}" for row in rows[1:] for n in range(3))]))
+    run("reranking.py", "--train_file train.csv --test_file rows.csv --output_dir out --steps 1")
+    assert "Fine-tuned, on 1 queries: map 100.0, mrr 100.0, ndcg@10 100.0" in capsys.readouterr().out
