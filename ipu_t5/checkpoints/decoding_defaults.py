@@ -105,7 +105,7 @@ class DecodingDefaults:
 
 
 def _is_above(value: object, limit: int) -> bool:
-    return isinstance(value, (int, float, np.number)) and value > limit  # Any other value is refused later.
+    return isinstance(value, (int, float, np.number)) and bool(value > limit)  # Any other value is refused later.
 
 
 def _as_json(name: str, value: Any) -> Any:
