@@ -32,6 +32,7 @@ def load(
     device: str | None = None,
     revision: str | None = None,
     estimator: Estimator | None = None,
+    vocabulary: PathLike | None = None,
 ) -> TextModel:
     """Loads a model to use. It writes nothing, and needs `source` no longer once it has returned.
 
@@ -43,6 +44,7 @@ def load(
         device: "cpu", "cuda" or "cuda:N". None means the best that is present.
         revision: The branch, tag or commit of a model on the hub. None means the newest.
         estimator: Where to run, in place of `precision` and `device`.
+        vocabulary: A SentencePiece file or a hub name, for a model that has no tokenizer files, as Mesh's don't.
     """
     step = UNSET if checkpoint is None else check_step(checkpoint)
     with renamed_settings(model_spec=setting("source")):
@@ -51,7 +53,7 @@ def load(
     chosen = estimator_for(precision, device, estimator)
     arguments = ModelArguments(run, {**dict.fromkeys(NAMES, UNSET), "estimator": chosen})
     estimator = arguments.estimator
-    loader = ModelLoader(run, None, None, seed=0, defer=estimator.defers_weights)
+    loader = ModelLoader(run, None, vocabulary, seed=0, defer=estimator.defers_weights)
     reader = CheckpointReader(loader, estimator.process_group(), estimator=estimator)
     with loader.pause_pruning(source):
         loaded = reader.read_chosen(lambda: find_checkpoint(source, step))

@@ -87,7 +87,7 @@ class DecodingDefaults:
         elif chosen.keys() & {"beam_size", "temperature"} and self.options.get("draft") == "input":
             replaced.add("draft")
         if any(chosen.get(name) is not None for name in CONSTRAINTS):
-            replaced.update(CONSTRAINTS)
+            replaced.update(CONSTRAINTS, ["min_length", "no_repeat_ngram_size"])  # They may forbid every valid output.
         if {**self.without(*replaced).options, **chosen}.get("json_schema") is None:
             replaced.add("extractive")
         return {**self.without(*replaced).options, **chosen}

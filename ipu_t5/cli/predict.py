@@ -81,12 +81,13 @@ def _arguments(flags: Flags, name: str) -> dict[str, Any]:
 def _load(flags: Flags, step: Any, seed: int | None) -> TextModel:
     """The model, with those of `Model`'s settings that bear on prediction."""
     with gin_errors("the settings"):
-        used = ("estimator", "revision", "seed", "sequence_length", "text_policy")
+        used = ("estimator", "revision", "seed", "sequence_length", "text_policy", "vocabulary")
         settings = {key: gin_internals.evaluate(value) for key, value in bindings_of("Model").items() if key in used}
     settings.update(flags["Model"])
     estimator = None if flags["load"].keys() & {"precision", "device"} else settings.get("estimator")
     checkpoint = None if step is UNSET else step
-    model = load(**flags["load"], checkpoint=checkpoint, revision=settings.get("revision"), estimator=estimator)
+    origin = {name: settings.get(name) for name in ("revision", "vocabulary")}
+    model = load(**flags["load"], **origin, checkpoint=checkpoint, estimator=estimator)
     runner = model.runner
     if "sequence_length" in settings:
         lengths = settings["sequence_length"]

@@ -29,6 +29,7 @@ from ipu_t5.training.run_settings import CLASS_KEY, RunSettings
 from ipu_t5.training.validation import Validation
 
 NAMES = tuple(field.name for field in dataclasses.fields(RunSettings))
+_MAY_NEED_MODELS_OPTIONS = ("keep_top_k", "top_p", "extractive")  # Its temperature, or its schema.
 
 
 class _SettingWasCode(Exception):
@@ -128,8 +129,8 @@ class ModelArguments:
             bound = bindings_of("Decoding") if decoding is None else {}
             values = {name: evaluate(value) for name, value in bound.items() if name not in given}
         chosen = chosen_options(decoding, {**values, **given})
-        # What is wrong for every model is refused before one is looked for. Two options suit only a model that samples.
-        SearchConfig.of({name: value for name, value in chosen.items() if name not in ("keep_top_k", "top_p")})
+        # What is wrong for every model is refused before one is looked for.
+        SearchConfig.of({name: value for name, value in chosen.items() if name not in _MAY_NEED_MODELS_OPTIONS})
         return chosen
 
     def _warn_once(self, message: str) -> None:

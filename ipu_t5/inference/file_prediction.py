@@ -19,6 +19,7 @@ from ipu_t5.data.tables.sources import files_of
 from ipu_t5.data.tables.templates import Template
 from ipu_t5.data.tables.whole_tables import NewColumns, WholeTable, open_whole_table
 from ipu_t5.data.texts import chunks
+from ipu_t5.decoding.options import DEFAULT_OPTIONS, chosen_options
 from ipu_t5.inference.inputs import Inputs
 from ipu_t5.inference.prediction import as_lines, needs_json_lines
 from ipu_t5.inference.text_model import TextModel
@@ -89,6 +90,8 @@ class FilePrediction:
         """The predictions under `name`, and for a model with labels, the probability of each."""
         labels = self._labels()
         confidence = [CONFIDENCE if name == PREDICTION else f"{name}_{CONFIDENCE}"] if labels else []
+        if labels:
+            self.model.classify([], labels)  # Refuses labels that it can't tell apart.
         for each in (name, *confidence):
             if each in table.columns:
                 raise UserError(
@@ -103,7 +106,12 @@ class FilePrediction:
         return NewColumns([name, *confidence], confidence, rows)
 
     def _labels(self) -> Sequence[str]:
-        return () if self.model.rewriter else self.model.runner.config.labels
+        """The call's `choices`, or else the model's labels."""
+        options = {name: value for name, value in self.arguments.items() if name in DEFAULT_OPTIONS}
+        search = self.model.runner.search_config(chosen_options(self.arguments.get("decoding"), options))
+        if self.model.rewriter or search.constraint not in (None, "choices"):
+            return ()
+        return list(dict.fromkeys(search.choices or self.model.runner.config.labels))
 
     def _confidences(self, texts: list[str], predictions: list[str], labels: Sequence[str]) -> Iterable[float | None]:
         """Each prediction's probability among the labels: 0 if it is none of them, and None for a blank text."""

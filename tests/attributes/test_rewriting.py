@@ -31,6 +31,14 @@ def test_what_the_vocabulary_lacks_survives_outside_the_gaps(trained):
     ]
 
 
+def test_a_loaded_model_rewrites(trained, command, tmp_path):
+    model = ipu_t5.load(trained.model_dir)
+    assert [model.predict(SOURCE, attribute="leafy"), *model.stream(SOURCE, attribute="leafy")] == [IN_GREEN] * 2
+    (tmp_path / "in.csv").write_text(f"text\n{SOURCE}\n")
+    printed = command("predict", "--model", trained.model_dir, "--input_file", "in.csv", "--attribute", "leafy")
+    assert printed == f"text,prediction\n{SOURCE},{IN_GREEN}\n"
+
+
 def test_no_strength_copies(trained):
     assert trained.predict([SOURCE + "  \n"], attribute=np.array(["leafy"]), strength=0) == [SOURCE + "  \n"]
 

@@ -93,8 +93,14 @@ def read(name):
         return list(csv.DictReader(file, delimiter="," if kind == "csv" else "\t"))
 
 
-@pytest.mark.parametrize("output", FORMATS)
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [
+        pytest.param(kind, output, marks=[] if (row - column) % 5 in (0, 2) else pytest.mark.slow)
+        for row, kind in enumerate(FORMATS)
+        for column, output in enumerate(FORMATS)
+    ],
+)
 def test_every_row_and_column_is_kept(predict, expected, monkeypatch, kind, output):
     monkeypatch.setattr(file_prediction, "_CHUNK_ROWS", 3)
     monkeypatch.setattr(writers, "BATCH_ROWS", 2)
@@ -275,3 +281,13 @@ def test_memory_does_not_grow_with_the_rows(predict, echo, monkeypatch, kind):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 300_000  # The 3,000 texts alone are 900 KB.
+
+
+def test_choices_get_a_confidence_too(predict, folder):
+    pytest.importorskip("llguidance")
+    flags = ["--inputs", "text", "--choices", "red", "blue", "--output_file", "out.jsonl"]
+    predict("--input_file", write("in.csv", ROWS[::2]), *flags)
+    rows = read("out.jsonl")
+    assert [row["prediction"] for row in rows] == ["red", "blue"]
+    for row, probabilities in zip(rows, ipu_t5.load(folder).classify(TEXTS[::2], ["red", "blue"])):
+        assert row["confidence"] == pytest.approx(probabilities[row["prediction"]], abs=1e-6)

@@ -171,3 +171,11 @@ def test_a_bad_checkpoint_is_refused_by_name(mesh, vocabulary, damage, message):
     with pytest.raises(UserError, match=message):
         ipu_t5.Model(folder, vocabulary=vocabulary).predict(["red cat"])
     assert contents(folder) == before
+
+
+def test_load_takes_a_mesh_folder(mesh, tmp_path):
+    folder, pieces = mesh(), tiny.write_pieces(tmp_path / "spiece.model", tiny.WORDS[:4])
+    before, options = contents(folder), {"max_length": 4, "return_scores": True}
+    expected = ipu_t5.Model(folder, vocabulary=pieces).predict(["red cat"], **options)
+    assert ipu_t5.load(folder, vocabulary=pieces).predict(["red cat"], **options) == expected
+    assert contents(folder) == before

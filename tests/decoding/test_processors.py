@@ -40,7 +40,9 @@ def test_the_processors_give_transformers_scores(size):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("rules", [RULES[0], {**RULES[0], **RULES[1]}, {**RULES[0], **RULES[2]}, ALL_RULES], ids=str)
+@pytest.mark.parametrize(
+    "rules", [ALL_RULES, *(pytest.param({**RULES[0], **rule}, marks=pytest.mark.slow) for rule in RULES)], ids=str
+)
 def test_each_search_gives_transformers_text(folder, rules, beams):
     model, search = ipu_t5.load(folder), {"beam_size": beams, "as_transformers": True}
     expected = generated(folder, TEXTS, num_beams=beams, **({"length_penalty": 0.6} if beams > 1 else {}), **rules)
@@ -50,7 +52,8 @@ def test_each_search_gives_transformers_text(folder, rules, beams):
 def test_samples_keep_the_rules(folder):
     runner = ipu_t5.load(folder).runner
     search = runner.search_config({"temperature": 1.0, "min_length": 6, "no_repeat_ngram_size": 1}, n_best=5)
-    samples = [each.tokens for best in runner.generate(runner.tokenize("", TEXTS).inputs, search, 0) for each in best]
+    found = runner.generate(runner.tokenize("", TEXTS).inputs, search, 0, TEXTS)
+    samples = [each.tokens for best in found for each in best]
     assert min(map(len, samples)) == 6
     assert all(len(set(tokens)) == len(tokens) for tokens in samples)
     coldest = {"temperature": 1.0, "keep_top_k": 1, **ALL_RULES}

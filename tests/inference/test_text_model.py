@@ -136,8 +136,8 @@ def test_half_a_character_is_held_back():
     "settings",
     [
         SUMMARIZER,
-        {**SUMMARIZER, "early_stopping": False, "no_repeat_ngram_size": 2},
-        {"num_beams": 4},
+        pytest.param({**SUMMARIZER, "early_stopping": False, "no_repeat_ngram_size": 2}, marks=pytest.mark.slow),
+        pytest.param({"num_beams": 4}, marks=pytest.mark.slow),
         {"min_new_tokens": 5, "max_new_tokens": 7, "repetition_penalty": 2.0},
         {"do_sample": True, "top_k": 1, "min_length": 4},
         {"temperature": 3.0, "top_k": 3, "bad_words_ids": None, "typical_p": 0.5, "made_up": 1},
@@ -167,6 +167,12 @@ def test_options_that_are_passed_win(published, exported):
     assert model.predict(TEXTS, temperature=2.0) == plain.predict(TEXTS, temperature=2.0, min_length=5, max_length=8)
     assert model.predict(TEXTS, Decoding()) == plain.predict(TEXTS) != model.predict(TEXTS)
     assert [len(best) for best in model.predict(TEXTS[:1], n_best=3)] == [3]
+
+
+def test_a_constraint_turns_off_the_models_rules(published):
+    pytest.importorskip("llguidance")
+    model = ipu_t5.load(published({"min_length": 7, "no_repeat_ngram_size": 1}))
+    assert model.predict(TEXTS[0], choices=["red red"]) == "red red"
 
 
 def test_a_sampling_model_takes_any_search(published, exported):

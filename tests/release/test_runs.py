@@ -64,6 +64,8 @@ def test_a_run_scores_and_predicts_the_same_and_is_not_rewritten(copy_run, name)
     for step, expected in EXPECTED[name]["checkpoints"].items():
         assert kinds.scores(model, kind, int(step)) == close_to(expected["scores"])
         assert kinds.predictions(model, kind, int(step)) == expected["predictions"]
+        loaded = ipu_t5.load(f"runs/{name}", int(step), device="cpu")
+        assert loaded.predict(kind.inputs, max_length=8, attribute=kind.attribute) == expected["predictions"]
     assert contents("runs") == before
 
 

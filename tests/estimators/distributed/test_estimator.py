@@ -11,6 +11,7 @@ import torch
 import ipu_t5
 from ipu_t5.core import versions
 from ipu_t5.core.batch import Batch, Example
+from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.distributed.parallel_dims import ParallelConfig
@@ -34,6 +35,11 @@ def labels_and_embeddings(predictor):
     return np.hstack([predictor.score_labels(prompts, Trie([[5, 6, 1], [7, 1]])), predictor.embed(prompts)]).tolist()
 
 
+def streamed(predictor):
+    options = SearchConfig(max_length=4, no_repeat_ngram_size=1)
+    return list(predictor.stream(Prompt(tiny.example(4, 1).inputs), options))[-1]
+
+
 def healthy(folder):
     estimator, rank = ipu_t5.DistributedEstimator(device="cpu"), int(os.environ["RANK"])
     process_group, predictor = estimator.process_group(), estimator.predictor(runs.network(), runs.LENGTHS)
@@ -49,6 +55,7 @@ def healthy(folder):
         ],
         "run": REPLICAS.distributed(),
         "labels and embeddings": labels_and_embeddings(predictor),
+        "streamed": streamed(predictor),
     }
 
 
@@ -93,6 +100,7 @@ def test_processes_train_refuse_and_stop_together(tmp_path):
         torch.testing.assert_close(found["run"], REPLICAS.alone(), rtol=2e-4, atol=2e-6)
         alone = labels_and_embeddings(runs.cpu().predictor(runs.network(), runs.LENGTHS))
         np.testing.assert_allclose(found["labels and embeddings"], alone, atol=1e-5)
+        assert found["streamed"] == streamed(runs.cpu().predictor(runs.network(), runs.LENGTHS))
         causes = ["the world size is 3", "on the layout", "on the inputs", "on the targets", "FileNotFound", "ZeroDiv"]
         assert all(cause in message for cause, message in zip(causes, found["refusals"])), found["refusals"]
     assert [[rank.status for rank in job] for job in (killed, raised, hung)] == [[3, -9, 3], [3, 1], [3, 4]]
