@@ -173,7 +173,7 @@ class ModelRunner:
         """The likeliest of `labels` for each input, with its ids and score. They are cut as targets are."""
         length = self.lengths.targets if self.config.sequence_length else None
         ids = [self.vocabulary.sequence(self.vocabulary.encode(label), length) for label in labels]
-        best = [(row.argmax(), float(row.max())) for row in self.score_labels(inputs, ids)]
+        best = [(int(row.argmax()), float(row.max())) for row in self.score_labels(inputs, ids)]
         return [(labels[index], Hypothesis(ids[index].tolist(), score)) for index, score in best]
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:

@@ -10,6 +10,7 @@ import transformers
 import ipu_t5
 from ipu_t5 import UserError
 from tests import tiny
+from tests.tokenizers import families
 
 TEXTS = ["red cat runs", "dog", "bird sings here there green blue"]
 LABELS = ["red", "red cat", "blue dog sleeps", "red cat sings"]
@@ -104,6 +105,18 @@ def test_words_that_begin_alike_are_ranked_by_the_token_in_which_they_differ(mod
     logits = peer.network(peer.ids("cat dog"), labels=peer.ids("red cat")).logits[0, 1]
     expected = logits[peer.ids("cat bird")[0, :2]].log_softmax(0)[0].item()
     found = model.rank("cat", "dog", prompt="{query} {document}", words=("red cat", "red bird"))
+    assert found == [pytest.approx(expected, abs=1e-4)]
+
+
+def test_codet5s_labels_and_words_follow_its_start_token(tmp_path):
+    families.write_model(tmp_path / "codet5", "codet5")
+    model, peer = ipu_t5.load(tmp_path / "codet5", device="cpu"), Peer(tmp_path / "codet5")
+    assert model.classify("dog", LABELS) == pytest.approx(peer.probabilities("dog", LABELS), rel=1e-3)
+    yes, no = peer.ids("red"), peer.ids("blue")
+    assert yes[0, 0] == no[0, 0] == peer.tokenizer.bos_token_id
+    logits = peer.network(peer.ids("cat dog"), labels=yes).logits[0, 1]
+    expected = logits[[yes[0, 1].item(), no[0, 1].item()]].log_softmax(0)[0].item()
+    found = model.rank("cat", ["dog"], prompt="{query} {document}", words=("red", "blue"))
     assert found == [pytest.approx(expected, abs=1e-4)]
 
 
