@@ -86,7 +86,7 @@ def _load(flags: Flags, step: Any, seed: int | None) -> TextModel:
     settings.update(flags["Model"])
     estimator = None if flags["load"].keys() & {"precision", "device"} else settings.get("estimator")
     checkpoint = None if step is UNSET else step
-    origin = {name: settings.get(name) for name in ("revision", "vocabulary")}
+    origin: dict[str, Any] = {name: settings.get(name) for name in ("revision", "vocabulary")}
     model = load(**flags["load"], **origin, checkpoint=checkpoint, estimator=estimator)
     runner = model.runner
     if "sequence_length" in settings:
