@@ -105,7 +105,7 @@ def model_outputs(
         texts = [text for text, _ in ranked]
         hypotheses = [hypothesis for _, hypothesis in ranked]
     else:
-        hypotheses = [best for best, *_ in model.generate(inputs, options, seed, data.texts("inputs"))]
+        hypotheses = [best for best, *_ in model.generate(inputs, options, seed, data.texts("inputs"), data.name)]
         texts = [model.vocabulary.decode(hypothesis.tokens) for hypothesis in hypotheses]
     return ModelOutputs(texts, hypotheses, data.postprocess(texts), scores)
 

@@ -135,3 +135,4 @@ class FilePrediction:
                 if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS and not is_interactive():
                     log.info(f"Predicted {done:,} of {self.count:,} rows.")
                     reported = time.monotonic()
+        self.model.runner.auditor.report_totals()

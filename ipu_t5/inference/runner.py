@@ -105,7 +105,7 @@ class ModelRunner:
         for side, texts, counts in ((audit.inputs, inputs, input_lengths), (audit.targets, targets, target_lengths)):
             side.lengths.update(counts)
             side.add_characters(texts)
-        self.auditor.report(subject, audit)
+        self.auditor.report_call(subject, audit)
 
         return Tokenized(
             self.with_lengths(lengths),
@@ -121,10 +121,10 @@ class ModelRunner:
         return constrained(prompts, texts, options, self.vocabulary, self.config.templates)
 
     def generate(
-        self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int, texts: Sequence[str]
+        self, inputs: Sequence[np.ndarray], options: SearchConfig, seed: int, texts: Sequence[str], task: str = ""
     ) -> list[list[Hypothesis]]:
-        """The `n_best` outputs for each input, as ids."""
-        return self.search(self.prompts(inputs, options, seed, texts), options)
+        """The `n_best` outputs for each input, as ids. A `task`'s are counted apart, for the warning of the cap."""
+        return self.search(self.prompts(inputs, options, seed, texts), options, task=task)
 
     def stream(self, inputs: np.ndarray, options: SearchConfig, seed: int, source: str) -> Iterator[str]:
         """Yields one input's greedy or sampled output, in pieces."""
@@ -143,14 +143,14 @@ class ModelRunner:
             yield rest
 
     def search(
-        self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True
+        self, prompts: Sequence[Prompt], options: SearchConfig, *, warn_if_cut: bool = True, task: str = ""
     ) -> list[list[Hypothesis]]:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
         results = [each.checked(found) if each else found for each, found in zip(map(processor_of, prompts), results)]
         if warn_if_cut:
-            self._warn_if_cut(prompts, [best.tokens for best, *_ in results], options)
+            self._warn_if_cut(prompts, [best.tokens for best, *_ in results], options, task)
         return results
 
     def score_texts(self, inputs: Sequence[str], targets: Sequence[str]) -> Scores:
@@ -182,15 +182,16 @@ class ModelRunner:
         with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
 
-    def _warn_if_cut(self, prompts: Sequence[Prompt], outputs: Sequence[list[int]], options: SearchConfig) -> None:
+    def _warn_if_cut(
+        self, prompts: Sequence[Prompt], outputs: Sequence[list[int]], options: SearchConfig, task: str = ""
+    ) -> None:
         pairs = zip(map(processor_of, prompts), outputs)
         if cut := sum(each.was_closed(ids) if each else ids[-1] != self.vocabulary.eos_id for each, ids in pairs):
             fate = "closed early, which leaves them valid but incomplete" if options.constraint else "cut off"
-            remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
-            log.warning(
-                f"{cut} of {len(outputs)} outputs hit the length cap of {options.max_length} tokens and were "
-                f"{fate}.{remedy}"
-            )
+            problem = f"outputs hit the length cap of {options.max_length} tokens and were {fate}"
+            if self.auditor.is_news(cut, problem, (task, self.step)):
+                remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
+                log.warning(f"{cut} of {len(outputs)} {problem}.{remedy}")
 
     def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
         """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""

@@ -291,3 +291,11 @@ def test_choices_get_a_confidence_too(predict, folder):
     assert [row["prediction"] for row in rows] == ["red", "blue"]
     for row, probabilities in zip(rows, ipu_t5.load(folder).classify(TEXTS[::2], ["red", "blue"])):
         assert row["confidence"] == pytest.approx(probabilities[row["prediction"]], abs=1e-6)
+
+
+def test_chunks_repeat_no_warning_and_end_with_its_total(predict, pipe, said, monkeypatch):
+    monkeypatch.setattr(file_prediction, "_CHUNK_ROWS", 2)
+    pipe("red \N{SNOWMAN} cat\n" * 7)
+    predict("--max_length", 1)
+    assert (said().count("vocabulary loses"), said().count("hit the length cap")) == (2, 2)
+    assert "In all, 7 outputs hit the length cap" in said() and "In all, 7 inputs" in said()

@@ -162,9 +162,9 @@ def test_extractive_copies_from_the_cells_and_not_from_the_template(run):
 
 
 def test_the_length_cap_closes_an_output_or_raises(run, caplog):
-    model = ipu_t5.load(run)
-    endless = prefers(model.runner.vocabulary, '{"cat": "' + "red " * 200)
     for search in SEARCHES:
+        model = ipu_t5.load(run)  # One model doesn't repeat its warning.
+        endless = prefers(model.runner.vocabulary, '{"cat": "' + "red " * 200)
         caplog.clear()
         for output in outputs_of(model, TEXTS[0], search, json_schema=PET, max_length=70, **endless):
             jsonschema.validate(json.loads(output), PET)

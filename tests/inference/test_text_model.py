@@ -241,3 +241,16 @@ def test_a_classifier_keeps_none(published, tmp_path):
     model = ipu_t5.Model(tmp_path / "run", published(SUMMARIZER), batch_size=4)
     model.train(Dataset([(text, ["red", "blue"][index % 2]) for index, (text, _) in enumerate(tiny.pairs(20))]), 1)
     assert settings_of(model.export()) == {**tiny.T5_1_0.special_ids, "max_length": 513}
+
+
+def test_a_loop_is_warned_again_only_when_the_count_has_grown_tenfold(exported, said):
+    model = ipu_t5.load(exported)
+    for size in (1, 2, 3, 3):
+        model.predict(["red \N{SNOWMAN} cat"] * size, max_length=2, logits_processors=[never_ends])
+    assert (said().count("vocabulary loses"), said().count("hit the length cap")) == (1, 1)
+    model.predict(["red \N{SNOWMAN} cat"] * 4, max_length=2, logits_processors=[never_ends])
+    assert "4 of 4 inputs have characters" in said() and "4 of 4 outputs hit the length cap" in said()
+
+
+def never_ends(tokens, scores):
+    return scores.index_fill(1, torch.tensor([1]), -torch.inf)

@@ -124,7 +124,7 @@ def test_an_option_that_the_search_would_not_use_is_named(make_model, task, said
     assert "Only beam search uses alpha" in said()
     model.eval(task, rank_labels=tiny.WORDS, beam_size=2)
     assert "rank_labels generates nothing, so it has no use for beam_size" in said()
-    assert (said().count("hit the length cap"), said().count("Raise max_length")) == (2, 1)
+    assert (said().count("hit the length cap"), said().count("Raise max_length")) == (1, 1)
 
 
 def test_cut_targets_are_blamed_on_the_setting_that_cuts_them(make_model, task, said):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import unicodedata
 from dataclasses import dataclass
-from typing import Iterable, Iterator, Sequence
+from typing import Hashable, Iterable, Iterator, Sequence
 
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
@@ -23,6 +23,7 @@ INDENTATION = "  "  # Stands for runs of spaces, among lost characters.
 
 _SAMPLE = 10_000  # Rows read for a warning, shared among a Mixture's Tasks. Refusing reads them all.
 _MIN_SAMPLE = 500
+_GROWTH = 10  # Of a count, before its warning is given again.
 
 
 @dataclass(frozen=True)
@@ -140,18 +141,60 @@ class Audit:
         return [*self.inputs.problems(), *self.targets.problems(), *self.passages.problems()]
 
 
+@dataclass
+class _Tally:
+    """How many texts have had one problem, over all of a model's calls."""
+
+    problem: str  # The end of a sentence that begins with the count.
+    found: int = 0
+    warned_at: int = 0
+    is_up_to_date: bool = True  # Whether one warning has given the whole count.
+
+
 class Auditor:
     """Applies a `TextPolicy` to audits for one model, and logs each message once."""
 
     def __init__(self, policy: TextPolicy):
         self.policy = policy
         self._logged: set[str] = set()
+        self._tallies: dict[Hashable, _Tally] = {}
 
     def once(self, advice: str) -> str:
         """Returns `advice` the first time, and an empty string afterwards."""
         is_new = advice not in self._logged
         self._logged.add(advice)
         return advice if is_new else ""
+
+    def is_news(self, found: int, problem: str, scope: Hashable = None) -> bool:
+        """Counts texts that have a problem. True for the first, and whenever their number has grown tenfold since."""
+        tally = self._tallies.setdefault((problem, scope), _Tally(problem))
+        tally.is_up_to_date = not tally.found
+        tally.found += found
+        is_due = tally.found >= _GROWTH * tally.warned_at
+        if is_due:
+            tally.warned_at = tally.found
+        return is_due
+
+    def report_totals(self) -> None:
+        """Warns of the whole count of each problem that came in several calls, and then counts afresh."""
+        tallies, self._tallies = self._tallies, {}
+        for tally in tallies.values():
+            if not tally.is_up_to_date:
+                log.warning(f"In all, {tally.found:,} {tally.problem}.")
+
+    def report_call(self, subject: str, audit: Audit) -> None:
+        """As `report`, for one of many calls, such as a loop makes. It warns only of what `is_news`."""
+        news = [
+            self.is_news(found, f"{side.side} among {subject} {problem}")
+            for side in (audit.inputs, audit.targets)
+            for found, problem in (
+                (side.cut, f"were cut to {side.limit} tokens"),
+                (side.texts_with_losses, "had characters that the vocabulary loses"),
+            )
+            if found
+        ]
+        if any(news) or self.policy.strict:
+            self.report(subject, audit)
 
     def report(self, subject: str, audit: Audit, *, published: bool = False) -> None:
         """Warns of an audit's problems, or if the policy is strict, raises.
