@@ -18,9 +18,9 @@ AWKWARD = 'Joe\'s "Best" Diner\\\n\tŁódź {x}'
 
 
 def test_a_column_of_objects_is_written_as_json(tmp_path):
-    objects = [
-        {"name": AWKWARD, "seats": 2, "open": True, "tags": ["a", "b"], "at": {"x": 0.5}},
-        {"name": "7", "seats": 0, "open": False, "tags": [], "at": {"x": None}},
+    objects = [  # In the order of their keys, since an older pyarrow saves them so.
+        {"at": {"x": 0.5}, "name": AWKWARD, "open": True, "seats": 2, "tags": ["a", "b"]},
+        {"at": {"x": None}, "name": "7", "open": False, "seats": 0, "tags": []},
     ]
     lists = [[], [{"name": "a"}, {"name": "b"}]]
     frame = pandas.DataFrame({"text": ["one", "two"], "object": objects, "list": lists})
@@ -34,7 +34,8 @@ def test_a_column_of_objects_is_written_as_json(tmp_path):
 def test_values_that_json_lacks(save):
     row = {"text": "a", "y": {"day": datetime.date(2024, 2, 1), "gap": np.nan, "n": np.int64(3), 4: np.array([True])}}
     assert json.loads(pairs([row], "text", "y")[0][1]) == {"day": "2024-02-01", "gap": None, "n": 3, "4": [True]}
-    assert pairs(save("a.jsonl", '{"text": "a", "y": {"price": 1.50}}\n'), "text", "y") == [("a", '{"price": 1.50}')]
+    as_written = '{"price": 1.50, "count": 2}'
+    assert pairs(save("a.jsonl", f'{{"text": "a", "y": {as_written}}}\n'), "text", "y") == [("a", as_written)]
     for content, cause in (('{"n": Infinity}', "JSON can't"), ('{"n": 1, "n": 2}', "twice")):
         with pytest.raises(UserError, match=f"line 1: column 'y' .*{cause}"):
             pairs(save("b.jsonl", f'{{"text": "a", "y": {content}}}\n' * 2), "text", "y")
