@@ -32,6 +32,8 @@ from ipu_t5.inference.prediction import as_lines
 from ipu_t5.inference.text_model import TextModel
 from ipu_t5.pretrained import load
 
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods")
+
 
 def predict_lines(flags: Flags) -> Iterator[str]:
     """Runs the command, and yields what it prints."""
@@ -43,8 +45,8 @@ def predict_lines(flags: Flags) -> Iterator[str]:
     if step in (None, "all") or isinstance(step, list):
         raise UserError(f"--model takes one checkpoint. Give {setting('checkpoint_steps')} one, or use --model_dir.")
     path = check_writable_file(name) if (name := arguments.pop("output_file", None)) else None
-    kind = path and format_of_name(path)
-    if kind not in (None, "lines", *WRITTEN_FORMATS):
+    kind = format_of_name(path) if path else None
+    if path and not _can_write(path, kind):
         raise UserError(f"Can't write {path}. End its name in one of .{', .'.join(WRITTEN_FORMATS)}.")
     if arguments.keys() & {"n_best", "return_scores"}:
         raise UserError("--model gives one text for each input. For n_best or return_scores, use --model_dir.")
@@ -69,6 +71,13 @@ def predict_lines(flags: Flags) -> Iterator[str]:
             yield from _write_table(job, column, path, kind if kind in WRITTEN_FORMATS else None, json_lines)
     if path:
         log.info(f"Wrote {job.count:,} predictions to {path}")
+
+
+def _can_write(path: Path, kind: str | None) -> bool:
+    """Whether the file would be what its name says. Only text is compressed."""
+    if kind in (None, "lines", *TEXT_FORMATS):
+        return path.suffix.lower() not in _OTHER_SPREADSHEETS
+    return kind in WRITTEN_FORMATS and path.suffix.lower() == f".{kind}"
 
 
 def _arguments(flags: Flags, name: str) -> dict[str, Any]:

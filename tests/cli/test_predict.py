@@ -245,6 +245,8 @@ def test_precision_and_ignoring_the_generation_config_serve_both_ways_to_name_a_
         ("id,text,prediction\n1,red,x\n", [], "--output_column"),
         ("id,text\n1,red\n", ["--output_file", "in.csv"], "is an input of this call"),
         ("id,text\n1,red\n", ["--output_file", "out.json"], "End its name in one of"),
+        ("id,text\n1,red\n", ["--output_file", "out.xls"], "End its name in one of"),
+        ("id,text\n1,red\n", ["--output_file", "out.xlsx.gz"], "End its name in one of"),
         ("id,text\n1,red\n", ["--model_dir", "run"], "not both"),
         ("id,text\n1,red\n", ["--checkpoint_steps", "all"], "one checkpoint"),
         ("id,text\n1,red\n", ["--top_p", 0.5], "Only sampling uses --top_p. Set a --temperature too"),
@@ -299,3 +301,15 @@ def test_chunks_repeat_no_warning_and_end_with_its_total(predict, pipe, said, mo
     predict("--max_length", 1)
     assert (said().count("vocabulary loses"), said().count("hit the length cap")) == (2, 2)
     assert "In all, 7 outputs hit the length cap" in said() and "In all, 7 inputs" in said()
+
+
+def test_a_prediction_keeps_its_commas_where_the_input_had_no_quoting(predict, echo):
+    Path("in.csv").write_text('id,text\n1,5" dog\n')
+    predict("--input_file", "in.csv", "--quoting", "none", "--inputs", "{id}, {text}", "--output_file", "out.csv")
+    assert read("out.csv") == [{"id": "1", "text": '5" dog', "prediction": '1, 5" dog'}]
+
+
+def test_a_repeated_name_gets_a_key_that_no_other_column_has(predict, echo):
+    Path("in.csv").write_text("a_2,a,a,text\n1,2,3,red\n")
+    printed = predict("--input_file", "in.csv", "--inputs", "text", "--json_lines")
+    assert json.loads(printed) == {"a_2": "1", "a": "2", "a_2_2": "3", "text": "red", "prediction": "red"}

@@ -116,7 +116,10 @@ class WholeTable:
         """The columns' names, for a format that needs a distinct one for each."""
         keys: list[str] = []
         for position, name in enumerate(self.columns):
-            keys.append(name if name and name not in keys else f"{name or 'column'}_{position}")
+            key = name
+            while not key or key in keys or (key != name and key in self.columns):
+                key = f"{key or 'column'}_{position}"
+            keys.append(key)
         return keys
 
 
@@ -156,9 +159,9 @@ class _GridTable(WholeTable):
         rows = self._widened(self._grid.rows(None), new, "")
         width = len(self.columns)
         cells = ([*row[:width], *map(writers.delimited_cell, row[width:])] for row in rows)
-        if kind == self.format and self._grid.has_bare_quotes():  # Quoting them would change what its readers see.
-            separator = self._grid.separator
-            return (separator.join(one_line(cell).replace(separator, " ") for cell in row) for row in cells)
+        # Quoting them would change what its readers see. A CSV file must be quoted, since predictions have commas.
+        if kind == self.format == "tsv" and self._grid.has_bare_quotes():
+            return ("\t".join(one_line(cell).replace("\t", " ") for cell in row) for row in cells)
         separator = self._grid.separator if kind == self.format else "," if kind == "csv" else "\t"
         return writers.delimited_lines(cells, separator)
 
