@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -38,7 +39,7 @@ from ipu_t5.core.checks import (
     checks_arguments,
     local_path,
 )
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.errors import NotInstalledError, UserError
 from ipu_t5.core.hub import check_upload_name
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength
 from ipu_t5.core.logging import log
@@ -53,6 +54,7 @@ from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, giv
 from ipu_t5.estimators.interface import Estimator
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks, summary_folder_name
 from ipu_t5.inference import prediction
+from ipu_t5.inference.constraints import constraint_of
 from ipu_t5.inference.inputs import Inputs, Texts
 from ipu_t5.inference.loading import CheckpointReader, LoadedCheckpoint, ModelLoader, TaskVocabulary
 from ipu_t5.inference.text_model import TextModel
@@ -506,6 +508,8 @@ class Model:
         config = self._arguments.inference_config(config)
         followed = dataclasses.replace(config, decoding=DecodingDefaults(config.decoding.options))
         search = followed.search_config(options)
+        with contextlib.suppress(NotInstalledError):  # The export may be for a machine that has llguidance.
+            constraint_of(search, vocabulary)  # Refuses one that would stop every prediction.
         if decoding is not None:  # Otherwise the export keeps, for Transformers, the settings that we lack.
             config = followed
         folder = local_path(export_dir or self.model_dir / f"export-{step_of(source)}")

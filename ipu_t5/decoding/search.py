@@ -331,7 +331,9 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
             if isinstance(search, BeamSearch):  # As in Transformers, it processes and sums log-probabilities.
                 scores[own] -= logits.normalizers[own, None]
             for processor in search.prompt.processors:
-                scores[own] = processor(beams, scores[own])
+                if not isinstance(changed := processor(beams, scores[own]), torch.Tensor):
+                    raise UserError(f"One of the logits_processors returned {changed!r:.60}. Return the new scores.")
+                scores[own] = changed
         chosen = indices(processed)
         log_probs[chosen], ids[chosen] = (tensor.cpu().numpy() for tensor in top(scores[chosen], ids.shape[1]))
         for search in processed:

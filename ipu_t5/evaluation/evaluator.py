@@ -189,6 +189,8 @@ class TaskEvaluator:
             data.check_labels(model.config.labels, needs_labels=False)
             audit_eval_set(model, data, options.max_length)
         labels = [data.label_words(rank_labels, model.config.labels) if rank_labels else () for data in eval_sets]
+        for data, words in zip(eval_sets, labels):
+            model.with_lengths(data.lengths).label_ids(words, "rank_labels")
         return [self._evaluate(model, data, options, seed, words) for data, words in zip(eval_sets, labels)]
 
     def _read(self, model: ModelRunner) -> list[EvalSet]:

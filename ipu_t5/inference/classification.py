@@ -31,25 +31,10 @@ def chosen_labels(given: Iterable[str] | None, trained: Sequence[str]) -> list[s
 
 def label_probabilities(runner: ModelRunner, texts: Sequence[str], labels: Sequence[str]) -> list[dict[str, float]]:
     """For each text, each label's probability, likeliest first."""
-    runner, inputs, targets = runner.tokenize("the texts to classify and their labels", texts, labels)
-    _check_distinct(runner, labels, targets)
+    runner, inputs, _ = runner.tokenize("the texts to classify and their labels", texts, labels)
     results = []
-    for scores in runner.score_labels(inputs, targets):
+    for scores in runner.score_labels(inputs, runner.label_ids(labels, "labels")):
         order = np.argsort(-scores, kind="stable")
         probabilities = np.exp(scores[order] - np.logaddexp.reduce(scores))
         results.append({labels[index]: share for index, share in zip(order.tolist(), probabilities.tolist())})
     return results
-
-
-def _check_distinct(runner: ModelRunner, labels: Sequence[str], targets: Sequence[np.ndarray]) -> None:
-    seen: dict[bytes, str] = {}
-    for label, ids in zip(labels, targets):
-        if (other := seen.setdefault(ids.tobytes(), label)) != label:
-            is_cut = runner.vocabulary.encode(label) != runner.vocabulary.encode(other)
-            cause = (
-                f"its sequence_length cuts both to {len(ids)} tokens" if is_cut else "its vocabulary spells them alike"
-            )
-            raise UserError(
-                f"This model can't tell the labels {other!r:.60} and {label!r:.60} apart, since {cause}. "
-                f"Give {setting('labels')} without one of them, or in other words."
-            )

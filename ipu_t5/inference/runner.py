@@ -10,6 +10,7 @@ import numpy as np
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
 from ipu_t5.core.batch import Example
+from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.core.seeds import derive_seed
@@ -136,8 +137,7 @@ class ModelRunner:
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
-        if processor := processor_of(prompt):
-            processor.checked([Hypothesis(tokens, 0.0)])
+        self._checked(prompt, [Hypothesis(tokens, 0.0)])
         self._warn_if_cut([prompt], [tokens], options)
         if rest := self.vocabulary.decode(tokens)[sent:]:
             yield rest
@@ -148,7 +148,7 @@ class ModelRunner:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
-        results = [each.checked(found) if each else found for each, found in zip(map(processor_of, prompts), results)]
+        results = list(map(self._checked, prompts, results))
         if warn_if_cut:
             self._warn_if_cut(prompts, [best.tokens for best, *_ in results], options, task)
         return results
@@ -169,10 +169,24 @@ class ModelRunner:
         with progress_bar(total=len(inputs), desc="Scoring", leave=False, delay=_QUIET_SECONDS) as bar:
             return self.predictor.score_labels([Prompt(tokens) for tokens in inputs], Trie(labels), bar.update)
 
-    def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
-        """The likeliest of `labels` for each input, with its ids and score. They are cut as targets are."""
+    def label_ids(self, labels: Sequence[str], argument: str) -> list[np.ndarray]:
+        """Each label's ids, cut as targets are. Two with the same ids are refused. `argument` is what gives labels."""
         length = self.lengths.targets if self.config.sequence_length else None
-        ids = [self.vocabulary.sequence(self.vocabulary.encode(label), length) for label in labels]
+        targets = [self.vocabulary.sequence(self.vocabulary.encode(label), length) for label in labels]
+        seen: dict[bytes, str] = {}
+        for label, ids in zip(labels, targets):
+            if (other := seen.setdefault(ids.tobytes(), label)) != label:
+                is_cut = self.vocabulary.encode(label) != self.vocabulary.encode(other)
+                cause = f"sequence_length cuts both to {len(ids)} tokens" if is_cut else "vocabulary spells them alike"
+                raise UserError(
+                    f"This model can't tell the labels {other!r:.60} and {label!r:.60} apart, since its {cause}. "
+                    f"Give {setting(argument)} without one of them, or in other words."
+                )
+        return targets
+
+    def rank_labels(self, inputs: Sequence[np.ndarray], labels: Sequence[str]) -> list[tuple[str, Hypothesis]]:
+        """The likeliest of `labels` for each input, with its ids and score."""
+        ids = self.label_ids(labels, "rank_labels")
         best = [(int(row.argmax()), float(row.max())) for row in self.score_labels(inputs, ids)]
         return [(labels[index], Hypothesis(ids[index].tolist(), score)) for index, score in best]
 
@@ -181,6 +195,14 @@ class ModelRunner:
         model, inputs, _ = self.tokenize("the texts to embed", texts)
         with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
+
+    def _checked(self, prompt: Prompt, found: list[Hypothesis]) -> list[Hypothesis]:
+        """The outputs that fit the prompt's constraint. An error names the input, which may be one of a million."""
+        processor = processor_of(prompt)
+        try:
+            return processor.checked(found) if processor else found
+        except UserError as error:
+            raise UserError(f"{error} Its input is {self.vocabulary.decode(prompt.inputs.tolist())!r:.200}.") from None
 
     def _warn_if_cut(
         self, prompts: Sequence[Prompt], outputs: Sequence[list[int]], options: SearchConfig, task: str = ""

@@ -203,6 +203,7 @@ def task_scorers(
         audit_eval_set(model, data, settings.decoding.max_length)
         is_ranked = settings.rank_labels and _wants_metrics(settings, data)
         labels = data.label_words(settings.rank_labels, model.config.labels) if is_ranked else ()
+        model.with_lengths(data.lengths).label_ids(labels, "rank_labels")
         scorers[data.name] = Scorer(functools.partial(_score, data, settings, labels), _fingerprint(data))
     return scorers
 

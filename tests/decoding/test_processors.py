@@ -93,6 +93,7 @@ def test_ruling_out_every_token_is_refused(folder, search):
         ({"no_repeat_ngram_size": 1.5}, "no_repeat_ngram_size must be"),
         ({"repetition_penalty": 0}, "repetition_penalty must be"),
         ({"logits_processors": len}, "a list of functions"),
+        ({"logits_processors": [lambda tokens, scores: None]}, "Return the new scores"),
         ({"min_new_tokens": 3}, "Did you mean 'min_length'"),
     ],
 )

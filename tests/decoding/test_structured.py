@@ -296,3 +296,15 @@ def test_the_snips_example(tmp_path, run_python):
         ROOT / "examples" / "snips.py", "snips", "run", "--model_spec", model, "--minutes", 0.05
     ).stdout
     assert "Constrained: {'valid': 100.0, 'made_up': 0," in printed
+
+
+def test_export_refuses_a_constraint_that_could_never_be_met(make_model, tmp_path):
+    for options, message in (({"choices": ["猫"]}, "can't write '猫'"), ({"regex": "("}, "can't be enforced")):
+        with pytest.raises(UserError, match=message):
+            make_model().export(tmp_path / "export", **options)
+    assert not (tmp_path / "export").exists()
+
+
+def test_an_output_that_cannot_be_ended_is_named_by_its_input(run):
+    with pytest.raises(UserError, match=r"no span of its input.*Its input is '.*blue dog'"):
+        ipu_t5.load(run).predict(["blue dog"], json_schema={"type": "string", "minLength": 9}, extractive=True)

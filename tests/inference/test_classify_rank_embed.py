@@ -194,3 +194,9 @@ def test_rank_is_mono_t5s_formula_on_a_real_model():
     labels = ["literature", "weather", "weather forecast", "geography"]
     assert model.classify(documents[0], labels) == pytest.approx(peer.probabilities(documents[0], labels), rel=1e-3)
     np.testing.assert_allclose(model.embed(documents), peer.embeddings(documents), atol=1e-5)
+
+
+def test_eval_refuses_labels_that_have_the_same_tokens(make_model):
+    data = ipu_t5.Dataset({"validation": [("red", "猫"), ("blue", "狗")]}, metrics=["accuracy"])
+    with pytest.raises(UserError, match=r"can't tell the labels '猫' and '狗' apart.*Give rank_labels"):
+        make_model().eval(data, rank_labels=["猫", "狗"])
