@@ -39,6 +39,9 @@ class Template:
         self.is_column = len(parts) < 2
         self._column = column
         self._is_quoted = _quoted_fields(self.literals)
+        halved = [literal.replace("{{", "{").replace("}}", "}") for literal in self.literals]
+        if role == "targets" and not self._is_quoted and _quoted_fields(halved):
+            raise UserError(f"targets has doubled braces, which stay so and aren't JSON. Make them single: {column!r}.")
         self.json_fields = [field for field, is_quoted in zip(self.fields, self._is_quoted) if not is_quoted]
 
     def __repr__(self) -> str:

@@ -66,3 +66,10 @@ def test_an_input_is_escaped_once_in_training_and_in_prediction():
     assert ipu_t5.Dataset(rows, inputs=template, targets="y").open(SplitRecord()).pairs("train")[0][0] == expected
     assert ipu_t5.read_texts(rows, template) == [expected]
     assert Template(template, "inputs").fitted(expected) == expected
+
+
+def test_braces_doubled_as_for_str_format_are_refused():
+    rows = [{"text": "one", "name": "Joe"}]
+    with pytest.raises(UserError, match="doubled braces"):
+        pairs(rows, "text", '{{"name": "{name}"}}')
+    assert list(pairs(rows, "text", '{"at": {"name": "{name}"}}')) == [("one", '{"at": {"name": "Joe"}}')]
