@@ -308,3 +308,11 @@ def test_export_refuses_a_constraint_that_could_never_be_met(make_model, tmp_pat
 def test_an_output_that_cannot_be_ended_is_named_by_its_input(run):
     with pytest.raises(UserError, match=r"no span of its input.*Its input is '.*blue dog'"):
         ipu_t5.load(run).predict(["blue dog"], json_schema={"type": "string", "minLength": 9}, extractive=True)
+
+
+def test_a_choice_is_written_in_its_usual_tokens(run):
+    model, choices = ipu_t5.load(run), ["red cat", "red", "dog"]
+    found = model.predict(TEXTS[0], choices=choices, beam_size=8, n_best=8, alpha=0.0, return_scores=True)
+    assert dict(found) == pytest.approx(dict(zip(choices, model.score(TEXTS[0], choices))), abs=1e-4)
+    assert len(found) == 3
+    assert model.predict(TEXTS[0], choices=["red  cat "]) == "red  cat "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import string
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class State(NamedTuple):
 
     matcher: Matcher
     place: JsonPlace | None  # None unless it is JSON.
+    written: tuple[int, ...] = ()  # Only `Choices` keeps it.
 
 
 class Constraint:
@@ -139,7 +140,47 @@ class Constraint:
         )
 
 
+class Choices(Constraint):
+    """Allows each choice only in the tokens that encoding gives it, which are those that a model learns.
+
+    Any other spelling would let a lone space win the first step, and then single letters decide, nearly by chance.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, name: str, value: Any):
+        self._endings: dict[tuple[int, ...], list[list[int]]] = {}  # For each output so far, shortest first.
+        super().__init__(vocabulary, name, value)
+        for ids in sorted(([*self._ids(choice), vocabulary.eos_id] for choice in value), key=len):
+            for end in range(len(ids)):
+                self._endings.setdefault(tuple(ids[:end]), []).append(ids[end:])
+        self._next = {written: {ids[0] for ids in endings} for written, endings in self._endings.items()}
+        self.shortest = self.ending(self.start, None)
+
+    def after(self, state: State, token: int, spans: Spans | None) -> State | None:
+        if token not in self._next[state.written]:
+            return None
+        return state if token == self.vocabulary.eos_id else state._replace(written=(*state.written, token))
+
+    def allowed(self, state: State, spans: Spans | None) -> np.ndarray:
+        allowed = np.zeros(len(self._spelling.tokens), bool)
+        allowed[list(self._next[state.written])] = True
+        return allowed
+
+    def can_end_with(self, state: State, ending: list[int], spans: Spans | None) -> bool:
+        return ending in self._endings[state.written]
+
+    def ending(self, state: State, spans: Spans | None, limit: int = _MAX_ENDING) -> list[int] | None:
+        return self._endings.get(state.written, [[]])[0]
+
+    def _ids(self, choice: str) -> Sequence[int]:
+        """Its usual ids, unless encoding would change it, as it does a run of spaces."""
+        ids = list(self.vocabulary.encode(choice))
+        if self.vocabulary.decode(ids) == choice:
+            return ids
+        text = choice.encode()
+        return self._spelling.spell(b" " * self._spelling.drops_space + text) or self._spelling.spell(text) or ()
+
+
 @functools.lru_cache(maxsize=32)
 def compiled(vocabulary: Vocabulary, name: str, value: Any) -> Constraint:
     """The constraint for the option of this `name` and `value`."""
-    return Constraint(vocabulary, name, value)
+    return (Choices if name == "choices" else Constraint)(vocabulary, name, value)
