@@ -48,11 +48,9 @@ class DecodingDefaults:
             settings = {key: x for key, x in config.items() if (key, x) != ("max_length", _LIBRARYS_MAX_LENGTH)}
         if not isinstance(settings, dict):
             raise UserError(f"{folder / _FILE} isn't a JSON object. Restore it, or remove it.")
-        try:
-            options, unsupported = from_transformers(settings)
-            SearchConfig(**options)
-        except (TypeError, UserError):  # Only a call that would use them is refused.
-            options, unsupported = {}, {name: settings[name] for name in SHARED_SETTINGS if name in settings}
+        invalid = {} if _are_valid(settings) else _invalid(settings)  # Only a call that would use them is refused.
+        options, unsupported = from_transformers({key: x for key, x in settings.items() if key not in invalid})
+        unsupported.update(invalid)
         for name in ("decoder_start_token_id", "eos_token_id"):
             theirs, ours = settings.get(name), config.get(name)
             if None not in (theirs, ours) and theirs not in (ours, [ours]):
@@ -102,6 +100,23 @@ class DecodingDefaults:
         if "num_beams" in settings and not options.get("as_transformers"):
             own["as_transformers"] = False
         return own
+
+
+def _are_valid(settings: Mapping[str, Any]) -> bool:
+    try:
+        SearchConfig(**from_transformers(settings)[0])
+    except (TypeError, UserError):
+        return False
+    return True
+
+
+def _invalid(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each setting that isn't valid beside the valid ones before it."""
+    valid: dict[str, Any] = {}
+    invalid: dict[str, Any] = {}
+    for name in filter(settings.__contains__, SHARED_SETTINGS):
+        (valid if _are_valid({**valid, name: settings[name]}) else invalid)[name] = settings[name]
+    return invalid
 
 
 def _is_above(value: object, limit: int) -> bool:

@@ -254,3 +254,8 @@ def test_a_loop_is_warned_again_only_when_the_count_has_grown_tenfold(exported, 
 
 def never_ends(tokens, scores):
     return scores.index_fill(1, torch.tensor([1]), -torch.inf)
+
+
+def test_only_the_invalid_setting_is_blamed(published):
+    with pytest.raises(UserError, match="has length_penalty='n/a', which"):
+        ipu_t5.load(published({**SUMMARIZER, "length_penalty": "n/a"})).predict("red")
