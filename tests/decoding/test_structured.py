@@ -178,6 +178,16 @@ def test_the_length_cap_closes_an_output_or_raises(run, caplog):
         model.predict("red", json_schema={"type": "string", "minLength": 9}, extractive=True)
 
 
+def test_far_from_the_cap_a_greedy_choice_costs_no_mask_and_no_ending(run, monkeypatch):
+    runner = ipu_t5.load(run).runner
+    search = runner.search_config({"regex": "[^@]*", "max_length": 400})
+    (prompt,) = runner.prompts(runner.tokenize("texts", ["red"]).inputs, search, 0, ["red"])
+    for name in ("allowed", "ending"):
+        monkeypatch.setattr(constraint.Constraint, name, lambda *_: pytest.fail("It did the costly work."))
+    beam = [0, *runner.vocabulary.encode("red cat " * 20)]
+    assert all(prompt.processors[0].allows(beam[:end], beam[end]) for end in range(1, len(beam)))
+
+
 def test_the_constraint_wins_over_other_options(run):
     options = {"min_length": 30, "no_repeat_ngram_size": 1}
     for search in SEARCHES:

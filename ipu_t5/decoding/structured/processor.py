@@ -73,9 +73,9 @@ class ConstraintProcessor(TokenFilter):
             return token == start_ids[len(written)]
         progress = self._advance([written])
         output, spans, left = progress.outputs[written], progress.spans, self._max_length - len(written)
-        if not (output and self._child(output, token, spans)):
-            return False
-        return not self._is_near_cap(output, left, spans) or self._fits(output, token, left, spans)
+        if output and self._is_near_cap(output, left, spans):  # First, since a child takes over its `check_at`.
+            return self._fits(output, token, left, spans)
+        return bool(output and self._child(output, token, spans))
 
     def __call__(self, beams: Tensor, scores: Tensor) -> Tensor:
         written = list(map(self._written, beams.tolist()))
@@ -92,7 +92,8 @@ class ConstraintProcessor(TokenFilter):
             if output and self._is_near_cap(output, left, progress.spans):
                 self._keep_what_fits(written[row], output, masks[row], scores[row], progress.spans)
         scores = _only(scores, masks)
-        scores[np.flatnonzero(~masks.any(1)), self._constraint.vocabulary.eos_id] = _DEAD_END
+        for row in np.flatnonzero(~masks.any(1)).tolist():
+            scores[row, self._constraint.vocabulary.eos_id] = _DEAD_END
         return scores
 
     def checked(self, hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
@@ -206,7 +207,11 @@ class ConstraintProcessor(TokenFilter):
 
 def _only(scores: Tensor, masks: Sequence[np.ndarray] | np.ndarray) -> Tensor:
     """`scores`, [beams, vocab_size], with all ruled out but `masks`."""
-    allowed = torch.from_numpy(np.asarray(masks)).to(scores.device)
-    scores = scores.masked_fill(~allowed, -torch.inf)
-    is_overruled = scores.amax(1, keepdim=True) == -torch.inf
-    return scores.masked_fill(allowed & is_overruled, _OVERRULED) if is_overruled.any() else scores
+    # Most masks allow few tokens, so copying those is several times faster than `masked_fill`.
+    values = scores.cpu().numpy()
+    kept = np.full(values.shape, -np.inf, values.dtype)
+    for row, mask in enumerate(masks):
+        ids = np.flatnonzero(mask)
+        own = values[row][ids]
+        kept[row][ids] = own if (own > -np.inf).any() else _OVERRULED
+    return torch.from_numpy(kept).to(scores.device)
