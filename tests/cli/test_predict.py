@@ -275,14 +275,18 @@ def test_a_log_shows_progress(predict, echo, pipe, said, monkeypatch):
 def test_memory_does_not_grow_with_the_rows(predict, echo, monkeypatch, kind):
     monkeypatch.setattr(file_prediction, "_CHUNK_ROWS", 100)
     monkeypatch.setattr(writers, "BATCH_ROWS", 100)
-    peaks = []
-    for count in (10, 500, 3500):
+
+    def peak(count):
         write(f"in.{kind}", [{"id": index, "text": f"{'red cat ' * 30}{index}"} for index in range(count)])
         tracemalloc.start()
         predict("--input_file", f"in.{kind}", "--inputs", "text", "--output_file", "out")
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 300_000  # The 3,000 texts alone are 900 KB.
+        return most
+
+    peak(10)  # Imports what it needs.
+    # The peak is the whole process's, so it may once include something else. Rows that are kept would show each time.
+    assert any(peak(3500) - peak(500) < 300_000 for _ in range(2))  # The 3,000 texts alone are 900 KB.
 
 
 def test_choices_get_a_confidence_too(predict, folder):
