@@ -6,9 +6,10 @@ import hashlib
 import http.server
 import json
 import re
-import threading
 from pathlib import Path
 from urllib.parse import unquote
+
+from tests.loopback_server import LoopbackServer
 
 TOKEN = "hf_made_up"
 USER = "me"
@@ -31,19 +32,10 @@ class Repository:
         return self.commits[self.refs["main"]]
 
 
-class MockHub(http.server.ThreadingHTTPServer):
+class MockHub(LoopbackServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.address = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.repositories, self.requests, self.forbidden_files = {}, [], set()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def publish(self, name, folder, **settings):
         """Commits a folder's files as all of a repository's, and returns the commit."""

@@ -4,26 +4,18 @@ import hashlib
 import http.server
 import io
 import json
-import threading
 
 import pyarrow.parquet
+
+from tests.loopback_server import LoopbackServer
 
 COMMIT = "1" * 40
 
 
-class LocalHub(http.server.ThreadingHTTPServer):
+class LocalHub(LoopbackServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.address = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.files, self.requests = {}, []
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def publish(self, repository, name, rows):
         file = io.BytesIO()
