@@ -285,9 +285,7 @@ def advance_searches(searches: Sequence[Search], logits: Logits) -> list[Sequenc
     ends = list(itertools.accumulate(search.rows for search in searches))
     rows = dict(zip(searches, map(slice, [0, *ends], ends)))
     ids, log_probs = logits.best_ids, logits.best_log_probs
-    special = {
-        s: own for s, own in rows.items() if isinstance(s, Sampling) or _needs_processing(s, int(ids[own.start, 0]))
-    }
+    special = {s: own for s, own in rows.items() if isinstance(s, Sampling) or _needs_processing(s, ids, own.start)}
     if special:
         _replace_candidates(special, logits)
     forced = _forced_candidates({s: own.start for s, own in rows.items() if isinstance(s, Scoring)}, logits)
@@ -306,10 +304,11 @@ def _forced_candidates(first_rows: dict[Scoring, int], logits: Logits) -> dict[S
     )
 
 
-def _needs_processing(search: Search, best: int) -> bool:
-    """Whether its processors may change what it takes. `best` is its first row's likeliest token."""
+def _needs_processing(search: Search, best_ids: np.ndarray, row: int) -> bool:
+    """Whether its processors may change what it takes. `row` is its first in `best_ids`, [rows, candidates]."""
     processors = search.prompt.processors
     if processors and isinstance(search, GreedySearch):
+        best = int(best_ids[row, 0])
         return not all(isinstance(each, TokenFilter) and each.allows(search.beams[0], best) for each in processors)
     return bool(processors)
 

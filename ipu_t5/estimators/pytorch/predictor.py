@@ -53,8 +53,7 @@ class TorchPredictor:
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
         architecture = self._network.architecture
-        pages = [pages_for(len(p.inputs), options.beams, len(p.prefix) + options.max_length) for p in prompts]
-        self._check_size(max(pages, default=0), options)
+        pages = self._checked_pages(prompts, options)
         with self._inference() as network:
             return self._search(
                 self._scheduler(network, pages, options.beams, draft=FORCED_DRAFT if options.draft == "input" else 0),
@@ -65,12 +64,11 @@ class TorchPredictor:
             )
 
     def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
-        pages = pages_for(len(prompt.inputs), 1, len(prompt.prefix) + options.max_length)
-        self._check_size(pages, options)
+        pages = self._checked_pages([prompt], options)
         search = start_search(prompt, options, self._network.architecture)
         with self._inference() as network:
             # A CUDA graph would read autocast's copies of the weights, which are freed after each step here.
-            scheduler = self._scheduler(network, [pages], beams=1, with_graphs=False)
+            scheduler = self._scheduler(network, pages, beams=1, with_graphs=False)
         scheduler.add(search)
         while scheduler:
             with self._passes():  # The caller's code runs between steps, and mustn't inherit it.
@@ -174,8 +172,10 @@ class TorchPredictor:
     def _cache_dtype(self) -> torch.dtype:
         return torch.float32 if self._placement.device.type == "cpu" else PRECISIONS[self._placement.precision]
 
-    def _check_size(self, pages: int, options: SearchConfig) -> None:
-        needed = pages * page_bytes(self._network.architecture, self._cache_dtype)
+    def _checked_pages(self, prompts: Sequence[Prompt], options: SearchConfig) -> list[int]:
+        """The most pages that each prompt's search may need. It refuses one that is past the limit."""
+        pages = [pages_for(len(p.inputs), options.beams, len(p.prefix) + options.max_length) for p in prompts]
+        needed = max(pages, default=0) * page_bytes(self._network.architecture, self._cache_dtype)
         if needed > (limit := max(self._placement.max_bytes, _MAX_SEARCH_BYTES)):
             beams = setting("beam_size" if options.beam_size > 1 else "n_best", options.beams)
             raise UserError(
@@ -183,6 +183,7 @@ class TorchPredictor:
                 f"{needed / _GB:,.0f} GB, and the limit is {limit / _GB:,.0f} GB. "
                 "Lower either, or raise the estimator's memory_gb to that."
             )
+        return pages
 
     def _score_whole_targets(
         self, network: T5, examples: Sequence[Example], on_progress: OnProgress | None
