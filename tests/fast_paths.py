@@ -21,6 +21,15 @@ LABELLED = [tiny.example(inputs, targets) for inputs, targets in [(30, 2), (31, 
 SEARCHES = [{}, {"beam_size": 3, "n_best": 3}, {"temperature": 1.0, "n_best": 2}]
 needs_onednn = pytest.mark.skipif(not versions._x86_features(), reason="needs x86 and a recent torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_float16 = pytest.mark.skipif(torch.__version__ < "2.3", reason="needs float16 on a CPU")
+
+FLOAT16_MAX = 65504
+# Factors for matrices of a gated block. The last one's input or output then outgrows float16.
+OVERFLOWS = {
+    "gate product": {"1.DenseReluDense.wi_0": 500, "1.DenseReluDense.wi_1": 500, "1.DenseReluDense.wo": 1},
+    "feed-forward output": {"1.DenseReluDense.wi_0": 100, "1.DenseReluDense.wi_1": 100, "1.DenseReluDense.wo": 500},
+    "attention output": {"0.SelfAttention.v": 1000, "0.SelfAttention.o": 500},
+}
 
 UNEVEN = [tiny.example(*pair) for pair in [(5, 1), (30, 40), (2, 2), (9, 1), (17, 33), (4, 1), (12, 3), (25, 1)]]
 
@@ -48,6 +57,14 @@ def talkative(architecture):
     with torch.no_grad():
         network.lm_head.weight[EOS_ID] *= 2
     return network.eval(), [Prompt(tiny.example(n, 1).inputs, seed=n) for n in (60, 41, 41, 20, 9, 3)]
+
+
+def overflowing(network, place):
+    """The network with weights scaled for one of `OVERFLOWS`, and the projection at which that shows."""
+    for name, factor in OVERFLOWS[place].items():
+        projection = network.encoder.block[0].layer.get_submodule(name)
+        projection.weight.detach().mul_(factor)
+    return network, projection
 
 
 def tokens_of(results):

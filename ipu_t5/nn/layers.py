@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ipu_t5.core import versions
+from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.nn.kernels.dense import linear, rms_norm
 from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward, sparse_feed_forward_works
 from ipu_t5.nn.lora import LoRALayer, TrainableEmbeddingRows
@@ -21,6 +22,7 @@ Dropout = Callable[[Tensor], Tensor]
 
 _FLOAT16_LIMIT = 64512.0  # Just below float16's largest number.
 _HEADROOM = 16.0  # A power of two, so that scaling by it rounds nothing.
+_MAX_FLOAT16_INPUT = 64.0  # A product may then be a thousand times its largest input.
 _MIN_SPARSE_TOKENS = 64  # For fewer, transposing `wo` costs more than skipping zeros saves.
 
 
@@ -65,9 +67,13 @@ class OutputProjection(Projection):
     """A projection into the residual stream, whose results in a pretrained T5 outgrow float16."""
 
     def forward(self, x: Tensor) -> Tensor:
+        # The input is shrunk, not the weights, so that neither the optimizer nor a checkpoint sees a change.
+        if autocast_dtype(x.device) == torch.float16:  # Each token is shrunk as far as it needs, so none is clamped.
+            peaks = torch.linalg.vector_norm(x.detach(), math.inf, dim=-1, keepdim=True).float()
+            scale = (peaks / _MAX_FLOAT16_INPUT).clamp(min=_HEADROOM)  # [..., 1]
+            return super().forward((x / scale).to(torch.float16)) * scale
         if self.weight.dtype != torch.float16:
             return super().forward(x)
-        # The input is shrunk, not the weights, so that neither the optimizer nor a checkpoint sees a change.
         shrunk = (x * (1 / _HEADROOM)).clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).to(torch.float16)
         return super().forward(shrunk).clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).float() * _HEADROOM
 
@@ -152,15 +158,10 @@ class FeedForward(nn.Module):
         if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
             dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
             return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
-        if self.wo.weight.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
+        if hidden.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
             hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.
         hidden = self._activation(hidden) * self.wi_1(x) if self._gated else self._activation(hidden)
-        hidden = dropout(hidden)  # [..., d_ff]
-        if hidden.dtype == torch.float16 and self.wo.weight.dtype == torch.float32:
-            # Under float16 autocast, this one product overflows in pretrained T5s.
-            with torch.autocast(x.device.type, enabled=False):
-                return self.wo(hidden.float())
-        return self.wo(hidden)
+        return self.wo(dropout(hidden))
 
     def _may_skip_zeros(self, hidden: Tensor) -> bool:
         is_flat_on_cpu = hidden.dim() == 2 and hidden.is_cpu
