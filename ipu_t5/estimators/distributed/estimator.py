@@ -37,7 +37,8 @@ class DistributedEstimator(Estimator):
         shards: Processes that divide a replica's weights, gradients and optimizer state, and its rows too. Of these
             two, one left open takes the remaining processes. With both open, they are replicas if the model fits.
         stages: Processes that divide the layers, as a pipeline.
-        layers_per_stage: Counting the encoder's and then the decoder's. None balances them, as on IPUs.
+        layers_per_stage: Counting the encoder's and then the decoder's. None balances their arithmetic, as far as
+            each process's memory allows.
         device: "cpu" or "cuda". None means a GPU for each process, if there are any.
         precision: As for `TorchEstimator`.
         micro_batch_size: Rows in one pass of one process. None fits passes to `memory_gb`.

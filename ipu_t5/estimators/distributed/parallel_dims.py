@@ -14,7 +14,8 @@ from ipu_t5.core.checks import check_int
 from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.interface import Workload
 from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
-from ipu_t5.estimators.planning.plan import MemoryEstimate, Stage
+from ipu_t5.estimators.planning.plan import OVERHEAD_BYTES, MemoryEstimate, Stage
+from ipu_t5.models.costs import LayerCost
 from ipu_t5.optim.optimizers import LAMB, SGD, Adafactor, AdamW, Optimizer
 
 _USABLE_FRACTION = 0.9  # Of a device's memory. The rest is for the runtime and fragmentation.
@@ -81,7 +82,7 @@ class ParallelConfig(NamedTuple):
 
     def resolve(self, processes: int, workload: Workload, optimizer: Optimizer, free_bytes: int) -> ParallelDims:
         """Fills in the open sizes. Each process has `free_bytes` for weights, gradients and the optimizer's state."""
-        pipeline = self._pipeline(workload)
+        pipeline = self._pipeline(workload, optimizer, free_bytes)
         dp_size = processes // self.stages
         if self.replicas or self.shards or dp_size == 1:
             replicas = self.replicas or dp_size // (self.shards or 1)
@@ -101,10 +102,13 @@ class ParallelConfig(NamedTuple):
             )
         return dims
 
-    def _pipeline(self, workload: Workload) -> list[Stage]:
+    def _pipeline(self, workload: Workload, optimizer: Optimizer, free_bytes: int) -> list[Stage]:
         if self.stages == 1:
             return []
         profile = workload.profile()
+        if profile.tied:  # The last stage has a copy of the table.
+            table = profile.embedding
+            profile = profile._replace(head=profile.head._replace(parameters=table.parameters, trained=table.trained))
         last = self.stages - 1
         layers = len(profile.layers)
         if self.stages > layers:
@@ -112,13 +116,26 @@ class ParallelConfig(NamedTuple):
                 f"stages={self.stages} is more than the model's {layers} layers, counting the encoder's and the "
                 f"decoder's. Use at most {layers} stages, and the other processes as replicas or shards."
             )
-        balanced = balanced_split(profile, MemoryEstimate(weight_bytes=4, training=True), self.stages, last)
+        # The planner adds an IPU's overhead to each stage. A process's is already left out of `free_bytes`.
+        target = OVERHEAD_BYTES + free_bytes * (self.shards or 1)
+        balanced = balanced_split(profile, _StageMemory.of(optimizer), self.stages, last, target)
         if sum(self.layers_per_stage or balanced) != layers:
             raise UserError(
                 f"layers_per_stage={self.layers_per_stage} doesn't add up to the model's {layers} layers, counting the "
                 f"encoder's and the decoder's. Leave it out to get {balanced}."
             )
         return assign_stages(profile, self.layers_per_stage or balanced, last)
+
+
+class _StageMemory(MemoryEstimate):
+    """What a process holds for its stage. Activations are left out, since micro-batches are sized to `memory_gb`."""
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> _StageMemory:
+        return cls(weight_bytes=4, training=True, state_bytes=4 * (1 + optimizer.full_size_slots))
+
+    def stage(self, parts: Sequence[LayerCost], later_stages: int, rows: int) -> tuple[int, int]:
+        return self.resident(parts), 0
 
 
 def device_bytes(device: torch.device) -> int:
@@ -133,10 +150,8 @@ def device_bytes(device: torch.device) -> int:
 
 def _replica_bytes(workload: Workload, optimizer: Optimizer, pipeline: Sequence[Stage]) -> int:
     """The memory for the fullest stage's weights, gradients, reduction buffers and optimizer state."""
-    slots = optimizer.full_size_slots
     if pipeline:
-        costs = MemoryEstimate(weight_bytes=4, training=True, state_bytes=4 * (1 + slots))
-        return max(costs.resident(stage.parts) for stage in pipeline)
+        return max(_StageMemory.of(optimizer).resident(stage.parts) for stage in pipeline)
     parameters = list(workload.module.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-    return 4 * (sum(parameter.numel() for parameter in parameters) + (2 + slots) * trained)
+    return 4 * (sum(parameter.numel() for parameter in parameters) + (2 + optimizer.full_size_slots) * trained)

@@ -16,8 +16,10 @@ def assign_stages(profile: ModelProfile, layers_per_ipu: Sequence[int], head_ipu
     return stages_of([(0, profile.embedding), *zip(ipus, profile.layers), (head_ipu, profile.head)])
 
 
-def balanced_split(profile: ModelProfile, costs: MemoryEstimate, ipus: int, head_ipu: int) -> list[int]:
-    """The split whose busiest IPU has the least arithmetic, among those that leave room, or else the most room."""
+def balanced_split(
+    profile: ModelProfile, costs: MemoryEstimate, ipus: int, head_ipu: int, target_bytes: int = TARGET_BYTES
+) -> list[int]:
+    """The split whose busiest IPU has the least arithmetic, among those within `target_bytes`, or else the smallest."""
     layers = profile.layers
     head_is_apart = head_ipu != ipus - 1  # It is then a stage of its own, after the last IPU's.
     # No IPU idles needlessly.
@@ -63,4 +65,4 @@ def balanced_split(profile: ModelProfile, costs: MemoryEstimate, ipus: int, head
         return int(worst), counts
 
     least_memory, _ = search(None)
-    return list(search(max(least_memory, TARGET_BYTES))[1])
+    return list(search(max(least_memory, target_bytes))[1])

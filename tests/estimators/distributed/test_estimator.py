@@ -11,11 +11,14 @@ import torch
 import ipu_t5
 from ipu_t5.core import versions
 from ipu_t5.core.batch import Batch, Example
+from ipu_t5.core.lengths import BatchShape
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.distributed.parallel_dims import ParallelConfig
 from ipu_t5.estimators.distributed.process_group import ProcessLostError
+from ipu_t5.models.t5 import T5
+from ipu_t5.training.objective import T5Workload
 from tests import tiny
 from tests.estimators.distributed.cases import Case
 from tests.estimators.distributed.launch import launch, needs_new_torch, results
@@ -130,10 +133,28 @@ def test_a_model_is_sharded_only_if_it_does_not_fit():
 
 
 @needs_new_torch
-def test_a_pipeline_has_the_cuts_of_an_ipu_plan():
-    workload = runs.workload(runs.network(tiny.T5_1_1))
-    on_ipus = runs.ipu(ipus_per_replica=4, serialized_projection_splits_per_ipu=[0, 0, 0, 1]).plan(workload, runs.ADAMW)
-    assert ParallelConfig.of(None, None, 4, None).resolve(4, workload, runs.ADAMW, 10**9).pipeline == on_ipus.stages
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_pipeline_balances_arithmetic_as_far_as_its_devices_memory_allows(is_tied):
+    with torch.device("meta"):
+        network = T5(ipu_t5.Architecture(d_model=1024, d_ff=4096, num_layers=12, tie_word_embeddings=is_tied))
+    workload = T5Workload(network, ipu_t5.Objective(), BatchShape(8, {"inputs": 512, "targets": 32}, False))
+    profile, table = workload.profile(), network.shared.weight.numel()
+
+    def costs(layers):
+        """The most arithmetic and the most bytes in a stage, if the first of two has so many layers."""
+        first, last = profile.layers[:layers], profile.layers[layers:]
+        work = [sum(part.multiplications for part in parts) for parts in (first, [*last, profile.head])]
+        return max(work), 20 * (table + max(sum(part.parameters for part in parts) for parts in (first, last)))
+
+    def chosen(free_bytes):
+        first, _ = ParallelConfig.of(None, None, 2, None).resolve(2, workload, runs.ADAMW, free_bytes).pipeline
+        return costs(len(first.parts) - 1)
+
+    cuts = [costs(layers) for layers in range(25)]
+    fastest, smallest = min(cuts), min(cuts, key=lambda cut: cut[1])
+    between = min(cut for cut in cuts if cut[1] < fastest[1])
+    assert len({fastest, between, smallest}) == 3
+    assert [chosen(free) for free in (40 * 10**9, fastest[1] - 1, 10**6)] == [fastest, between, smallest]
 
 
 @needs_new_torch
