@@ -39,15 +39,19 @@ class Scheduler:
     """
 
     def __init__(self, decoder: Decoder, max_rows: int):
-        self._decoder, self._cache, self._max_rows = decoder, decoder.cache, max_rows
+        self._decoder, self._cache, self.max_rows = decoder, decoder.cache, max_rows
         self._waiting: collections.deque[Search] = collections.deque()
         self._running: dict[Search, SlotTable] = {}  # Oldest first.
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
+    def can_hold(self, search: Search) -> bool:
+        """Whether the cache is large enough for this search alone."""
+        return pages_for(len(search.prompt.inputs), search.options.beams, search.max_positions) <= self._cache.pages
+
     def add(self, search: Search) -> None:
-        if pages_for(len(search.prompt.inputs), search.options.beams, search.max_positions) > self._cache.pages:
+        if not self.can_hold(search):
             raise ValueError("The KV cache is too small for this search.")
         self._waiting.append(search)
 
@@ -62,13 +66,16 @@ class Scheduler:
         """Yields each search as it ends. It takes them from `searches` only as they are needed."""
         for search in searches:
             self.add(search)
-            while len(self._waiting) > self._max_rows:
+            while len(self._waiting) > self.max_rows:
                 yield from self.step()
         while self:
             yield from self.step()
 
     def step(self) -> list[Search]:
-        """Admits what there is room for, and advances every running search. Returns those that have ended."""
+        """Admits what there is room for, and advances every running search. Returns those that have ended.
+
+        If a search's processors raise, it `has_failed` and none has advanced. The others can go on once it is removed.
+        """
         self._admit()
         if not self._running:
             return []
@@ -92,8 +99,8 @@ class Scheduler:
     def _admit(self) -> None:
         if not self._waiting:
             return
-        free_rows = self._max_rows - sum(search.max_rows for search in self._running)
-        if self._running and free_rows < min(len(self._waiting), self._max_rows * _ADMITTED_SHARE):
+        free_rows = self.max_rows - sum(search.max_rows for search in self._running)
+        if self._running and free_rows < min(len(self._waiting), self.max_rows * _ADMITTED_SHARE):
             return
         # A page for each beam is left free, so that a search isn't admitted only to be put off again.
         spare_pages = sum(search.options.beams for search in self._running)

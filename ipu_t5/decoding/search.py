@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextlib
 import itertools
 import math
 from functools import cached_property
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -54,6 +55,7 @@ class Search(abc.ABC):
         finished: The best outputs so far, best first. Once it `is_done`, they are its result.
         max_rows: The most rows of logits that it needs in a step, drafts aside.
         candidates: How many of the likeliest tokens it needs for each row.
+        has_failed: Whether its own processors raised the error that ended a step.
     """
 
     def __init__(self, prompt: Prompt, options: SearchConfig, architecture: Architecture):
@@ -64,6 +66,7 @@ class Search(abc.ABC):
         self.finished: list[Hypothesis] = []
         self.max_rows = options.beams
         self.candidates = 1
+        self.has_failed = False
         self._start = len(self.beams[0])  # The output's place in a beam.
         self._eos_id = architecture.eos_token_id
 
@@ -309,7 +312,8 @@ def _needs_processing(search: Search, best_ids: np.ndarray, row: int) -> bool:
     processors = search.prompt.processors
     if processors and isinstance(search, GreedySearch):
         best = int(best_ids[row, 0])
-        return not all(isinstance(each, TokenFilter) and each.allows(search.beams[0], best) for each in processors)
+        with _marking_failure(search):
+            return not all(isinstance(each, TokenFilter) and each.allows(search.beams[0], best) for each in processors)
     return bool(processors)
 
 
@@ -329,14 +333,18 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
             own, beams = rows[search], torch.tensor(search.beams, device=scores.device)
             if isinstance(search, BeamSearch):  # As in Transformers, it processes and sums log-probabilities.
                 scores[own] -= logits.normalizers[own, None]
-            for processor in search.prompt.processors:
-                if not isinstance(changed := processor(beams, scores[own]), torch.Tensor):
-                    raise UserError(f"One of the logits_processors returned {changed!r:.60}. Return the new scores.")
-                scores[own] = changed
+            with _marking_failure(search):
+                for processor in search.prompt.processors:
+                    if not isinstance(changed := processor(beams, scores[own]), torch.Tensor):
+                        raise UserError(
+                            f"One of the logits_processors returned {changed!r:.60}. Return the new scores."
+                        )
+                    scores[own] = changed
         chosen = indices(processed)
         log_probs[chosen], ids[chosen] = (tensor.cpu().numpy() for tensor in top(scores[chosen], ids.shape[1]))
         for search in processed:
-            _check_can_go_on(search, log_probs[rows[search], 0])
+            with _marking_failure(search):
+                _check_can_go_on(search, log_probs[rows[search], 0])
 
     by_options = collections.defaultdict(list)
     for search in rows:
@@ -349,6 +357,15 @@ def _replace_candidates(rows: dict[Search, slice], logits: Logits) -> None:
     chosen = indices([search for search in rows if not isinstance(search, BeamSearch)])
     taken = logits.values[chosen, ids[chosen, 0].astype(np.int64)]
     log_probs[chosen, 0] = (taken - logits.normalizers[chosen]).cpu().numpy()
+
+
+@contextlib.contextmanager
+def _marking_failure(search: Search) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        search.has_failed = True
+        raise
 
 
 def _check_can_go_on(search: Search, best_scores: np.ndarray) -> None:

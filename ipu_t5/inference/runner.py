@@ -137,7 +137,7 @@ class ModelRunner:
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
-        self._checked(prompt, [Hypothesis(tokens, 0.0)])
+        self.checked(prompt, [Hypothesis(tokens, 0.0)])
         self._warn_if_cut([prompt], [tokens], options)
         if rest := self.vocabulary.decode(tokens)[sent:]:
             yield rest
@@ -148,7 +148,7 @@ class ModelRunner:
         """Decodes prompts. `warn_if_cut` is for outputs that reach the user, who must hear if any hit `max_length`."""
         with progress_bar(total=len(prompts), desc="Decoding", leave=False, delay=_QUIET_SECONDS) as bar:
             results = self.predictor.generate(prompts, options, bar.update)
-        results = list(map(self._checked, prompts, results))
+        results = list(map(self.checked, prompts, results))
         if warn_if_cut:
             self._warn_if_cut(prompts, [best.tokens for best, *_ in results], options, task)
         return results
@@ -196,7 +196,7 @@ class ModelRunner:
         with progress_bar(total=len(inputs), desc="Encoding", leave=False, delay=_QUIET_SECONDS) as bar:
             return model.predictor.embed([Prompt(tokens) for tokens in inputs], bar.update)
 
-    def _checked(self, prompt: Prompt, found: list[Hypothesis]) -> list[Hypothesis]:
+    def checked(self, prompt: Prompt, found: list[Hypothesis]) -> list[Hypothesis]:
         """The outputs that fit the prompt's constraint. An error names the input, which may be one of a million."""
         processor = processor_of(prompt)
         try:
@@ -204,11 +204,15 @@ class ModelRunner:
         except UserError as error:
             raise UserError(f"{error} Its input is {self.vocabulary.decode(prompt.inputs.tolist())!r:.200}.") from None
 
+    def was_cut(self, prompt: Prompt, tokens: Sequence[int]) -> bool:
+        """Whether the length cap ended this output sooner than the model would have."""
+        processor = processor_of(prompt)
+        return processor.was_closed(tokens) if processor else tokens[-1] != self.vocabulary.eos_id
+
     def _warn_if_cut(
         self, prompts: Sequence[Prompt], outputs: Sequence[list[int]], options: SearchConfig, task: str = ""
     ) -> None:
-        pairs = zip(map(processor_of, prompts), outputs)
-        if cut := sum(each.was_closed(ids) if each else ids[-1] != self.vocabulary.eos_id for each, ids in pairs):
+        if cut := sum(map(self.was_cut, prompts, outputs)):
             fate = "closed early, which leaves them valid but incomplete" if options.constraint else "cut off"
             problem = f"outputs hit the length cap of {options.max_length} tokens and were {fate}"
             if self.auditor.is_news(cut, problem, (task, self.step)):

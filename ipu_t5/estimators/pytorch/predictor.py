@@ -24,6 +24,7 @@ from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.inference_weights import for_inference
 from ipu_t5.estimators.pytorch.placement import PRECISIONS, Placement
+from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import slices_within, training_bytes
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
@@ -49,6 +50,20 @@ class TorchPredictor:
         self._placement = placement
         self._recorder = GraphRecorder(placement.device) if placement.device.type == "cuda" else None
 
+    @property
+    def architecture(self) -> Architecture:
+        return self._network.architecture
+
+    @property
+    def device(self) -> torch.device:
+        return self._placement.device
+
+    def open_scheduler(self, pages: int, searches: int = _MAX_ROWS) -> Scheduler:
+        """A scheduler for so many `searches` at a time, of at most `pages` each. Step it within `passes`."""
+        with self._inference() as network:
+            # A CUDA graph would read autocast's copies of the weights, which are freed after each step here.
+            return self._scheduler(network, [pages] * searches, beams=1, with_graphs=False)
+
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
     ) -> list[list[Hypothesis]]:
@@ -64,14 +79,11 @@ class TorchPredictor:
             )
 
     def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[list[int]]:
-        pages = self._checked_pages([prompt], options)
+        scheduler = self.open_scheduler(*self._checked_pages([prompt], options), searches=1)
         search = start_search(prompt, options, self._network.architecture)
-        with self._inference() as network:
-            # A CUDA graph would read autocast's copies of the weights, which are freed after each step here.
-            scheduler = self._scheduler(network, pages, beams=1, with_graphs=False)
         scheduler.add(search)
         while scheduler:
-            with self._passes():  # The caller's code runs between steps, and mustn't inherit it.
+            with self.passes():  # The caller's code runs between steps, and mustn't inherit it.
                 scheduler.step()
             yield search.finished[0].tokens if search.is_done else search.beams[0][1 + len(prompt.prefix) :]
 
@@ -211,11 +223,11 @@ class TorchPredictor:
             network = for_inference(self._network, self._placement)
             if isinstance(network, T5):
                 stack.enter_context(self._placement.tuned_allocator())
-            stack.enter_context(self._passes())
+            stack.enter_context(self.passes())
             yield network
 
     @contextlib.contextmanager
-    def _passes(self) -> Iterator[None]:
+    def passes(self) -> Iterator[None]:
         """The context for passes through that network."""
         # In inference mode, autocast would cast the weights at each step.
         no_grad = torch.inference_mode if self._placement.precision in ("float32", "int8") else torch.no_grad
