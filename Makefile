@@ -9,7 +9,7 @@ INSTALL := install --quiet $(COMPILE)
 DEVELOPMENT := --editable '.[test,lint,benchmark]'
 BUILD_INPUTS := setup.cfg setup.py $(wildcard requirements/* ipu_t5/nn/kernels/csrc/*.[ch])
 
-.PHONY: install install-dev demo test test-slow lint api benchmark
+.PHONY: install install-dev demo test test-slow lint api benchmark gpu-check
 
 install: $(VENV)/installed
 
@@ -39,6 +39,9 @@ benchmark: install-dev
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/drafts.py --model_dir runs/disfl_qa
 	$(BIN)/python benchmarks/latency.py
+
+gpu-check: install-dev
+	$(BIN)/python benchmarks/gpu_check.py $(OPTIONS)
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take a CPU build: one that pip
 # already knows of, or else the one on PyTorch's own index.
