@@ -1,6 +1,5 @@
 """Networks and batches that take the fast paths, for tests."""
 
-import contextlib
 import dataclasses
 
 import pytest
@@ -14,6 +13,7 @@ from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import Objective, T5Workload
 from tests import tiny
+from tests.simulated_graphs import simulated_gpu
 from tests.tiny import EOS_ID
 
 WIDE_HEADS = dataclasses.replace(tiny.T5_1_0, d_kv=64, num_heads=2)  # Short targets use absorbed cross-attention.
@@ -38,17 +38,10 @@ def predictor(network, device="cpu", precision="float32"):
     return TorchEstimator(device, precision).predictor(network, Lengths(64, 64))
 
 
-def padded_predictor(network, record=lambda step: step):
-    """A predictor on the CPU that pads and records its steps, as one on a GPU does."""
-    padded = predictor(network)
-    padded._recorder, padded._inference = record, lambda: _without_gradients(network)
-    return padded
-
-
-@contextlib.contextmanager
-def _without_gradients(network):
-    with torch.no_grad():
-        yield network.eval()
+def generate_as_on_a_gpu(network, prompts, options):
+    """Generates on the CPU, but from padded and recorded steps."""
+    with simulated_gpu():
+        return predictor(network).generate(prompts, options)
 
 
 def talkative(architecture):

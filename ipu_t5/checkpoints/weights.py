@@ -274,7 +274,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     if any(tensor.is_meta for tensor in tensors.values()):
         _write_one_at_a_time(path, tensors)
         return
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    on_host = {name: value_of(tensor).cpu().contiguous() for name, tensor in tensors.items()}
     safetensors.torch.save_file(on_host, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and would lock colleagues out.
 

@@ -8,6 +8,11 @@ from typing import Iterable, Sequence
 
 from ipu_t5.core.escaping import printable
 
+ONE_INPUT_IS_TOO_LARGE = (
+    "The GPU ran out of memory, even for one input at a time. Shorten the longest input, lower beam_size or "
+    "max_length, free the GPU's memory, or if it ran in float32, use precision='float16'."
+)
+
 
 class UserError(ValueError):
     """Bad input or settings. The command line prints these without a traceback."""

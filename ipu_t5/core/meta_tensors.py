@@ -7,8 +7,9 @@ torch's meta device, so computing with one by mistake can't yield numbers.
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,21 @@ def set_fetch(tensor: Tensor, fetch: Fetch) -> None:
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """Any tensor's values. A deferred one's have their source's type and device, and aren't kept."""
-    return vars(tensor)["fetch"]() if tensor.is_meta else tensor.detach()
+    """Any tensor's values. A deferred or `rounded` one's have their source's type and device, and aren't kept."""
+    return vars(tensor)["fetch"]() if tensor.is_meta or "fetch" in vars(tensor) else tensor.detach()
+
+
+@contextlib.contextmanager
+def rounded(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Within it, a frozen parameter is on `device` in `dtype`. Its exact values wait on the CPU, for `value_of`."""
+    exact = parameter.detach().cpu()
+    parameter.data = exact.to(device, dtype)
+    set_fetch(parameter, exact.detach)
+    try:
+        yield
+    finally:
+        del vars(parameter)["fetch"]
+        parameter.data = exact
 
 
 def drop_sources(module: nn.Module) -> None:

@@ -34,6 +34,9 @@ class NativeDecoder:
         self._threads = torch.get_num_threads()
         self._logits = np.empty((0, native.padded(self._architecture.vocab_size)), np.float32)
 
+    def limit_memory(self, share: float) -> None:
+        """Its passes are small already."""
+
     def encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
         architecture = self._architecture
         for batch in self._batches(prompts):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import torch
@@ -22,19 +22,35 @@ from ipu_t5.nn.kernels.sparse import RaggedAttention
 from ipu_t5.nn.layouts import flat_layouts
 
 StepFn = Callable[[], Tensor]
-Recorder = Callable[[StepFn], StepFn]
 
-_MIN_WIDTH = 32  # Of the keys in a recorded step. With fewer, a short output would need several recordings.
-_MAX_RECORDINGS = 4  # Each keeps its activations. A job's shapes change slowly.
+# The least sizes of a recorded step. Smaller ones would be no faster, and would need recordings of their own.
+_MIN_TOKENS = 8
+_MIN_WIDTH = 32
+
+
+class Recorder(Protocol):
+    """Records steps whose tensors stay in place, as CUDA graphs do."""
+
+    def record(self, step: StepFn) -> StepFn | None:
+        """A function that replays `step`, whose result is valid until any is replayed. None if it can't record."""
+
+    def clear(self) -> None:
+        """Frees the memory of the recordings, which must not be replayed again."""
+
+
+class _Shape(NamedTuple):
+    """The size that a step is padded to."""
+
+    tokens: int
+    self_width: int
+    cross_width: int
 
 
 class _Inputs(NamedTuple):
-    """A `Step` as tensors, with each run of slots padded to one width."""
+    """A `Step` as tensors of one `_Shape`."""
 
-    tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    self_slots: Tensor  # [tokens, width]
-    cross_slots: Tensor  # [tokens, another width]
+    # int32 [tokens, 2 + self_width + cross_width]: the id, the position and both runs of slots, to cross in one copy.
+    indices: Tensor
     attributes: Any  # As in `Conditions`.
     summary: Any
 
@@ -42,14 +58,15 @@ class _Inputs(NamedTuple):
 class TorchDecoder:
     """A scheduler's `Decoder`, whose passes take about `max_bytes` at most.
 
-    With `record`, steps are padded to a few shapes, since the cost of one on a GPU is that of launching its kernels.
-    It turns a step into one that replays it, such as a CUDA graph, and may run the step to learn it.
+    With a `recorder`, steps are padded to a few shapes, since the cost of one on a GPU is that of launching its
+    kernels. Each shape is recorded once. A recording reads the network's weights and the cache where they were then.
     """
 
-    def __init__(self, network: T5, cache: KVCache, max_bytes: int, record: Recorder | None = None):
-        self.cache = cache
-        self.cheap_rows = 64 if record else 8
-        self._network, self._max_bytes, self._record = network, max_bytes, record
+    def __init__(self, network: T5, cache: KVCache, max_bytes: int, recorder: Recorder | None = None):
+        self.network, self.cache, self.max_bytes = network, cache, max_bytes
+        self.cheap_rows = 64 if recorder else 8
+        self._recorder = recorder
+        self._memory_share = 1.0
         self._device = cache.entries.device
         half = network.architecture.num_heads * PAGE
         self._entries = {  # The cache from a layer's first key on, and from its first value. Its attentions share them.
@@ -58,16 +75,26 @@ class TorchDecoder:
             for attention in (block.self_attention, block.cross_attention)
             if attention is not None
         }
-        self._recordings: dict[tuple[int, ...], tuple[_Inputs, StepFn]] = {}
-        self._last_shape: tuple[int, ...] = ()
+        self._recordings: dict[_Shape, tuple[_Inputs, StepFn]] = {}
+        self._seen_shapes: set[_Shape] = set()
+
+    def limit_memory(self, share: float) -> None:
+        if share < self._memory_share and self._recorder:
+            self._recordings.clear()
+            self._recorder.clear()
+        self._memory_share = share
+
+    @property
+    def _pass_bytes(self) -> int:
+        return int(self.max_bytes * self._memory_share)
 
     def encode(self, prompts: Sequence[Prompt], tables: Sequence[SlotTable]) -> None:
-        architecture = self._network.architecture
+        architecture = self.network.architecture
         for batch in self._batches(prompts):
             memory, attributes = self._encode(prompts[batch])
             slots = np.concatenate([table.inputs for table in tables[batch]])
             rows = _rows(self._indices(slots), architecture.num_heads)
-            for block in self._network.decoder.blocks:
+            for block in self.network.decoder.blocks:
                 if (attention := block.cross_attention) is not None:
                     _store(self._entries[attention], rows, attention.keys_and_values(memory))
             set_conditions(tables[batch], attributes, memory if architecture.cut_cross_attention else None)
@@ -79,12 +106,12 @@ class TorchDecoder:
             yield from memory.split([len(prompt.inputs) for prompt in prompts[batch]])
 
     def _batches(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
-        costs = [encoding_bytes(self._network.architecture, len(prompt.inputs)) for prompt in prompts]
-        return slices_within(costs, self._max_bytes)
+        costs = [encoding_bytes(self.network.architecture, len(prompt.inputs)) for prompt in prompts]
+        return slices_within(costs, self._pass_bytes)
 
     def _encode(self, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor | None]:
         """The encoder's output, [tokens, d_model], and each prompt's attribute."""
-        network, architecture = self._network, self._network.architecture
+        network, architecture = self.network, self.network.architecture
         layout, _ = flat_layouts([(len(prompt.inputs), 1) for prompt in prompts], self._device)
         attributes = attribute_indices([prompt.attribute for prompt in prompts], architecture.attribute_embeddings)
         per_token = None if attributes is None else layout.per_token(copy_to_device(attributes, self._device))
@@ -93,57 +120,62 @@ class TorchDecoder:
 
     def step(self, step: Step, candidates: int) -> Logits:
         # A search that was put off gives all its tokens again, and each token is padded to the step's longest runs.
-        keys = int(step.spans[:, 2].max() + step.spans[:, 4].max())
-        size = max(1, self._max_bytes // decoding_bytes(self._network.architecture, keys))
+        _, *widths = self._shape(step)
+        size = max(1, self._pass_bytes // decoding_bytes(self.network.architecture, sum(widths)))
+        if self._recorder:
+            size = power_of_two(size + 1) // 2  # So that padding takes no part past it.
         hidden = torch.cat([self._outputs(part) for part in step.split(size)])
-        return Logits.of(self._network.logits(hidden).float(), candidates)
+        return Logits.of(self.network.logits(hidden).float(), candidates)
+
+    def _shape(self, step: Step) -> _Shape:
+        sizes = len(step.tokens), int(step.spans[:, 2].max()), int(step.spans[:, 4].max())
+        if not self._recorder:
+            return _Shape(*sizes)
+        return _Shape(*map(power_of_two, map(max, sizes, (_MIN_TOKENS, _MIN_WIDTH, _MIN_WIDTH))))
 
     def _outputs(self, step: Step) -> Tensor:
         """The decoder's output for the tokens that need logits, [outputs, d_model], from one pass."""
-        shape: tuple[int, ...] = (len(step.tokens), int(step.spans[:, 2].max()), int(step.spans[:, 4].max()))
-        outputs = self._indices(step.outputs)
-        if self._record:
-            shape = (_power_of_two(shape[0]), *(_power_of_two(max(width, _MIN_WIDTH)) for width in shape[1:]))
-        inputs = self._inputs(step, *shape)
-        hidden = self._replay(inputs, shape, self._record) if self._record else self._hidden(inputs)
-        return hidden[outputs]
-
-    def _inputs(self, step: Step, count: int, self_width: int, cross_width: int) -> _Inputs:
-        padding = count - len(step.tokens)
-        spans = np.pad(step.spans, ((0, padding), (0, 0)))
-        tables = []
-        for column, width in ((1, self_width), (3, cross_width)):
-            starts, lengths, offsets = spans[:, column, None], spans[:, column + 1, None], np.arange(width)
-            tables.append(np.where(offsets < lengths, step.slots.take(starts + offsets, mode="clip"), PADDING_SLOT))
-        owners = np.pad(np.arange(len(step.tokens)), (0, padding))  # Padding borrows the first token.
-        conditions = step.conditions.map(lambda tensor: copy_to_device(tensor[owners], self._device))
-        tokens, positions, self_slots, cross_slots = map(self._indices, (step.tokens[owners], spans[:, 0], *tables))
-        return _Inputs(tokens, positions, self_slots, cross_slots, *conditions)
-
-    def _replay(self, inputs: _Inputs, shape: tuple[int, ...], record: Recorder) -> Tensor:
-        """Runs a step from its shape's recording. A recording costs several steps, so a shape must first come twice."""
-        is_repeated, self._last_shape = shape == self._last_shape, shape
+        shape = self._shape(step)
+        inputs, outputs = self._inputs(step, shape), self._indices(step.outputs)
+        # A recording costs several steps, so a shape must first come twice.
+        recorder = self._recorder if shape in self._seen_shapes and shape not in self._recordings else None
+        if recorder and (replay := recorder.record(functools.partial(self._hidden, inputs, shape))):
+            self._recordings[shape] = inputs, replay
         if shape not in self._recordings:
-            if not is_repeated:
-                return self._hidden(inputs)
-            if len(self._recordings) == _MAX_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
-            self._recordings[shape] = inputs, record(functools.partial(self._hidden, inputs))
+            hidden = self._hidden(inputs, shape)
+            if self._recorder:
+                self._seen_shapes.add(shape)
+            return hidden[outputs]
         buffers, replay = self._recordings[shape]
         for buffer, tensor in zip(buffers, inputs):
             if buffer is not tensor:
                 buffer.copy_(tensor)
-        return replay()
+        return replay()[outputs]
 
-    def _hidden(self, inputs: _Inputs) -> Tensor:
+    def _inputs(self, step: Step, shape: _Shape) -> _Inputs:
+        count = len(step.tokens)
+        owners = np.pad(np.arange(count), (0, shape.tokens - count))  # Padding borrows the first token, at position 0.
+        indices = np.full((shape.tokens, 2 + shape.self_width + shape.cross_width), PADDING_SLOT, np.int32)
+        indices[:, 0], indices[:count, 1], indices[count:, 1] = step.tokens[owners], step.spans[:, 0], 0
+        for column, first in ((1, 2), (3, 2 + shape.self_width)):
+            starts, lengths = step.spans[:, column, None], step.spans[:, column + 1, None]
+            offsets = np.arange(lengths.max())
+            slots = step.slots.take(starts + offsets, mode="clip")
+            np.copyto(indices[:count, first : first + len(offsets)], slots, where=offsets < lengths)
+        conditions = step.conditions.map(lambda tensor: copy_to_device(tensor[owners], self._device))
+        return _Inputs(copy_to_device(indices, self._device), *conditions)
+
+    def _hidden(self, inputs: _Inputs, shape: _Shape) -> Tensor:
         """The decoder's output, [tokens, d_model]. Running a step twice changes nothing."""
-        heads, max_gathered = self._network.architecture.num_heads, self._max_bytes if self._record else None
+        heads, max_gathered = self.network.architecture.num_heads, self._pass_bytes if self._recorder else None
+        indices = inputs.indices.long()
+        self_slots, cross_slots = indices[:, 2:].split([shape.self_width, shape.cross_width], 1)
         context = BlockContext(
-            _CachedAttention(self._entries, _rows(inputs.self_slots, heads), inputs.positions, max_gathered),
-            _CachedAttention(self._entries, _rows(inputs.cross_slots, heads), None, max_gathered),
+            _CachedAttention(self._entries, _rows(self_slots, heads), indices[:, 1], max_gathered),
+            _CachedAttention(self._entries, _rows(cross_slots, heads), None, max_gathered),
             conditions=Conditions(inputs.attributes, inputs.summary),
         )
-        return self._network.decoder(self._network.shared(inputs.tokens), context)
+        return self.network.decoder(self.network.shared(indices[:, 0]), context)
 
     def _indices(self, array: np.ndarray) -> Tensor:
         return copy_to_device(array.astype(np.int64), self._device)
@@ -159,7 +191,8 @@ def set_conditions(tables: Sequence[SlotTable], attributes: Tensor | None, memor
         table.conditions = Conditions(*(None if each is None else each[index, None] for each in conditions))
 
 
-def _power_of_two(number: int) -> int:
+def power_of_two(number: int) -> int:
+    """The least power of two that is at least `number`."""
     return 1 << (number - 1).bit_length()
 
 

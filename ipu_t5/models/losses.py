@@ -39,12 +39,15 @@ def token_losses(logits: Tensor, targets: Tensor, z_loss: float = 0.0, label_smo
 
 
 class TokenLoss(nn.Module):
-    """A T5 with its loss. It takes `nn.features` in either layout, and returns each position's weighted loss."""
+    """A T5 with its loss. It takes `nn.features` in either layout, and returns each position's weighted loss.
 
-    def __init__(self, network: T5, z_loss: float = 0.0, label_smoothing: float = 0.0):
+    With `max_logits`, the flat layout computes no more than so many at a time, or one token's.
+    """
+
+    def __init__(self, network: T5, z_loss: float = 0.0, label_smoothing: float = 0.0, max_logits: int | None = None):
         super().__init__()
         self.network = network
-        self._z_loss, self._label_smoothing = z_loss, label_smoothing
+        self._z_loss, self._label_smoothing, self._max_logits = z_loss, label_smoothing, max_logits
 
     def forward(
         self,
@@ -84,6 +87,8 @@ class TokenLoss(nn.Module):
         """Slices of the tokens, of even size, since a short last one would read the whole head for little."""
         max_logits = _MAX_GPU_LOGITS if hidden.is_cuda else _MAX_CPU_LOGITS
         max_tokens = max(_MIN_TOKENS, max_logits // self.network.architecture.vocab_size)
+        if self._max_logits is not None:
+            max_tokens = min(max_tokens, max(1, self._max_logits // self.network.architecture.vocab_size))
         size = math.ceil(len(hidden) / math.ceil(len(hidden) / max_tokens))
         return [slice(start, start + size) for start in range(0, len(hidden), size)]
 

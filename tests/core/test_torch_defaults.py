@@ -12,7 +12,7 @@ from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.models.resizing import with_cae_changes, with_new_token_embeddings
 from tests import tiny
-from tests.fast_paths import padded_predictor
+from tests.fast_paths import generate_as_on_a_gpu
 from tests.runs import At
 
 DTYPES = [torch.float64, torch.bfloat16]
@@ -63,7 +63,7 @@ def test_nor_does_it_change_new_weights_or_the_decoder_for_gpus(dtype):
             with_cae_changes(network, attribute_embeddings=2), range(190, 194), unknown_id=2, seed=0
         )
         prompts = [Prompt(tiny.example(length, 1).inputs, attribute=length // 7) for length in (3, 7)]
-        return network.state_dict(), padded_predictor(network).generate(prompts, SearchConfig(2, max_length=4))
+        return network.state_dict(), generate_as_on_a_gpu(network, prompts, SearchConfig(2, max_length=4))
 
     weights, outputs = results()
     with default_dtype(dtype):

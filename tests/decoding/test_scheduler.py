@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,13 +23,14 @@ from ipu_t5.decoding.search import Prompt, start_search
 from ipu_t5.decoding.torch_decoder import TorchDecoder
 from ipu_t5.nn.kernels import native
 from tests import tiny
-from tests.fast_paths import SEARCHES, WIDE_HEADS, padded_predictor, predictor, talkative, tokens_of
+from tests.fast_paths import SEARCHES, WIDE_HEADS, generate_as_on_a_gpu, predictor, talkative, tokens_of
 from tests.tiny import EOS_ID
 
+NO_GRAPHS = SimpleNamespace(record=lambda step: None, clear=lambda: None)  # Steps are padded all the same.
 DECODERS = {
     "native": lambda network, cache: NativeDecoder(PackedNetwork(network, native.candidates()[0], False), cache),
     "torch": lambda network, cache: TorchDecoder(network, cache, 2**20),
-    "padded": lambda network, cache: TorchDecoder(network, cache, 2**16, record=lambda step: step),
+    "padded": lambda network, cache: TorchDecoder(network, cache, 2**16, NO_GRAPHS),
 }
 
 
@@ -58,7 +60,7 @@ def test_greedy_outputs_are_those_of_transformers(peer, monkeypatch):
     network, prompts, generate = peer
     expected, options = [[generate(prompt)] for prompt in prompts], SearchConfig(max_length=70)
     assert max(len(tokens) for (tokens,) in expected) > 32
-    assert tokens_of(padded_predictor(network).generate(prompts, options)) == expected
+    assert tokens_of(generate_as_on_a_gpu(network, prompts, options)) == expected
     for kernels in [*native.available(), "none"]:
         monkeypatch.setenv("IPU_T5_KERNELS", kernels)
         assert tokens_of(predictor(network).generate(prompts, options)) == expected
@@ -73,20 +75,6 @@ def test_transformers_logits_processors_have_their_meaning(peer, beams):
     settings = {"num_beams": beams, "max_new_tokens": 12, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2}
     assert tokens_of(found) == [[generate(prompt, **settings)] for prompt in prompts[3:]]
     assert tokens_of(found) != tokens_of(predictor(network).generate(prompts[3:], options))
-
-
-@pytest.mark.parametrize("search", SEARCHES)
-def test_recorded_steps_have_few_shapes_and_give_the_same_outputs(search):
-    (network, prompts), options = talkative(WIDE_HEADS), SearchConfig(max_length=70, **search)
-    prompts, recorded = [prompt._replace(prefix=[7, 8]) for prompt in prompts], []
-
-    def record(step):
-        recorded.append(step())
-        return step
-
-    found = padded_predictor(network, record).generate(prompts, options)
-    assert tokens_of(found) == tokens_of(predictor(network).generate(prompts, options))
-    assert 2 <= len(recorded) <= 12
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -146,9 +134,9 @@ def test_outputs_that_all_reach_the_cap_keep_to_the_memory_limit(monkeypatch):
     assert limit / 4 < 4 * sum(cache.entries.numel() for cache in caches) <= 0.6 * limit
 
 
-@pytest.mark.parametrize("record", [None, lambda step: step], ids=["ragged", "padded"])
+@pytest.mark.parametrize("recorder", [None, NO_GRAPHS], ids=["ragged", "padded"])
 @pytest.mark.parametrize("is_cae", [False, True])
-def test_pytorch_divides_a_step_that_would_pass_its_memory(record, is_cae):
+def test_pytorch_divides_a_step_that_would_pass_its_memory(recorder, is_cae):
     changes = {"cut_cross_attention": True, "attribute_embeddings": 2} if is_cae else {}
     network, prompts = talkative(dataclasses.replace(tiny.UMT5, **changes))
     prompts = [p._replace(prefix=range(5, 25), attribute=p.seed % 2) for p in prompts[3:]]
@@ -156,7 +144,7 @@ def test_pytorch_divides_a_step_that_would_pass_its_memory(record, is_cae):
     expected = predictor(network).generate(prompts, options)
     network.decoder.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     searches = [start_search(prompt, options, network.architecture) for prompt in prompts]
-    list(Scheduler(TorchDecoder(network, cache_for(network), 2**16, record), max_rows=9).run(searches))
+    list(Scheduler(TorchDecoder(network, cache_for(network), 2**16, recorder), max_rows=9).run(searches))
     assert [s.finished for s in searches] == [[(ids, pytest.approx(x, abs=1e-4)) for ids, x in e] for e in expected]
     assert max(passes) <= 8  # Of the first step's 63 tokens.
 

@@ -20,7 +20,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from tests import tiny
 from tests.estimators.ipu import runs
-from tests.fast_paths import padded_predictor
+from tests.fast_paths import generate_as_on_a_gpu
 from tests.models import families
 from tests.models.reference import our_logits, their_outputs
 from tests.trainer import tiny_models
@@ -66,7 +66,7 @@ def test_greedy_tokens_and_scores_on_each_device(family, tmp_path, poptorch):
         predictor = estimator.predictor(network, runs.LENGTHS)
         assert [best.tokens for (best,) in predictor.generate(prompts, options)] == expected
         assert predictor.score(EXAMPLES) == pytest.approx(scores, rel=1e-4)
-    assert [best.tokens for (best,) in padded_predictor(network).generate(prompts, options)] == expected
+    assert [best.tokens for (best,) in generate_as_on_a_gpu(network, prompts, options)] == expected
 
 
 @pytest.mark.parametrize("lora", [None, pytest.param(ipu_t5.LoRA(2), marks=pytest.mark.slow)], ids=["whole", "LoRA"])

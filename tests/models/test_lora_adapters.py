@@ -23,7 +23,7 @@ from ipu_t5.nn.kernels import dense, sparse
 from ipu_t5.nn.lora import LoRA
 from tests import tiny
 from tests.estimators.ipu import runs
-from tests.fast_paths import padded_predictor
+from tests.fast_paths import generate_as_on_a_gpu
 
 EVERYWHERE = LoRA(rank=3, alpha=5, targets="all-linear")
 LABELLED = [tiny.example(length, 2) for length in (40, 45, 50)]  # Long inputs and short targets take the fast paths.
@@ -136,7 +136,7 @@ def test_every_decoder_scores_as_peft_does(monkeypatch, tmp_path):
     monkeypatch.setenv("IPU_T5_KERNELS", "none")  # So the adapters stay apart.
     found.append(runs.cpu().predictor(network, runs.LENGTHS).generate(prompts, options))
     with torch.no_grad():
-        for results in [*found, padded_predictor(network).generate(prompts, options)]:
+        for results in [*found, generate_as_on_a_gpu(network, prompts, options)]:
             for example, best in zip(SHORT, results):
                 written = [dataclasses.replace(example, targets=np.array(tokens)) for tokens, _ in best]
                 expected = [-float(their_loss(theirs, each)) for each in written]

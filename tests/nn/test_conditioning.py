@@ -21,7 +21,7 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from tests import tiny
 from tests.estimators.ipu import runs
-from tests.fast_paths import padded_predictor
+from tests.fast_paths import generate_as_on_a_gpu
 from tests.tiny import EOS_ID
 
 CHANGES = {
@@ -120,7 +120,7 @@ def test_every_cache_decodes_what_a_whole_pass_scores(name):
         ]
         assert [score for best in found for _, score in best] == pytest.approx(cpu.score(written), rel=1e-4)
 
-        for ours, theirs in zip(on_ipu + padded_predictor(network).generate(PROMPTS, options), found + found):
+        for ours, theirs in zip(on_ipu + generate_as_on_a_gpu(network, PROMPTS, options), found + found):
             assert [(tokens, pytest.approx(score, rel=1e-4)) for tokens, score in ours] == theirs
 
 

@@ -73,9 +73,15 @@ class KVCache:
         self.entries = (
             aligned_empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
         )
-        self.entries[:page_rows] = 0
-        self.pages = pages
-        self._free = list(range(page_rows, len(self.entries), page_rows))  # A heap, so the same few are used again.
+        self.pages, self._page_rows = pages, page_rows
+        self.bytes = pages * page_bytes(architecture, dtype)
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees every page."""
+        rows = self._page_rows
+        self.entries[:rows] = 0
+        self._free = list(range(rows, len(self.entries), rows))  # A heap, so the same few are used again.
 
     @property
     def free_pages(self) -> int:

@@ -1,8 +1,12 @@
-"""Records a decoder's step as a CUDA graph, so that one launch replaces hundreds."""
+"""Records a decoder's steps as CUDA graphs, so that one launch replaces hundreds."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+import os
+from typing import Iterator
 
 import torch
 from torch import Tensor
@@ -12,38 +16,69 @@ from ipu_t5.core.errors import first_line
 from ipu_t5.core.logging import log
 from ipu_t5.decoding.torch_decoder import StepFn
 
+SWITCH = "IPU_T5_CUDA_GRAPHS"  # An environment variable. "0" turns them off.
+
 
 class GraphRecorder:
-    """Turns a decoder's step into a function that replays it. After one failure, it leaves steps as they are."""
+    """The `Recorder` of one decoder on a GPU. After one failure, it records no more.
+
+    Its graphs share one pool of memory, so together they take little more than the largest.
+    """
 
     def __init__(self, device: torch.device):
         self._device = device
-        self._has_failed = False
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # torch lets a pool be shared only while a graph has it.
+        self._is_off = os.environ.get(SWITCH) == "0"
 
-    def __call__(self, step: StepFn) -> StepFn:
-        if self._has_failed:
-            return step
-        step()  # Makes autocast's copies of the weights, which must not belong to the graph.
+    def record(self, step: StepFn) -> StepFn | None:
+        if self._is_off:
+            return None
         try:
-            return self._record(step)
+            with torch.cuda.device(self._device):
+                return self._record(step)
+        except torch.cuda.OutOfMemoryError:  # A smaller step may yet be recorded.
+            raise
         except (RuntimeError, AssertionError) as error:
             log.warning(f"Decoding without CUDA graphs, which is slower: {first_line(error)}")
-            self._has_failed = True
-            return step
+            self._is_off = True
+            return None
+
+    def clear(self) -> None:
+        self._first_graph = None
 
     def _record(self, step: StepFn) -> StepFn:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            stream = _recording_stream(torch.cuda.current_device())
+        graph, pool = torch.cuda.CUDAGraph(), self._first_graph and self._first_graph.pool()
+        caller, stream = torch.cuda.current_stream(), _recording_stream(torch.cuda.current_device())
+        stream.wait_stream(caller)
+        try:
             # When a recording fails, torch's own context leaves its stream as the current one. This one puts it back.
-            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, **versions.CUDA_GRAPH_OPTIONS):
-                logits = step()
+            with torch.cuda.stream(stream), _without_garbage_collection():
+                step()  # cuBLAS sets up a stream at its first use, which must not be part of a graph.
+                recording = torch.cuda.graph(graph, pool=pool, stream=stream, **versions.CUDA_GRAPH_OPTIONS)
+                # As it begins, torch makes tensors that all graphs in the process update, in inference mode or not.
+                with torch.inference_mode(False), recording, torch.inference_mode():
+                    output = step()
+        finally:
+            caller.wait_stream(stream)
+        self._first_graph = self._first_graph or graph
 
         def replay() -> Tensor:
             graph.replay()
-            return logits
+            return output
 
         return replay
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """CUDA refuses to destroy a graph, such as a discarded model's, while this thread is recording another."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.lru_cache(maxsize=None)

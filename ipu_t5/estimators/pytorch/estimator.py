@@ -22,12 +22,13 @@ class TorchEstimator(Estimator):
 
     Args:
         device: "cpu", "cuda" or "cuda:N". None means CUDA if there is a GPU.
-        precision: For matrix products; weights stay float32. "auto" means bfloat16 where that is native, except that
-            a CPU predicts and scores in float32. "int8" is for inference on a CPU.
+        precision: For matrix products. Trained weights stay float32. Inference holds its matrices in this precision,
+            as on a GPU does LoRA's frozen base. "auto" means bfloat16 where that is native, except that a CPU predicts
+            and scores in float32. "int8" is for inference on a CPU.
         layout: "flat" spends nothing on padding. "rows" trains on the fixed shapes that an IPU needs.
         micro_batch_size: Rows in one forward and backward pass. None fits passes to `memory_gb`.
         memory_gb: About how much one pass may spend on activations, or a prediction on those and its KV cache.
-             None means 1 on a CPU, and a third of a GPU.
+             None means 1 on a CPU, and a third of a GPU. A prediction takes less if less of the GPU is free.
         recompute: Whether layers run again in the backward pass instead of keeping their activations.
         tune_allocator: Whether a job on a CPU keeps freed memory in the process, which is faster. That changes glibc's
             allocator settings, and two environment variables for oneDNN, for the whole process. False touches neither.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Iterator, Mapping
 
 import torch
@@ -21,6 +21,7 @@ from ipu_t5.nn.features import Features, copy_to_device
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GB = 2**30
+_USABLE_SHARE = 0.8  # Of a GPU's free memory. The rest is for fragmentation, and for libraries' workspaces.
 _GPU_LOCK = threading.RLock()
 
 
@@ -81,6 +82,28 @@ class Placement:
         affordable = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _GB
         return cls(device, precision, min(affordable, saved.get("max_bytes", affordable)), tune_allocator)
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def gpu_bytes(self) -> int:
+        """All of the GPU's memory."""
+        return torch.cuda.get_device_properties(self.device).total_memory
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that matrices are multiplied in."""
+        return PRECISIONS.get(self.precision, torch.float32)
+
+    def within_free_memory(self, reused_bytes: int = 0) -> Placement:
+        """On a GPU, with no more `max_bytes` than it now has free, and `reused_bytes` that the job already holds."""
+        if not self.is_gpu:
+            return self
+        free, _ = torch.cuda.mem_get_info(self.device.index)  # torch 2.0 refuses a device with no number.
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return replace(self, max_bytes=min(self.max_bytes, int(_USABLE_SHARE * (free + cached + reused_bytes))))
+
     def settings(self) -> dict[str, Any]:
         """The choices to keep in `TrainerState.settings`, which `choose` reads when the run resumes."""
         return {"device": self.device.type, "precision": self.precision, "max_bytes": self.max_bytes}
@@ -108,8 +131,7 @@ class Placement:
     def exclusive(self) -> ContextManager[object]:
         """The context for passes on the device. On a GPU, threads take turns in it.
 
-        A process may record one CUDA graph at a time, and a graph reads autocast's copies of the weights, all of which
-        are freed when any thread leaves autocast.
+        A process may record one CUDA graph at a time, and a job's budget is taken from the memory that is free.
         """
         return _GPU_LOCK if self.device.type == "cuda" else contextlib.nullcontext()
 

@@ -13,6 +13,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
+from ipu_t5.estimators.pytorch.device_weights import placed_for_training
 from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, check_trainable, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
@@ -39,7 +40,10 @@ class TorchTrainer:
     ):
         check_trainable(placement.precision)
         clear_inference_weights(workload.module)
-        workload.module.to(placement.device)
+        self._until_closed = contextlib.ExitStack()
+        self._until_closed.enter_context(placed_for_training(workload.module, placement))
+        if placement.is_gpu:  # What validation has left there.
+            self._until_closed.callback(clear_inference_weights, workload.module)
         self._workload = workload
         self._seed = seed
         self._placement = placement
@@ -51,7 +55,6 @@ class TorchTrainer:
         self._given_limits = self._limits()
         self._parameters = workload.trained_parameters()
         self._step = OptimizerStep(optimizer, self._parameters, placement.precision)
-        self._until_closed = contextlib.ExitStack()
         self._until_closed.enter_context(placement.tuned_allocator())
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
@@ -96,6 +99,7 @@ class TorchTrainer:
             return self._accumulate_gradients(batch)
         # Only out here has the traceback let go of the activations.
         self._step.zero_grad()
+        clear_inference_weights(self._workload.module)
         torch.cuda.empty_cache()
         return None
 

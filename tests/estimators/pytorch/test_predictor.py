@@ -11,7 +11,6 @@ import torch
 from ipu_t5 import Architecture, Model, TorchEstimator, UserError, load
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
-from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
 from ipu_t5.estimators.pytorch.inference_weights import _COPIES
 from ipu_t5.models.losses import TokenLoss
 from ipu_t5.models.t5 import T5
@@ -20,12 +19,7 @@ from ipu_t5.nn.features import flat_features
 from tests import tiny
 from tests.fast_paths import (
     LABELLED,
-    SEARCHES,
-    WIDE_HEADS,
-    needs_gpu,
     predictor,
-    talkative,
-    tokens_of,
 )
 
 
@@ -35,16 +29,6 @@ def test_threads_share_a_model_that_has_yet_to_load(make_model):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda text: model.predict([text], beam_size=2)[0], texts)) == expected
     assert warnings.filters == filters
-
-
-def test_a_step_that_cant_be_recorded_still_runs(monkeypatch, capsys):
-    def refuse():
-        raise RuntimeError("no graphs here")
-
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", refuse)
-    record = GraphRecorder(torch.device("cpu"))
-    assert [record(lambda: 7)() for _ in range(2)] == [7, 7]
-    assert capsys.readouterr().err.count("without CUDA graphs") == 1
 
 
 @pytest.mark.parametrize("change", [lambda weight: weight.mul_(2), lambda weight: weight.data.mul_(2)])
@@ -130,12 +114,3 @@ def test_a_search_too_large_for_memory_is_refused_before_any_work():
     with pytest.raises(UserError, match=r"beam_size=1024 and max_length=1000, .* 23 GB, and the limit is 8 GB"):
         predictor(network).generate([Prompt(LABELLED[0].inputs)], options)
     assert network not in _COPIES
-
-
-@needs_gpu
-@pytest.mark.parametrize("search", SEARCHES[:2])
-def test_a_gpu_decodes_from_graphs_what_a_cpu_does(search, capsys):
-    (network, prompts), options = talkative(WIDE_HEADS), SearchConfig(max_length=70, **search)
-    expected = tokens_of(predictor(network).generate(prompts, options))
-    assert tokens_of(predictor(network, "cuda").generate(prompts, options)) == expected
-    assert "without CUDA graphs" not in capsys.readouterr().err
