@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -13,11 +14,14 @@ from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
+from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
+from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.models.lora_adapters import tunable_parameters, with_lora
 from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import T5Workload
 from tests import tiny
+from tests.fast_paths import OVERFLOWS, overflowing, tokens_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -167,15 +171,86 @@ def test_a_step_that_really_runs_out_of_memory_is_cut_smaller(said):
     architecture, rows = ipu_t5.Architecture(vocab_size=192, dropout_rate=0.0), batch(0, [(256, 256)] * 128)
     with trainer_of(T5.random(architecture, 0), on("cuda")) as trainer:
         (expected,) = trainer.run(0, [rows], [0.0])
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        with trainer_of(T5.random(architecture, 0), on("cuda")) as trainer:
-            (found,) = trainer.run(0, [rows], [0.0])
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with memory_limit(2**31), trainer_of(T5.random(architecture, 0), on("cuda")) as trainer:
+        (found,) = trainer.run(0, [rows], [0.0])
     assert "ran out of memory" in said()
     assert found.loss == pytest.approx(expected.loss, rel=1e-4)
+
+
+@contextlib.contextmanager
+def memory_limit(spare_bytes):
+    """Lets torch take only so much more of the GPU. The budget doesn't see this limit, so memory really runs out."""
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare_bytes) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_scoring_and_embedding_that_really_run_out_of_memory_go_on(said):
+    network = T5.random(ipu_t5.Architecture(vocab_size=192, num_layers=1), 0)
+    examples = [tiny.example(512, 8, seed) for seed in range(256)]
+    predictor, prompts = on("cuda").predictor(network, Lengths(512, 8)), [Prompt(each.inputs) for each in examples]
+    expected = predictor.score(examples), predictor.embed(prompts)
+    with memory_limit(2**27):
+        assert predictor.score(examples) == pytest.approx(expected[0], rel=1e-4)
+        assert predictor.embed(prompts) == pytest.approx(expected[1], abs=1e-3)
+    assert "ran out of memory" in said()
+
+
+def test_graphs_are_recorded_once_and_serve_later_calls_and_streams(monkeypatch, said):
+    predictor, options = on("cuda").predictor(network_of(lora=True), Lengths(64, 64)), SearchConfig(max_length=40)
+    recorded, record = [], GraphRecorder._record
+    monkeypatch.setattr(GraphRecorder, "_record", lambda self, step: (recorded.append(1), record(self, step))[1])
+    first = [predictor.generate(PROMPTS, options), list(predictor.stream(PROMPTS[0], options))]
+    predictor.generate(PROMPTS, options)  # A shape is recorded when it comes for the second time.
+    count = len(recorded)
+    torch.cuda.empty_cache()
+    litter = torch.full((2**24,), torch.nan, device="cuda")  # In the place of anything that was wrongly freed.
+    assert tokens_of(predictor.generate(PROMPTS, options)) == tokens_of(first[0])
+    assert first[1][-1] == first[0][0][0].tokens and litter.isnan().all()
+    assert 1 <= count == len(recorded) and "without CUDA graphs" not in said()
+
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # Other code can record its own, outside inference mode.
+        litter.zero_()
+
+
+@pytest.mark.parametrize("place", OVERFLOWS)
+def test_float16_trains_decodes_and_scores_beyond_its_range(place):
+    network, examples = overflowing(network_of(tiny.T5_1_1), place)[0], batch(0).examples
+    exact, half = (each.predictor(network, Lengths(64, 64)) for each in (on("cpu"), on("cuda", precision="float16")))
+    assert half.score(examples) == pytest.approx(exact.score(examples), rel=5e-3)
+    outputs = [best for best, *_ in half.generate(PROMPTS, SearchConfig(max_length=8))]
+    written = [Example(prompt.inputs, torch.tensor(best.tokens).numpy()) for prompt, best in zip(PROMPTS, outputs)]
+    assert [best.score for best in outputs] == pytest.approx(exact.score(written), rel=5e-3, abs=0.02)
+    losses = []
+    for estimator in (on("cpu"), on("cuda", precision="float16")):
+        with trainer_of(network, estimator) as trainer:
+            losses += [result.loss for result in trainer.run(0, [batch(0)], [0.0])]
+    assert losses[1] == pytest.approx(losses[0], rel=5e-3)
+
+
+def test_inference_and_a_frozen_base_take_half_the_memory():
+    network = network_of(ipu_t5.Architecture(vocab_size=192, **FLAN), lora=True)
+    exact, estimator = {name: x.clone() for name, x in network.state_dict().items()}, on("cuda", precision="float16")
+    float32_bytes = 4 * sum(map(torch.numel, network.parameters()))
+
+    def allocated():
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    clear_inference_weights(network)
+    before = allocated()
+    with trainer_of(network, estimator):
+        assert 0.45 < (allocated() - before) / float32_bytes < 0.6
+    assert all(torch.equal(x, exact[name]) for name, x in network.state_dict().items())
+    estimator.predictor(network, Lengths(64, 64)).score(batch(0).examples)  # cuBLAS takes its workspace.
+    clear_inference_weights(network)
+    before = allocated()
+    estimator.weight_packer(network)
+    assert 0.45 < (allocated() - before) / float32_bytes < 0.6
 
 
 def test_many_predictions_leave_no_memory_behind():
