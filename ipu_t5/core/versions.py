@@ -20,10 +20,17 @@ TORCH_LOADS_PICKLES_SAFELY = _TORCH >= (2, 6)
 TORCH_FUSES_ATTENTION = _TORCH >= (2, 1)  # With a bias, and without scaling the scores.
 TORCH_FUSES_ADAMW = _TORCH >= (2, 1)  # In 2.0, its `step` slot has another shape than the plain form's.
 TORCH_INITIALIZES_FROM_GENERATORS = _TORCH >= (2, 2)  # Whether `nn.init`'s functions take one.
+TORCH_FUSES_RMS_NORM = _TORCH >= (2, 9)  # On a GPU.
+TORCH_COMPILES_BLOCKS = _TORCH >= (2, 8)  # With one graph for all the blocks of a stack.
 # Lets other threads use the GPU during a recording.
 CUDA_GRAPH_OPTIONS: Mapping[str, Any] = {"capture_error_mode": "thread_local"} if _TORCH >= (2, 1) else {}
 
-_ATTENTION_BACKENDS_LOCK = threading.Lock()  # The choice of backends is the whole process's.
+_ATTENTION_BACKENDS_LOCK = threading.RLock()  # The choice of backends is the whole process's.
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller. It fuses plain forms by itself, and can't trace a probe."""
+    return TORCH_COMPILES_BLOCKS and torch.compiler.is_dynamo_compiling()
 
 
 @functools.lru_cache(maxsize=None)

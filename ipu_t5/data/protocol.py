@@ -55,6 +55,9 @@ class Reader(abc.ABC):
     def save(self, prefix: Path) -> dict[str, Any]:
         """Returns the position as JSON values, which hold no text. Buffers go into files that begin with `prefix`."""
 
+    def read_ahead(self, count: int) -> None:  # noqa: B027
+        """May make the next `count` examples ready. The position doesn't move, and any error waits for its example."""
+
     def close(self) -> None:  # noqa: B027
         """Frees its threads and files."""
 

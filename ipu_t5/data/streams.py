@@ -76,6 +76,11 @@ class Stream(abc.ABC):
         batch = self._batch(self._room(self.examples_read))
         return dataclasses.replace(batch, epoch=self.examples_read / self._epoch_size) if self._epoch_size else batch
 
+    def read_ahead(self) -> None:
+        """Makes the examples of the next batch ready, as far as they can be foreseen. The position doesn't move."""
+        for mixer in self._mixers.values():
+            mixer.read_ahead()
+
     def count_batches(self) -> int:
         """How many batches it takes to reach the total of `epochs`. Packed ones must be made to be counted."""
         position, last = self.examples_read, self._last_example
@@ -273,6 +278,7 @@ class _Mixer:
         self._form = form
         self._readers: list[Reader] = []
         self._left_over: Example | None = None  # The last one read, if there was no room for it in its batch.
+        self._batch_examples = shape.size  # With packing, those of the last batch.
         # As of the last commit, if anything has been read since: the chooser and the left-over, and each reader read.
         self._committed: tuple[Any, Example | None] | None = None
         self._committed_positions: dict[Reader, Any] = {}
@@ -307,7 +313,12 @@ class _Mixer:
         if not self._shape.pack:
             return [[example] for example in itertools.islice(examples, self._shape.size)]
         rows, self._left_over = pack_rows(examples, self._shape.size, self._shape.lengths)
+        self._batch_examples = sum(map(len, rows))
         return rows
+
+    def read_ahead(self) -> None:
+        for reader, rate in zip(self._readers, self._rates):
+            reader.read_ahead(math.ceil(rate * self._batch_examples))
 
     def commit(self) -> None:
         self._committed = None

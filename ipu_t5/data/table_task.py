@@ -197,6 +197,7 @@ class RowReader(Reader):
         self._make_example = make_example
         self._seed = seed
         self._orders: dict[int, tuple[tuple[int, int], np.ndarray]] = {}  # Each group's epoch and block, and its order.
+        self._ready: dict[int, Example] = {}  # Those that have been read ahead, by position.
 
     def start(self, saved: Mapping[str, Any] | None, buffers: Path | None, is_same_data: bool) -> None:
         # In a table that has grown or shrunk, it goes on at the same epoch.
@@ -204,9 +205,15 @@ class RowReader(Reader):
         self.examples_read = saved["examples_read"] * size // (saved.get("epoch_size") or size) if saved else 0
 
     def __next__(self) -> Example:
-        example = self._example(self.examples_read)
+        example = self._ready.pop(self.examples_read, None) or self._example(self.examples_read)
         self.examples_read += 1
         return example
+
+    def read_ahead(self, count: int) -> None:
+        with contextlib.suppress(Exception):  # The step that needs the row raises it again.
+            for index in range(self.examples_read, self.examples_read + count):
+                if index not in self._ready:
+                    self._ready[index] = self._example(index)
 
     def read_last_again(self) -> Example:
         return self._example(max(self.examples_read - 1, 0))

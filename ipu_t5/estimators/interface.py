@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Protocol, Sequence, runtime_checkable
 
 import numpy as np
 from torch import Tensor, nn
@@ -109,6 +109,14 @@ class Trainer(Protocol):
 
     def close(self) -> None:
         """Frees the device and the optimizer."""
+
+
+@runtime_checkable
+class LookingAhead(Protocol):
+    """A `Trainer` that gains from knowing what is to come."""
+
+    def look_ahead(self, last_step: int, read_ahead: Callable[[], None] | None = None) -> None:
+        """Tells it where the run will end, and how to prepare the next batch while it waits for its device."""
 
 
 class Predictor(Protocol):

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
+from ipu_t5.core import gpu_paths
 from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
 from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.models.t5 import T5
@@ -85,7 +86,7 @@ class TokenLoss(nn.Module):
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         """Slices of the tokens, of even size, since a short last one would read the whole head for little."""
-        max_logits = _MAX_GPU_LOGITS if hidden.is_cuda else _MAX_CPU_LOGITS
+        max_logits = _MAX_GPU_LOGITS if gpu_paths.is_gpu(hidden.device) else _MAX_CPU_LOGITS
         max_tokens = max(_MIN_TOKENS, max_logits // self.network.architecture.vocab_size)
         if self._max_logits is not None:
             max_tokens = min(max_tokens, max(1, self._max_logits // self.network.architecture.vocab_size))
@@ -100,7 +101,7 @@ class SummedLoss(TokenLoss):
         dtype = autocast_dtype(hidden.device) or self.network.lm_head.weight.dtype
         # In float16, a gradient taken before the loss is scaled would underflow.
         can_fuse = hidden.dim() == 2 and dtype != torch.float16 and torch.is_grad_enabled()
-        if not (can_fuse and _head_and_loss_works(hidden.device)):
+        if not (can_fuse and gpu_paths.is_on("fused head") and _head_and_loss_works(hidden.device)):
             return super()._loss(hidden, targets, weights).sum()
         head, new_rows = self.network.lm_head.matrix(), self.network.lm_head.new_rows
         trained, rows = head, slice(None)

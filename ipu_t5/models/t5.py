@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.models.architecture import Architecture
-from ipu_t5.nn.attention import AbsorbedCrossAttention, Attention, AttentionBackend, PackedAttention, PositionBias
+from ipu_t5.nn.attention import (
+    AbsorbedCrossAttention,
+    Attention,
+    AttentionBackend,
+    FusedAttention,
+    PackedAttention,
+    PositionBias,
+)
 from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, first_token_encodings
 from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
-from ipu_t5.nn.layouts import Layout, UnpaddedLayout
+from ipu_t5.nn.layouts import Layout, PackedRowsLayout, UnpaddedLayout
 from ipu_t5.nn.lora import BaseWeights, LoRA, TrainableEmbeddingRows
 
 
@@ -80,6 +87,7 @@ class Block(nn.Module):
         if is_decoder and not architecture.cut_cross_attention:
             self.layer["1"] = CrossAttentionLayer(architecture)
         self.layer["2" if is_decoder else "1"] = FeedForwardLayer(architecture)
+        self._architecture = architecture
 
     @property
     def self_attention(self) -> Attention:
@@ -95,9 +103,26 @@ class Block(nn.Module):
         return cast(FeedForward, self.layer[max(self.layer.keys())].DenseReluDense)
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
+        return self.run_layers(x, self._with_dropout_drawn(context))
+
+    def run_layers(self, x: Tensor, context: BlockContext) -> Tensor:
+        """The part of `forward` that a GPU may compile."""
         for layer in self.layer.values():
             x = x + context.dropout(layer(x, context))
         return x
+
+    def _with_dropout_drawn(self, context: BlockContext) -> BlockContext:
+        """On a GPU, the masks are drawn beforehand: that takes fewer launches, and a graph can't use our generator."""
+        own, cross, a = context.self_attention, context.cross_attention, self._architecture
+        if not isinstance(own, FusedAttention) or context.dropout is no_dropout:
+            return context
+        return context._replace(
+            self_attention=own.with_dropout(a.num_heads, a.dropout_rate),
+            cross_attention=cross.with_dropout(a.num_heads, a.dropout_rate)
+            if isinstance(cross, FusedAttention)
+            else None,
+            dropout=own.queries.draw_dropout(own.bias, len(self.layer) * a.d_model + a.d_ff, a.dropout_rate),
+        )
 
 
 class Stack(nn.Module):
@@ -138,6 +163,12 @@ class Stack(nn.Module):
         """The bias that all its layers share. None if each has its own, as in UMT5."""
         first = cast(Attention, self.get_submodule("block.0.layer.0.SelfAttention"))
         return first.position_bias if self._shares_bias else None
+
+    def self_attention_backend(self, layout: Layout) -> AttentionBackend:
+        """Self-attention for one pass over whole sequences."""
+        if isinstance(layout, PackedRowsLayout):
+            return FusedAttention.for_self_attention(layout, self.shared_position_bias)
+        return PackedAttention.for_self_attention(layout, self.shared_position_bias)
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         x = self.prepare_input(x, context)
@@ -245,14 +276,14 @@ class T5(nn.Module):
 
     def encoder_context(self, layout: Layout, attributes: Tensor | None) -> BlockContext:
         """The `BlockContext` for one pass of the encoder."""
-        self_attention = PackedAttention.for_self_attention(layout, self.encoder.shared_position_bias)
+        self_attention = self.encoder.self_attention_backend(layout)
         return BlockContext(self_attention, None, self._dropout(layout), Conditions(attributes))
 
     def decoder_context(
         self, decoder: Layout, encoder: Layout, memory: Tensor, attributes: Tensor | None
     ) -> BlockContext:
         """The `BlockContext` for one pass of the decoder over whole targets. `memory` is the encoder's output."""
-        self_attention = PackedAttention.for_self_attention(decoder, self.decoder.shared_position_bias)
+        self_attention = self.decoder.self_attention_backend(decoder)
         dropout = self._dropout(decoder)
         if self.architecture.cut_cross_attention:
             conditions = Conditions(attributes, first_token_encodings(memory, encoder, decoder))
@@ -270,6 +301,8 @@ class T5(nn.Module):
         return hidden * self.architecture.d_model**-0.5 if self.architecture.scale_decoder_outputs else hidden
 
     def _cross_attention(self, decoder: Layout, encoder: Layout, memory: Tensor) -> AttentionBackend:
+        if isinstance(encoder, PackedRowsLayout) and isinstance(decoder, PackedRowsLayout):
+            return FusedAttention.for_cross_attention(decoder, encoder, memory)
         # The absorbed form needs each projection as one matrix, which an adapter's dropout rules out.
         has_lora_dropout = self.training and self.lora is not None and self.lora.dropout > 0
         if isinstance(encoder, UnpaddedLayout) and isinstance(decoder, UnpaddedLayout) and not has_lora_dropout:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Iterable, Protocol, Sequence
+from typing import Iterable, NamedTuple, Protocol, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.nn.dropout import dropout_mask
-from ipu_t5.nn.kernels.dense import dot_product_attention
-from ipu_t5.nn.layers import OutputProjection, Projection
-from ipu_t5.nn.layouts import Layout
+from ipu_t5.nn.kernels.dense import SAFE_MASK, dot_product_attention, fused_attention
+from ipu_t5.nn.layers import OutputProjection, Projection, project_jointly
+from ipu_t5.nn.layouts import Layout, PackedRowsLayout
 
 # Finite, because a padding query may see no key at all, and a softmax over -inf gives NaN.
 MASKED = -1e9
@@ -99,6 +100,10 @@ class Attention(nn.Module):
         keys, values = self._split_heads(self.k(source)), self._split_heads(self.v(source))
         return keys, self.key_dropout(values, (*values.shape[:-1], 1))
 
+    def project_jointly(self, names: str, x: Tensor) -> Tensor:
+        """Several projections, such as "qkv", with no dropout. [..., d_model] -> [..., names, heads, d_kv]"""
+        return self._split_heads(project_jointly([getattr(self, name) for name in names], x))
+
     def key_dropout(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Attention dropout. Mesh drops the same weights for every query, so the mask's `shape` has no query axis."""
         return x * dropout_mask(x, shape, self._dropout_rate) if self.training and self._dropout_rate else x
@@ -146,6 +151,67 @@ class PackedAttention:
             dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), b) for q, k, v, b in blocks
         ]
         return self._queries.from_blocks([block.transpose(1, 2) for block in attended])
+
+
+class FusedAttention(NamedTuple):
+    """`PackedAttention` for a GPU: one call to a fused kernel in each layer, on a bias that is prepared once."""
+
+    queries: PackedRowsLayout
+    keys: PackedRowsLayout
+    bias: Tensor  # [rows, heads or 1, queries, keys], as `fused_attention` takes it.
+    memory: Tensor | None = None
+    adds_own_bias: bool = False  # Then `bias` is only a mask.
+    value_scales: Tensor | None = None  # [rows, keys, heads, 1]: one layer's dropout.
+
+    @classmethod
+    def for_self_attention(cls, layout: PackedRowsLayout, shared_bias: PositionBias | None) -> FusedAttention:
+        """Self-attention. With no `shared_bias`, each layer computes its own."""
+        mask = _safe_mask(layout, layout)
+        if shared_bias is None:
+            return cls(layout, layout, mask, adds_own_bias=True)
+        return cls(layout, layout, _with_safe_position_bias(mask, shared_bias))
+
+    @classmethod
+    def for_cross_attention(
+        cls, decoder: PackedRowsLayout, encoder: PackedRowsLayout, memory: Tensor
+    ) -> FusedAttention:
+        """Cross-attention to `memory`, the encoder's output."""
+        return cls(decoder, encoder, _safe_mask(decoder, encoder), memory)
+
+    def with_dropout(self, num_heads: int, rate: float) -> FusedAttention:
+        """The same for one layer, with its dropout drawn."""
+        rows, _, _, keys = self.bias.shape
+        return self._replace(value_scales=dropout_mask(self.bias, (rows, keys, num_heads, 1), rate))
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        if self.memory is None:
+            q, k, v = self.queries.to_blocks(attention.project_jointly("qkv", x))[0].unbind(2)
+        else:
+            q = self.queries.to_blocks(attention.queries(x))[0]  # [rows, length, heads, d_kv], as all three are.
+            k, v = self.keys.to_blocks(attention.project_jointly("kv", self.memory))[0].unbind(2)
+        if self.value_scales is not None:
+            v = v * self.value_scales.to(v.dtype)
+        bias = _with_safe_position_bias(self.bias, attention.position_bias) if self.adds_own_bias else self.bias
+        attended = fused_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias.to(q.dtype))
+        return self.queries.from_blocks([attended.transpose(1, 2)])
+
+    def tensors(self) -> list[Tensor]:
+        """What `attend` reads. From batch to batch with the same row lengths, only their first axes differ."""
+        present = [tensor for tensor in (self.bias, self.memory, self.value_scales) if tensor is not None]
+        return [*present, *self.queries.tensors(), *self.keys.tensors()]
+
+
+def _safe_mask(queries: PackedRowsLayout, keys: PackedRowsLayout) -> Tensor:
+    """[rows, 1, queries, keys], in the dtype that attention is computed in."""
+    is_hidden = queries.segment_ids[0][:, None, :, None] != keys.segment_ids[0][:, None, None, :]
+    return is_hidden.to(autocast_dtype(is_hidden.device) or torch.float32).mul_(SAFE_MASK)
+
+
+def _with_safe_position_bias(mask: Tensor, position_bias: PositionBias) -> Tensor:
+    """[rows, 1, length, length] -> [rows, heads, length, length]"""
+    positions = torch.arange(mask.shape[-1], device=mask.device)
+    bias = position_bias(positions, positions).clamp(min=SAFE_MASK).to(mask.dtype).contiguous()
+    return torch.where(mask == 0, bias, mask)  # A sum of two masks might overflow float16.
 
 
 class AbsorbedCrossAttention:

@@ -37,12 +37,19 @@ def dropout(x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
     if x.is_cuda and _fused_dropout_works(x.device, x.dtype):
         return torch._fused_dropout(x, 1 - rate, generator)[0]  # `F.dropout`'s kernel, which here takes a generator.
-    return x * torch.empty_like(x).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+    return x * _draw_into(torch.empty_like(x), rate, generator)
 
 
 def dropout_mask(like: Tensor, shape: Sequence[int], rate: float) -> Tensor:
     """Dropout's factors, 0 or 1 / (1 - rate), with the dtype and device of `like`."""
-    return dropout(like.new_ones(shape), rate)
+    generator = _GENERATOR.get()
+    if generator is None or like.is_cuda:
+        return dropout(like.new_ones(shape), rate)
+    return _draw_into(like.new_empty(shape), rate, generator)
+
+
+def _draw_into(mask: Tensor, rate: float, generator: torch.Generator) -> Tensor:
+    return mask.bernoulli_(1 - rate, generator=generator).div_(1 - rate)
 
 
 def with_same_masks(function: Callable[..., Any]) -> Callable[..., Any]:

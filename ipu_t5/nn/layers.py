@@ -6,13 +6,13 @@ Their weights are float32 and start empty: load them or call `initialize`.
 from __future__ import annotations
 
 import math
-from typing import Callable
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ipu_t5.core import versions
+from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.nn.kernels.dense import linear, rms_norm
 from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward, sparse_feed_forward_works
@@ -52,6 +52,20 @@ class Projection(nn.Module):
     def matrix(self) -> Tensor:
         """The whole map, [d_out, d_in]. Fast paths read this, since `weight` leaves out an adapter."""
         return self.weight if self.lora is None else self.weight + self.lora.B @ (self.lora.A * self.lora.scale)
+
+
+def can_join(projections: Sequence[Projection], x: Tensor) -> bool:
+    """Whether these projections of `x` should be one product. Only a training pass repays copying their weights."""
+    is_suitable = x.dim() == 2 and torch.is_grad_enabled() and all(each.lora is None for each in projections)
+    return is_suitable and gpu_paths.takes("joined products", x.device)
+
+
+def project_jointly(projections: Sequence[Projection], x: Tensor) -> Tensor:
+    """The results of projections of one size. [..., d_in] -> [..., projections, d_out]"""
+    if not can_join(projections, x):
+        return torch.stack([projection(x) for projection in projections], -2)
+    # The weights stay apart, under Transformers' names. Their gradients are views of one product.
+    return linear(x, torch.cat([each.weight for each in projections])).unflatten(-1, (len(projections), -1))
 
 
 def _truncated_normal_(tensor: Tensor, std: float, generator: torch.Generator) -> None:
@@ -154,17 +168,22 @@ class FeedForward(nn.Module):
         self._is_sparse = activation == "relu" and not gated  # Whether the kernel that skips zeros may run.
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
-        hidden = self.wi_0(x) if self._gated else self.wi(x)
+        if not self._gated:
+            hidden, gate = self.wi(x), None
+        elif can_join((self.wi_0, self.wi_1), x):
+            hidden, gate = project_jointly((self.wi_0, self.wi_1), x).unbind(-2)
+        else:
+            hidden, gate = self.wi_0(x), self.wi_1(x)
         if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
             dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
             return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
         if hidden.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
             hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.
-        hidden = self._activation(hidden) * self.wi_1(x) if self._gated else self._activation(hidden)
+        hidden = self._activation(hidden) if gate is None else self._activation(hidden) * gate
         return self.wo(dropout(hidden))
 
     def _may_skip_zeros(self, hidden: Tensor) -> bool:
-        is_flat_on_cpu = hidden.dim() == 2 and hidden.is_cpu
+        is_flat_on_cpu = hidden.dim() == 2 and hidden.is_cpu and not gpu_paths.is_gpu(hidden.device)
         if not (self._is_sparse and is_flat_on_cpu and self.wo.weight.dtype == torch.float32):
             return False
         if hidden.dtype != torch.float32 and versions.cpu_has_amx():  # Its dense products are faster still.

@@ -14,6 +14,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple,
 import torch
 from torch import Tensor
 
+from ipu_t5.core import gpu_paths
 from ipu_t5.optim import foreach
 
 ParameterGroup = Dict[str, Any]  # torch's: "params", and settings such as "lr".
@@ -153,7 +154,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
                 yield Chunk(chosen, states, full_shape, step, group["lr"], group["weight_decay"], self._shards)
 
     def _chunk_size(self, full_shape: torch.Size, device: torch.device) -> int:
-        elements = _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _GPU_CHUNK_ELEMENTS
+        elements = _GPU_CHUNK_ELEMENTS if gpu_paths.takes("stacked updates", device) else _CPU_CHUNK_ELEMENTS
         if self._shards:
             elements = max(elements, _SHARDED_CHUNK_ELEMENTS) * self._shards.size
         return max(1, elements // max(1, full_shape.numel()))

@@ -25,7 +25,7 @@ from ipu_t5.checkpoints.best_metric import is_improvement
 from ipu_t5.core.errors import NotFiniteError, UserError, WriteError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.estimators.interface import StepBatch, Trainer
+from ipu_t5.estimators.interface import LookingAhead, StepBatch, Trainer
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
@@ -204,6 +204,8 @@ class TrainingLoop(LoopHook):
         last = min(self._state.max_steps, first + self._epoch_steps - run.steps_in_epoch)
         updates = itertools.chain.from_iterable(map(self._split, self._batches.epoch(run.epoch, run.steps_in_epoch)))
         self._is_epoch_stopped = False
+        if isinstance(self._trainer, LookingAhead):
+            self._trainer.look_ahead(self._state.max_steps * per_step)
         run_loop(
             self._trainer,
             map(self._step_batch, itertools.islice(updates, run.updates_in_step, None)),

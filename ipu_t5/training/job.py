@@ -22,7 +22,7 @@ from ipu_t5.core.setting_names import advice, setting
 from ipu_t5.data.checks.text_policy import Auditor, audit_training_text
 from ipu_t5.data.streams import GroupedStream, Stream, TrainingStream
 from ipu_t5.data.task_set import TaskSet
-from ipu_t5.estimators.interface import Estimator, Predictor, Trainer
+from ipu_t5.estimators.interface import Estimator, LookingAhead, Predictor, Trainer
 from ipu_t5.inference.runner import ModelRunner
 from ipu_t5.models.t5 import T5
 from ipu_t5.schedules import Schedule
@@ -198,6 +198,8 @@ class TrainingJob:
         def schedule(step: int, last_step: int) -> float:
             return save_on_failure.together(lambda: self.schedule(step, last_step))
 
+        if isinstance(trainer, LookingAhead):
+            trainer.look_ahead(last_step, stream.read_ahead)
         return self._run_until_stopped(trainer, batches, schedule, hooks, callback_handler, interrupts)
 
     def _run_until_stopped(

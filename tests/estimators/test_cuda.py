@@ -10,6 +10,7 @@ import transformers
 
 import ipu_t5
 from ipu_t5 import TorchEstimator
+from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.options import SearchConfig
@@ -92,6 +93,27 @@ def test_a_run_moves_between_a_gpu_and_a_cpu_with_its_optimizers_state(name):
     expected = train(network_of(), on("cpu"), on("cpu"), on("cpu"), optimizer=OPTIMIZERS[name])
     found = train(network_of(), on("cuda"), on("cpu"), on("cuda"), optimizer=OPTIMIZERS[name])
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("off", gpu_paths.NAMES)
+def test_each_fast_path_gives_what_its_plain_form_does(off, said):
+    expected = train(network_of(tiny.T5_1_1), on("cuda"))
+    with gpu_paths.overridden("cuda", [off]):
+        torch.testing.assert_close(train(network_of(tiny.T5_1_1), on("cuda")), expected, atol=1e-4, rtol=1e-4)
+    assert "Doing without" not in said()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not versions.TORCH_COMPILES_BLOCKS, reason="needs torch 2.8")
+def test_compiled_blocks_follow_plain_ones_over_batches_of_other_sizes(said):
+    def trained(compile_blocks):
+        network = network_of(dataclasses.replace(tiny.T5_1_1, d_kv=64), dropout=0.1)
+        with trainer_of(network, on("cuda", compile_blocks=compile_blocks)) as trainer:
+            losses = [trainer.run(step, [batch(step, LENGTHS[0] * (3 + step))], [0.01])[0].loss for step in range(4)]
+        return losses, network.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False), atol=1e-3, rtol=1e-3)
+    assert "Compiling" in said() and "without torch.compile" not in said()
 
 
 def test_dropout_follows_the_seed_even_when_layers_are_recomputed():

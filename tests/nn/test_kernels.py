@@ -8,7 +8,7 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.models import losses
 from ipu_t5.models.losses import SummedLoss, TokenLoss
 from ipu_t5.models.t5 import T5
-from ipu_t5.nn.attention import MASKED, AbsorbedCrossAttention
+from ipu_t5.nn.attention import AbsorbedCrossAttention
 from ipu_t5.nn.features import fixed_row_features, flat_features
 from ipu_t5.nn.kernels import dense, sparse
 from ipu_t5.nn.kernels.dense import fused_attention
@@ -85,8 +85,8 @@ def test_absorbed_attention_drops_out_as_much_as_the_usual_kind(monkeypatch):
 def test_fused_attention_takes_the_bias_and_survives_a_query_that_sees_nothing(dtype, tolerance):
     torch.manual_seed(0)
     queries, keys, values, bias = torch.randn(4, 2, 3, 5, 5)
-    bias[0, :, :, 3:] = bias[1, :, 4] = MASKED
-    found = fused_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), bias).float()
+    bias[0, :, :, 3:] = bias[1, :, 4] = dense.SAFE_MASK
+    found = fused_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), bias.to(dtype)).float()
     expected = (queries @ keys.transpose(2, 3) + bias).softmax(-1) @ values
     torch.testing.assert_close(found[:, :, :4], expected[:, :, :4], atol=tolerance, rtol=0)
     assert found.isfinite().all()

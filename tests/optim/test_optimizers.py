@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_t5 import LAMB, SGD, Adafactor, AdamW
+from ipu_t5.core import gpu_paths
 from ipu_t5.optim import multi_tensor
 
 # Factored both ways round, too thin to factor, a vector, and weights below epsilon2.
@@ -207,9 +208,9 @@ def test_a_gpu_gets_a_few_operations_for_each_shape_and_is_never_waited_for(sett
     for weight in weights:
         weight.grad = torch.empty_like(weight)
     optimizer = settings.build(weights)
-    with DeviceOperations():
+    with gpu_paths.overridden("meta"), DeviceOperations():
         optimizer.step()  # Makes the slots.
-    with DeviceOperations() as operations:
+    with gpu_paths.overridden("meta"), DeviceOperations() as operations:
         optimizer.step()
     assert 0 < len(operations.names) <= 40 * len(set(T5_SMALL))
 

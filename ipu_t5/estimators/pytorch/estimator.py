@@ -32,6 +32,8 @@ class TorchEstimator(Estimator):
         recompute: Whether layers run again in the backward pass instead of keeping their activations.
         tune_allocator: Whether a job on a CPU keeps freed memory in the process, which is faster. That changes glibc's
             allocator settings, and two environment variables for oneDNN, for the whole process. False touches neither.
+        compile_blocks: Whether training on a GPU runs a T5's blocks through `torch.compile`. None does so if the first
+            20 steps show that ten minutes or more are left. If the compiler fails, the run goes on without it.
     """
 
     device: str | None = None
@@ -41,6 +43,7 @@ class TorchEstimator(Estimator):
     memory_gb: float | None = None
     recompute: bool = False
     tune_allocator: bool = True
+    compile_blocks: bool | None = None
 
     def __post_init__(self) -> None:
         if self.device is not None:
@@ -48,6 +51,8 @@ class TorchEstimator(Estimator):
         check_choice("precision", self.precision, ("auto", *PRECISIONS, "int8"))
         check_type("recompute", self.recompute, bool)
         check_type("tune_allocator", self.tune_allocator, bool)
+        if self.compile_blocks is not None:
+            check_type("compile_blocks", self.compile_blocks, bool)
         check_choice("layout", self.layout, ("flat", "rows"))
         if self.micro_batch_size is not None:
             object.__setattr__(
@@ -74,7 +79,7 @@ class TorchEstimator(Estimator):
 
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
         micro_batching = MicroBatching(self.layout, self.micro_batch_size, self.recompute)
-        trainer = TorchTrainer(workload, optimizer, seed, self._placement(saved), micro_batching)
+        trainer = TorchTrainer(workload, optimizer, seed, self._placement(saved), micro_batching, self.compile_blocks)
         if saved:
             trainer.restore(saved)
         return trainer

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, NamedTuple, Sequence
+import time
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ipu_t5.core.errors import NoMemoryError, UserError
+from ipu_t5.core import gpu_paths
+from ipu_t5.core.errors import NoMemoryError, UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.estimators.interface import StepBatch, StepResult, TrainerState, Workload
 from ipu_t5.estimators.optimizer_step import OptimizerStep, loss_and_squared_norm, slots_on_cpu
+from ipu_t5.estimators.pytorch.block_compiler import BlockCompiler
 from ipu_t5.estimators.pytorch.device_weights import placed_for_training
 from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, check_trainable, seeded
@@ -36,7 +39,13 @@ class TorchTrainer:
     is_mid_update = False
 
     def __init__(
-        self, workload: Workload, optimizer: Optimizer, seed: int, placement: Placement, micro_batching: MicroBatching
+        self,
+        workload: Workload,
+        optimizer: Optimizer,
+        seed: int,
+        placement: Placement,
+        micro_batching: MicroBatching,
+        compile_blocks: bool | None,
     ):
         check_trainable(placement.precision)
         clear_inference_weights(workload.module)
@@ -55,19 +64,32 @@ class TorchTrainer:
         self._given_limits = self._limits()
         self._parameters = workload.trained_parameters()
         self._step = OptimizerStep(optimizer, self._parameters, placement.precision)
+        self._is_on_gpu = gpu_paths.is_gpu(placement.device)
+        self._compiler = BlockCompiler(workload.module, self._is_on_gpu and self._layout == "flat" and compile_blocks)
+        self._last_step = 0
+        self._read_ahead: Callable[[], None] | None = None
         self._until_closed.enter_context(placement.tuned_allocator())
+
+    def look_ahead(self, last_step: int, read_ahead: Callable[[], None] | None = None) -> None:
+        self._last_step = last_step
+        self._read_ahead = read_ahead if self._is_on_gpu else None  # A CPU has no time to spare.
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         (batch,) = batches
         (learning_rate,) = learning_rates
         step = steps_made + 1
         self.is_mid_update = False
+        began = time.perf_counter()
         try:
-            while (loss := self._try_passes(steps_made, batch)) is None:
-                self._shrink_micro_batches(step, batch)
-            totals = loss_and_squared_norm(loss, self._parameters.values())
+            totals = self._compiled_passes(step, batch) if self._compiler.is_on else None
+            if totals is None:
+                totals = self._passes(step, batch)
+            if self._read_ahead and step < self._last_step:  # The GPU is still working through the passes.
+                self._read_ahead()
             self.is_mid_update = True
-            return [StepResult(self._step.run(step, learning_rate, totals), learning_rate)]
+            loss = self._step.run(step, learning_rate, totals)
+            self._compiler.note_step(time.perf_counter() - began, self._last_step - step)
+            return [StepResult(loss, learning_rate)]
         except torch.cuda.OutOfMemoryError as error:  # Some weights may have been updated, so there is no trying again.
             raise UserError(
                 f"The GPU ran out of memory in the optimizer at step {step}, so training stopped without "
@@ -91,6 +113,32 @@ class TorchTrainer:
     def close(self) -> None:
         self._step.close()
         self._until_closed.close()
+
+    def _passes(self, step: int, batch: StepBatch) -> Tensor:
+        """Leaves the step's gradients, and returns their `loss_and_squared_norm`."""
+        while (loss := self._try_passes(step - 1, batch)) is None:
+            self._shrink_micro_batches(step, batch)
+        return loss_and_squared_norm(loss, self._parameters.values())
+
+    def _compiled_passes(self, step: int, batch: StepBatch) -> Tensor | None:
+        """`_passes` with compiled blocks. If they fail, it leaves no gradients and returns None.
+
+        A step that ran a new graph is made again without it, with the same dropout, and the two are compared.
+        """
+        try:
+            with self._placement.exclusive(), self._compiler.compiling():
+                totals: Tensor | None = self._passes(step, batch)
+        except Exception as error:  # If it isn't the compiler's, the plain passes raise it again.
+            self._compiler.give_up(f"{type(error).__name__}: {first_line(error)}")
+            totals = None
+        if totals is not None and not self._compiler.needs_check:
+            return totals
+        self._step.zero_grad()
+        if totals is None:
+            return None
+        plain = self._passes(step, batch)
+        self._compiler.check(totals.tolist(), plain.tolist())
+        return plain
 
     def _try_passes(self, steps_made: int, batch: StepBatch) -> Tensor | None:
         """Returns the loss, or None if memory ran out."""

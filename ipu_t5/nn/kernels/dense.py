@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ipu_t5.core import versions
+from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
 from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.nn.kernels.onednn import linear_works, onednn_linear
 
 # oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
 _MIN_MULTIPLICATIONS = 2**24
-_SAFE_MASK = -32752.0  # Half of float16's range.
+# Half of float16's range. Fused attention's backward pass takes exp(score - logsumexp). For a query that sees nothing,
+# a mask of 1e9 would put a rounding error of a hundred or so in that exponent.
+SAFE_MASK = -32752.0
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -30,6 +32,7 @@ def _can_use_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.dim() == 2
         and x.is_cpu
+        and not gpu_paths.is_gpu(x.device)
         and x.dtype == weight.dtype == torch.float32
         and len(x) * weight.numel() >= _MIN_MULTIPLICATIONS
         and versions.onednn_is_faster()
@@ -61,7 +64,9 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """RMSNorm over the last axis. The result has the dtype of `weight`."""
-    if x.dim() == 2 and x.dtype == weight.dtype == torch.float32:
+    if x.dim() == 2 and x.dtype == weight.dtype == torch.float32 and not versions.is_compiling():
+        if versions.TORCH_FUSES_RMS_NORM and gpu_paths.takes("fused norm", x.device) and _torch_norm_works(x.device):
+            return F.rms_norm(x, weight.shape, weight, epsilon)
         if not torch.is_grad_enabled():
             return (x * _inverse_rms(x, epsilon)).mul_(weight)
         if _fused_rms_norm_works(x.device):
@@ -106,17 +111,24 @@ def _fused_rms_norm_works(device: torch.device) -> Results:
     return fused, with_gradients(lambda x, weight: _plain_rms_norm(x, weight, 1e-6), *inputs)
 
 
+@probe("torch's fused RMSNorm")
+def _torch_norm_works(device: torch.device) -> Results:
+    inputs = trial_inputs((5, 16), (16,), device=device)
+    fused = with_gradients(lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), *inputs)
+    return fused, with_gradients(lambda x, weight: _plain_rms_norm(x, weight, 1e-6), *inputs)
+
+
 def dot_product_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     """`softmax(queries @ keys.T + bias) @ values`, unscaled, as T5 has it.
 
     All three are [rows, heads, length, d_kv], and `bias` broadcasts to [rows, heads, queries, keys].
     """
-    if (
-        versions.TORCH_FUSES_ATTENTION
-        and _can_fuse(queries, keys, values, bias)
-        and _fused_attention_works(queries.device, queries.dtype, torch.is_grad_enabled())
-    ):
-        return fused_attention(queries, keys, values, bias)
+    # On a CPU, the fused kernel has no gradient for the bias.
+    is_suitable = queries.is_cuda or (queries.is_cpu and torch.is_inference_mode_enabled())
+    if is_suitable and can_fuse_attention(queries.device, queries.dtype):
+        needs_safe_mask = queries.dtype == torch.float16 or torch.is_grad_enabled()
+        finite = bias.clamp(min=SAFE_MASK) if needs_safe_mask else bias
+        return fused_attention(queries, keys, values, finite.to(queries.dtype).contiguous())
     return _plain_attention(queries, keys, values, bias)
 
 
@@ -125,30 +137,30 @@ def _plain_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     return scores.softmax(-1).to(values.dtype) @ values
 
 
-def _can_fuse(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> bool:
-    if not queries.is_cuda:
-        return queries.is_cpu and torch.is_inference_mode_enabled()  # There it has no gradient for the bias.
-    # CUDA's kernel prepares for a backward pass only if one of these three needs it.
-    return queries.requires_grad or keys.requires_grad or values.requires_grad or not bias.requires_grad
+def can_fuse_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `fused_attention` works here, with gradients if they are on."""
+    return versions.TORCH_FUSES_ATTENTION and _fused_attention_works(device, dtype, torch.is_grad_enabled())
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     """`dot_product_attention` by torch's fused kernels, which never hold the scores.
 
-    torch itself falls back on plain products where no kernel fits.
+    `bias` is contiguous, has the queries' dtype, and masks with `SAFE_MASK`. torch itself falls back on plain products
+    where no kernel fits.
     """
-    # The backward pass takes exp(score - logsumexp). For a query that sees nothing, a mask of 1e9 would put a rounding
-    # error of a hundred or so in that exponent.
-    needs_safe_mask = queries.dtype == torch.float16 or torch.is_grad_enabled()
-    finite = (bias.clamp(min=_SAFE_MASK) if needs_safe_mask else bias).to(queries.dtype).contiguous()
+    # CUDA's kernel prepares for a backward pass only if one of these three needs it.
+    if bias.requires_grad and not (queries.requires_grad or keys.requires_grad or values.requires_grad):
+        return _plain_attention(queries, keys, values, bias)
+    if versions.is_compiling():  # Whoever compiles has ruled out cuDNN.
+        return F.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
     with versions.without_cudnn_attention(queries.device):
-        return F.scaled_dot_product_attention(queries, keys, values, finite, scale=1.0)
+        return F.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
 
 
 @probe("fused attention")
 def _fused_attention_works(device: torch.device, dtype: torch.dtype, needs_gradients: bool) -> Results:
     inputs = trial_inputs((2, 2, 5, 16), (2, 2, 7, 16), (2, 2, 7, 16), (2, 2, 5, 7), device=device)
-    inputs[-1][0, :, :, 4:] = _SAFE_MASK
+    inputs[-1][0, :, :, 4:] = SAFE_MASK
     rounded = [tensor.to(dtype) for tensor in inputs]
     if needs_gradients:
         return with_gradients(fused_attention, *rounded), with_gradients(_plain_attention, *inputs)
