@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
@@ -33,19 +34,6 @@ def set_fetch(tensor: Tensor, fetch: Fetch) -> None:
 def value_of(tensor: Tensor) -> Tensor:
     """Any tensor's values. A deferred or `rounded` one's have their source's type and device, and aren't kept."""
     return vars(tensor)["fetch"]() if tensor.is_meta or "fetch" in vars(tensor) else tensor.detach()
-
-
-@contextlib.contextmanager
-def rounded(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Within it, a frozen parameter is on `device` in `dtype`. Its exact values wait on the CPU, for `value_of`."""
-    exact = parameter.detach().cpu()
-    parameter.data = exact.to(device, dtype)
-    set_fetch(parameter, exact.detach)
-    try:
-        yield
-    finally:
-        del vars(parameter)["fetch"]
-        parameter.data = exact
 
 
 def drop_sources(module: nn.Module) -> None:
@@ -111,6 +99,23 @@ def defer(module: nn.Module) -> None:
             deferred = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             set_fetch(deferred, parameter.detach)
             _assign(deferred, owners)
+
+
+@contextlib.contextmanager
+def rounded(owner: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Within it, a layer's frozen `weight` is on `device` in `dtype`, and `value_of` gives its exact values.
+
+    Those wait on the CPU, or if they are deferred, where they are.
+    """
+    exact = owner.get_parameter("weight")
+    if not exact.is_meta:
+        exact.data = exact.data.cpu()
+    owner.weight = nn.Parameter(value_of(exact).to(device, dtype), requires_grad=False)
+    set_fetch(owner.weight, functools.partial(value_of, exact))
+    try:
+        yield
+    finally:
+        owner.weight = exact
 
 
 def _owners(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.batch import Batch
-from ipu_t5.core.meta_tensors import materialize, meta_copy
+from ipu_t5.core.meta_tensors import meta_copy
 from ipu_t5.estimators.distributed.process_group import ProcessGrid
 from ipu_t5.estimators.distributed.sharding import shard_and_load
 from ipu_t5.estimators.interface import Workload
+from ipu_t5.estimators.pytorch.device_weights import placed_for_training
 from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
@@ -33,6 +34,9 @@ class ParallelStrategy(abc.ABC):
 
     def __post_init__(self) -> None:
         clear_inference_weights(self.workload.module)
+        self.until_closed = contextlib.ExitStack()  # The trainer closes it.
+        if self.placement.is_gpu:  # What validation has left there.
+            self.until_closed.callback(clear_inference_weights, self.workload.module)
         self._recomputed = self.workload.cut_points if self.recompute else ()
         self._max_bytes = activation_budget(self.placement.max_bytes, self._recomputed)
         self.module = self._build()  # Has the parameters that this process holds, under the workload's names.
@@ -92,9 +96,9 @@ class ReplicatedDataParallel(_DataParallel):
 
     def _build(self) -> nn.Module:
         module = self.workload.module
-        materialize(module, self.placement.device)
+        self.until_closed.enter_context(placed_for_training(module, self.placement))
         self._wrapped = nn.parallel.DistributedDataParallel(
-            module.to(self.placement.device),
+            module,
             process_group=self.grid.groups["replicas"],
             gradient_as_bucket_view=True,
         )

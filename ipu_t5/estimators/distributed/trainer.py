@@ -33,7 +33,7 @@ class DistributedTrainer:
         self._parameters = ShardedParameters(strategy.workload, strategy.module, self._grid)
         shards = self._parameters.shards()
         self._step = OptimizerStep(optimizer, self._parameters.trained, self._placement.precision, shards)
-        self._until_closed = contextlib.ExitStack()
+        self._until_closed = strategy.until_closed
         if shards is None:  # Shards are for when memory is short.
             self._until_closed.enter_context(self._placement.tuned_allocator())
 

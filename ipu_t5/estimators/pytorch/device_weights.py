@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.meta_tensors import is_meta, meta_copy, rounded, set_fetch, value_of
+from ipu_t5.core.meta_tensors import is_meta, materialize, meta_copy, rounded, set_fetch, value_of
 from ipu_t5.core.setting_names import setting
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.models.lora_adapters import adapted_names, attach_adapters, merged
@@ -67,15 +67,16 @@ class DeviceCopy:
 def placed_for_training(module: nn.Module, placement: Placement) -> Iterator[None]:
     """Moves a module to its device. On a GPU, the matrices that LoRA freezes take the placement's precision.
 
-    Such a module returns to the CPU afterwards, with its exact weights.
+    Afterwards such a module has its exact weights again, on the CPU or deferred, as they came.
     """
-    frozen = _frozen_matrices(module) if placement.is_gpu and placement.dtype != torch.float32 else []
+    frozen = _frozen_projections(module) if placement.is_gpu and placement.dtype != torch.float32 else []
     with contextlib.ExitStack() as stack:
-        if frozen:
+        if frozen and not is_meta(module):
             stack.callback(module.cpu)
         with explaining_no_room(placement):
-            for weight in frozen:
-                stack.enter_context(rounded(weight, placement.device, placement.dtype))
+            for projection in frozen:
+                stack.enter_context(rounded(projection, placement.device, placement.dtype))
+            materialize(module, placement.device)
             module.to(placement.device)
         yield
 
@@ -92,10 +93,10 @@ def explaining_no_room(placement: Placement) -> Iterator[None]:
         raise UserError(f"The model's weights don't fit in {placement.device}. {remedy}") from None
 
 
-def _frozen_matrices(module: nn.Module) -> list[nn.Parameter]:
-    """The base's matrices, in any network with adapters. A head that is the embedding too is left out."""
+def _frozen_projections(module: nn.Module) -> list[Projection]:
+    """The base's projections, in any network with adapters. A head that is the embedding too is left out."""
     return [
-        inner.weight
+        inner
         for network in module.modules()
         if isinstance(network, T5) and network.lora
         for inner in network.modules()

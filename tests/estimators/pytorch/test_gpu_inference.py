@@ -12,7 +12,7 @@ import ipu_t5
 from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
-from ipu_t5.core.meta_tensors import defer
+from ipu_t5.core.meta_tensors import defer, value_of
 from ipu_t5.decoding.kv_cache.paged import KVCache
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
@@ -194,8 +194,18 @@ def test_a_frozen_base_trains_in_16_bits_and_keeps_its_exact_values(gpu, archite
         assert network not in _COPIES
         for (name, weight), before in zip(network.named_parameters(), original.parameters()):
             assert weight.dtype == torch.float32 and torch.equal(weight, before) != weight.requires_grad, name
-        monkeypatch.setattr(device_weights, "_frozen_matrices", lambda module: [])
+        monkeypatch.setattr(device_weights, "_frozen_projections", lambda module: [])
     torch.testing.assert_close(*results, rtol=0.01, atol=0)
+
+
+def test_a_replicas_deferred_base_goes_straight_to_16_bits_and_is_deferred_again(gpu):
+    network, exact = adapted(), adapted().state_dict()
+    T5Workload(network, ipu_t5.Objective(), BatchShape(4, {"inputs": 64, "targets": 64}, False))
+    defer(network)
+    with device_weights.placed_for_training(network, Placement(torch.device("cpu"), "bfloat16", 0)):
+        assert network.lm_head.weight.dtype == torch.bfloat16 and not any(p.is_meta for p in network.parameters())
+        assert all(torch.equal(value_of(weight), exact[name]) for name, weight in network.named_parameters())
+    assert network.lm_head.weight.is_meta and torch.equal(value_of(network.lm_head.weight), exact["lm_head.weight"])
 
 
 def test_a_run_with_a_16_bit_base_saves_the_exact_one(make_model, task, tmp_path):
@@ -221,7 +231,7 @@ def test_by_the_estimate_flan_t5_xl_fits_a_t4():
     assert weights < 5.5 * 2**30 and context + weights + total // 3 < 0.8 * total
 
     T5Workload(network, ipu_t5.Objective(), BatchShape(1, {"inputs": 512, "targets": 128}, False))
-    frozen = set(device_weights._frozen_matrices(network))
+    frozen = {projection.weight for projection in device_weights._frozen_projections(network)}
     # An adapter has a gradient and AdamW's two averages.
     held = sum(p.numel() * (2 if p in frozen else 16 if p.requires_grad else 4) for p in network.parameters())
     assert training_bytes(architecture, 512, 128, flat=True) < activation_budget(total // 3, ())
