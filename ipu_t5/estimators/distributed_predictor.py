@@ -10,13 +10,15 @@ import numpy as np
 
 from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.core.meta_tensors import is_meta, materialized_copy
+from ipu_t5.core.meta_tensors import is_meta
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Hypothesis, Prompt
 from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress, Predictor
+from ipu_t5.estimators.pytorch.device_weights import gathered_copy
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
+from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.models.t5 import T5
 
 Item = TypeVar("Item", Prompt, Example)
@@ -96,5 +98,6 @@ class DistributedPredictor:
 
     def _predictor(self) -> Predictor:
         """A new predictor for each call, since a trainer may have changed the weights."""
-        network = materialized_copy(self.network, self.local.device) if is_meta(self.network) else self.network
+        placement = Placement.choose(self.local.device, self.local.for_inference().precision, None, {})
+        network = gathered_copy(self.network, placement) if is_meta(self.network) else self.network
         return self.local.predictor(network, self.lengths)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.meta_tensors import is_meta, materialize, meta_copy, rounded, set_fetch, value_of
+from ipu_t5.core.meta_tensors import copy_module, is_meta, materialize, meta_copy, rounded, set_fetch, value_of
 from ipu_t5.core.setting_names import setting
 from ipu_t5.estimators.pytorch.placement import Placement
 from ipu_t5.models.lora_adapters import adapted_names, attach_adapters, merged
@@ -61,6 +61,18 @@ class DeviceCopy:
         """Takes the original's present values."""
         for values, source in self._copied:
             values.copy_(value_of(source))
+
+
+def gathered_copy(network: T5, placement: Placement) -> T5:
+    """A deferred network's weights, in a form that a `DeviceCopy` shares. Each is fetched once, in a fixed order."""
+    unadapted = {module.weight for module in network.modules() if isinstance(module, Projection) and not module.lora}
+    matrices = unadapted - {network.shared.weight}
+
+    def fetch(weight: Tensor) -> Tensor:
+        return value_of(weight).to(placement.device, placement.dtype if weight in matrices else weight.dtype, copy=True)
+
+    with explaining_no_room(placement):
+        return copy_module(network, fetch)
 
 
 @contextlib.contextmanager

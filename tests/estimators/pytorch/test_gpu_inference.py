@@ -208,6 +208,16 @@ def test_a_replicas_deferred_base_goes_straight_to_16_bits_and_is_deferred_again
     assert network.lm_head.weight.is_meta and torch.equal(value_of(network.lm_head.weight), exact["lm_head.weight"])
 
 
+def test_a_process_of_a_cluster_gathers_its_copy_in_16_bits():
+    network, placement = adapted(), Placement(torch.device("cpu"), "bfloat16", 0)
+    expected = predictor(adapted(), precision="bfloat16").score(UNEVEN[:3])
+    defer(network)
+    gathered = device_weights.gathered_copy(network, placement)
+    assert predictor(gathered, precision="bfloat16").score(UNEVEN[:3]) == pytest.approx(expected, rel=2e-3)
+    held, used = (each.decoder.blocks[0].self_attention.k.weight for each in (gathered, _COPIES[gathered].network))
+    assert held.dtype == torch.bfloat16 and held.data_ptr() == used.data_ptr()
+
+
 def test_a_run_with_a_16_bit_base_saves_the_exact_one(make_model, task, tmp_path):
     settings = {"lora": ipu_t5.LoRA(rank=2), "estimator": TorchEstimator("cpu", "bfloat16"), "batch_size": 2}
     with simulated_gpu():
