@@ -37,6 +37,9 @@ class _Graph(TorchDispatchMode):
         name = function.overloadpacket.__name__
         if name in _NOT_RECORDABLE or (name == "index" and any(x.dtype == torch.bool for x in _tensors(arguments[1]))):
             raise RuntimeError(f"{name}: operation not permitted when stream is capturing")
+        if name == "detach":  # torch 2.0 detaches a new tensor that a mode has seen, which inference mode refuses.
+            with torch.inference_mode(False):
+                return torch.empty(0, dtype=arguments[0].dtype).set_(arguments[0])
         result = function(*arguments, **(keywords or {}))
         self.operations.append((function, arguments, keywords or {}, result))
         return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
@@ -76,11 +77,12 @@ class TorchDecoder:
             if attention is not None
         }
         self._recordings: dict[_Shape, tuple[_Inputs, StepFn]] = {}
-        self._seen_shapes: set[_Shape] = set()
+        self._times_seen: collections.Counter[_Shape] = collections.Counter()
 
     def limit_memory(self, share: float) -> None:
         if share < self._memory_share and self._recorder:
             self._recordings.clear()
+            self._times_seen.clear()
             self._recorder.clear()
         self._memory_share = share
 
@@ -137,15 +139,13 @@ class TorchDecoder:
         """The decoder's output for the tokens that need logits, [outputs, d_model], from one pass."""
         shape = self._shape(step)
         inputs, outputs = self._inputs(step, shape), self._indices(step.outputs)
-        # A recording costs several steps, so a shape must first come twice.
-        recorder = self._recorder if shape in self._seen_shapes and shape not in self._recordings else None
-        if recorder and (replay := recorder.record(functools.partial(self._hidden, inputs, shape))):
-            self._recordings[shape] = inputs, replay
+        if self._recorder:
+            self._times_seen[shape] += 1
+            is_due = self._times_seen[shape] == 2  # A recording costs several steps, so a shape must first come twice.
+            if is_due and (replay := self._recorder.record(functools.partial(self._hidden, inputs, shape))):
+                self._recordings[shape] = inputs, replay
         if shape not in self._recordings:
-            hidden = self._hidden(inputs, shape)
-            if self._recorder:
-                self._seen_shapes.add(shape)
-            return hidden[outputs]
+            return self._hidden(inputs, shape)[outputs]
         buffers, replay = self._recordings[shape]
         for buffer, tensor in zip(buffers, inputs):
             if buffer is not tensor:

@@ -20,7 +20,7 @@ SWITCH = "IPU_T5_CUDA_GRAPHS"  # An environment variable. "0" turns them off.
 
 
 class GraphRecorder:
-    """The `Recorder` of one decoder on a GPU. After one failure, it records no more.
+    """The `Recorder` of one decoder on a GPU. After a failure that isn't for lack of memory, it records no more.
 
     Its graphs share one pool of memory, so together they take little more than the largest.
     """
@@ -36,8 +36,8 @@ class GraphRecorder:
         try:
             with torch.cuda.device(self._device):
                 return self._record(step)
-        except torch.cuda.OutOfMemoryError:  # A smaller step may yet be recorded.
-            raise
+        except torch.cuda.OutOfMemoryError:  # The step may fit without a graph's own memory, and a smaller one with it.
+            return None
         except (RuntimeError, AssertionError) as error:
             log.warning(f"Decoding without CUDA graphs, which is slower: {first_line(error)}")
             self._is_off = True
@@ -47,7 +47,7 @@ class GraphRecorder:
         self._first_graph = None
 
     def _record(self, step: StepFn) -> StepFn:
-        graph, pool = torch.cuda.CUDAGraph(), self._first_graph and self._first_graph.pool()
+        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         caller, stream = torch.cuda.current_stream(), _recording_stream(torch.cuda.current_device())
         stream.wait_stream(caller)
         try:

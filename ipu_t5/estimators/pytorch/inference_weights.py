@@ -60,7 +60,12 @@ def for_inference(network: T5, placement: Placement) -> T5 | PackedNetwork:
         if not _needs_copy(placement, sum(map(torch.numel, parameters))):
             materialize(network, placement.device)
             return network.to(placement.device).eval()
-        form = [_kernels(placement), placement.device, placement.precision, *map(Tensor.data_ptr, parameters)]
+        form: list[object] = [
+            _kernels(placement),
+            placement.device,
+            placement.precision,
+            *map(Tensor.data_ptr, parameters),
+        ]
         values = _fingerprint(parameters)
         if cached and cached.form == form and cached.values != values and cached.on_device:
             cached.on_device.refresh()

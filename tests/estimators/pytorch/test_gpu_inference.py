@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -92,8 +94,8 @@ def test_streams_replay_graphs_and_two_at_once_share_no_cache(gpu):
     assert [list(predictor(network).stream(prompts[1], options))[-1]] == expected[0]
     assert gpu.recordings == recordings and gpu.replays > replays
 
-    first, second = (predictor(network).stream(prompt, options) for prompt in (prompts[1], prompts[0]))
-    assert [[ours for ours, _ in zip(first, second)][-1]] == expected[0]
+    in_turns = list(itertools.zip_longest(*(predictor(network).stream(prompt, options) for prompt in prompts[1:3])))
+    assert [[[tokens for tokens in pieces if tokens][-1]] for pieces in zip(*in_turns)] == expected
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -125,6 +127,21 @@ def test_steps_that_cant_be_recorded_still_run(gpu, monkeypatch, said, is_switch
     for _ in range(2):
         check_scores(network, prompts[4:], predictor(network).generate(prompts[4:], SHORT), rel=1e-4)
     assert gpu.recordings == 0 and said().count("without CUDA graphs") == (not is_switched_off)
+
+
+def test_a_shape_whose_graph_does_not_fit_runs_without_one(gpu, said):
+    (network, prompts), attempts = talkative(tiny.T5_1_1), []
+
+    def record(graph, **options):
+        attempts.append(graph)
+        if len(attempts) == 1:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        return gpu.record(graph, **options)
+
+    with mock.patch.object(torch.cuda, "graph", record):
+        for prompt in (prompts[0], prompts[5]):
+            check_scores(network, [prompt], predictor(network).generate([prompt], SHORT), rel=1e-4)
+    assert (len(attempts), gpu.recordings) == (2, 1) and "without CUDA graphs" not in said()
 
 
 def test_what_stays_between_calls_leaves_room_for_training_and_for_other_models(gpu):
