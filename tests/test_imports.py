@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 
 import pytest
 
@@ -14,7 +15,8 @@ def test_every_module_imports():
     assert {"ipu_t5.model", "ipu_t5.tasks", "ipu_t5.estimators.ipu.estimator"} <= set(names)
     failures = {}
     for name in names:
-        if name != "ipu_t5.__main__":  # Importing it runs the command.
+        needs_newer_python = sys.version_info < (3, 10) and name.startswith("ipu_t5.serving.")
+        if name != "ipu_t5.__main__" and not needs_newer_python:  # Importing the first runs the command.
             try:
                 importlib.import_module(name)
             except Exception as error:

@@ -69,6 +69,10 @@ class AttributeRewriter:
         assert config is not None
         return config
 
+    @property
+    def attributes(self) -> Sequence[Attribute]:
+        return self.config.attributes
+
     def rewrite(
         self,
         model: ModelRunner,

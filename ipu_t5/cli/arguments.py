@@ -19,6 +19,7 @@ from ipu_t5.core.escaping import printable
 from ipu_t5.core.setting_names import our_settings
 from ipu_t5.data.tables import Options
 from ipu_t5.decoding.options import Decoding
+from ipu_t5.serving.limits import Limits
 
 Flags = DefaultDict[str, Dict[str, Any]]  # {what takes them, such as "Model.train" or "LoRA": {argument: value}}
 
@@ -85,9 +86,9 @@ def share_or_count(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
-def _decoding_flag(field: dataclasses.Field) -> Flag:
-    """The flag for a field of `Decoding`. Its type is the field's, and its help is from the class's docstring."""
-    entry = re.search(rf"^    {field.name}: (.*(\n {{8}}.*)*)", inspect.getdoc(Decoding) or "", re.MULTILINE)
+def _field_flag(owner: type, field: dataclasses.Field) -> Flag:
+    """The flag for a field of a dataclass. Its type is the field's, and its help is from the class's docstring."""
+    entry = re.search(rf"^    {field.name}: (.*(\n {{8}}.*)*)", inspect.getdoc(owner) or "", re.MULTILINE)
     meaning = " ".join(entry[1].split()).replace("`", "").rstrip(".") if entry else ""
     parsers: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str, "bool": bool}
     kind = str(field.type).partition(" | ")[0]
@@ -101,7 +102,9 @@ _SPLIT = Flag("split", "the Task's split")
 _CHECKPOINTS = Flag(
     "checkpoint_steps", "a step, best, -1 (the latest), a list like 1,2, all, or follow", checkpoint_steps
 )
-_DECODING_FLAGS = [_decoding_flag(field) for field in dataclasses.fields(Decoding) if field.name != "logits_processors"]
+_DECODING_FLAGS = [
+    _field_flag(Decoding, field) for field in dataclasses.fields(Decoding) if field.name != "logits_processors"
+]
 _STRENGTH = Flag("strength", "how much a rewrite may change: 0 copies, and 1 is usual", float)
 _JUDGE_FLAGS = (
     Flag("classifier", "for accuracy; by default a quick one is fitted on the training split"),
@@ -119,6 +122,15 @@ _LOAD_FLAGS = (
     Flag("model", "a run, checkpoint, export, adapter or hub name, in place of --model_dir", argument="source"),
     Flag("precision", "auto, float32, bfloat16, float16 or int8"),
     Flag("device", "cpu, cuda or cuda:N; by default the best that is present"),
+)
+_SERVER_FLAGS = (
+    Flag("host", "the address to listen on, by default 127.0.0.1; any but the loopback needs IPU_T5_API_KEY"),
+    Flag("port", "by default 8000; 0 takes any that is free", int),
+    Flag("allowed_host", "further names for the Host header, such as a proxy's", argument="allowed_hosts", adds=True),
+)
+_SERVED_MODEL_FLAGS = (
+    Flag("checkpoint_step", "a step, best, or -1 for the latest", checkpoint_step, "checkpoint"),
+    Flag("name", "what replies call the model; by default its hub name or its folder's name"),
 )
 _TRAINING_FLAGS = (
     Flag("batch_size", "rows in a step", int),
@@ -302,6 +314,8 @@ def make_parser() -> Parser:
 
     for name, (summary, flags) in _MODEL_COMMANDS.items():
         _add_model_flags(add_command(name, summary), name, flags)
+    summary = "Answer over HTTP, with OpenAI's routes and a page for trying the model."
+    _add_serve_flags(add_command("serve", summary, takes_gin=False))
     add_check_flags(add_command("ipu-check", "Run a tiny model through the Poplar SDK, and compare it with the CPU."))
     summary = "Write one HTML page about a run, or comparing several, and print its path."
     _add_report_flags(add_command("report", summary, takes_gin=False))
@@ -373,6 +387,20 @@ def _add_model_flags(command: argparse.ArgumentParser, name: str, method_flags: 
         _add_flags(own_files, "add_task", _FILE_FLAGS)
         if name in TRAINING_COMMANDS:
             _add_switch(own_files, "add_task.balance", "train on each label equally often")
+
+
+def _add_serve_flags(command: argparse.ArgumentParser) -> None:
+    source, *placement = _LOAD_FLAGS
+    _add_flags(command, "load", [source._replace(help=source.help.rpartition(",")[0]), *placement])
+    _add_flags(command, "serve", _SERVED_MODEL_FLAGS)
+    _add_flags(command, "Model", [flag for flag in _MODEL_FLAGS if flag.name in ("revision", "sequence_length")])
+    _add_switch(command, "TextPolicy.strict", "refuse text that would be cut or lost")
+    _add_switch(command, "DecodingDefaults.ignore_generation_config", "leave out the model's own decoding settings")
+    _add_flags(command, "Server", _SERVER_FLAGS)
+    _add_switch(command, "Server.allow_unauthenticated", "listen on any address with no API key")
+    limits = [(_field_flag(Limits, field), field.default) for field in dataclasses.fields(Limits)]
+    flags = [flag._replace(help=f"{flag.help}; by default {default}") for flag, default in limits]
+    _add_flags(command.add_argument_group("limits"), "Limits", flags)
 
 
 def _add_report_flags(command: argparse.ArgumentParser) -> None:

@@ -22,6 +22,7 @@ from ipu_t5.checkpoints.mesh.checkpoint import run_folder
 from ipu_t5.cli.arguments import TRAINING_COMMANDS, Flags, flags_by_setting, group_flags, parse_arguments
 from ipu_t5.cli.demo import run_demo
 from ipu_t5.cli.predict import predict_lines
+from ipu_t5.cli.serve import serve
 from ipu_t5.cli.tasks import task_lines
 from ipu_t5.cli.unused_flags import check_flags_used
 from ipu_t5.config import gin_internals, unused_bindings
@@ -60,7 +61,7 @@ _SETTINGS_WITH_FLAGS = {"text_policy": TextPolicy, "lora": LoRA, "validation": V
 
 def run(arguments: argparse.Namespace) -> None:
     """Does what the parsed command line asks, and prints the result."""
-    if arguments.command != "report":
+    if arguments.command not in ("report", "serve"):
         _parse_users_gin(arguments)
     is_exact = arguments.command in _READ_BY_PROGRAMS and not (sys.stdout and sys.stdout.isatty())
     with on_command_line(_spellings(arguments)):
@@ -89,6 +90,9 @@ def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
         runs = [*arguments.runs, *arguments.model_dir]
         return [write_report(runs, arguments.output_file)] if is_first_process() else []
     flags = group_flags(arguments)
+    if arguments.command == "serve":
+        serve(flags)
+        return []
     scores_files = arguments.command == "score" and _argument(flags, "Model.score", "inputs") is not None
     check_flags_used(arguments.command, flags, arguments.gin_param, scores_files)
     if arguments.command == "tasks":

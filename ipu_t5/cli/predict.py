@@ -55,13 +55,13 @@ def predict_lines(flags: Flags) -> Iterator[str]:
         arguments = {**ignoring, **_arguments(flags, "Decoding"), **given_options(arguments)}
 
     if input_file in (None, "-") and sys.stdin and sys.stdin.isatty() and not path:
-        yield from _answers(_load(flags, step, arguments.pop("seed", None)), inputs, arguments, json_lines)
+        yield from _answers(load_model(flags, step, arguments.pop("seed", None)), inputs, arguments, json_lines)
         return
     with _standard_input() if input_file in (None, "-") else contextlib.nullcontext(input_file) as file:
         source = Inputs.of(file, **flags["read_texts"])
         if path:
             check_not_input(path, *files_of(source.source))
-        job = FilePrediction(_load(flags, step, arguments.pop("seed", None)), source, inputs, arguments)
+        job = FilePrediction(load_model(flags, step, arguments.pop("seed", None)), source, inputs, arguments)
         if not job.is_table() and kind in (None, "lines"):
             if flags["FilePrediction"]:
                 raise UserError(f"{setting('output_column')} is for a table. Give --format, or leave it out.")
@@ -87,7 +87,7 @@ def _arguments(flags: Flags, name: str) -> dict[str, Any]:
     return {**bound, **flags[name]}
 
 
-def _load(flags: Flags, step: Any, seed: int | None) -> TextModel:
+def load_model(flags: Flags, step: Any, seed: int | None) -> TextModel:
     """The model, with those of `Model`'s settings that bear on prediction."""
     with gin_errors("the settings"):
         used = ("estimator", "revision", "seed", "sequence_length", "text_policy", "vocabulary")

@@ -7,6 +7,7 @@ that a plain script needs no set-up and no line appears twice.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 import sys
 import warnings
@@ -16,6 +17,8 @@ from tqdm import TqdmWarning, tqdm
 
 from ipu_t5.core.escaping import printable
 from ipu_t5.core.processes import is_first_process
+
+_IS_SILENCED = contextvars.ContextVar("is_silenced", default=False)
 
 
 class _FallbackHandler(logging.Handler):
@@ -69,14 +72,25 @@ if log.level == logging.NOTSET and logging.root.level == logging.WARNING:  # The
     log.setLevel(logging.INFO)
 log.addHandler(_FallbackHandler())
 log.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_process())
+log.addFilter(lambda record: not _IS_SILENCED.get())
 log.addFilter(_make_printable)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Within it, this thread logs nothing and shows no progress bar."""
+    token = _IS_SILENCED.set(True)
+    try:
+        yield
+    finally:
+        _IS_SILENCED.reset(token)
 
 
 def is_interactive() -> bool:
     """Whether someone is watching, in a terminal or a notebook, and hasn't turned the logger down."""
     is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
     is_watched = (is_open and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    return is_watched and log.isEnabledFor(logging.INFO) and is_first_process()
+    return is_watched and log.isEnabledFor(logging.INFO) and is_first_process() and not _IS_SILENCED.get()
 
 
 def progress_bar(desc: str = "", **options: Any) -> tqdm:

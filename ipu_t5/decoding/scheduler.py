@@ -46,6 +46,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
+    def __contains__(self, search: Search) -> bool:
+        return search in self._running or search in self._waiting
+
     def can_hold(self, search: Search) -> bool:
         """Whether the cache is large enough for this search alone."""
         return pages_for(len(search.prompt.inputs), search.options.beams, search.max_positions) <= self._cache.pages

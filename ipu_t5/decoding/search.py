@@ -16,6 +16,7 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 import torch
 
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.decoding.drafts import InputDrafter
 from ipu_t5.decoding.logits import Logits, LogitsProcessor, TokenFilter, draw, top
@@ -240,6 +241,12 @@ class Scoring(Search):
         self.log_probs = np.zeros(len(trie.tokens))
         self._trie = trie
         self._node = 0  # The one that its beam ends at.
+
+    @classmethod
+    def of(cls, example: Example, architecture: Architecture) -> Scoring:
+        """The search that scores one example's target."""
+        prompt = Prompt(example.inputs, example.prefix.tolist(), attribute=example.attribute)
+        return cls(prompt, Trie([example.targets]), architecture)
 
     @staticmethod
     def rows_for(trie: Trie) -> int:

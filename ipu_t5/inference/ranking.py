@@ -31,10 +31,10 @@ _DOCUMENT_NAMES = {"document", "doc", "passage", "answer", "candidate"}
 _CAPTION = re.compile(r"(\w+):\s*$")
 
 
-def relevance_scores(
+def ranking_inputs(
     runner: ModelRunner, query: str, documents: Sequence[str], prompt: str | None, words: Sequence[str] | None
-) -> list[float]:
-    """Each document's log-probability of the first of `words` against the second. None means the model's own."""
+) -> tuple[Sequence[str], list[np.ndarray]]:
+    """The text to score for each document, and the ids of the two `words`. None means the model's own."""
     if not isinstance(query, str) or not query.strip():
         raise UserError(f"query must be one text that isn't blank, not {query!r:.80}. For several, rank once for each.")
     trained = _trained_prompt(runner.config) if prompt is None else None
@@ -45,6 +45,11 @@ def relevance_scores(
     texts = [
         template.fill([query if field == query_field else text for field in template.fields]) for text in documents
     ]
+    return texts, answers
+
+
+def relevance_scores(runner: ModelRunner, texts: Sequence[str], answers: Sequence[np.ndarray]) -> list[float]:
+    """Each text's log-probability of the first of two `answers` against the second."""
     runner, inputs, _ = runner.tokenize("the documents to rank", texts)
     return [-float(np.logaddexp(0, no - yes)) for yes, no in runner.score_labels(inputs, answers)]
 

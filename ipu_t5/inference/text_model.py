@@ -15,12 +15,16 @@ from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, cho
 from ipu_t5.inference.classification import chosen_labels, label_probabilities
 from ipu_t5.inference.inputs import Inputs, Texts, is_one_input, paired_texts, read_texts
 from ipu_t5.inference.prediction import Prediction, Scores, as_results
-from ipu_t5.inference.ranking import relevance_scores
+from ipu_t5.inference.ranking import ranking_inputs, relevance_scores
 from ipu_t5.inference.runner import ModelRunner
 
 
 class Rewriter(Protocol):
     """A plug-in that a model may carry: its own way from texts to predictions, in place of plain decoding."""
+
+    @property
+    def attributes(self) -> Sequence[Attribute]:
+        """What it can rewrite toward."""
 
     def rewrite(
         self,
@@ -81,7 +85,7 @@ class TextModel:
         if self.rewriter:
             predictions = self.rewriter.rewrite(self.runner, prompts, search, seed, attribute, strength)
         else:
-            _check_no_rewriting(attribute, strength)
+            check_no_rewriting(attribute, strength)
             predictions = self.runner.predict(prompts, search, seed)
         results = as_results(predictions, as_lists=n_best is not None, with_scores=return_scores)
         return results[0] if is_one_input(texts) else results
@@ -119,7 +123,7 @@ class TextModel:
         if self.rewriter or search.beam_size > 1 or not prompt.strip():
             arguments = {"inputs": inputs, "attribute": attribute, "seed": seed, "strength": strength, **options}
             return filter(None, [self.predict(text, decoding, **arguments)])
-        _check_no_rewriting(attribute, strength)
+        check_no_rewriting(attribute, strength)
         runner, (tokens,), _ = self.runner.tokenize("the text to predict from", [prompt])
         return _with_torch_defaults(runner.stream(tokens, search, seed, prompt))
 
@@ -156,7 +160,7 @@ class TextModel:
         """
         with renamed_settings(inputs="documents=read_texts(file, column)"):
             texts = read_texts([documents] if is_one_input(documents) else documents)
-        return relevance_scores(self.runner, query, texts, prompt, words)
+        return relevance_scores(self.runner, *ranking_inputs(self.runner, query, texts, prompt, words))
 
     @checks_arguments()
     @torch_defaults()
@@ -201,7 +205,8 @@ def _with_torch_defaults(pieces: Iterator[str]) -> Iterator[str]:
     yield from iter(torch_defaults()(lambda: next(pieces, "")), "")
 
 
-def _check_no_rewriting(attribute: object, strength: object) -> None:
+def check_no_rewriting(attribute: object, strength: object) -> None:
+    """Refuses a rewriter's arguments, for a model that has none."""
     if attribute is not None or strength is not None:
         given = setting("strength" if attribute is None else "attribute")
         raise UserError(

@@ -38,6 +38,7 @@ NOT_RUN = {
     r"(import ipu_t5\s+estimator = )?ipu_t5.DistributedEstimator": "Its layout needs 8 processes or more.",
     r"(export FIRST=\$\(scontrol|srun) ": "It needs a Slurm cluster.",
     r"hf auth login|ipu-t5 export .*--push_to_hub": "It needs an account. tests/checkpoints/test_hub.py uses a mock.",
+    r"ipu-t5 serve |curl |import openai|\[Unit\]|upstream ": "It needs a server. tests/serving/ starts them.",
     r"tensorboard ": "It serves until it is stopped. tests/checkpoints/test_history.py reads the events.",
     r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_model_card.py converts an export.",
     r"python examples/snips": "It trains for 45 minutes. tests/decoding/test_structured.py runs it on a tiny model.",

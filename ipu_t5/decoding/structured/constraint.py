@@ -34,7 +34,6 @@ class Constraint:
     """A grammar, with the rule that a free string is one of an input's `Spans`. It serves any number of searches.
 
     Attributes:
-        start: The empty output.
         shortest: Ids that make a short valid output, with EOS, or None if none were found.
         recent: Keeps alive the state of the searches that ran lately, since a processor isn't told when its own ends.
     """
@@ -42,7 +41,6 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, name: str, value: Any):
         self.vocabulary = vocabulary
         self.grammar = Grammar(vocabulary, name, value)
-        self.start = State(self.grammar.start, JsonPlace() if name == "json_schema" else None)
         self.recent: collections.deque[Any] = collections.deque(maxlen=_KEPT_STATES)
         self._arguments = vocabulary, name, value
         self._spelling = spelling = self.grammar.spelling
@@ -59,6 +57,11 @@ class Constraint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return compiled, self._arguments
+
+    @property
+    def start(self) -> State:
+        """The empty output. Its matcher is a copy, since llguidance lets only one thread at a time use one."""
+        return State(self.grammar.start.deep_copy(), JsonPlace() if self.grammar.name == "json_schema" else None)
 
     def after(self, state: State, token: int, spans: Spans | None) -> State | None:
         """The state once `token` is written, or None if it may not be. EOS changes nothing."""

@@ -70,10 +70,10 @@ class TorchPredictor:
     def device(self) -> torch.device:
         return self._placement.device
 
-    def open_scheduler(self, pages: int, searches: int = _MAX_ROWS) -> Scheduler:
-        """A scheduler for so many `searches` at a time, of at most `pages` each. Step it within `passes`."""
+    def open_scheduler(self, pages: int) -> Scheduler:
+        """A scheduler for searches that are yet to come, of at most `pages` each. Step it within `passes`."""
         with self._inference() as network:
-            return Scheduler(*self._batching(network, [pages] * searches, beams=1))
+            return Scheduler(*self._batching(network, [pages] * _MAX_ROWS, beams=1))
 
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None
@@ -104,11 +104,6 @@ class TorchPredictor:
         limit_idle_memory(self._network, self._placement)
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[float]:
-        def scoring(index: int) -> Scoring:
-            example = examples[index]
-            prompt = Prompt(example.inputs, example.prefix.tolist(), attribute=example.attribute)
-            return Scoring(prompt, Trie([example.targets]), self._network.architecture)
-
         with self._inference() as network:
             if isinstance(network, T5):
                 return self._score_whole_targets(network, examples, on_progress)
@@ -116,7 +111,7 @@ class TorchPredictor:
             return self._search(
                 self._batching(network, pages, beams=1),
                 [len(example.inputs) for example in examples],
-                scoring,
+                lambda index: Scoring.of(examples[index], self._network.architecture),
                 lambda index, search: search.scores(examples[index].weights).item(),
                 on_progress,
             )
