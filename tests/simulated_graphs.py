@@ -13,6 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+from ipu_t5.core import gpu_paths
+from ipu_t5.estimators.pytorch import cuda_graphs
 from ipu_t5.estimators.pytorch.placement import Placement
 
 # They wait for the device, or copy from the host, which CUDA doesn't allow during a recording.
@@ -104,9 +106,12 @@ def simulated_gpu(**memory):
         "memory_reserved": lambda device: 0,
         "memory_allocated": lambda device: 0,
     }
-    with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(Placement, "is_gpu", True):  # noqa: SIM117
-        with mock.patch("ipu_t5.estimators.pytorch.cuda_graphs._recording_stream", lambda index: stream):
-            yield gpu
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(gpu_paths.overridden("cpu"))
+        stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        stack.enter_context(mock.patch.object(Placement, "is_gpu", True))
+        stack.enter_context(mock.patch.object(cuda_graphs, "_recording_stream", lambda index: stream))
+        yield gpu
 
 
 class LimitedMemory(TorchDispatchMode):

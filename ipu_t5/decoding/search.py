@@ -56,7 +56,7 @@ class Search(abc.ABC):
         finished: The best outputs so far, best first. Once it `is_done`, they are its result.
         max_rows: The most rows of logits that it needs in a step, drafts aside.
         candidates: How many of the likeliest tokens it needs for each row.
-        has_failed: Whether its own processors raised the error that ended a step.
+        has_failed: Whether the error that ended a step was its own, such as one from its processors.
     """
 
     def __init__(self, prompt: Prompt, options: SearchConfig, architecture: Architecture):
@@ -150,10 +150,11 @@ class Sampling(Search):
         self._generator = np.random.default_rng(prompt.seed)
         self._open = list(range(options.n_best))  # The number of each beam's sample.
         self._totals = [0.0] * options.n_best
+        self._points = self._generator.random(options.n_best)  # Drawn ahead, so that a step can be tried again.
 
     def uniform(self) -> np.ndarray:
         """A number from 0 to 1 for each open sample, which doesn't depend on when the others ended."""
-        return self._generator.random(self.options.n_best)[self._open]
+        return self._points[self._open]
 
     def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
         parents = []
@@ -166,6 +167,7 @@ class Sampling(Search):
             else:
                 parents.append(row)
         self.beams, self._open = [self.beams[row] for row in parents], [self._open[row] for row in parents]
+        self._points = self._generator.random(self.options.n_best)
         return parents
 
 

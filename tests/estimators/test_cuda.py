@@ -222,6 +222,16 @@ def test_scoring_and_embedding_that_really_run_out_of_memory_go_on(said):
     assert "ran out of memory" in said()
 
 
+def test_decoding_that_really_runs_out_of_memory_goes_on(said):
+    network, options = T5.random(ipu_t5.Architecture(vocab_size=192, num_layers=1), 0), SearchConfig(max_length=4)
+    prompts = [Prompt(tiny.example(512, 1, seed).inputs) for seed in range(128)]
+    predictor = on("cuda").predictor(network, Lengths(512, 4))
+    expected = [best.score for (best,) in predictor.generate(prompts, options)]  # It keeps its cache.
+    with memory_limit(2**27):
+        assert [best.score for (best,) in predictor.generate(prompts, options)] == pytest.approx(expected, abs=1e-2)
+    assert "ran out of memory" in said()
+
+
 def test_graphs_are_recorded_once_and_serve_later_calls_and_streams(monkeypatch, said):
     predictor, options = on("cuda").predictor(network_of(lora=True), Lengths(64, 64)), SearchConfig(max_length=40)
     recorded, record = [], GraphRecorder._record

@@ -84,6 +84,7 @@ class Placement:
 
     @property
     def is_gpu(self) -> bool:
+        """Whether the device has CUDA's memory and graphs."""
         return self.device.type == "cuda"
 
     @property

@@ -186,6 +186,7 @@ class TorchPredictor:
         affordable, least = cache_bytes // page_bytes(architecture, self._cache_dtype), max(pages, default=0)
         if idle and idle.cache.pages >= max(min(useful, affordable), least):
             idle.cache.clear()
+            idle.limit_memory(1.0)
             idle.max_bytes = budget // 4
             return _Batching(idle, rows)
         del idle  # Frees its cache first.

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -15,9 +16,12 @@ from ipu_t5 import TorchEstimator, UserError
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.core.meta_tensors import defer, value_of
+from ipu_t5.decoding import search as search_module
 from ipu_t5.decoding.kv_cache.paged import KVCache
 from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt
+from ipu_t5.decoding.search import Prompt, Scoring, start_search
+from ipu_t5.decoding.torch_decoder import TorchDecoder
+from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.pytorch import cuda_graphs, device_weights, inference_weights
 from ipu_t5.estimators.pytorch.device_weights import DeviceCopy
 from ipu_t5.estimators.pytorch.inference_weights import _COPIES
@@ -144,6 +148,15 @@ def test_a_shape_whose_graph_does_not_fit_runs_without_one(gpu, said):
     assert (len(attempts), gpu.recordings) == (2, 1) and "without CUDA graphs" not in said()
 
 
+def test_a_network_that_is_deleted_takes_its_copy_and_its_graphs_along(gpu):
+    network = adapted()
+    predictor(network).generate([Prompt(UNEVEN[0].inputs)], SHORT)
+    cache = weakref.ref(_COPIES[network].idle_decoder.cache)
+    assert gpu.graphs
+    del network
+    assert cache() is None and not gpu.graphs
+
+
 def test_what_stays_between_calls_leaves_room_for_training_and_for_other_models(gpu):
     (trained, prompts), loaded = talkative(tiny.T5_1_1), [talkative(tiny.T5_1_1)[0] for _ in range(2)]
     generate = functools.partial(predictor(trained, precision="bfloat16").generate, prompts[5:], SHORT)
@@ -235,6 +248,7 @@ def test_a_process_of_a_cluster_gathers_its_copy_in_16_bits():
     assert held.dtype == torch.bfloat16 and held.data_ptr() == used.data_ptr()
 
 
+@pytest.mark.slow
 def test_a_run_with_a_16_bit_base_saves_the_exact_one(make_model, task, tmp_path):
     settings = {"lora": ipu_t5.LoRA(rank=2), "estimator": TorchEstimator("cpu", "bfloat16"), "batch_size": 2}
     with simulated_gpu():
@@ -275,15 +289,68 @@ def test_the_budget_is_no_more_than_what_is_free(gpu):
 
 def test_scoring_and_embedding_go_on_with_half_when_memory_runs_out(gpu, said):
     network, done = T5.random(tiny.T5_1_1, seed=0), []
-    examples = [tiny.example(20, 10, seed) for seed in range(12)]
+    examples = [tiny.example(100, 10, seed) for seed in range(12)]
     prompts, ours = [Prompt(example.inputs) for example in examples], predictor(network)
     expected = ours.score(examples), ours.embed(prompts)
-    with LimitedMemory(30_000):
+    with LimitedMemory(600_000):
         assert ours.score(examples, done.append) == pytest.approx(expected[0], abs=1e-3)
         np.testing.assert_allclose(ours.embed(prompts, done.append), expected[1], atol=1e-5)
     assert sum(done) == 24 and max(done) <= 6 and said().count("on 12 inputs at once") == 2
-    with LimitedMemory(30_000), pytest.raises(UserError, match="even for one input at a time"):
+    with LimitedMemory(600_000), pytest.raises(UserError, match="even for one input at a time"):
         ours.score([*examples, tiny.example(300, 2)])
+
+
+@pytest.mark.parametrize("search", [SEARCHES[0], pytest.param(SEARCHES[1], marks=pytest.mark.slow)])
+def test_decoding_goes_on_with_half_when_memory_runs_out(gpu, search, said):
+    network, options, done = talkative(tiny.T5_1_1)[0], SearchConfig(max_length=3, **search), []
+    prompts, ours = [Prompt(tiny.example(100, 1, seed).inputs) for seed in range(12)], predictor(network)
+    expected = tokens_of(ours.generate(prompts, options))  # Its cache is kept, and so isn't under the limit.
+    with LimitedMemory(600_000):
+        assert tokens_of(ours.generate(prompts, options, done.append)) == expected
+    assert sum(done) == 12 and "on 12 inputs at once" in said()
+    ours.generate(prompts[:1], options)  # The next call begins afresh.
+    assert _COPIES[network].idle_decoder._memory_share == 1
+
+
+@pytest.mark.parametrize("place", [(TorchDecoder, "_encode"), (TorchDecoder, "_hidden"), (search_module, "draw")])
+def test_a_step_that_runs_out_of_memory_anywhere_changes_no_result(place, monkeypatch, without_native_kernels):
+    (network, prompts), labels = talkative(tiny.T5_1_1), Trie([each.targets for each in UNEVEN[2:4] + UNEVEN[6:]])
+    options = SearchConfig(temperature=1.0, n_best=2, max_length=4)
+
+    def results():
+        searches = [start_search(prompt, options, network.architecture) for prompt in prompts[2:]]
+        searches.append(Scoring(prompts[3], labels, network.architecture))
+        with predictor(network).passes():
+            list(predictor(network).open_scheduler(pages=10).run(searches))
+        return tokens_of(search.finished for search in searches), searches[-1].scores().tolist()
+
+    (tokens, scores), calls, original = results(), itertools.count(), getattr(*place)
+
+    def failing(*arguments):
+        result = original(*arguments)
+        if next(calls) in (0, 2):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        return result
+
+    monkeypatch.setattr(*place, failing)
+    assert results() == (tokens, pytest.approx(scores, abs=1e-4)) and next(calls) > 2
+
+
+def test_an_input_that_does_not_fit_alone_fails_alone_and_leaves_the_scheduler_its_rows(gpu, monkeypatch):
+    network, rows, step = talkative(tiny.T5_1_1)[0], [], TorchDecoder.step
+    monkeypatch.setattr(TorchDecoder, "step", lambda self, s, n: (rows.append(len(s.tokens)), step(self, s, n))[1])
+    ours, options = predictor(network), SearchConfig(max_length=1)
+    scheduler = ours.open_scheduler(pages=60)
+    searches = [start_search(Prompt(tiny.example(n, 1).inputs), options, network.architecture) for n in (4, 400, 5, 6)]
+    for search in searches:
+        scheduler.add(search)
+    with ours.passes(), LimitedMemory(300_000):
+        with pytest.raises(UserError, match="even for one input at a time"):
+            list(scheduler.run([]))
+        assert [search.has_failed for search in searches] == [False, True, False, False]
+        scheduler.remove(searches[1])
+        assert list(scheduler.run([])) == searches[2:]
+    assert searches[0].is_done and rows == [1, 2]
 
 
 def test_a_cache_that_does_not_fit_is_halved_and_weights_that_do_not_are_refused(gpu, monkeypatch):
