@@ -230,8 +230,10 @@ def is_arguments_class(thing):
 
 def training_arguments(kind):
     """The supported fields that `kind` adds, with the help of their flags. docs/trainer.md lists the others."""
-    adds = [base for base in kind.__bases__ if base.__name__ in ("SupportedArguments", "GenerationArguments")]
-    (fields,) = map(dataclasses.fields, adds)
+    groups = ("SupportedArguments", "IPUTrainingArguments")
+    groups = ("GenerationArguments",) if "Seq2Seq" in kind.__name__ else groups
+    added = {name for base in kind.__mro__ if base.__name__ in groups for name in base.__annotations__}
+    fields = [field for field in dataclasses.fields(kind) if field.name in added]
     helped = [field for field in fields if "help" in field.metadata]
     rows = [(f"`{field.name}`", f"`{field.default!r}`", field.metadata["help"]) for field in helped]
     if rows:

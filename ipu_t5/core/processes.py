@@ -57,6 +57,11 @@ class ProcessGroup:
         """The first process's value. If `no_timeout`, the others wait for it without a time limit."""
         return value
 
+    def barrier(self) -> None:
+        """Waits until every process has come here, however long the first one takes."""
+        self.broadcast(None, no_timeout=True)
+        self.gather(None)
+
     def on_rank_zero(self, job: Callable[[], T], no_timeout: bool = False) -> T:
         """Runs `job` on the first process. All get its result, or its error."""
         if self.size == 1 or self._in_rank_zero_job:

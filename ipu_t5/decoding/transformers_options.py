@@ -16,6 +16,7 @@ _MISSING = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "force_words_ids")),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
     **dict.fromkeys(("exponential_decay_length_penalty", "constraints", "dola_layers", "watermarking_config")),
+    "max_time": None,
 }
 _MISSING_FOR_SAMPLING = {"typical_p": 1, "min_p": 0, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 

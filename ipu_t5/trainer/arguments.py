@@ -12,12 +12,14 @@ import enum
 import json
 import logging
 import math
+import os
 from pathlib import Path
-from typing import Any, ContextManager, Dict, List, Optional, Union
+from typing import Any, Dict, Iterator, List, Optional, Union
 
 import torch
 import transformers
 from transformers.trainer_utils import IntervalStrategy, SchedulerType
+from transformers.training_args import ParallelMode
 
 from ipu_t5.core.checks import (
     MAX_SEED,
@@ -32,10 +34,12 @@ from ipu_t5.core.checks import (
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.hub import check_upload_name
 from ipu_t5.core.lengths import MAX_BATCH_SIZE, MAX_GIVEN_LENGTH
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import MAX_BEAMS
+from ipu_t5.estimators.distributed.process_group import join, world_size
 
 _INTERVALS = ("no", "steps", "epoch")
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd")
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd", "rmsprop", "adagrad")
 _SCHEDULERS_NEEDING_METRICS = ("reduce_lr_on_plateau", "greedy")
 _LOG_LEVELS = {**transformers.logging.get_log_levels_dict(), "passive": None}
 _RANGES = {  # Of the whole numbers.
@@ -44,6 +48,7 @@ _RANGES = {  # Of the whole numbers.
     "gradient_accumulation_steps": (1, MAX_BATCH_SIZE),
     "n_ipu": (1, 65_536),
     "dataloader_num_workers": (0, 1024),
+    "ddp_timeout": (1, 10**7),
     "max_steps": (-1, MAX_STEPS),
     "save_total_limit": (0, MAX_STEPS),
     "seed": (0, 2**32 - 1),  # NumPy's limit, for `model_init`.
@@ -88,7 +93,7 @@ class SupportedArguments:
     num_train_epochs: float = 3.0
     max_steps: int = _option(-1, "If positive, it replaces num_train_epochs.")
 
-    optim: str = _option("adamw_torch", "adamw_torch, adafactor or sgd.")
+    optim: str = _option("adamw_torch", "adamw_torch, adafactor, sgd, rmsprop or adagrad.")
     adafactor: bool = False
     lamb: bool = _option(False, "Use LAMB instead of AdamW.")
     learning_rate: float = 5e-5
@@ -194,7 +199,14 @@ class UnsupportedArguments:
 
 
 @dataclasses.dataclass
-class GenerationArguments:
+class PositionalArguments(UnsupportedArguments, HubArguments, IgnoredArguments, SupportedArguments):
+    """Those that keep their released positions. A new one goes in `IPUTrainingArguments`, whose own come last."""
+
+    restore_callback_states_from_checkpoint: bool = _option(True, "Such as early stopping's count of misses.")
+
+
+@dataclasses.dataclass
+class GenerationArguments(PositionalArguments):
     """The arguments of `IPUSeq2SeqTrainer`'s generation."""
 
     predict_with_generate: bool = _option(False, "Give compute_metrics generated tokens instead of logits.")
@@ -206,19 +218,16 @@ class GenerationArguments:
 
 @checks_arguments(is_trainers=True)
 @dataclasses.dataclass
-class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments, SupportedArguments):
+class IPUTrainingArguments(PositionalArguments):
     """The arguments of optimum-graphcore's class of this name, and of `transformers.TrainingArguments`.
 
     A script's `--help` describes them, and docs/trainer.md lists those that are ignored or refused.
     """
 
-    restore_callback_states_from_checkpoint: bool = _option(True, "Such as early stopping's count of misses.")
-
-    # Scripts and integrations ask for these. There is always one process.
-    should_log = should_save = True
-    world_size = 1
-    process_index = local_process_index = 0
-    parallel_mode = transformers.training_args.ParallelMode.NOT_PARALLEL
+    activation_checkpointing: bool = _option(False, "The newer spelling of gradient_checkpointing.")
+    use_cache: bool = _option(False, "Goes into the model's config, where Transformers' Trainer does that.")
+    ddp_timeout: int = _option(1800, "Under torchrun, the seconds to wait for a process that has gone silent.")
+    gradient_checkpointing_kwargs: Union[dict, str, None] = _option(None, "Ignored: it changes no result.")
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -237,6 +246,7 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
             raise UserError("fp16, bf16 and fp32 exclude each other. Give one at most.")
         if self.ipu_target is not None:
             check_choice("ipu_target", self.ipu_target, ("hardware", "ipu_model", "rehearsal"))
+        self.gradient_checkpointing = self.gradient_checkpointing or self.activation_checkpointing
         if self.group_by_length:
             self.train_sampling_strategy = "group_by_length"
         check_choice(
@@ -245,14 +255,6 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
         for name in self.include_for_metrics or ():
             check_choice("include_for_metrics", name, ("inputs",))
             self.include_inputs_for_metrics = True
-
-    @property
-    def train_batch_size(self) -> int:
-        return self.per_device_train_batch_size
-
-    @property
-    def eval_batch_size(self) -> int:
-        return self.per_device_eval_batch_size
 
     @property
     def best_metric_key(self) -> Optional[str]:
@@ -271,7 +273,27 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
     @property
     def device(self) -> torch.device:
         """The device on which the host keeps the model."""
-        return torch.device("cuda" if self.n_gpu else "cpu")
+        return torch.device(f"cuda:{self.local_process_index}" if self.n_gpu else "cpu")
+
+    @property
+    def clipping_norm(self) -> Optional[float]:
+        return self.max_grad_norm if 0 < (self.max_grad_norm or 0) < math.inf else None
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        """The processes that torchrun started, or else this one. The first call waits for them all."""
+        return join(self.ddp_timeout) if self.world_size > 1 else ProcessGroup()
+
+    # Scripts and integrations ask for these.
+    train_batch_size = property(lambda self: self.per_device_train_batch_size)
+    eval_batch_size = property(lambda self: self.per_device_eval_batch_size)
+    world_size = property(lambda self: world_size())
+    process_index = property(lambda self: self.process_group.rank)
+    local_process_index = property(lambda self: self.process_index and int(os.environ.get("LOCAL_RANK", "1")))
+    should_log = should_save = property(lambda self: self.process_index == 0)
+    parallel_mode = property(lambda self: ParallelMode("distributed" if self.world_size > 1 else "not_parallel"))
+    to_json_string = transformers.TrainingArguments.to_json_string
+    to_sanitized_dict = transformers.TrainingArguments.to_sanitized_dict
 
     def hub_repository(self) -> str:
         """The repository that the model is pushed to."""
@@ -280,8 +302,14 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
     def get_process_log_level(self) -> int:
         return _LOG_LEVELS[self.log_level] or transformers.logging.get_verbosity()
 
-    def main_process_first(self, local: bool = True, desc: str = "work") -> ContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """A block that the other processes enter once the first has left it, of each machine if `local`."""
+        is_main = not (self.local_process_index if local else self.process_index)
+        with contextlib.ExitStack() as after:
+            meet = self.process_group.barrier
+            after.callback(meet) if is_main else meet()
+            yield
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         if self.warmup_steps >= 1:
@@ -293,12 +321,6 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
         values = {field.name: _json_value(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {**values, "hub_token": None}
 
-    def to_json_string(self) -> str:
-        return json.dumps(self.to_dict(), indent=2)
-
-    def to_sanitized_dict(self) -> Dict[str, Any]:
-        return {name: x if isinstance(x, (int, float, str)) else str(x) for name, x in self.to_dict().items()}
-
     def unused(self) -> List[str]:
         """Describes the arguments that were given, and that have no effect without another."""
         needs = {}
@@ -309,8 +331,7 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
         if not self.metric_for_best_model:
             needs["greater_is_better"] = "metric_for_best_model"
         if not getattr(self, "predict_with_generate", False):
-            names = ("generation_max_length", "generation_num_beams", "generation_config")
-            needs.update(dict.fromkeys(names, "predict_with_generate=True"))
+            needs.update(dict.fromkeys(("generation_max_length", "generation_num_beams"), "predict_with_generate=True"))
         if self.save_strategy in ("epoch", "best") and self.save_steps != SupportedArguments.save_steps:
             needs["save_steps"] = "save_strategy='steps'"
         if self.lr_scheduler_type == SchedulerType.CONSTANT:
@@ -355,7 +376,7 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
         self.optim = check_choice("optim", "adafactor" if self.adafactor else _json_value(self.optim), _OPTIMIZERS)
         if self.lamb and not self.optim.startswith("adamw"):
             raise UserError(f"lamb and optim={self.optim!r} exclude each other. Give one.")
-        schedules = [kind.value for kind in SchedulerType if kind.value not in _SCHEDULERS_NEEDING_METRICS]
+        schedules = [kind.value for kind in SchedulerType]
         self.lr_scheduler_type = SchedulerType(
             check_choice("lr_scheduler_type", _json_value(self.lr_scheduler_type), schedules)
         )
@@ -386,6 +407,10 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
                 setattr(self, f"{kind}_steps", int(steps) if steps >= 1 else steps)
 
     def _resolve_best_model(self) -> None:
+        if self.lr_scheduler_type in _SCHEDULERS_NEEDING_METRICS:
+            self.metric_for_best_model = self.metric_for_best_model or "loss"
+            if self.eval_strategy == "no":
+                raise UserError("This lr_scheduler_type follows a metric. Set an eval_strategy.")
         if self.saves_best:
             self.metric_for_best_model = self.metric_for_best_model or "loss"
             if self.eval_strategy == "no" or self.save_strategy not in ("best", self.eval_strategy):
@@ -410,7 +435,7 @@ class IPUTrainingArguments(UnsupportedArguments, HubArguments, IgnoredArguments,
 
 @checks_arguments(is_trainers=True)
 @dataclasses.dataclass
-class IPUSeq2SeqTrainingArguments(GenerationArguments, IPUTrainingArguments):
+class IPUSeq2SeqTrainingArguments(IPUTrainingArguments, GenerationArguments):
     """`IPUTrainingArguments`, and the arguments for generation."""
 
 

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import multiprocessing
 import pickle
+import types
 from dataclasses import dataclass
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -37,6 +38,12 @@ def take_rows(batch: Features, rows: slice) -> Features:
     return {**batch, **{name: x[rows] for name, x in by_row.items() if len(x) == count}}
 
 
+def split_rows(batch: Features, count: int) -> list[Features]:
+    """`count` parts, as even as can be."""
+    edges = [count_rows(batch) * index // count for index in range(count + 1)]
+    return [take_rows(batch, slice(*pair)) for pair in zip(edges, edges[1:])]
+
+
 def batch_digest(batch: Features) -> str:
     return digest_of({name: x.detach() for name, x in batch.items() if torch.is_tensor(x)})
 
@@ -48,9 +55,7 @@ class _Collate:
 
     def __call__(self, examples: list[Any]) -> Features:
         if self.columns is not None:
-            examples = [
-                {k: v for k, v in x.items() if k in self.columns} if isinstance(x, Mapping) else x for x in examples
-            ]
+            examples = [{k: x[k] for k in x if k in self.columns} if isinstance(x, Mapping) else x for x in examples]
         batch = self.collator(examples)
         if not isinstance(batch, Mapping) or not any(isinstance(x, (np.ndarray, torch.Tensor)) for x in batch.values()):
             raise UserError(
@@ -79,7 +84,7 @@ class _SeededBatches(Dataset):
 
 
 class BatchLoader:
-    """Loads batches of `rows` examples. A last one of fewer than `min_rows` is dropped."""
+    """Loads batches of `rows` examples. Each is for `parts` updates, so a last one of fewer rows is dropped."""
 
     def __init__(
         self,
@@ -88,11 +93,12 @@ class BatchLoader:
         columns: Collection[str] | None,
         args: IPUTrainingArguments,
         rows: int,
-        min_rows: int,
+        parts: int,
+        drops_short: bool,
         on_ipu: bool,
     ):
-        self.rows = rows
-        self._min_rows = min_rows
+        self.rows, self.parts = rows, parts
+        self._min_rows = min_rows = rows if drops_short else parts
         self._args = args
         self._on_ipu = on_ipu
         self._original = dataset
@@ -227,7 +233,7 @@ class BatchLoader:
         method = "spawn" if self._on_ipu else multiprocessing.get_context().get_start_method()
         if method != "fork":
             try:
-                pickle.Pickler(_NullFile()).dump((self.dataset, self._collate))
+                pickle.Pickler(types.SimpleNamespace(write=lambda data: None)).dump((self.dataset, self._collate))
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise UserError(
                     f"Loader workers are sent the data set, its transforms and the collator, and one of them can't be "
@@ -257,11 +263,6 @@ def _seeding_each(batches: Iterable[Features], seed: int) -> Iterator[Features]:
         if batch is None:
             return
         yield batch
-
-
-class _NullFile:
-    def write(self, data: bytes) -> None:
-        pass
 
 
 def _without_other_columns(dataset: Any, columns: Collection[str] | None) -> Any:

@@ -17,9 +17,10 @@ import transformers
 
 from ipu_t5.checkpoints import checksums
 from ipu_t5.checkpoints.manager import DAMAGED_PREFIX, OPTIMIZER_FILE, CheckpointFolders
+from ipu_t5.checkpoints.run_lock import locked
 from ipu_t5.checkpoints.weights import read_tensors, write_tensors
 from ipu_t5.core.atomic_files import atomic_delete, write_errors
-from ipu_t5.core.checks import PathLike, local_path
+from ipu_t5.core.checks import PathLike, check_writable_folder, local_path
 from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.json_files import read_json, write_json
 from ipu_t5.core.logging import log
@@ -53,6 +54,7 @@ class RunState:
         unlogged_loss: The sum of the losses since the last log.
         unlogged_updates: Their number.
         learning_rate: That of the last update.
+        requires_grad: For each parameter that has been frozen or unfrozen since the run began, what it is now.
         is_provisional: Whether only the clock asked for the checkpoint, so that the next one replaces it.
     """
 
@@ -70,6 +72,7 @@ class RunState:
     unlogged_loss: float = 0.0
     unlogged_updates: int = 0
     learning_rate: float = 0.0
+    requires_grad: dict[str, bool] = dataclasses.field(default_factory=dict)
     is_provisional: bool = False
 
 
@@ -163,7 +166,7 @@ def _is_needed_to_resume(name: str) -> bool:
 
 
 class OutputFolder:
-    """The checkpoints in `output_dir`, for one call to `train`, which must hold the run lock."""
+    """The checkpoints in `output_dir`, for one call to `train`. Only the process that has opened it may change them."""
 
     def __init__(self, args: IPUTrainingArguments):
         self.path = local_path(args.output_dir)
@@ -172,14 +175,22 @@ class OutputFolder:
         self._replaced = CheckpointFolders(self.path, _REPLACED_PREFIX)
         self._damaged: dict[int, str] = {}
         self._overwritten: list[Path] = []
+
+    def open(
+        self, until: contextlib.ExitStack, wanted: PathLike | bool | None, run_id: str | None
+    ) -> Checkpoint | None:
+        """Locks it for the life of `until`, clears what a killed trainer left, and returns the checkpoint to resume."""
+        until.enter_context(locked(check_writable_folder(self.path), "output_dir"))
         self._folders.clear_unfinished()
         CheckpointFolders(self.path, _EARLIER_PREFIX + _PREFIX).clear_unfinished()
         self._finish_replacing()
+        self._check_free(checkpoint := self._find(wanted), run_id)
+        return checkpoint
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self._folders.path(step))
 
-    def find(self, wanted: PathLike | bool | None) -> Checkpoint | None:
+    def _find(self, wanted: PathLike | bool | None) -> Checkpoint | None:
         """The checkpoint to resume from, verified. `wanted` is a folder, True for the latest, or false for none."""
         if not wanted:
             return None
@@ -190,7 +201,7 @@ class OutputFolder:
         place = f"in {self.path}" if wanted is True else f"at {wanted}"
         raise NotFoundError(f"There is no checkpoint {place}. Check the path, or leave out resume_from_checkpoint.")
 
-    def check_free(self, resumed: Checkpoint | None, own_run_id: str | None) -> None:
+    def _check_free(self, resumed: Checkpoint | None, own_run_id: str | None) -> None:
         """Refuses to train among another run's checkpoints. Those of the trainer's own last run aren't in the way."""
         if self._args.overwrite_output_dir or self.holds(resumed):
             return

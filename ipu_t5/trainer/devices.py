@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any, Callable, Iterator, Mapping, Union
 
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor, nn
 
 from ipu_t5.core.errors import DeviceError, NoMemoryError, NotFiniteError, Remedy, UserError
 from ipu_t5.core.global_generators import seeded_globally
+from ipu_t5.estimators.distributed.estimator import DistributedEstimator
+from ipu_t5.estimators.interface import Estimator
 from ipu_t5.estimators.ipu.estimator import IPUEstimator
 from ipu_t5.estimators.ipu.poptorch_backend import ipu_is_present
 from ipu_t5.estimators.ipu.predictor import CompiledGraph
@@ -103,20 +104,18 @@ class IPUDevice(IPUEstimator):
 Device = Union[TorchDevice, IPUDevice]
 
 
-def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool) -> Device:
+def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool, recompute: bool = False) -> Device:
     """IPUs if the arguments ask for them or there are any, and otherwise a GPU or the CPU."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError(
-            "IPUTrainer runs in one process. Start the script directly, or use ipu_t5.Model under torchrun."
-        )
     target = "offline" if args.compile_only and args.ipu_target in (None, "hardware") else args.ipu_target
     if target is None and (args.use_cpu or not ipu_is_present()):
         precision = "float32"
         if args.fp16 or args.bf16:
             precision = "float16" if args.fp16 else "bfloat16"
         if is_t5:  # Our network cuts a step into passes by itself, and its loss doesn't depend on how.
-            return TorchDevice(str(args.device), precision, recompute=args.gradient_checkpointing)
+            return TorchDevice(str(args.device), precision, recompute=args.gradient_checkpointing or recompute)
         return TorchDevice(str(args.device), precision, micro_batch_size=args.train_batch_size)
+    if args.world_size > 1:
+        raise UserError("One process drives all the IPUs. Start the script without torchrun, and set n_ipu.")
     if args.bf16:
         raise UserError("An IPU has no bfloat16. Leave out bf16 for float16, or use fp32.")
     return IPUDevice(
@@ -127,6 +126,13 @@ def choose_device(args: IPUTrainingArguments, config: IPUConfig, is_t5: bool) ->
         inference_batch_size=args.eval_batch_size,
         loss_scaling=args.loss_scaling,
     )
+
+
+def training_estimator(device: Device, args: IPUTrainingArguments) -> Estimator:
+    """`device`, or under torchrun, a replica on each process's. A script's optimizer needs whole weights."""
+    if isinstance(device, IPUDevice) or args.world_size == 1:
+        return device
+    return DistributedEstimator.like(device, replicas=args.world_size, timeout=args.ddp_timeout)
 
 
 @contextlib.contextmanager

@@ -6,15 +6,14 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
-import torch
-from torch import Tensor
-from transformers import GenerationConfig
+from transformers.trainer_pt_utils import nested_concat, nested_numpify
 
 from ipu_t5.core.errors import UserError
+from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.batches import BatchLoader, count_rows
 from ipu_t5.trainer.devices import Device, IPUDevice
-from ipu_t5.trainer.losses import IGNORE_INDEX
+from ipu_t5.trainer.generation import Generation
 from ipu_t5.trainer.model_wrapper import ModelWrapper
 
 
@@ -27,72 +26,67 @@ class EvaluationLoop:
     label_names: Sequence[str]
     input_name: str | None  # Of the input to keep for the metrics.
     loss_only: bool
-    generation: GenerationConfig | None  # None predicts logits.
+    generation: Generation | None  # None predicts logits, if anything.
     ignore_keys: Sequence[str] | None
     preprocess: Callable[[Any, Any], Any] | None
 
     examples: int = 0
-    _losses: list[tuple[float, int]] = field(default_factory=list)
-    _parts: dict[str, list[Any]] = field(default_factory=lambda: {"predictions": [], "labels": [], "inputs": []})
+    _results: dict[int, dict[str, Any]] = field(default_factory=dict)  # For each batch, by its first row.
 
-    def run(self, batches: BatchLoader, on_batch: Callable[[], None]) -> None:
-        waiting: list[
-            Features
-        ] = []  # Generation takes all inputs at once, to sort them by length and to swap programs less.
-        if isinstance(self.device, IPUDevice):
-            batches.first()
-        with self.device.keeping_attached() if isinstance(self.device, IPUDevice) else contextlib.nullcontext():
-            for batch in batches:
-                self._score(batch)
-                if self._generates:
-                    waiting.append(batch)
-                on_batch()
+    def run(self, batches: BatchLoader, on_batch: Callable[[], None], processes: ProcessGroup) -> None:
+        """Deals the batches out to the processes, each of which ends up with all the results."""
+        for share in processes.on_every_rank(lambda: self._run_share(batches, on_batch, processes)):
+            self._results.update(share)
         if not self.examples:
             raise UserError("The data set gave no batch. Add examples, or leave out dataloader_drop_last.")
-        if waiting:
-            for batch, tokens in zip(waiting, self.wrapper.generate(waiting, self.generation)):
-                self._keep(batch, tokens)
 
     def compile(self, batches: BatchLoader) -> None:
-        self.wrapper.compile_evaluation(
-            batches.first(), self._with_logits, self.generation if self._generates else None
-        )
+        self.wrapper.compile_evaluation(batches.first(), self._with_logits, self.generation)
 
     @property
     def loss(self) -> float | None:
         """The mean over every label, however they fell into batches."""
-        if not self._losses:
-            return None
-        return sum(loss for loss, _ in self._losses) / max(1, sum(count for _, count in self._losses))
+        losses = self._parts("loss")
+        return sum(losses) / max(1, sum(self._parts("count"))) if losses else None
 
     def concatenated(self, name: str) -> Any:
         """The "predictions", "labels" or "inputs" as an array, a tuple of arrays, or None."""
-        return _concatenate(self._parts[name]) if self._parts[name] else None
-
-    @property
-    def _generates(self) -> bool:
-        return self.generation is not None and not self.loss_only
+        return nested_numpify(_concatenate(parts)) if (parts := self._parts(name)) else None
 
     @property
     def _with_logits(self) -> bool:
         return self.generation is None and not self.loss_only
 
-    def _score(self, batch: Features) -> None:
-        self.examples += count_rows(batch)
-        if not self._with_logits and self._labels(batch) is None:
-            return
-        loss, count, logits = self.wrapper.score(batch, self._with_logits, self.ignore_keys)
-        if loss is not None:
-            self._losses.append((loss, count))
-        if self._with_logits:
-            self._keep(batch, logits)
+    def _parts(self, name: str) -> list[Any]:
+        return [result[name] for _, result in sorted(self._results.items()) if result.get(name) is not None]
 
-    def _keep(self, batch: Features, predictions: Any) -> None:
+    def _run_share(self, batches: BatchLoader, on_batch: Callable[[], None], processes: ProcessGroup) -> dict[int, Any]:
+        own: dict[int, Features] = {}  # Generation takes all at once, to sort them by length and to swap programs less.
+        if isinstance(self.device, IPUDevice):
+            batches.first()
+        with self.device.keeping_attached() if isinstance(self.device, IPUDevice) else contextlib.nullcontext():
+            for index, batch in enumerate(batches):
+                if index % processes.size == processes.rank:
+                    self._results[self.examples] = self._score(batch)
+                    own.update({self.examples: batch} if self.generation else {})
+                self.examples += count_rows(batch)
+                on_batch()
+        if own and self.generation:
+            for (row, batch), tokens in zip(own.items(), self.wrapper.generate(own, self.generation)):
+                self._results[row].update(self._for_metrics(batch, tokens))
+        return self._results
+
+    def _score(self, batch: Features) -> dict[str, Any]:
+        if not self._with_logits and self._labels(batch) is None:
+            return {}
+        loss, count, logits = self.wrapper.score(batch, self._with_logits, self.ignore_keys)
+        kept = self._for_metrics(batch, logits) if self._with_logits else {}
+        return kept if loss is None else {**kept, "loss": loss, "count": count}
+
+    def _for_metrics(self, batch: Features, predictions: Any) -> dict[str, Any]:
         labels = self._labels(batch)
         predictions = self.preprocess(predictions, labels) if self.preprocess else predictions
-        for parts, value in zip(self._parts.values(), (predictions, labels, batch.get(self.input_name or ""))):
-            if value is not None:
-                parts.append(value)
+        return {"predictions": predictions, "labels": labels, "inputs": batch.get(self.input_name or "")}
 
     def _labels(self, batch: Features) -> Any:
         labels = tuple(batch[name] for name in self.label_names if name in batch)
@@ -100,16 +94,6 @@ class EvaluationLoop:
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:
-    """Joins batches along their rows. Shorter sequences are padded with -100, as in Transformers."""
-    if not torch.is_tensor(parts[0]):
-        return tuple(_concatenate(column) for column in zip(*parts))
-    tensors: list[Tensor] = [torch.atleast_1d(part) for part in parts]
-    widest = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors))]
-    concatenated = tensors[0].new_empty(sum(map(len, tensors)), *widest)
-    if any(list(tensor.shape[1:]) != widest for tensor in tensors):
-        concatenated.fill_(IGNORE_INDEX)
-    start = 0
-    for tensor in tensors:
-        concatenated[(slice(start, start + len(tensor)), *map(slice, tensor.shape[1:]))] = tensor
-        start += len(tensor)
-    return concatenated.numpy()
+    """Joins batches as Transformers does, padding with -100, but by halves, so that few rows are copied often."""
+    half = len(parts) // 2
+    return nested_concat(_concatenate(parts[:half]), _concatenate(parts[half:])) if half else parts[0]

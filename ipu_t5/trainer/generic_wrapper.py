@@ -8,26 +8,21 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.meta_tensors import copy_module
+from ipu_t5.estimators.ipu.tracing import TraceableCalls, freeze_in_copy, traceable_copy
 from ipu_t5.models.costs import ModelProfile
+from ipu_t5.models.measured_costs import measure_profile
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.batches import count_rows, take_rows
+from ipu_t5.trainer.batches import count_rows, split_rows, take_rows
 from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice, cast_floats
-from ipu_t5.trainer.generation import generate_with_transformers
+from ipu_t5.trainer.generation import Generation
 from ipu_t5.trainer.losses import LossFormula, count_labels, matching_formula
 from ipu_t5.trainer.model_wrapper import BatchScore
-from ipu_t5.trainer.pipelining import (
-    TraceableCalls,
-    freeze_in_copy,
-    measure_profile,
-    registration_of,
-    traceable_copy,
-)
+from ipu_t5.trainer.pipelining import registration_of
 
 _PROBED_ROWS = 8  # Enough that a loss with class weights is unlikely to pass for a plain one.
 _NEVER_PREDICTIONS = ("loss", "past_key_values")
@@ -41,6 +36,10 @@ class CollatedBatch(NamedTuple):
     loss_tokens: int
     num_tokens: int = 0
     attribute: None = None
+
+    def shares(self, count: int) -> list[CollatedBatch]:
+        """Its rows, divided among `count` processes. `loss_tokens` stays the whole step's."""
+        return [self._replace(features=x, num_examples=count_rows(x)) for x in split_rows(self.features, count)]
 
 
 class _ModelLoss(nn.Module):
@@ -99,7 +98,8 @@ class GenericWrapper:
         layers = self._registration.cut_points(model) if self._registration and self._on_ipu else []
         self.cut_points = [f"model.{name}" for name in layers] or ["model"]
         if args.gradient_checkpointing and not self._on_ipu:
-            model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+            name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+            getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
 
     def workload(self, batch: Features, rows: int) -> GenericWorkload:
         formula = self._formula_for(batch)
@@ -134,13 +134,12 @@ class GenericWrapper:
             loss = float(formula.rows(logits, self._labels(batch), self._smoothing).sum())
         return BatchScore(loss, self._count(batch), predictions if with_logits else None)
 
-    def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
-        return generate_with_transformers(self._model, self._generation_device(), batches, config, self._seed)
+    def generate(self, batches: Mapping[int, Features], generation: Generation) -> list[Tensor]:
+        assert isinstance(self._device, TorchDevice)
+        return generation.by_transformers(self._device, batches, self._seed)
 
-    def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
+    def compile_evaluation(self, batch: Features, with_logits: bool, generation: Generation | None) -> None:
         assert isinstance(self._device, IPUDevice)
-        if generation:
-            self._generation_device()
         self._device.compile_forward(self._logits, self._inputs(batch), lambda: self.profile(batch))
 
     def profile(self, batch: Features) -> ModelProfile:
@@ -213,11 +212,6 @@ class GenericWrapper:
             outputs = [outputs] if torch.is_tensor(outputs) else outputs[1 if has_loss else 0 :]
         return _to_host(outputs[0] if len(outputs) == 1 else outputs)
 
-    def _generation_device(self) -> TorchDevice:
-        if isinstance(self._device, IPUDevice):
-            raise UserError("Only a T5 can generate on an IPU. Leave out predict_with_generate, or set use_cpu=True.")
-        return self._device
-
 
 class GenericWorkload:
     """The `Workload` for such a model."""
@@ -244,7 +238,7 @@ class GenericWorkload:
         return self._wrapper.profile(self._example)
 
     def flat_micro_batches(self, batch: CollatedBatch, max_bytes: int, max_rows: int | None) -> Iterator[Features]:
-        size = max_rows or batch.num_examples
+        size = max_rows or 1
         for start in range(0, batch.num_examples, size):
             yield self._wrapper.features(take_rows(batch.features, slice(start, start + size)))
 

@@ -33,7 +33,7 @@ def model_card(
     filled = {
         "model_name": details["model_name"] or Path(args.output_dir).name,
         "finetuned_from": None if is_absolute_path(base) else base,  # The card links to it on the hub.
-        "tags": list(dict.fromkeys([*tags, "generated_from_trainer"])),
+        "tags": list(dict.fromkeys([*tags, *(getattr(model, "model_tags", None) or ()), "generated_from_trainer"])),
         "dataset": details["dataset"] or details["dataset_tags"],
         "license": details["license"] or "",  # Given None, it would ask the hub.
     }
@@ -85,10 +85,10 @@ def card_hyperparameters(
         train_batch_size=args.train_batch_size,
         eval_batch_size=args.eval_batch_size,
         seed=args.seed,
-        distributed_type="IPU" if ran_on_ipu else None,
+        distributed_type="IPU" if ran_on_ipu else f"{args.world_size} processes" if args.world_size > 1 else None,
         gradient_accumulation_steps=accumulation if accumulation > 1 else None,
-        total_train_batch_size=args.train_batch_size * config.batch_size_factor(),
-        total_eval_batch_size=args.eval_batch_size * config.batch_size_factor(for_inference=True),
+        total_train_batch_size=args.train_batch_size * config.batch_size_factor() * args.world_size,
+        total_eval_batch_size=args.eval_batch_size * config.batch_size_factor(for_inference=True) * args.world_size,
         optimizer=type(optimizer).__name__ + moments,
         lr_scheduler_type=type(own_schedule).__name__ if own_schedule else args.to_dict()["lr_scheduler_type"],
         lr_scheduler_warmup_ratio=None if own_schedule else args.warmup_ratio or None,

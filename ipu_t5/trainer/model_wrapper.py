@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol, Sequence
+from typing import Any, Mapping, NamedTuple, Protocol, Sequence
 
 from torch import Tensor
-from transformers import GenerationConfig
 
 from ipu_t5.estimators.interface import StepBatch, Workload
 from ipu_t5.nn.features import Features
+from ipu_t5.trainer.generation import Generation
 
 
 class BatchScore(NamedTuple):
@@ -31,8 +31,8 @@ class ModelWrapper(Protocol):
     def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
         """The batch's loss, and its logits if they are asked for."""
 
-    def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
-        """Tokens, [rows, length] for each batch, as Transformers' `generate` would give them."""
+    def generate(self, batches: Mapping[int, Features], generation: Generation) -> list[Tensor]:
+        """Tokens, [rows, length] for each batch, as Transformers' `generate` would give them. A key is a first row."""
 
-    def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
-        """Compiles what `score` needs on IPUs, and given a `GenerationConfig`, what `generate` does."""
+    def compile_evaluation(self, batch: Features, with_logits: bool, generation: Generation | None) -> None:
+        """Compiles what `score` needs on IPUs, and given a `Generation`, what `generate` does."""

@@ -40,8 +40,10 @@ ARGUMENTS_FILE = "training_args.json"
 _CONFIG_FILES = (CONFIG_FILE, "tokenizer_config.json", "preprocessor_config.json", "ipu_config.json")
 _PATH_KEYS = ("name_or_path", "_file", "_dir")  # By their endings, since a label or a token may look like a path.
 _BASE_KEY = "base_model_name_or_path"
-# Saving a model sets the first four, and using a tokenizer the others.
-_INCIDENTAL_KEYS = ("architectures", "dtype", "torch_dtype", "_attn_implementation_autoset", "padding", "truncation")
+_INCIDENTAL_KEYS = (
+    *("architectures", "dtype", "torch_dtype", "_attn_implementation_autoset"),  # Set by saving a model,
+    *("padding", "truncation", "use_cache"),  # by using a tokenizer, and by the trainer.
+)
 
 
 @contextlib.contextmanager

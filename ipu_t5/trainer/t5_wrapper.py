@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.errors import UserError
@@ -24,9 +24,8 @@ from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features, fixed_row_features, flat_features
 from ipu_t5.nn.layouts import FixedShapeLayout
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.batches import count_rows
 from ipu_t5.trainer.devices import Device, IPUDevice, TorchDevice
-from ipu_t5.trainer.generation import generate_with_transformers, search_config, unsupported_options
+from ipu_t5.trainer.generation import Generation
 from ipu_t5.trainer.losses import CROSS_ENTROPY, IGNORE_INDEX
 from ipu_t5.trainer.model_wrapper import BatchScore
 from ipu_t5.training.objective import Objective, T5Workload
@@ -34,10 +33,24 @@ from ipu_t5.training.objective import Objective, T5Workload
 _FEATURES = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
-    """Our network on `model`'s own parameters, or None if `model` has adapters or another `forward`."""
+def is_plain_t5(model: Any) -> bool:
+    """Whether it is a T5 of Transformers' in which a script has changed no layer, hook or rate of dropout."""
     forward_owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-    if forward_owner.__name__ not in CLASS_NAMES.values() or not forward_owner.__module__.startswith("transformers."):
+    if forward_owner.__name__ not in CLASS_NAMES.values():
+        return False
+    code = [
+        model.generate,
+        *(hook for x in model.modules() if x is not model for hook in x._forward_pre_hooks.values()),
+    ]
+    code += [each for x in model.modules() for each in (x.forward, *x._forward_hooks.values())]
+    rates = {module.p for module in model.modules() if isinstance(module, nn.Dropout)}
+    is_theirs = all(str(getattr(each, "__module__", "")).startswith(("transformers.", "torch.")) for each in code)
+    return is_theirs and rates == {model.config.dropout_rate} and not any("forward" in vars(x) for x in model.modules())
+
+
+def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
+    """Our network on `model`'s own parameters, or None if it wouldn't compute the same, as with adapters."""
+    if not is_plain_t5(model):
         return None
     try:
         architecture = Architecture.from_config(model.config.to_dict())
@@ -67,8 +80,7 @@ class _Logits(nn.Module):
 class T5Wrapper:
     """The `ModelWrapper` for a T5 that has a `network_sharing_weights`."""
 
-    def __init__(self, model: PreTrainedModel, network: T5, device: Device, args: IPUTrainingArguments):
-        self._model = model
+    def __init__(self, network: T5, device: Device, args: IPUTrainingArguments):
         self._network = network
         self._device = device
         self._smoothing = args.label_smoothing_factor
@@ -97,30 +109,39 @@ class T5Wrapper:
         losses = CROSS_ENTROPY.rows(output, batch["labels"], self._smoothing) if with_logits else output
         return BatchScore(float(losses.sum()), CROSS_ENTROPY.count(batch["labels"]), output if with_logits else None)
 
-    def generate(self, batches: Sequence[Features], config: GenerationConfig) -> list[Tensor]:
-        if isinstance(self._device, TorchDevice) and unsupported_options(config, self._network.architecture):
-            return generate_with_transformers(self._model, self._device, batches, config, self._seed)
-        inputs = [tokens for batch in batches for tokens in _inputs(batch)]
-        prompts = [Prompt(tokens, seed=derive_seed(self._seed, "sample", index)) for index, tokens in enumerate(inputs)]
-        options = search_config(config, self._network.architecture)
-        predictor = self._device.predictor(self._network, _lengths(batches[0]))
-        with progress_bar(total=len(prompts), desc="Generating", leave=False) as bar:
-            outputs = predictor.generate(prompts, options, bar.update)
-        architecture = self._network.architecture
-        tokens = torch.full((len(prompts), 1 + options.max_length), architecture.pad_token_id)
-        tokens[:, 0] = architecture.decoder_start_token_id
-        for row, (best, *_) in zip(tokens, outputs):
-            row[1 : 1 + len(best.tokens)] = torch.tensor(best.tokens)
-        return list(tokens.split([count_rows(batch) for batch in batches]))
+    def generate(self, batches: Mapping[int, Features], generation: Generation) -> list[Tensor]:
+        try:
+            starts = {row: generation.decoder_prompts(batch) for row, batch in batches.items()}
+            searches = {width: generation.search(width) for width in {x.shape[1] for x in starts.values()}}
+        except UserError:
+            if isinstance(self._device, IPUDevice):
+                raise
+            return generation.by_transformers(self._device, batches, self._seed)
+        predictor = self._device.predictor(self._network, _lengths(next(iter(batches.values()))))
+        pad_id, outputs = self._network.architecture.pad_token_id, {}
+        with progress_bar(total=sum(map(len, starts.values())), desc="Generating", leave=False) as bar:
+            for width, search in searches.items():
+                alike = {row: x for row, x in starts.items() if x.shape[1] == width}
+                prompts = [
+                    Prompt(inputs, start[1:], derive_seed(self._seed, "sample", row + index))
+                    for row in alike
+                    for index, (inputs, start) in enumerate(zip(_inputs(batches[row]), alike[row].tolist()))
+                ]
+                outputs.update(
+                    {row: nn.functional.pad(x, (0, search.max_length), value=pad_id) for row, x in alike.items()}
+                )
+                lines = (line for row in alike for line in outputs[row])
+                for line, (best, *_) in zip(lines, predictor.generate(prompts, search, bar.update)):
+                    line[width : width + len(best.tokens)] = torch.tensor(best.tokens)
+        return [outputs[row] for row in batches]
 
-    def compile_evaluation(self, batch: Features, with_logits: bool, generation: GenerationConfig | None) -> None:
+    def compile_evaluation(self, batch: Features, with_logits: bool, generation: Generation | None) -> None:
         assert isinstance(self._device, IPUDevice)
         if "labels" in batch:
             self._device.compile_forward(*self._scoring(batch, with_logits), self._profile(batch))
         if generation:
-            self._device.compile_generation(
-                self._network, _lengths(batch), search_config(generation, self._network.architecture)
-            )
+            search = generation.search(generation.decoder_prompts(batch).shape[1])
+            self._device.compile_generation(self._network, _lengths(batch), search)
 
     def _scoring(self, batch: Features, with_logits: bool) -> tuple[nn.Module, Features]:
         examples = _examples(batch, self._network.architecture)

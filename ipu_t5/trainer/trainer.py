@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import statistics
@@ -10,15 +11,14 @@ import sys
 import time
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Callable, Iterator, Mapping, Sequence, Type, Union, cast
+from typing import Any, Callable, Iterator, Mapping, Sequence, Type, TypeVar, Union, cast
 
 import torch
 import transformers
 from torch import nn
-from transformers import trainer_utils
+from transformers import SequenceFeatureExtractor, default_data_collator, trainer_pt_utils, trainer_utils
 
 from ipu_t5.checkpoints.model_folder import push_model, write_card
-from ipu_t5.checkpoints.run_lock import locked
 from ipu_t5.core.atomic_files import output_file
 from ipu_t5.core.checks import PathLike, check_keywords, check_writable_folder, checks_arguments
 from ipu_t5.core.errors import UserError, did_you_mean
@@ -26,7 +26,6 @@ from ipu_t5.core.escaping import file_name, printable
 from ipu_t5.core.global_generators import seeded_globally
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.ipu import config as estimator_config
-from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.trainer import optimization, resuming, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.batches import BatchLoader, take_rows
@@ -34,35 +33,17 @@ from ipu_t5.trainer.callbacks import CallbackHandler
 from ipu_t5.trainer.checkpoints import Checkpoint, OutputFolder, RunState
 from ipu_t5.trainer.devices import Device, IPUDevice, choose_device, trainer_remedies
 from ipu_t5.trainer.evaluation_loop import EvaluationLoop
-from ipu_t5.trainer.generation import chosen_options, generation_config
+from ipu_t5.trainer.generation import Generation, set_generation_config
 from ipu_t5.trainer.generic_wrapper import GenericWrapper
 from ipu_t5.trainer.ipu_config import IPUConfig, resolve_config, single_ipu_config
 from ipu_t5.trainer.model_card import card_hyperparameters, model_card
 from ipu_t5.trainer.model_wrapper import ModelWrapper
 from ipu_t5.trainer.pipelining import registration_of
-from ipu_t5.trainer.t5_wrapper import T5Wrapper, network_sharing_weights
+from ipu_t5.trainer.t5_wrapper import T5Wrapper, is_plain_t5, network_sharing_weights
 from ipu_t5.trainer.training_loop import TrainingLoop
 
+T = TypeVar("T")
 _Callback = Union[transformers.TrainerCallback, Type[transformers.TrainerCallback]]
-
-# Transformers' Trainer calls these. This one doesn't, so a subclass that defines one wouldn't get what it expects.
-_NEVER_CALLED = (
-    "compute_loss",
-    "training_step",
-    "prediction_step",
-    "evaluation_loop",
-    "create_optimizer_and_scheduler",
-    "get_train_dataloader",
-    "get_eval_dataloader",
-    "get_test_dataloader",
-    "_get_train_sampler",
-    "_get_eval_sampler",
-    "get_decay_parameter_names",
-    "get_optimizer_cls_and_kwargs",
-    "_prepare_inputs",
-    "_save",
-    "_save_checkpoint",
-)
 
 
 @checks_arguments(is_trainers=True)
@@ -86,7 +67,8 @@ class IPUTrainer:
         optimizers: A torch optimizer and its scheduler. Either may be None, to be made from `args`.
         preprocess_logits_for_metrics: Reduces a batch's logits, given with its labels, to what the metrics need.
         force_to_pipelined: Puts a model that `register_model` doesn't know whole on one IPU, instead of refusing it.
-        processing_class: The tokenizer or processor, which is saved with the model.
+        processing_class: The tokenizer or processor, which is saved with the model. None saves the collator's.
+        optimizer_cls_and_kwargs: The optimizer's class and its arguments, in place of `args.optim`.
     """
 
     def __init__(
@@ -99,7 +81,7 @@ class IPUTrainer:
         train_dataset: Any = None,
         eval_dataset: Any = None,
         tokenizer: Any = None,
-        model_init: Callable[[], nn.Module] | None = None,
+        model_init: Callable[..., nn.Module] | None = None,
         compute_metrics: Callable[[transformers.EvalPrediction], dict[str, Any]] | None = None,
         callbacks: Sequence[_Callback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
@@ -107,6 +89,7 @@ class IPUTrainer:
         force_to_pipelined: bool = False,
         *,
         processing_class: Any = None,
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
     ):
         self.args = self._check_arguments(args, ipu_config)
         transformers.logging.set_verbosity(self.args.get_process_log_level())
@@ -119,7 +102,9 @@ class IPUTrainer:
         if model_init:
             self._make_model()
         self.processing_class = tokenizer if processing_class is None else processing_class
-        self.data_collator = data_collator or _default_collator(self.processing_class)
+        pads = isinstance(self.processing_class, (transformers.PreTrainedTokenizerBase, SequenceFeatureExtractor))
+        usual = transformers.DataCollatorWithPadding(self.processing_class) if pads else default_data_collator
+        self.data_collator = data_collator or usual
         self.eval_data_collator = eval_data_collator or self.data_collator
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
@@ -128,20 +113,23 @@ class IPUTrainer:
         self.optimizer, self.lr_scheduler = optimizers
         if self.lr_scheduler and not self.optimizer:
             self.optimizer = self.lr_scheduler.optimizer
+        if self.optimizer and optimizer_cls_and_kwargs:
+            raise UserError("optimizers and optimizer_cls_and_kwargs exclude each other. Give one of them.")
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         self._given_optimizer, self._given_scheduler = self.optimizer, self.lr_scheduler
         self._schedule_start: tuple[dict[str, Any], list[float]] | None = None
 
-        self.label_names = self.args.label_names or _default_label_names(self.model)
         self.ipu_config = resolve_config(ipu_config, self.args)
         self._force_to_pipelined = force_to_pipelined
-        self._wrapped_parameters: list[tuple[int, torch.Size, torch.dtype]] | None = None
+        self._wrapped: list[Any] | None = None
         self._prepare_model()
-        self._training_began = False
+        self._shapes: dict[nn.Parameter, torch.Size] = {}  # At the last call to `train`.
         self._run_id: str | None = None
         self.ran_on_ipu = False
         check_writable_folder(self.args.output_dir).mkdir(parents=True, exist_ok=True)
 
-        self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
+        ranks = {name: getattr(self, name)() for name in ("is_local_process_zero", "is_world_process_zero")}
+        self.state, self.control = transformers.TrainerState(**ranks), transformers.TrainerControl()
         self.callback_handler = CallbackHandler(
             self._all_callbacks(callbacks or []), self.model, self.processing_class, self.optimizer, self.lr_scheduler
         )
@@ -170,18 +158,21 @@ class IPUTrainer:
             raise UserError("IPUTrainer has no hyperparameter search. Make a trainer for each trial.")
         if self.eval_dataset is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise UserError("The arguments ask for evaluation during training. Give the trainer an eval_dataset.")
-        if self.model_init and self._training_began:  # Each run starts from a new model, as in Transformers.
+        if self.model_init and self._shapes:  # Each run starts from a new model, as in Transformers.
             self._make_model()
-        self._generation_config()  # Refuses bad options now, not at the first evaluation.
-        self._prepare_model()
+        has_tokens = isinstance(
+            self.processing_class, (transformers.PreTrainedTokenizerBase, transformers.ProcessorMixin)
+        )
+        if has_tokens and hasattr(self.model, "config") and hasattr(trainer_utils, "align_special_tokens"):
+            trainer_utils.align_special_tokens(self.model, self.processing_class)
+        self._evaluation_loop(None, evaluating=True)  # Refuses bad options now, not at the first evaluation.
         for message in self.args.unused():
             log.warning(message)
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        with locked(check_writable_folder(self.args.output_dir), "output_dir"):
-            output = OutputFolder(self.args)
-            checkpoint = output.find(resume_from_checkpoint)
-            output.check_free(checkpoint, self._run_id)
+        output = OutputFolder(self.args)
+        with contextlib.ExitStack() as stack:
+            checkpoint = self._on_first_process(lambda: output.open(stack, resume_from_checkpoint, self._run_id))
             return self._train(output, checkpoint, ignore_keys_for_eval)
 
     @checks_arguments(is_trainers=True)
@@ -238,15 +229,19 @@ class IPUTrainer:
         Args:
             output_dir: The folder. None means that of the arguments, and if they have `push_to_hub`, the hub too.
         """
+        if not self.args.should_save:
+            return
         if output_dir is None and self.args.push_to_hub:
             self.push_to_hub("Model save")
             return
         destination = check_writable_folder(output_dir or self.args.output_dir)
         self._fetch_weights()
+        self.model = getattr(self.model, "_orig_mod", self.model)
+        tokenizer = getattr(self.data_collator, "tokenizer", None)
         with saving.staged_model(destination, self.model, self.args.overwrite_output_dir) as folder:
             saving.write_model(folder, self.model)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(folder)
+            if (processor := tokenizer if self.processing_class is None else self.processing_class) is not None:
+                processor.save_pretrained(folder)
             self.ipu_config.save_pretrained(folder)
             arguments = {name: saving.shorten_paths(value) for name, value in self.args.to_dict().items()}
             saving.write_values(folder / saving.ARGUMENTS_FILE, arguments)
@@ -255,7 +250,7 @@ class IPUTrainer:
 
     def push_to_hub(
         self, commit_message: str = "End of training", blocking: bool = True, token: str | None = None, **card: Any
-    ) -> str:
+    ) -> str | None:
         """Saves the model and its card in `output_dir`, uploads those files, and returns the commit's address.
 
         The repository is the arguments' `hub_model_id`. A new one is private, unless `hub_private_repo` is False.
@@ -268,6 +263,8 @@ class IPUTrainer:
         """
         repository = self.args.hub_repository()
         check_keywords("push_to_hub", card, list(inspect.signature(self.create_model_card).parameters), True)
+        if not self.args.should_save:
+            return None
         self.save_model(self.args.output_dir)
         self.create_model_card(**{"model_name": repository.rpartition("/")[2], **card})
         private = self.args.hub_private_repo is not False
@@ -275,8 +272,9 @@ class IPUTrainer:
 
     def save_state(self) -> None:
         """Writes `trainer_state.json` in `output_dir`."""
-        with output_file(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE) as path:
-            saving.write_values(path, vars(self.state))
+        if self.args.should_save:
+            with output_file(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE) as path:
+                saving.write_values(path, vars(self.state))
 
     def log(self, logs: dict[str, Any]) -> None:
         """Adds an entry to `state.log_history`, and gives it to the callbacks.
@@ -296,12 +294,11 @@ class IPUTrainer:
             split: The heading, such as "eval".
             metrics: The values, by name.
         """
-        width = max(map(len, metrics), default=0)
-        lines = [f"***** {split} metrics *****"]
-        for name, value in sorted(metrics.items()):
-            lines.append(f"  {name:<{width}} = {round(value, 4) if isinstance(value, float) else value}")
         with contextlib.suppress(OSError, ValueError):  # The stream is closed, and the script has more to save.
-            print(printable("\n".join(lines)))
+            shown = {
+                printable(name): x if isinstance(x, (int, float)) else printable(str(x)) for name, x in metrics.items()
+            }
+            trainer_pt_utils.log_metrics(self, printable(split), shown)
 
     @checks_arguments(is_trainers=True)
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
@@ -312,6 +309,8 @@ class IPUTrainer:
             metrics: The values, by name.
             combined: Whether to add them to `all_results.json` too.
         """
+        if not self.args.should_save:
+            return
         folder = Path(self.args.output_dir)
         metrics = trainer_utils.denumpify_detensorize(metrics)
         saving.update_results(folder / f"{file_name(split)}_results.json", metrics, keep_others=False)
@@ -352,12 +351,16 @@ class IPUTrainer:
             ran_on_ipu=self.ran_on_ipu,
             mixed_precision=self.mixed_precision,
         )
-        card = model_card(self.model, self.args, self.state, details, hyperparameters)
-        write_card(Path(self.args.output_dir), card)
+        if self.args.should_save:
+            write_card(
+                Path(self.args.output_dir), model_card(self.model, self.args, self.state, details, hyperparameters)
+            )
 
     def create_optimizer(self) -> torch.optim.Optimizer:
-        """Returns the torch optimizer that says what to run. A subclass may set `self.optimizer` to another."""
-        self.optimizer = self.optimizer or optimization.default_optimizer(self.args, self.model)
+        """Returns the torch optimizer, by default from the arguments. A subclass may set `self.optimizer`."""
+        self.optimizer = self.optimizer or optimization.default_optimizer(
+            self.args, self.model, self.optimizer_cls_and_kwargs
+        )
         return self.optimizer
 
     def create_scheduler(
@@ -404,9 +407,10 @@ class IPUTrainer:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *details)
 
     def is_world_process_zero(self) -> bool:
-        return True
+        return self.args.process_index == 0
 
-    is_local_process_zero = is_world_process_zero
+    def is_local_process_zero(self) -> bool:
+        return self.args.local_process_index == 0
 
     @property
     def tokenizer(self) -> Any:
@@ -421,7 +425,9 @@ class IPUTrainer:
             raise UserError("IPUTrainer's second argument is ipu_config. Pass the training arguments as args=.")
         if args is not None and not isinstance(args, IPUTrainingArguments):
             raise UserError(f"args must be ipu_t5.trainer's IPUTrainingArguments, not {type(args).__name__}.")
-        if defined := [name for name in _NEVER_CALLED if hasattr(self, name)]:
+        # A subclass wouldn't get what it expects of a method that only Transformers' Trainer calls.
+        added = [name for name in dir(type(self)) if not hasattr(IPUSeq2SeqTrainer, name)]
+        if defined := [name for name in added if callable(getattr(transformers.Seq2SeqTrainer, name, None))]:
             raise UserError(
                 f"{type(self).__name__} defines {defined[0]}, which IPUTrainer never calls. Put a loss of your own in "
                 "the model's forward, and other changes in the data set, the collator, a callback or optimizers=."
@@ -431,16 +437,33 @@ class IPUTrainer:
     def _make_model(self) -> None:
         assert self.model_init
         with seeded_globally(self.args.seed):
-            self.model = self.model_init()
+            self.model = self.model_init(*[None] * trainer_utils.number_of_arguments(self.model_init))  # No trial.
 
     @trainer_remedies()
     def _prepare_model(self) -> None:
-        """Chooses a device and wraps the model, again if the script has since replaced, resized or cast any weights."""
-        if self._wrapped_parameters != _parameter_identities(self.model):
-            self._device, self._wrapper = _wrap_model(
-                self.model, self.ipu_config, self.args, self.label_names, self._force_to_pipelined
-            )
-            self._wrapped_parameters = _parameter_identities(self.model)
+        """Chooses a device and wraps the model, again if the script has since changed its layers or weights."""
+        self.model = model = getattr(self.model, "_orig_mod", self.model)  # `torch.compile` hides names and arguments.
+        wrapped = [id(model), is_plain_t5(model), *((id(x), x.shape, x.dtype) for x in model.parameters())]
+        if self._wrapped == wrapped:
+            return
+        if not self._wrapped or self._wrapped[0] != id(model):  # As Transformers' Trainer does, once for a model.
+            names = [x for x in _argument_names(model) if "label" in x or x in ("start_positions", "end_positions")]
+            self.label_names = self.args.label_names or names or ["labels"]
+            if given := getattr(self.args, "generation_config", None):
+                set_generation_config(model, given)
+            if (
+                hasattr(transformers.TrainingArguments, "use_cache")
+                and hasattr(model, "config")
+                and not self.model_init
+            ):
+                model.config.use_cache = self.args.use_cache
+        self._device, self._wrapper = _wrap_model(
+            model, self.ipu_config, self.args, self.label_names, self._force_to_pipelined
+        )
+        self._wrapped = [*wrapped[:2], *((id(x), x.shape, x.dtype) for x in model.parameters())]
+
+    def _on_first_process(self, job: Callable[[], T]) -> T:
+        return self.args.process_group.on_rank_zero(job, no_timeout=True)
 
     def _all_callbacks(self, given: Sequence[_Callback]) -> list[_Callback]:
         reporting = []
@@ -449,104 +472,75 @@ class IPUTrainer:
         progress = transformers.PrinterCallback if self.args.disable_tqdm else transformers.ProgressCallback
         return [transformers.DefaultFlowCallback, *reporting, *given, progress]
 
-    def _batches(self, dataset: Any, collator: Any, rows: int, min_rows: int) -> BatchLoader:
+    def _batches(
+        self, dataset: Any, collator: Any, rows: int, parts: int = 1, drops_short: bool = False
+    ) -> BatchLoader:
         names = {*_argument_names(self.model), *self.label_names, "label", "label_ids"}
         columns = names if self.args.remove_unused_columns else None
-        return BatchLoader(dataset, collator, columns, self.args, rows, min_rows, isinstance(self._device, IPUDevice))
+        on_ipu = isinstance(self._device, IPUDevice)
+        return BatchLoader(dataset, collator, columns, self.args, rows, parts, drops_short, on_ipu)
 
     def _training_batches(self) -> BatchLoader:
         if self.train_dataset is None:
             raise UserError("There is nothing to train on. Give the trainer a train_dataset.")
-        rows = self.args.train_batch_size * self.ipu_config.batch_size_factor()
-        min_rows = rows if self.args.dataloader_drop_last else self.ipu_config.device_iterations
-        return self._batches(self.train_dataset, self.data_collator, rows, min_rows)
+        rows = self.args.train_batch_size * self.ipu_config.batch_size_factor() * self.args.world_size
+        parts = self.ipu_config.device_iterations
+        return self._batches(self.train_dataset, self.data_collator, rows, parts, self.args.dataloader_drop_last)
 
     def _evaluation_batches(self, dataset: Any) -> BatchLoader:
         """`dataloader_drop_last` is for training: every example is evaluated."""
         rows = self.args.eval_batch_size * self.ipu_config.batch_size_factor(for_inference=True)
-        return self._batches(dataset, self.eval_data_collator, rows, 1)
+        return self._batches(dataset, self.eval_data_collator, rows)
 
     def _train(
         self, output: OutputFolder, checkpoint: Checkpoint | None, ignore_keys: Sequence[str] | None
     ) -> trainer_utils.TrainOutput:
         began = time.time()
         batches = self._training_batches()
-        run = (checkpoint and checkpoint.run_state()) or RunState()
+        run = self._on_first_process(lambda: (checkpoint and checkpoint.run_state()) or RunState())
         saved = None
         if checkpoint:
             resuming.check_same_origin(self.model, run, checkpoint)
             saved = checkpoint.optimizer_state()
-        self._initialize_state(batches, checkpoint, run)
+        self.state = resuming.starting_state(self.args, batches, checkpoint, run, self._goal(), self.callback_handler)
+        self.control = transformers.TrainerControl()
         self._initialize_optimizer(is_resumed=checkpoint is not None)
-        optimizer = self._translate_optimizer(self.optimizer)
-        self._load_start(checkpoint, run)
-        with optimization.freezing_unoptimized_parameters(self.optimizer, self.model):
-            self._check_savable(output, optimizer)
-            first = batches.first()
-            if self._run_id != run.run_id:  # This trainer's earlier call may have moved a stream or a collator on.
-                resuming.note_first_examples(run, first)
-            workload = self._wrapper.workload(first, batches.rows // self.ipu_config.device_iterations)
-            with contextlib.closing(self._device.trainer(workload, optimizer, self.args.seed, saved)) as training:
-                output.make_room(run.run_id, self.state.global_step, checkpoint)
-                self._run_id = resuming.RUN_IDS[self.model] = run.run_id
-                loop = TrainingLoop(self, self._wrapper, training, batches, output, run, ignore_keys)
-                try:
-                    loop.train()
-                finally:
-                    self._fetch_weights()
-                with loop.saving_on_failure():
-                    return self._finish(loop, began)
+        handler = self.callback_handler
+        handler.model, handler.train_dataloader = self.model, batches
+        handler.optimizer, handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        resuming.load_start(self.model, checkpoint, run)
+        self._on_first_process(lambda: self._check_savable(output))
+        first = batches.first()
+        if self._run_id != run.run_id:  # This trainer's earlier call may have moved a stream or a collator on.
+            resuming.note_first_examples(run, first, self.args)
+        workload = functools.partial(self._wrapper.workload, first, batches.rows // batches.parts)
+        before_update = functools.partial(self.fire, "on_pre_optimizer_step")
+        training = optimization.ScriptTrainer(
+            self._device, workload, self.model, self.optimizer, self.args, before_update
+        )
+        training.open(saved, self.state.max_steps * batches.parts)
+        with contextlib.closing(training):
+            self._on_first_process(lambda: output.make_room(run.run_id, self.state.global_step, checkpoint))
+            self._run_id = resuming.RUN_IDS[self.model] = run.run_id
+            loop = TrainingLoop(self, self._wrapper, training, batches, output, run, ignore_keys)
+            try:
+                loop.train()
+            finally:
+                self._fetch_weights()
+            with loop.saving_on_failure():
+                return self._finish(loop, began)
 
-    def _load_start(self, checkpoint: Checkpoint | None, run: RunState) -> None:
-        """Loads any checkpoint's weights, and says where the run's come from."""
-        if checkpoint:
-            saving.load_weights(checkpoint.folder, self.model)
-            log.info(f"Resuming from {checkpoint.folder}, at step {self.state.global_step}.")
-            return
-        run.origin = resuming.origin_of(self.model)
-        source = "an earlier call to train" if self.model in resuming.RUN_IDS else resuming.source_of(self.model)
-        log.info(f"Starting from the weights of {source or 'the model as the script built it'}.")
-
-    def _check_savable(self, output: OutputFolder, optimizer: Optimizer) -> None:
+    def _check_savable(self, output: OutputFolder) -> None:
         if self.state.global_step >= self.state.max_steps:
             return
         self.callback_handler.check_savable()
-        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        trained = sum(x.numel() for group in self.optimizer.param_groups for x in group["params"] if x.requires_grad)
+        settings = self.optimizer.defaults
+        slots = 2 if "betas" in settings else bool(settings.get("momentum") or settings.get("beta1"))
         has_optimizer = not self.args.save_only_model and self.args.save_strategy != "no"
         # A new run is likely to end with `save_model`, which it would be too late to refuse then.
-        is_new = not self.state.global_step and not self._run_id
-        saving.try_saving(
-            output.path,
-            self.model,
-            self.save_model,
-            optimizer_bytes=4 * trained * optimizer.full_size_slots * has_optimizer,
-            overwrite=self.args.overwrite_output_dir or not is_new,
-        )
-
-    def _initialize_state(self, batches: BatchLoader, checkpoint: Checkpoint | None, run: RunState) -> None:
-        """Sets the trainer's state, and the run's, to where this call to `train` begins."""
-        args = self.args
-        state = checkpoint.trainer_state() if checkpoint else transformers.TrainerState()
-        if args.max_steps <= 0 and batches.count is None:
-            raise UserError("The train_dataset has no length, so epochs can't be counted. Set max_steps.")
-        planned = state.max_steps
-        state.max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * len(batches))
-        goal, order = self._goal(), self._data_order(batches)
-        if checkpoint:
-            resuming.warn_of_changed_schedule(state, run, checkpoint, planned, args.train_batch_size)
-            resuming.carry_over_place(state, run, checkpoint, order, batches.count or state.max_steps)
-            if resuming.carry_over_best(state, run, checkpoint, goal) and args.restore_callback_states_from_checkpoint:
-                self.callback_handler.restore(state.stateful_callbacks or {})
-        run.goal, run.data_order = goal, order
-        state.num_train_epochs = math.ceil(state.max_steps / (batches.count or state.max_steps))
-        state.train_batch_size = args.train_batch_size
-        state.epoch = state.epoch or 0
-        for name in ("logging_steps", "eval_steps", "save_steps"):
-            if (steps := getattr(args, name)) is not None:
-                setattr(state, name, math.ceil(steps * state.max_steps) if steps < 1 else steps)
-        self.state = state
-        self.control = transformers.TrainerControl()
-        self.callback_handler.train_dataloader = batches
+        overwrite = self.args.overwrite_output_dir or bool(self.state.global_step or self._run_id)
+        saving.try_saving(output.path, self.model, self.save_model, 4 * trained * slots * has_optimizer, overwrite)
 
     def _goal(self) -> dict[str, Any] | None:
         """What decides the best checkpoint, by the arguments' names."""
@@ -554,57 +548,35 @@ class IPUTrainer:
         if not args.best_metric_key or self.eval_dataset is None:
             return None
         datasets = _by_suffix(self.eval_dataset)
-        generation = self._generation_config()
+        generation = self._generation()
         return {
             "metric_for_best_model": args.best_metric_key,
             "greater_is_better": bool(args.greater_is_better),
             "load_best_model_at_end": bool(args.saves_best),
             "label_smoothing_factor": args.label_smoothing_factor,
             "eval_dataset": {name: self._evaluation_batches(each).fingerprint() for name, each in datasets.items()},
-            "generation_config": generation and chosen_options(generation),
-        }
-
-    def _data_order(self, batches: BatchLoader) -> dict[str, Any]:
-        """What decides the batches, in the words of a warning."""
-        return {
-            "the train_dataset's length": batches.examples,
-            "the total batch": [batches.rows, self.ipu_config.device_iterations],
-            "the seed": self.args.seed if self.args.data_seed is None else self.args.data_seed,
-            "train_sampling_strategy": self.args.train_sampling_strategy,
-            "dataloader_drop_last": bool(self.args.dataloader_drop_last),
+            "generation_config": generation and generation.described(),
         }
 
     def _initialize_optimizer(self, is_resumed: bool) -> None:
         """Makes the optimizer and the schedule, and brings the schedule to the state's step."""
-        state = self.state
-        if self._training_began:  # What the last call made from the arguments has run its course.
+        earlier = self.optimizer
+        if self._shapes:  # The arguments, or which weights are frozen, may have changed since the last call.
             self.optimizer, self.lr_scheduler = self._given_optimizer, self._given_scheduler
-        self._training_began = True
         self.create_optimizer()
-        self.create_scheduler(state.max_steps)
-        if not hasattr(self.lr_scheduler, "get_lr") or "Plateau" in type(self.lr_scheduler).__name__:
-            raise UserError("The scheduler must depend on the step alone. Use one such as LambdaLR.")
+        if is_resumed:
+            self.optimizer.state.clear()
+        elif type(earlier) is type(self.optimizer):  # As in Transformers, its averages carry over.
+            kept = (x for x in self.model.parameters() if x in earlier.state and x.shape == self._shapes.get(x))
+            self.optimizer.state.update({x: earlier.state[x] for x in kept})
+        self._shapes = {x: x.shape for x in self.model.parameters()}  # Embeddings are resized in place.
+        optimization.unoptimized(self.optimizer, self.model)
+        self.create_scheduler(self.state.max_steps)
         if self._given_scheduler:
             self._schedule_start = self._schedule_start or optimization.schedule_state(self.lr_scheduler)
             if is_resumed:  # An earlier call may have taken it beyond the checkpoint.
                 optimization.restore_schedule(self.lr_scheduler, self._schedule_start)
-        if is_resumed and self.lr_scheduler.last_epoch > state.global_step:
-            raise UserError(
-                f"The scheduler is at step {self.lr_scheduler.last_epoch}, and the checkpoint at {state.global_step}. "
-                "Make a new optimizer and scheduler."
-            )
-        for _ in range(state.global_step - self.lr_scheduler.last_epoch):
-            optimization.step_scheduler(self.lr_scheduler)
-        handler = self.callback_handler
-        handler.model = self.model
-        handler.optimizer = self.optimizer
-        handler.lr_scheduler = self.lr_scheduler
-
-    def _translate_optimizer(self, described: torch.optim.Optimizer) -> Optimizer:
-        optimizer = optimization.convert_optimizer(described, self.model, self.args.max_grad_norm)
-        if isinstance(self._device, IPUDevice):
-            optimization.check_runs_on_ipu(optimizer)
-        return optimizer
+        resuming.advance_schedule(self.lr_scheduler, self.state, self.args)
 
     def _finish(self, loop: TrainingLoop, began: float) -> trainer_utils.TrainOutput:
         self._note_ipu_use(bool(loop.losses))
@@ -615,6 +587,7 @@ class IPUTrainer:
         metrics = {**trainer_utils.speed_metrics("train", began, loop.examples, steps), "train_loss": loss}
         self.log(metrics)
         self.fire("on_train_end")
+        self.args.process_group.barrier()  # The script may go on to read the last checkpoint.
         return trainer_utils.TrainOutput(self.state.global_step, loss, metrics)
 
     def _fetch_weights(self) -> None:
@@ -624,8 +597,8 @@ class IPUTrainer:
     def _note_ipu_use(self, done: bool) -> None:
         self.ran_on_ipu |= done and isinstance(self._device, IPUDevice) and self._device.is_hardware
 
-    def _generation_config(self) -> transformers.GenerationConfig | None:
-        """The `GenerationConfig` to predict with, or None for logits."""
+    def _generation(self) -> Generation | None:
+        """How to generate predictions, or None for logits."""
         if getattr(self.args, "predict_with_generate", False):
             raise UserError("predict_with_generate needs IPUSeq2SeqTrainer. Use that in place of IPUTrainer.")
         return None
@@ -634,23 +607,20 @@ class IPUTrainer:
         self._prepare_model()
         inputs = getattr(self.model, "main_input_name", "input_ids") if self.args.include_inputs_for_metrics else None
         loss_only = self.args.prediction_loss_only or (evaluating and self.compute_metrics is None)
-        return EvaluationLoop(
-            self._wrapper,
-            self._device,
-            self.label_names,
-            inputs,
-            loss_only,
-            self._generation_config(),
-            ignore_keys,
-            self.preprocess_logits_for_metrics,
-        )
+        generation = self._generation()
+        if generation and not loss_only and isinstance(self._device, IPUDevice):
+            if not isinstance(self._wrapper, T5Wrapper):
+                raise UserError("Only a T5 generates on an IPU. Leave out predict_with_generate, or set use_cpu=True.")
+            generation.search()  # Refuses what an IPU lacks.
+        outputs = (loss_only, None if loss_only else generation, ignore_keys, self.preprocess_logits_for_metrics)
+        return EvaluationLoop(self._wrapper, self._device, self.label_names, inputs, *outputs)
 
     @trainer_remedies()
     def _predict(self, dataset: Any, evaluation: EvaluationLoop, prefix: str) -> trainer_utils.PredictionOutput:
         began = time.time()
         batches = self._evaluation_batches(dataset)
         self.callback_handler.eval_dataloader = batches
-        evaluation.run(batches, lambda: self.fire("on_prediction_step"))
+        evaluation.run(batches, lambda: self.fire("on_prediction_step"), self.args.process_group)
         self._note_ipu_use(True)
         predictions, labels = evaluation.concatenated("predictions"), evaluation.concatenated("labels")
         metrics = {} if evaluation.loss is None else {"loss": evaluation.loss}
@@ -671,12 +641,10 @@ class IPUTrainer:
             log.warning("The executables won't be kept. To reuse them, set the IPU config's executable_cache_dir.")
         if self.train_dataset is not None:
             batches = self._training_batches()
-            described = self.create_optimizer()
-            optimizer = self._translate_optimizer(described)
+            optimizer = optimization.ipu_optimizer(self.create_optimizer(), self.model, self.args.clipping_norm)
             example = batches.first()
-            rows = batches.rows // self.ipu_config.device_iterations
-            with optimization.freezing_unoptimized_parameters(described, self.model):
-                workload = self._wrapper.workload(example, rows)
+            with optimization.freezing(optimization.unoptimized(self.optimizer, self.model)):
+                workload = self._wrapper.workload(example, batches.rows // batches.parts)
                 self._device.compile_training(
                     workload, optimizer, self._wrapper.step_batch(take_rows(example, slice(1)))
                 )
@@ -689,11 +657,6 @@ class IPUTrainer:
 def _by_suffix(dataset: Any) -> dict[str, Any]:
     """One evaluation set or a dictionary of them, by what each adds to the prefix of its metrics."""
     return {f"_{name}": each for name, each in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
-
-
-def _default_collator(processor: Any) -> Any:
-    pads = isinstance(processor, (transformers.PreTrainedTokenizerBase, transformers.SequenceFeatureExtractor))
-    return transformers.DataCollatorWithPadding(processor) if pads else transformers.default_data_collator
 
 
 class IPUSeq2SeqTrainer(IPUTrainer):
@@ -715,7 +678,7 @@ class IPUSeq2SeqTrainer(IPUTrainer):
                 trainer's own.
             ignore_keys: Outputs of the model to leave out of the predictions.
             metric_key_prefix: What the metrics' names begin with.
-            **gen_kwargs: Options of a `GenerationConfig`, such as `max_length` and `num_beams`.
+            **gen_kwargs: Arguments of `generate`, such as `max_length` and `num_beams`.
         """
         with self._generating_with(gen_kwargs):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
@@ -733,31 +696,28 @@ class IPUSeq2SeqTrainer(IPUTrainer):
             test_dataset: The data set. Without labels, there is no loss, and `compute_metrics` isn't called.
             ignore_keys: Outputs of the model to leave out of the predictions.
             metric_key_prefix: What the metrics' names begin with.
-            **gen_kwargs: Options of a `GenerationConfig`, such as `max_length` and `num_beams`.
+            **gen_kwargs: Arguments of `generate`, such as `max_length` and `num_beams`.
         """
         with self._generating_with(gen_kwargs):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     @contextlib.contextmanager
     def _generating_with(self, options: Mapping[str, Any]) -> Iterator[None]:
-        self._generation_options = {name: value for name, value in options.items() if value is not None}
+        self._generation_options = {k: v for k, v in options.items() if v is not None or k == "max_new_tokens"}
         try:
             yield
         finally:
             self._generation_options = {}
 
-    def _generation_config(self) -> transformers.GenerationConfig | None:
+    def _generation(self) -> Generation | None:
         args: Any = self.args
         if not getattr(args, "predict_with_generate", False):
             if self._generation_options:
                 log.warning(f"{min(self._generation_options)} has no effect without predict_with_generate=True.")
             return None
-        options = {
-            "max_length": args.generation_max_length,
-            "num_beams": args.generation_num_beams,
-            **self._generation_options,
-        }
-        return generation_config(self.model, args.generation_config, options)
+        length = None if self._generation_options.get("max_new_tokens") else args.generation_max_length
+        defaults = {"max_length": length, "num_beams": args.generation_num_beams}
+        return Generation(self.model, {**{name: x for name, x in defaults.items() if x}, **self._generation_options})
 
 
 def _wrap_model(
@@ -766,26 +726,21 @@ def _wrap_model(
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise UserError("IPUTrainer can't train quantized weights. Load the model that they were made from.")
     network = network_sharing_weights(model)
-    device = choose_device(args, config, is_t5=network is not None)
+    recomputes = any(
+        vars(x).get(f"{name}_checkpointing") for x in model.modules() for name in ("gradient", "activation")
+    )
+    device = choose_device(args, config, is_t5=network is not None, recompute=recomputes)
     if isinstance(device, IPUDevice) and network is None and registration_of(model) is None:
         device = choose_device(args, single_ipu_config(config, type(model).__name__, force), is_t5=False)
-    model.float()  # The host's weights are float32 on every device. An IPU has a copy in its own precision.
+    # The host's weights are float32 on every device. An IPU has a copy in its own precision.
+    model.float().to("cpu" if isinstance(device, IPUDevice) else args.device)
     log.info(f"Running on {device.describe()}.")
     if network is None:
         return device, GenericWrapper(model, device, args, label_names)
-    return device, T5Wrapper(model, network, device, args)
-
-
-def _parameter_identities(model: nn.Module) -> list[tuple[int, torch.Size, torch.dtype]]:
-    return [(id(parameter), parameter.shape, parameter.dtype) for parameter in model.parameters()]
+    return device, T5Wrapper(network, device, args)
 
 
 def _argument_names(model: Any) -> list[str]:
     """The arguments of the model's `forward`, seen through a PEFT wrapper."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     return list(inspect.signature(model.forward).parameters)
-
-
-def _default_label_names(model: nn.Module) -> list[str]:
-    names = [name for name in _argument_names(model) if "label" in name or name in ("start_positions", "end_positions")]
-    return names or ["labels"]

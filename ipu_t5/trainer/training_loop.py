@@ -24,16 +24,14 @@ from torch import nn
 from ipu_t5.checkpoints.best_metric import is_improvement
 from ipu_t5.core.errors import NotFiniteError, UserError, WriteError, first_line
 from ipu_t5.core.logging import log
-from ipu_t5.core.processes import ProcessGroup
-from ipu_t5.estimators.interface import LookingAhead, StepBatch, Trainer
+from ipu_t5.estimators.interface import StepBatch, Trainer
 from ipu_t5.nn.features import Features
 from ipu_t5.trainer import optimization, saving
 from ipu_t5.trainer.arguments import IPUTrainingArguments
-from ipu_t5.trainer.batches import BatchLoader, count_rows, take_rows
+from ipu_t5.trainer.batches import BatchLoader, split_rows
 from ipu_t5.trainer.callbacks import CallbackHandler
 from ipu_t5.trainer.checkpoints import Checkpoint, OutputFolder, RunState, write_optimizer
 from ipu_t5.trainer.devices import NOT_FINITE_REMEDY
-from ipu_t5.trainer.ipu_config import IPUConfig
 from ipu_t5.trainer.model_wrapper import ModelWrapper
 from ipu_t5.training.checkpointing import SaveClock, check_finite, has_diverged
 from ipu_t5.training.interrupts import Interrupts, StopWithoutSaving
@@ -44,7 +42,6 @@ class LoopOwner(Protocol):
     """What the loop uses of its `IPUTrainer`."""
 
     args: IPUTrainingArguments
-    ipu_config: IPUConfig
     model: nn.Module
     optimizer: torch.optim.Optimizer
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler
@@ -87,12 +84,12 @@ class TrainingLoop(LoopHook):
         self._ignore_keys = ignore_keys
         self._args = owner.args
         self._state = owner.state
-        self._updates_per_step = owner.ipu_config.device_iterations
+        self._updates_per_step = batches.parts
         self._epoch_steps = batches.count or self._state.max_steps
         if trainer.steps_per_call > 1:  # An IPU can't begin within a step.
             run.updates_in_step = 0
-        self._settings = optimization.fixed_settings(owner.optimizer)
-        self._interrupts = Interrupts(ProcessGroup())
+        self._at_start = {name: x.requires_grad for name, x in owner.model.named_parameters()}
+        self._interrupts = Interrupts(owner.args.process_group)
         self._clock = SaveClock()
         self._saved_step = self._state.global_step
         self._has_failed_to_save = False
@@ -129,6 +126,7 @@ class TrainingLoop(LoopHook):
             raise
 
     def load_best(self) -> None:
+        self._args.process_group.barrier()  # The first process may still be saving it.
         best = Checkpoint(Path(self._state.best_model_checkpoint)).verified(weights_only=True)
         log.info(f"Loading the best model, {best.folder}.")
         self._is_whole = False
@@ -164,6 +162,8 @@ class TrainingLoop(LoopHook):
         owner, run = self._owner, self._run
         owner.fire("on_train_begin")
         if self._state.global_step:
+            for name, parameter in owner.model.named_parameters():  # Callbacks won't repeat what they did earlier.
+                parameter.requires_grad_(run.requires_grad.get(name, parameter.requires_grad))
             self._finish_pending()
         elif self._args.eval_on_start:
             self._interrupts.run_interruptibly(lambda: owner.evaluate(ignore_keys=self._ignore_keys))
@@ -202,10 +202,9 @@ class TrainingLoop(LoopHook):
         run, per_step = self._run, self._updates_per_step
         first = self._state.global_step
         last = min(self._state.max_steps, first + self._epoch_steps - run.steps_in_epoch)
-        updates = itertools.chain.from_iterable(map(self._split, self._batches.epoch(run.epoch, run.steps_in_epoch)))
+        batches = self._batches.epoch(run.epoch, run.steps_in_epoch)
+        updates = (update for batch in batches for update in split_rows(batch, per_step))
         self._is_epoch_stopped = False
-        if isinstance(self._trainer, LookingAhead):
-            self._trainer.look_ahead(self._state.max_steps * per_step)
         run_loop(
             self._trainer,
             map(self._step_batch, itertools.islice(updates, run.updates_in_step, None)),
@@ -215,11 +214,6 @@ class TrainingLoop(LoopHook):
             [self],
             lambda: self._is_epoch_stopped,
         )
-
-    def _split(self, batch: Features) -> Iterator[Features]:
-        """Splits a step's batch into its updates. A short last batch is shared evenly, so that no update is empty."""
-        edges = [count_rows(batch) * index // self._updates_per_step for index in range(self._updates_per_step + 1)]
-        return (take_rows(batch, slice(*pair)) for pair in zip(edges, edges[1:]))
 
     def _step_batch(self, batch: Features) -> StepBatch:
         self._recent_batches.append(batch)
@@ -239,8 +233,6 @@ class TrainingLoop(LoopHook):
             run.pending = ["on_step_end", "on_epoch_end"]
             self._state.global_step += 1
             self._state.epoch = run.epoch + run.steps_in_epoch / self._epoch_steps
-        if optimization.fixed_settings(owner.optimizer) != self._settings:
-            raise UserError("Only the learning rate can be scheduled. For a cyclic one, set cycle_momentum=False.")
 
     def _send(self, event: str) -> None:
         """Sends an event that ends a step or an epoch, and does what the callbacks then ask for."""
@@ -263,7 +255,9 @@ class TrainingLoop(LoopHook):
         is_best = False
         if owner.control.should_evaluate:
             self._save_by_the_clock()  # Evaluation may take long.
-            is_best = self._update_best(self._evaluate())
+            is_best = self._update_best(score := self._evaluate())
+            if score is not None:
+                optimization.step_scheduler(owner.lr_scheduler, score)
         self._done("evaluate", "save")
         # The best model is saved even between the usual checkpoints, or there would be nothing to load at the end.
         if owner.control.should_save or (is_best and self._args.saves_best):
@@ -337,12 +331,19 @@ class TrainingLoop(LoopHook):
     def _save(self, is_best: bool = False, is_provisional: bool = False) -> None:
         owner, state, step = self._owner, self._state, self._state.global_step
         began = time.monotonic()
-        run = dataclasses.replace(self._run, is_provisional=is_provisional)
+        now = {name: x.requires_grad for name, x in owner.model.named_parameters()}
+        changed = {
+            name: x for name, x in now.items() if x != self._at_start.get(name) or name in self._run.requires_grad
+        }
+        run = dataclasses.replace(self._run, is_provisional=is_provisional, requires_grad=changed)
         if owner.control.should_epoch_stop:
             run.steps_in_epoch = self._epoch_steps
         if is_best:
             state.best_model_checkpoint = str(self._output.at(step).folder)
         state.stateful_callbacks = owner.callback_handler.states()
+        if not self._args.should_save:  # The first process has all that there is to save, and needs no help.
+            self._saved_step = step
+            return
         try:
             optimizer = self._trainer.state()
             check_finite(step, owner.model.parameters(), optimizer)

@@ -167,10 +167,55 @@ def test_errors_name_the_trainers_arguments(make):
         make("t5", optim="adafactor").train()
 
 
-def test_generation_options_that_an_ipu_lacks(make):
-    trainer = make("t5", predict_with_generate=True)
-    with pytest.raises(UserError, match="bad_words_ids"):
-        trainer.predict(trainer.eval_dataset, bad_words_ids=[[5]])
+@pytest.mark.parametrize(
+    "build, message",
+    [
+        (lambda p: (torch.optim.RMSprop(p), None), "can't run RMSprop"),
+        (lambda p: (torch.optim.Adam(p, weight_decay=0.1), None), "this weight decay"),
+        (lambda p: (torch.optim.AdamW(p, amsgrad=True), None), "amsgrad"),
+        (lambda p: (torch.optim.AdamW([{"params": p[:1], "lr": 1.0}, {"params": p[1:]}]), None), "differ in .*lr"),
+        (lambda p: (None, torch.optim.lr_scheduler.OneCycleLR(torch.optim.AdamW(p), 0.1, 6)), "cycle_momentum=False"),
+    ],
+)
+def test_optimizers_that_an_ipu_lacks(make, poptorch, build, message):
+    model = tiny_models.model("vit")
+    with pytest.raises(UserError, match=message):
+        make("vit", model=model, optimizers=build(list(model.parameters()))).train()
+    assert not poptorch.machine.compiled
+
+
+def test_weights_can_be_frozen_only_before_the_first_step(make):
+    def freezing(event):
+        callback = transformers.TrainerCallback()
+        setattr(callback, event, lambda *_, model, **__: model.vit.requires_grad_(False) and None)
+        return {"callbacks": [callback]}
+
+    cpu, ipu = both(make, "vit", **freezing("on_train_begin"))
+    assert torch.equal(weights(ipu.model.vit), weights(tiny_models.model("vit").vit))
+    assert losses(ipu) == pytest.approx(losses(cpu), abs=1e-5)
+    late = make("vit", "late", **freezing("on_step_end"))
+    with pytest.raises(UserError, match="which weights are frozen"):
+        late.train()
+    assert tiny_models.saved_steps(late) == [1]
+
+
+def test_generation_options_that_an_ipu_lacks_are_refused_before_any_work(make, poptorch):
+    trainer = make("t5", predict_with_generate=True, compute_metrics=lambda _: {})
+    for option in ({"bad_words_ids": [[5]]}, {"prefix_allowed_tokens_fn": max}, {"logits_processor": [max]}):
+        with pytest.raises(UserError, match=min(option)):
+            trainer.predict(trainer.eval_dataset, **option)
+    trainer.model.generation_config.suppress_tokens = [5]
+    with pytest.raises(UserError, match="suppress_tokens"):
+        trainer.train()
+    assert not poptorch.machine.compiled
+
+
+def test_a_decoder_prompt_is_continued(make):
+    model = tiny_models.model("t5", initializer_factor=3.0).eval()
+    rows = [{"input_ids": [5 + index, 6, 1], "decoder_input_ids": [21 + index, 22]} for index in range(4)]
+    expected = model.generate(**transformers.default_data_collator(rows), max_length=7, min_length=7)
+    trainer = make("t5", model=model, predict_with_generate=True)
+    np.testing.assert_array_equal(trainer.predict(rows, max_length=7, min_length=7).predictions, expected)
 
 
 @pytest.mark.parametrize("kind, programs", [("t5", 4), ("vit", 2)])

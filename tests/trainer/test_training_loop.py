@@ -192,21 +192,6 @@ def test_the_users_optimizer_and_scheduler(make):
     assert all(parameter.requires_grad for parameter in ours.parameters())
 
 
-@pytest.mark.parametrize(
-    "build, message",
-    [
-        (lambda p: torch.optim.RMSprop(p), "can't run RMSprop"),
-        (lambda p: torch.optim.Adam(p, weight_decay=0.1), "this weight decay"),
-        (lambda p: torch.optim.AdamW(p, amsgrad=True), "amsgrad"),
-        (lambda p: torch.optim.AdamW([{"params": p[:1], "lr": 1.0}, {"params": p[1:]}]), "differ in lr"),
-    ],
-)
-def test_optimizers_that_would_not_be_honoured(make, build, message):
-    model = tiny_models.model("vit")
-    with pytest.raises(UserError, match=message):
-        make("vit", model=model, optimizers=(build(list(model.parameters())), None)).train()
-
-
 def test_frozen_t5_weights_stay_and_a_second_call_starts_a_new_schedule(make):
     trainer = make("t5", max_steps=3, lamb=True)
     frozen = weights(trainer.model.encoder.requires_grad_(False))

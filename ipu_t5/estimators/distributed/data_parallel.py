@@ -19,6 +19,7 @@ from ipu_t5.estimators.pytorch.device_weights import placed_for_training
 from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
 from ipu_t5.estimators.pytorch.placement import Placement, seeded
 from ipu_t5.estimators.pytorch.recompute import activation_budget, recomputing
+from ipu_t5.models.t5 import T5
 from ipu_t5.nn.features import Features
 
 
@@ -101,6 +102,8 @@ class ReplicatedDataParallel(_DataParallel):
             module,
             process_group=self.grid.groups["replicas"],
             gradient_as_bucket_view=True,
+            # Looking costs time, and our T5 uses all of its parameters. Another model may skip a pooler or a layer.
+            find_unused_parameters=not any(isinstance(inner, T5) for inner in module.modules()),
         )
         self._is_warm = False
         return module

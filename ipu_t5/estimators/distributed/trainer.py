@@ -46,7 +46,7 @@ class DistributedTrainer:
             with self._strategy.seeded(derive_seed(self._seed, "dropout", steps_made, grid.process_group.rank)):
                 # Gradients are averaged over the shares, and what is wanted is their sum.
                 scale = self._step.loss_scale * grid.dp_size / loss_tokens
-                local_loss = self._strategy.run(cast(Batch, batch), scale)  # No other kind can be cut into shares.
+                local_loss = self._strategy.run(cast(Batch, batch), scale)  # Or another kind that has `shares`.
             self._parameters.collect_gradients()
             totals = loss_and_squared_norm(local_loss, self._parameters.counted_here())
             dist.all_reduce(totals, group=grid.world)
