@@ -15,8 +15,8 @@ from ipu_t5.cli.arguments import Flags
 from ipu_t5.config import gin_internals
 from ipu_t5.config.gin_files import gin_errors
 from ipu_t5.config.registry import bindings_of
-from ipu_t5.core.atomic_files import output_file
-from ipu_t5.core.checks import UNSET, check_not_input, check_seed, check_writable_file
+from ipu_t5.core.atomic_files import is_stream, output_file
+from ipu_t5.core.checks import UNSET, check_not_input, check_seed, check_writable_file, local_path
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import feature_lengths
 from ipu_t5.core.logging import log
@@ -44,7 +44,9 @@ def predict_lines(flags: Flags) -> Iterator[str]:
     inputs, step = arguments.pop("inputs", UNSET), arguments.pop("checkpoint_steps", UNSET)
     if step in (None, "all") or isinstance(step, list):
         raise UserError(f"--model takes one checkpoint. Give {setting('checkpoint_steps')} one, or use --model_dir.")
-    path = check_writable_file(name) if (name := arguments.pop("output_file", None)) else None
+    path = local_path(name) if (name := arguments.pop("output_file", None)) else None
+    if path and not is_stream(path):  # Only root may make a file beside /dev/stdout.
+        check_writable_file(path)
     kind = format_of_name(path) if path else None
     if path and not _can_write(path, kind):
         raise UserError(f"Can't write {path}. End its name in one of .{', .'.join(WRITTEN_FORMATS)}.")

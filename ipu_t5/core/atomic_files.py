@@ -12,6 +12,8 @@ import errno
 import os
 import secrets
 import shutil
+import sys
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
@@ -80,12 +82,34 @@ def atomic_directory(destination: Path) -> Iterator[Path]:
 def output_file(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write, which then replaces a file that the user named. It raises `WriteError`."""
     with write_errors(path.name, path.parent):
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        if path.exists() and not path.is_file():  # Such as a pipe or a terminal.
             yield path
-            return
-        target = path.resolve()  # A link stays a link.
-        with staged_files(target.parent) as staging:
-            yield staging / target.name
+        elif (descriptor := _descriptor_named_by(path)) is not None:
+            # Such as /dev/stdout, redirected to a file. Opening that by name would empty it.
+            with tempfile.TemporaryDirectory() as folder:
+                yield (temporary := Path(folder, path.name))
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                with temporary.open("rb") as source, open(descriptor, "wb", closefd=False) as destination:
+                    shutil.copyfileobj(source, destination)
+        else:
+            target = path.resolve()  # A link stays a link.
+            with staged_files(target.parent) as staging:
+                yield staging / target.name
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `output_file` writes into what is there, and so makes no file in its folder."""
+    return (path.exists() and not (path.is_file() or path.is_dir())) or _descriptor_named_by(path) is not None
+
+
+def _descriptor_named_by(path: Path) -> int | None:
+    """The open file descriptor that a path such as /dev/stdout or /dev/fd/3 stands for."""
+    if not path.exists():  # Then its links may form a loop.
+        return None
+    if path.name.isdigit() and path.parent.resolve() == Path("/dev/fd").resolve():
+        return int(path.name)
+    return _descriptor_named_by(path.parent / os.readlink(path)) if path.is_symlink() else None
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import decimal
 import gzip
 import io
 import json
+import os
 import shutil
 import sys
 import tracemalloc
@@ -197,6 +198,22 @@ def test_lines_and_tables_come_from_standard_input(predict, pipe, expected):
     assert read("out.csv") == [{"text": TEXTS[0], "prediction": expected[0]}]
     pipe("")
     assert predict() == ""
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="It needs /dev/fd.")
+def test_a_redirected_stream_is_written_to_and_not_replaced(predict, pipe, expected, monkeypatch):
+    access = os.access  # As for any user but root.
+    monkeypatch.setattr(os, "access", lambda path, mode: not str(path).startswith("/dev") and access(path, mode))
+    with Path("log").open("w", encoding="utf-8") as log:
+        print("before", file=log, flush=True)
+        pipe("\n".join(TEXTS))
+        predict("--output_file", f"/dev/fd/{log.fileno()}")
+        Path("stdout").symlink_to(f"/dev/fd/{log.fileno()}")  # As /dev/stdout is.
+        pipe(f"id,text\n1,{TEXTS[0]}\n")
+        predict("--inputs", "text", "--output_file", "stdout")
+        print("after", file=log)
+    table = ["id,text,prediction", f"1,{TEXTS[0]},{expected[0]}"]
+    assert Path("log").read_text(encoding="utf-8").splitlines() == ["before", *expected, *table, "after"]
 
 
 def test_a_terminal_gets_an_answer_to_each_line(predict, pipe, expected, monkeypatch):
