@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from safetensors import safe_open
 
-from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, LEXICON_FILE
+from ipu_t5.checkpoints.attachments import ATTRIBUTES_FILE, INFERENCE_FILE, LEXICON_FILE
 from ipu_t5.checkpoints.history import HistoryEntry, examples_covered
 from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.checkpoints.manager import Checkpoint
@@ -20,7 +20,7 @@ from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import printable
 from ipu_t5.core.json_files import read_json
-from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.decoding.options import CONSTRAINTS, SearchConfig
 from ipu_t5.models.architecture import LORA, PLAIN, Architecture
 from ipu_t5.reports.notebook_tables import format_value
 from ipu_t5.reports.recorders import library_versions
@@ -165,8 +165,19 @@ def _usage(run: RunHistory, folder: Path, decoding: SearchConfig, library: str) 
         if decoding.temperature:
             how = f"samples at temperature {decoding.temperature}"
         notes.append(f"By default `generate` {how}, for up to {decoding.max_length} tokens.")
+    notes += _constraint(decoding, library)
     sections = ["## Use", f"```python\n{_USAGE[library].format(name=folder.absolute().name)}\n```"]
     return [*sections, " ".join(notes)] if notes else sections
+
+
+def _constraint(decoding: SearchConfig, library: str) -> list[str]:
+    """The sentences on what its outputs must fit, if anything."""
+    name = next((name for name in CONSTRAINTS if getattr(decoding, name) is not None), None)
+    if name is None:
+        return []
+    spans = ", with each free string a span of the input" if decoding.extractive else ""
+    sentence = f"In ipu_t5, its outputs are constrained to the `{name}` in `{INFERENCE_FILE}`{spans}."
+    return [sentence] if library == "ipu_t5" else [sentence, "`generate` doesn't apply that constraint."]
 
 
 def _rewriter_usage(folder: Path, attributes: Sequence[Any]) -> list[str]:

@@ -141,6 +141,13 @@ def test_decoding_options_become_the_defaults_of_generate(make_model, gin_file, 
     assert {name: getattr(config, name) for name in (*expected, "max_length")} == {**expected, "max_length": 41}
 
 
+def test_the_card_names_the_constraint_that_generate_lacks(make_model, tmp_path):
+    assert "constrain" not in card_of(make_model().export()).text
+    constrained = make_model().export(tmp_path / "constrained", choices=["red", "blue"])
+    text = card_of(make_model("next", constrained).export()).text  # It is the model's own now.
+    assert "constrained to the `choices`" in text and "`generate` doesn't apply" in text
+
+
 def test_an_export_leaves_no_weights_of_another_kind_behind(make_model, tmp_path):
     make_model().export(tmp_path / "out")
     make_model("cut", ipu_t5.Architecture(**tiny.SIZES, cut_cross_attention=True)).export(tmp_path / "out")
