@@ -9,6 +9,7 @@ from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weig
 from ipu_t5.checkpoints.attachments import OWN_FILES, OWN_FILES_KEY, Attachments, write_attachments
 from ipu_t5.checkpoints.decoding_defaults import DecodingDefaults
 from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.llama_cpp_files import write_llama_cpp_files
 from ipu_t5.checkpoints.manager import STATE_FILE
 from ipu_t5.checkpoints.mesh.checkpoint import MeshAwareManager
 from ipu_t5.checkpoints.model_folder import staged_model
@@ -48,6 +49,8 @@ def export_model(
         else:
             weights.write_network(staging, network, decoding.max_length)
         tokenizer_files.write_vocabulary(staging, vocabulary)
+        if not base:
+            write_llama_cpp_files(staging, vocabulary)
         tokenizer_files.remove_training_details(staging)
         tokenizer_files.set_max_length(staging, config.lengths.inputs if config.sequence_length else MAX_LENGTH)
         write_attachments(staging, attachments)

@@ -29,12 +29,12 @@ from ipu_t5.tokenizers.vocabulary import (
 
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TOKENIZER_FILE = "tokenizer.json"
-_ADDED_TOKENS_FILE = "added_tokens.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
-_SENTENCEPIECE_FILES = (SENTENCEPIECE_FILE, "tokenizer.model", "sentencepiece.bpe.model")
-_PIECE_FILES = (*_SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")
+SENTENCEPIECE_FILES = (SENTENCEPIECE_FILE, "tokenizer.model", "sentencepiece.bpe.model")
+_PIECE_FILES = (*SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")
 # Every file that may have a say in a folder's ids.
-FILES = (TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, *_PIECE_FILES, _ADDED_TOKENS_FILE, _SPECIAL_TOKENS_FILE)
+FILES = (TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, *_PIECE_FILES, ADDED_TOKENS_FILE, _SPECIAL_TOKENS_FILE)
 
 _MODEL_CONFIG_FILE = "config.json"
 _T5_CLASSES = ("T5Tokenizer", "T5TokenizerFast", "MT5Tokenizer", "MT5TokenizerFast")
@@ -123,7 +123,7 @@ def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
 
 def remove_training_details(folder: Path) -> None:
     """Removes from a SentencePiece file the paths that it was trained from, and any self-test sentences."""
-    for path in filter(Path.is_file, (folder / name for name in _SENTENCEPIECE_FILES)):
+    for path in filter(Path.is_file, (folder / name for name in SENTENCEPIECE_FILES)):
         # By a list of what stays, since the library's own description of the file may not name the sentences' field.
         kept = ("pieces", "trainer_spec", "normalizer_spec", "denormalizer_spec")
         given = ModelProto.FromString(path.read_bytes()).ListFields()
@@ -187,7 +187,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 def _read_json_vocabulary(folder: Path, config: dict[str, Any], model_config: Mapping[str, Any]) -> JsonVocabulary:
     """The tokenizer that Transformers would make of a folder. Importing it takes seconds, so that is a last resort."""
     files = {name: (folder / name).read_bytes() for name in _PIECE_FILES if (folder / name).is_file()}
-    for name in set(files) & set(_SENTENCEPIECE_FILES):
+    for name in set(files) & set(SENTENCEPIECE_FILES):
         with contextlib.suppress(DecodeError):
             if ModelProto.FromString(files[name]).pieces:
                 continue
@@ -313,10 +313,10 @@ def _numbered_tokens(folder: Path, config: Mapping[str, Any]) -> list[AddedToken
     if "added_tokens_decoder" in config:
         return [token for _, token in sorted(config["added_tokens_decoder"].items(), key=lambda item: int(item[0]))]
     special = {token["content"] for token in _special_tokens(config)}
-    ids = _read_object(folder / _ADDED_TOKENS_FILE)
+    ids = _read_object(folder / ADDED_TOKENS_FILE)
     for text, index in ids.items():
         if not isinstance(index, int):
-            raise UserError(f"{folder / _ADDED_TOKENS_FILE} must give {text!r} an id, not {index!r:.40}. {_REMEDY}")
+            raise UserError(f"{folder / ADDED_TOKENS_FILE} must give {text!r} an id, not {index!r:.40}. {_REMEDY}")
     return [{"content": text, "special": text in special} for text in sorted(ids, key=ids.__getitem__)]
 
 

@@ -93,7 +93,7 @@ def test_ids_never_take_another_meaning(make_model, task, tmp_path):
     with pytest.raises(UserError, match="trained with another vocabulary"):
         make_model(vocabulary=other).predict(["red"])
     folder = Path(model.export())
-    for name in ("spiece.model", "tokenizer.json", "tokenizer_config.json"):
+    for name in ("spiece.model", "tokenizer.model", "tokenizer.json", "tokenizer_config.json"):
         (folder / name).unlink()
     with pytest.raises(UserError, match="has no tokenizer files"):
         Model(tmp_path / "new", folder).predict(["red"])
