@@ -34,6 +34,7 @@ _EOS_ID = Architecture().eos_token_id
 _TEXTS = ("ipu", "poplar", "tile", "pipeline", "stage", "shard", "colossus", "bow")  # The task is to reverse them.
 _BATCH_SHAPE = BatchShape(len(_TEXTS), {"inputs": 12, "targets": 12}, pack=False)
 _RATES = (0.01, 0.003, 0.02)  # Uneven, so that a rate which never reaches the device shows.
+_MAX_GRAD_NORM = 0.2  # It brings most gradients below AdamW's eps, where their size shows in the update.
 _TOLERANCES = {"float32": (1e-3, 1e-2), "float16": (2e-2, 2e-1)}  # For losses and scores, and for the update.
 _LAYERS_PER_IPU = {1: [4], 2: [2, 2], 4: [1, 1, 1, 1]}
 
@@ -59,7 +60,8 @@ def _report(estimator: IPUEstimator, arguments: argparse.Namespace) -> Iterator[
     yield str(estimator.plan(_workload(network), _optimizer()))
 
     failures = 0
-    for check in [_check_compiling] if arguments.target == "offline" else [_check_training, _check_inference]:
+    runs = arguments.target != "offline"
+    for check in [_check_training, _check_clipping, _check_inference] if runs else [_check_compiling]:
         for passed, finding in _findings(check, estimator):
             if not passed:
                 failures += 1
@@ -95,11 +97,26 @@ def _check_training(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
     losses += _train(estimator, on_ipu, _RATES[-1:], state)[0]
     for step, (loss, wanted) in enumerate(zip(losses, expected), 1):
         yield abs(loss - wanted) <= tolerance * wanted, f"loss at step {step}: {loss:.5f}, and {wanted:.5f} on the CPU"
+    error = _update_error(start, on_ipu, on_cpu)
+    yield error <= update_tolerance, f"update over {len(_RATES)} steps, the last one resumed: off by {error:.3%}"
+
+
+def _check_clipping(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
+    """Apart from the other training, since optimum-graphcore turned clipping off for failing."""
+    start = T5.random(_ARCHITECTURE, seed=0)
+    on_ipu, on_cpu = copy.deepcopy(start), copy.deepcopy(start)
+    _train(estimator, on_ipu, _RATES[-1:], max_grad_norm=_MAX_GRAD_NORM)
+    _train(_cpu(), on_cpu, _RATES[-1:], max_grad_norm=_MAX_GRAD_NORM)
+    error = _update_error(start, on_ipu, on_cpu)
+    yield error <= _tolerances(estimator)[1], f"update with a clipped gradient: off by {error:.3%}"
+
+
+def _update_error(start: T5, on_ipu: T5, on_cpu: T5) -> float:
+    """The distance between the two trained networks, relative to how far the CPU's has moved."""
     before, after, reference = (
         torch.nn.utils.parameters_to_vector(n.parameters()).detach() for n in (start, on_ipu, on_cpu)
     )
-    error = float((after - reference).norm() / (reference - before).norm())
-    yield error <= update_tolerance, f"update over {len(_RATES)} steps, the last one resumed: off by {error:.3%}"
+    return float((after - reference).norm() / (reference - before).norm())
 
 
 def _check_inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
@@ -119,10 +136,14 @@ def _check_inference(estimator: IPUEstimator) -> Iterator[tuple[bool, str]]:
 
 
 def _train(
-    estimator: Estimator, network: T5, rates: Sequence[float], saved: TrainerState | None = None
+    estimator: Estimator,
+    network: T5,
+    rates: Sequence[float],
+    saved: TrainerState | None = None,
+    max_grad_norm: float | None = None,
 ) -> tuple[list[float], TrainerState]:
     batch = Batch([[example] for example in _examples()])
-    with contextlib.closing(estimator.trainer(_workload(network), _optimizer(), 0, saved)) as trainer:
+    with contextlib.closing(estimator.trainer(_workload(network), _optimizer(max_grad_norm), 0, saved)) as trainer:
         return [trainer.run(step, [batch], [rate])[0].loss for step, rate in enumerate(rates)], trainer.state()
 
 
@@ -134,8 +155,9 @@ def _cpu() -> Estimator:
     return TorchEstimator("cpu", "float32", "flat")
 
 
-def _optimizer() -> AdamW:
-    return AdamW(eps=1e-3)  # A tiny eps would blow rounding errors in tiny gradients up to whole steps.
+def _optimizer(max_grad_norm: float | None = None) -> AdamW:
+    # A tiny eps would blow rounding errors in tiny gradients up to whole steps.
+    return AdamW(eps=1e-3, max_grad_norm=max_grad_norm)
 
 
 def _workload(network: T5) -> T5Workload:

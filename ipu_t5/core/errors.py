@@ -72,6 +72,7 @@ class Remedy(enum.Enum):
     """A change of settings whose names differ between front doors. Its value words it for an estimator's user."""
 
     FLOAT16 = "precision='float16'"
+    NO_CLIPPING = "max_grad_norm=None"
     SMALLER_BATCHES = "a smaller micro_batch_size, inference_batch_size, sequence_length or matmul_proportion"
     MATCH_IPUS = "IPUEstimator's ipus to match it"
     SIMULATE_IPUS = "target='ipu_model' to simulate IPUs on the CPU"

@@ -26,6 +26,7 @@ from ipu_t5.trainer.ipu_config import IPUConfig
 NOT_FINITE_REMEDY = "with a lower learning_rate, or in float32: with fp32 on an IPU, and elsewhere without fp16."
 _REMEDIES: Mapping[Remedy | str, str] = {
     Remedy.FLOAT16: "float16 (leave out fp32)",
+    Remedy.NO_CLIPPING: "max_grad_norm=0",
     Remedy.SMALLER_BATCHES: (
         "a smaller per_device_train_batch_size, per_device_eval_batch_size, padded length or matmul_proportion"
     ),

@@ -165,6 +165,9 @@ def test_a_loss_of_the_users_own_is_never_swapped_for_another(make):
 def test_errors_name_the_trainers_arguments(make):
     with pytest.raises(UserError, match=r"optim='adamw_torch'.*lamb=True"):
         make("t5", optim="adafactor").train()
+    with pytest.raises(UserError, match=r"can't clip gradients for LAMB.*Use max_grad_norm=0 or AdamW"):
+        make("t5", lamb=True).train()
+    assert np.isfinite(make("t5", lamb=True, max_grad_norm=0, max_steps=1).train().training_loss)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
 from ipu_t5.estimators.ipu.graphs import ForwardGraph, device_copy
+from ipu_t5.estimators.ipu.optimizers import check_optimizer
 from ipu_t5.estimators.ipu.planner import Planner
 from ipu_t5.estimators.ipu.poprun import poprun_process_group
 from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
@@ -36,7 +37,7 @@ from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
 from ipu_t5.models.lora_adapters import merged
 from ipu_t5.models.t5 import T5
-from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
+from ipu_t5.optim.optimizers import AdamW, Optimizer
 
 TARGETS = ("hardware", "ipu_model", "offline", "rehearsal")
 _FLOAT16_LOSS_SCALING = 16.0  # At 1, Flan-T5 loses small gradients. At 1,024, t5-small can overflow.
@@ -125,13 +126,8 @@ class IPUEstimator(Estimator):
         return f"{places[backend.target]} with poptorch {backend.version}{instances}"
 
     def plan(self, workload: Workload, optimizer: Optimizer) -> Plan:
-        if type(optimizer) not in (AdamW, LAMB, SGD):
-            raise UserError(
-                f"An IPU runs only its own optimizers, and {type(optimizer).__name__} isn't one. Use optimizer='adamw' "
-                f"with a rate near {AdamW.default_learning_rate}, or 'lamb' or 'sgd'. Rates don't carry over."
-            )
         rows = math.ceil(workload.batch_size / self.process_group().size)
-        return self._planner(workload.profile()).training(rows, optimizer, self.micro_batch_size)
+        return self._planner(workload.profile()).training(rows, check_optimizer(optimizer), self.micro_batch_size)
 
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
         self._check_can_run()
@@ -247,7 +243,7 @@ class IPUEstimator(Estimator):
         if pod := poprun_process_group():
             config = pod.local_config(config)
             ipus = pod.local_replicas * pod.ipus_per_replica
-        return Planner(config, profile, 2 if self._precision == "float16" else 4, ipus)
+        return Planner(config, profile, getattr(torch, self._precision), ipus)
 
     def _backend(self) -> Backend:
         if self.target == "rehearsal":

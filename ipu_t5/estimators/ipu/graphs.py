@@ -7,7 +7,7 @@ from typing import Sequence, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ipu_t5.core.meta_tensors import materialized_copy
+from ipu_t5.core.meta_tensors import copy_module, value_of
 from ipu_t5.decoding.kv_cache.ipu import DecoderStep
 from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.planning.plan import Plan
@@ -19,8 +19,11 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def device_copy(module: Module, dtype: torch.dtype) -> Module:
-    """A copy with weights of its own. Those that were tied stay one `Parameter`, which is how poptorch knows."""
-    return materialized_copy(module, "cpu", dtype)
+    """A copy with weights of its own. Those that were tied stay one `Parameter`, which is how poptorch knows.
+
+    They are contiguous, since poptorch copies a weight's raw bytes whatever its strides are.
+    """
+    return copy_module(module, lambda x: value_of(x).to("cpu", dtype, copy=True, memory_format=torch.contiguous_format))
 
 
 def annotate_pipeline_stages(

@@ -6,8 +6,11 @@ import dataclasses
 import math
 from typing import Iterable, Iterator, Sequence
 
+import torch
+
 from ipu_t5.core.errors import DeviceError, Remedy, UserError
 from ipu_t5.estimators.ipu.config import IPUConfig, ModeSettings
+from ipu_t5.estimators.ipu.optimizers import IPUOptimizer, clipping_bytes, state_bytes
 from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
 from ipu_t5.estimators.planning.plan import (
     IPU_BYTES,
@@ -19,7 +22,6 @@ from ipu_t5.estimators.planning.plan import (
     reserved_ipus,
 )
 from ipu_t5.models.costs import ModelProfile
-from ipu_t5.optim.optimizers import SGD, Optimizer
 
 _INFERENCE_ROWS = (8, 4, 2, 1)  # A call for one input still pays for them all.
 # The rows' worth of time that a micro-batch is taken to cost besides its arithmetic. It only ranks the candidates.
@@ -32,10 +34,10 @@ class Planner:
 
     config: IPUConfig
     profile: ModelProfile
-    weight_bytes: int
+    dtype: torch.dtype  # Of the weights.
     ipus: int | None  # The most to use. None means what the config asks for, or else the fewest that fit.
 
-    def training(self, batch_size: int, optimizer: Optimizer, micro_batch_size: int | None = None) -> Plan:
+    def training(self, batch_size: int, optimizer: IPUOptimizer, micro_batch_size: int | None = None) -> Plan:
         """The plan with the fastest step, among those that leave room."""
         mode = self.config.mode(for_inference=False)
         plans: list[Plan] = []
@@ -58,7 +60,7 @@ class Planner:
     def inference(self, beams: int = 1, micro_batch_size: int | None = None) -> Plan:
         """The plan with the largest micro-batch, among those on the fewest IPUs that leave room."""
         mode = self.config.mode(for_inference=True)
-        costs = MemoryEstimate(self.weight_bytes, training=False, beams=beams)
+        costs = MemoryEstimate(self._weight_bytes, training=False, beams=beams)
         plans: list[Plan] = []
         for width in self._replica_widths(mode):
             for placement in self._placements(mode, costs, width, mode.replication_factor):
@@ -96,15 +98,17 @@ class Planner:
             return [mode.replication_factor]
         return [2**power for power in range((self.ipus // width).bit_length())]
 
-    def _training_costs(self, optimizer: Optimizer, replicas: int) -> MemoryEstimate:
-        if isinstance(optimizer, SGD):
-            state: float = 4 if optimizer.momentum else 0
-        else:
-            state = self.weight_bytes + 4  # The first moment has the weights' type, and the second is float32.
+    def _training_costs(self, optimizer: IPUOptimizer, replicas: int) -> MemoryEstimate:
+        state: float = state_bytes(optimizer, self.dtype)
         if self.config.replicated_tensor_sharding:
             state /= replicas
         on_chip = 0 if self.config.optimizer_state_offchip else state
-        return MemoryEstimate(self.weight_bytes, True, on_chip, self.config.recompute_checkpoint_every_layer)
+        recomputes = self.config.recompute_checkpoint_every_layer
+        return MemoryEstimate(self._weight_bytes, True, on_chip, recomputes, clipping_bytes(optimizer, self.dtype))
+
+    @property
+    def _weight_bytes(self) -> int:
+        return torch.finfo(self.dtype).bits // 8
 
     def _placements(self, mode: ModeSettings, costs: MemoryEstimate, width: int, replicas: int) -> Iterator[Plan]:
         """Plans for one row, with each place where the head might go."""
@@ -154,9 +158,11 @@ class Planner:
         for ipu in range(plan.ipus_per_replica):
             needed = costs.resident([part for stage in plan.stages if stage.ipu == ipu for part in stage.parts])
             if needed > IPU_BYTES:
-                remedies: list[Remedy | str] = [Remedy.FLOAT16] if self.weight_bytes > 2 else []
+                remedies: list[Remedy | str] = [Remedy.FLOAT16] if costs.weight_bytes > 2 else []
                 if costs.state_bytes:
                     remedies.append("optimizer_state_offchip=True")
+                if costs.clipping_bytes:
+                    remedies.append(Remedy.NO_CLIPPING)
                 held = "weights, gradients and optimizer state" if costs.training else "weights"
                 raise DeviceError.of(
                     f"IPU {ipu} would need {needed / 1e6:,.0f} MB for {held} alone, and has {IPU_BYTES // 10**6}.",

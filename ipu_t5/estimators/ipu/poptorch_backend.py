@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence, cast
 
 import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.checks import check_writable_folder, local_path
-from ipu_t5.core.errors import DeviceError, Remedy, UserError, first_line
+from ipu_t5.core.errors import DeviceError, Remedy, UserError, WriteError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import under_poprun
 from ipu_t5.estimators.ipu.config import IPUConfig
+from ipu_t5.estimators.ipu.optimizers import IPUOptimizer, poptorch_arguments, state_bytes
 from ipu_t5.estimators.ipu.poprun import poprun_process_group
 from ipu_t5.estimators.planning.plan import Plan, reserved_ipus
-from ipu_t5.optim.optimizers import LAMB, SGD, AdamW, Optimizer
+from ipu_t5.optim.optimizers import Optimizer
 
 _JUST_IN_TIME = 1  # PopART's SubgraphCopyingStrategy.
 
@@ -102,9 +104,12 @@ class Poptorch:
         options._Popart.set("disableGradAccumulationTensorStreams", True)
         options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
         trained = {name: parameter for name, parameter in graph.named_parameters() if parameter.requires_grad}
-        assert isinstance(optimizer, (AdamW, LAMB, SGD))  # Planning refuses any other.
-        built = self._optimizer(optimizer.groups(trained), optimizer, rate)
-        return TrainingExecutor(poptorch.trainingModel(graph, options, built), built, poptorch.Error)
+        settings = cast(IPUOptimizer, optimizer)  # Planning refuses any other.
+        arguments = poptorch_arguments(settings, self._dtype, self._loss_scaling)
+        built = getattr(poptorch.optim, type(settings).__name__)(settings.groups(trained), lr=rate, **arguments)
+        state = state_bytes(settings, self._dtype) * sum(parameter.numel() for parameter in trained.values())
+        folder = _keep_weights_in_a_file(options, graph, state)
+        return TrainingExecutor(poptorch.trainingModel(graph, options, built), poptorch.Error, folder, built)
 
     def inference_program(self, graph: nn.Module, plan: Plan, updatable: Sequence[str] = ()) -> InferenceExecutor:
         poptorch = self._poptorch
@@ -116,7 +121,8 @@ class Poptorch:
             options.updatableNamedBuffers(list(updatable))
         if self._config.explicit_ir_inference:
             options._Popart.set("enableExplicitIR", True)
-        return InferenceExecutor(poptorch.inferenceModel(graph, options), poptorch.Error)
+        folder = _keep_weights_in_a_file(options, graph)
+        return InferenceExecutor(poptorch.inferenceModel(graph, options), poptorch.Error, folder)
 
     def _options(self, plan: Plan) -> Any:
         if self._pod:
@@ -152,19 +158,6 @@ class Poptorch:
         folder = local_path(path)
         return folder if folder.is_dir() and self.target != "offline" else check_writable_folder(folder)
 
-    def _optimizer(self, groups: list[dict[str, Any]], settings: AdamW | LAMB | SGD, rate: float) -> Any:
-        # Our settings have poptorch's names. All are passed, since its own defaults differ: weight decay is 0.01.
-        arguments = {**dataclasses.asdict(settings), "loss_scaling": self._loss_scaling, "accum_type": self._dtype}
-        arguments.pop("no_decay", None)  # The groups carry it.
-        if isinstance(settings, SGD):
-            # A momentum that is given stays changeable, and so would cost a velocity even at 0.
-            arguments.update(momentum=settings.momentum or None, use_combined_accum=False)
-        else:
-            arguments.update(
-                first_order_momentum_accum_type=self._dtype, second_order_momentum_accum_type=torch.float32
-            )
-        return getattr(self._poptorch.optim, type(settings).__name__)(groups, lr=rate, **arguments)
-
     def _check_hardware(self, ipus: int) -> None:
         if not self._poptorch.ipuHardwareIsAvailable(ipus):
             raise DeviceError.of(
@@ -173,15 +166,33 @@ class Poptorch:
             )
 
 
+def _keep_weights_in_a_file(options: Any, graph: nn.Module, optimizer_bytes: int = 0) -> tempfile.TemporaryDirectory:
+    """Sets the options to hand PopART the weights in a file, and returns the file's temporary folder.
+
+    They would otherwise be part of an ONNX protobuf, which can't exceed 2 GB. PopART adds the optimizer's state to the
+    file, doesn't notice a full disk, and reads the file only while compiling. Its name isn't in the cache's key.
+    """
+    needed = optimizer_bytes + sum(x.numel() * x.element_size() for x in (*graph.parameters(), *graph.buffers()))
+    if needed > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+        raise WriteError(
+            f"Compiling needs {needed / 1e6:,.0f} MB in {tempfile.gettempdir()} for a copy of the weights, and "
+            f"{free / 1e6:,.0f} MB is free. Make room there, or set TMPDIR to a folder on another disk."
+        )
+    folder = tempfile.TemporaryDirectory(prefix="ipu_t5-")
+    options._Popart.set("saveInitializersToFile", str(Path(folder.name, "initializers")))
+    return folder
+
+
 class _Executor:
     """A `Program` around a `poptorch.PoplarExecutor`."""
 
-    def __init__(self, executor: Any, error_type: type[Exception]):
+    def __init__(self, executor: Any, error_type: type[Exception], weights_folder: tempfile.TemporaryDirectory):
         self._executor = executor
         self._error_type = error_type
+        self._weights_folder = weights_folder
 
     def compile(self, *inputs: Tensor) -> None:
-        with self._explaining_errors():
+        with self._weights_folder, self._explaining_errors():
             self._executor.compile(*inputs)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -229,8 +240,8 @@ class InferenceExecutor(_Executor):
 class TrainingExecutor(_Executor):
     """poptorch's `TrainingProgram`."""
 
-    def __init__(self, executor: Any, optimizer: Any, error_type: type[Exception]):
-        super().__init__(executor, error_type)
+    def __init__(self, executor: Any, error_type: type[Exception], folder: tempfile.TemporaryDirectory, optimizer: Any):
+        super().__init__(executor, error_type, folder)
         self._optimizer = optimizer
 
     def prepare(self, learning_rate: float, seed: int) -> None:
@@ -249,14 +260,17 @@ class TrainingExecutor(_Executor):
 
     def restore(self, state: Mapping[str, Tensor]) -> bool:
         fresh = self._optimizer.state_dict()
+        slots = fresh["ipu_state"] or {}
         # poptorch copies raw bytes, and checks neither shapes nor types.
-        if _shapes_and_dtypes(state) != _shapes_and_dtypes(fresh["ipu_state"] or {}):
+        if _shapes(state) != _shapes(slots):
             return False
+        # Clipping decides the first moment's type, and may have been turned on or off since.
+        converted = {name: tensor.to(slots[name].dtype).contiguous() for name, tensor in state.items()}
         # `ipu_param` stays this program's own, so that no old rate comes back with the state.
-        self._optimizer.load_state_dict({**fresh, "ipu_state": dict(state)})
+        self._optimizer.load_state_dict({**fresh, "ipu_state": converted})
         self._executor.setOptimizer(self._optimizer)  # Writes it now. Later, it would undo a change of rate.
         return True
 
 
-def _shapes_and_dtypes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -146,11 +146,12 @@ class MemoryEstimate:
     training: bool
     state_bytes: float = 0  # The optimizer's, on chip, for each trained parameter.
     checkpoint_layers: bool = False
+    clipping_bytes: int = 0  # For each trained parameter, if clipping needs a float32 copy of its gradient.
     beams: int = 1
 
     def resident(self, parts: Sequence[LayerCost]) -> int:
         """The bytes of weights, gradient accumulators and optimizer state, which don't depend on the batch."""
-        per_trained = self.weight_bytes + self.state_bytes if self.training else 0
+        per_trained = self.weight_bytes + self.clipping_bytes + self.state_bytes if self.training else 0
         return int(sum(part.parameters * self.weight_bytes + part.trained * per_trained for part in parts))
 
     def stage(self, parts: Sequence[LayerCost], later_stages: int, rows: int) -> tuple[int, int]:

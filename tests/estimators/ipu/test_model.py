@@ -162,7 +162,7 @@ def check(lines, *flags):
 
 @pytest.mark.parametrize(
     ("flags", "findings"),
-    [([], 7), (["--target=ipu_model", "--precision=float16", "--ipus=1"], 7), (["--target=offline"], 1)],
+    [([], 8), (["--target=ipu_model", "--precision=float16", "--ipus=1"], 8), (["--target=offline"], 1)],
 )
 @pytest.mark.slow
 @pytest.mark.host
@@ -182,9 +182,9 @@ def test_the_check_reports_wrong_updates_and_errors(poptorch, monkeypatch):
     monkeypatch.setattr(poptorch.optim.AdamW, "direction", lambda self, weight, gradient, *_: gradient)
     monkeypatch.delattr(poptorch, "inferenceModel")
     report = []
-    with pytest.raises(UserError, match="4 of the checks failed"):
+    with pytest.raises(UserError, match="5 of the checks failed"):
         check(report, "--ipus=1")
-    assert report[-2].startswith("FAILED  update") and "Traceback" in report[-1]
+    assert all(line.startswith("FAILED  update") for line in report[-3:-1]) and "Traceback" in report[-1]
 
 
 def test_the_commands(poptorch, tmp_path, pieces, capsys):

@@ -117,10 +117,18 @@ def test_options_freeze():
         lambda given: given.replicationFactor(0),
         lambda given: given._Popart.set("outlineTreshold", 1.0),
         lambda given: given.setAvailableMemoryProportion({"0": 0.2}),
+        lambda given: given.setAvailableMemoryProportion({"IPU0": "0.2"}),
+        lambda given: given.Precision.setPartialsType(torch.bfloat16),
+        lambda given: given.Training.gradientAccumulation(2).deviceIterations(2),
+        lambda given: given.deviceIterations(value=2),
+        lambda given: setattr(given, "replicas", 2),
+        lambda given: poptorch.TensorLocationSettings().useOnChipStorage(0),
+        lambda given: poptorch.PipelinedExecution(auto_stage=poptorch.AutoStage.AutoIncrement),
+        lambda given: poptorch.inferenceModel(Toy(), vars(given)),
     ],
 )
 def test_options_are_checked(mistake):
-    with pytest.raises((Error, AttributeError)):
+    with pytest.raises((Error, AttributeError, TypeError)):
         mistake(poptorch.Options())
 
 
@@ -207,6 +215,48 @@ def test_only_its_own_optimizers_and_their_state():
     with pytest.raises(Error, match="Only an IPU optimizer's state"):
         poptorch.optim.AdamW(toy.parameters()).load_state_dict(torch.optim.AdamW(toy.parameters()).state_dict())
     assert poptorch.optim.AdamW(toy.parameters()).param_groups[0]["weight_decay"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("LAMB", {"max_grad_norm": None}, "Unexpected arguments"),
+        ("AdamW", {"max_weight_norm": 1.0}, "Unexpected arguments"),
+        ("AdamW", {"accum_type": torch.bfloat16}, "float16 or float32"),
+        ("AdamW", {"lr": torch.tensor(0.1)}, "lr must be a number"),
+        ("AdamW", {"weight_decay": -1.0}, "weight_decay must be a number"),
+        ("SGD", {}, "lr must be a number"),
+        ("SGD", {"lr": 0.1, "max_grad_norm": 1.0}, "would clip SGD's velocity"),
+    ],
+)
+def test_each_optimizer_takes_only_its_own_settings(name, settings, message):
+    toy = Toy()
+    with pytest.raises((Error, TypeError), match=message):
+        poptorch.trainingModel(toy, options(), getattr(poptorch.optim, name)(toy.parameters(), **settings))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        (lambda toy: [], "empty"),
+        (lambda toy: [{"params": [toy.a.weight]}] * 2, "more than one group"),
+        (lambda toy: Toy().parameters(), "that the model lacks"),
+    ],
+)
+def test_an_optimizer_has_the_models_parameters_once(parameters, message):
+    toy = Toy()
+    with pytest.raises(Error, match=message):
+        poptorch.trainingModel(toy, options(), poptorch.optim.AdamW(parameters(toy))).compile(X)
+
+
+def test_weights_must_be_contiguous_and_large_ones_need_a_file(monkeypatch):
+    toy = Toy()
+    toy.a.weight = nn.Parameter(torch.ones(4, 4).t())
+    with pytest.raises(Error, match="isn't contiguous"):
+        poptorch.inferenceModel(toy)(X)
+    monkeypatch.setattr(poptorch.machine, "protobuf_bytes", 100)
+    with pytest.raises(Error, match="saveInitializersToFile"):
+        poptorch.inferenceModel(Toy())(X)
 
 
 def test_a_rate_must_be_sent():

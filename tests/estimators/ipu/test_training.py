@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -51,6 +53,58 @@ def test_steps_match_the_cpu(poptorch, architecture, config, route):
 )
 def test_other_optimizers_match_the_cpu(optimizer):
     assert_trains_as_the_cpu(ipu(), optimizer=optimizer)
+
+
+@pytest.mark.parametrize("kind", [ipu_t5.LAMB, ipu_t5.SGD])
+def test_clipping_that_popart_cannot_do_is_refused_before_compiling(poptorch, kind):
+    with pytest.raises(
+        ipu_t5.UserError, match=f"can't clip gradients for {kind.__name__}.*max_grad_norm=None or AdamW"
+    ):
+        train(ipu(), network(), range(1), optimizer=kind(max_grad_norm=1.0))
+    assert not poptorch.machine.compiled
+
+
+def test_a_norm_whose_square_overflows_float16_is_clipped_and_not_zeroed():
+    updates = []
+    for estimator in (cpu(), ipu("float16")):
+        model = network(tiny.T5_1_1)
+        model.lm_head.weight.detach().mul_(200)
+        before, workload = weights(model), runs.workload(model)
+        batch = runs.batch(0)
+        loss = workload.module(**workload.fixed_rows(batch)) / batch.loss_tokens
+        assert torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))]).norm() > 256
+        train(estimator, model, range(1), optimizer=ipu_t5.AdamW(eps=1e-3, max_grad_norm=1.0))
+        updates.append((weights(model) - before)[: -model.lm_head.weight.numel()])  # float16 rounds the head's away.
+    assert (updates[1] - updates[0]).norm() < 0.2 * updates[0].norm()
+
+
+def test_state_carries_over_when_clipping_is_turned_on(said):
+    _, state = train(ipu("float16"), network(), range(1))
+    _, after = train(ipu("float16"), network(), range(1, 2), ipu_t5.AdamW(max_grad_norm=1.0), saved=state)
+    assert {float(tensor) for name, tensor in after.tensors.items() if name.startswith("Step")} == {2}
+    assert "fresh state" not in said()
+
+
+def test_weights_beyond_a_protobufs_limit_compile_through_a_file_that_is_then_removed(poptorch, monkeypatch, tmp_path):
+    monkeypatch.setattr(poptorch.machine, "protobuf_bytes", 1000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    estimator, model = ipu(), network()
+    estimator.compile_all(runs.workload(model), runs.ADAMW, model, runs.LENGTHS, SearchConfig(max_length=2))
+    files = {executor.options.popart["saveInitializersToFile"] for executor in poptorch.machine.compiled}
+    assert len(files) == 4 and all(file.startswith(str(tmp_path)) for file in files)
+    assert not list(tmp_path.glob("ipu_t5-*"))
+
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=2 * 4 * len(weights(model)))  # AdamW needs three copies.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(ipu_t5.UserError, match="set TMPDIR"):
+        train(estimator, model, range(1))
+
+
+def test_a_weight_that_is_stored_transposed_reaches_the_device_in_order():
+    plain, transposed = network(), network()
+    weight = transposed.encoder.blocks[0].feed_forward.wo.weight
+    weight.data = weight.data.t().contiguous().t()
+    assert losses(train(ipu(), transposed, range(1))[0]) == losses(train(ipu(), plain, range(1))[0])
 
 
 def test_ways_to_save_memory_reach_the_device_and_change_no_result(poptorch):

@@ -36,7 +36,9 @@ def _form(value):
 class _Executor:
     def __init__(self, model, options):
         options = options or Options()
-        options.frozen = True
+        if not isinstance(options, Options):
+            raise Error(f"Invalid type for options: {type(options)}")
+        options.values.frozen = True
         self.options, self.trace, self.cache_hit, self.calls = options.values, None, False, 0
         self._host, self._replicas, self._seed = model, [], 0
 
@@ -44,6 +46,7 @@ class _Executor:
         options = self.options
         self.micro_batch = self._split(inputs)[0]
         self._forms = list(map(_form, inputs))
+        self._hand_over_weights()
         scratch = _copy(self._host)
         self.trace = Trace(scratch, [value for value in self.micro_batch if torch.is_tensor(value)])
         with torch.random.fork_rng(devices=[]):
@@ -117,6 +120,8 @@ class _Executor:
 
     def _set_seed(self, state):
         self._check_compiled()
+        if not isinstance(state, list) or not all(isinstance(number, int) and number >= 0 for number in state):
+            raise Error(f"rng_state must be a list of unsigned integers, not {state!r}")
         self._seed = state[0]
 
     rng_state = property(lambda self: [self._seed], _set_seed)
@@ -135,6 +140,17 @@ class _Executor:
         for name, value in constants.items():  # An integer buffer is compiled in, and forgets its updates.
             replica.get_buffer(name).data.copy_(value)
         return output
+
+    def _hand_over_weights(self):
+        tensors = [*self._host.parameters(), *self._host.buffers()]
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            raise Error("A weight isn't contiguous. poptorch would copy its raw bytes")
+        if file := self.options.popart.get("saveInitializersToFile"):
+            if not Path(file).parent.is_dir():
+                raise Error(f"The folder of {file} doesn't exist")
+            Path(file).touch()
+        elif sum(tensor.numel() * tensor.element_size() for tensor in tensors) >= machine.protobuf_bytes:
+            raise Error("The weights exceed a protobuf's 2 GB. Set saveInitializersToFile")
 
     def _check_graph(self):
         options, trace = self.options, self.trace
@@ -175,6 +191,7 @@ class _Executor:
             return
         ignored = ("offline", "strategy", "optimizer_location")
         settings = {name: value for name, value in vars(self.options).items() if name not in ignored}
+        settings["popart"] = {**settings["popart"], "saveInitializersToFile": None}  # PopART never sees this option.
         key = repr((self.trace.ops, self.trace.blocks, self._forms, settings, self.ipus))
         path = Path(self.options.cache) / hashlib.sha256(key.encode()).hexdigest()
         self.cache_hit = path.exists()
@@ -236,12 +253,16 @@ class trainingModel(_Executor):
         self._in_force = dict(self._told)  # What the device uses.
         trained = set(map(id, optimizer.weights()))
         weights = {name: weight for name, weight in model.named_parameters() if id(weight) in trained}
+        if len(weights) < len(trained):
+            raise Error("The optimizer has a parameter that the model lacks")
+        self._clipping_dtype = optimizer.clipping_dtype() if optimizer.max_grad_norm else None
         decays = {id(w): group["weight_decay"] for group in optimizer.param_groups for w in group["params"]}
         self._decays = {name: decays[id(weight)] for name, weight in weights.items()}
         self._slots = {name: optimizer.slots(weight) for name, weight in weights.items()}
 
     def setOptimizer(self, optimizer):
         """Sends only what differs from the last time, and then any state that was loaded."""
+        optimizer.check_groups()
         changes = {name: value for name, value in optimizer.hyperparameters().items() if value != self._told[name]}
         if compiled_in := set(changes) - optimizer.changeable:
             raise Error(f"{compiled_in} was compiled in, and can't change")
@@ -296,7 +317,7 @@ class trainingModel(_Executor):
             torch.distributed.all_reduce(gradient)
             gradient /= machine.instances if self.options.reduction == ReductionType.Mean else 1
         if limit := self.optimizer.max_grad_norm:
-            norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+            norm = sum(gradient.square().sum() for gradient in gradients).to(self._clipping_dtype).float().sqrt()
             gradients = [gradient * (limit / norm.clamp(min=limit)) for gradient in gradients]
         for (name, weight), gradient in zip(weights.items(), gradients):
             settings = {**self._in_force, "weight_decay": self._decays[name]}

@@ -2,6 +2,7 @@
 
 ipus = 16
 instances = 1  # Under poprun. Each has `ipus` of its own.
+protobuf_bytes = 2**31  # The most that an ONNX model can hold.
 held = {}  # The IPUs that each attached executor holds.
 compiled = []  # Every executor that has compiled, in order.
 
@@ -24,6 +25,8 @@ def acquire(executor, count):
 
 
 def ipuHardwareIsAvailable(num_ipus=1):
+    if not isinstance(num_ipus, int) or num_ipus < 0:
+        raise TypeError(f"num_ipus must be an unsigned integer, not {num_ipus!r}")
     return num_ipus <= ipus
 
 

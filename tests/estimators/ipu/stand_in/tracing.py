@@ -170,6 +170,8 @@ def half_arithmetic(model):
 
 class Block:
     def __init__(self, user_id, ipu_id):
+        if not isinstance(user_id, str) or not isinstance(ipu_id, int):
+            raise Error(f"A block has a string for its name and an int for its IPU, not {user_id!r} and {ipu_id!r}")
         self._block = (user_id, ipu_id)
 
     def __call__(self, *hook_arguments):
@@ -198,7 +200,7 @@ def identity_loss(x, reduction):
     return loss
 
 
-def recomputationCheckpoint(tensor):
+def recomputationCheckpoint(tensor, /):
     if not torch.is_tensor(tensor):
         raise Error("Checkpoint each tensor by itself: a tuple of one comes back split into rows")
     for trace in _active:
@@ -207,8 +209,10 @@ def recomputationCheckpoint(tensor):
 
 
 def serializedMatMul(lhs, rhs, mode, factor):
+    if not isinstance(mode, MatMulSerializationMode) or not isinstance(factor, int):
+        raise Error(f"Expected a MatMulSerializationMode and an int, not {mode!r} and {factor!r}")
     axis = {"InputChannels": lhs.shape[-2], "ReducingDim": lhs.shape[-1], "OutputChannels": rhs.shape[-1]}[mode.name]
-    if axis % factor:
+    if factor < 1 or axis % factor:
         raise Error(f"A serialization factor of {factor} doesn't divide {axis}")
     for trace in _active:
         trace.serialized.append(factor)
