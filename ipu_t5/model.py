@@ -20,7 +20,7 @@ from ipu_t5.checkpoints.model_folder import push_model, write_card
 from ipu_t5.checkpoints.peft_format import peft_base
 from ipu_t5.checkpoints.prune_lock import resume_pruning
 from ipu_t5.checkpoints.run_lock import RunLock
-from ipu_t5.checkpoints.weight_sources import WeightSource, step_of
+from ipu_t5.checkpoints.weight_sources import WeightSource, step_of, weightless_network
 from ipu_t5.config import plugins
 from ipu_t5.config.arguments import ModelArguments
 from ipu_t5.config.gin_internals import bound_arguments
@@ -51,7 +51,7 @@ from ipu_t5.data.group_by_attribute import Attribute, Grouping
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.data.text_files import write_lines
 from ipu_t5.decoding.options import DEFAULT_OPTIONS, Decoding, SearchConfig, given_options
-from ipu_t5.estimators.interface import Estimator
+from ipu_t5.estimators.interface import Estimator, PlanRequest, Workload
 from ipu_t5.evaluation.evaluator import EvalSettings, score_tasks, summary_folder_name
 from ipu_t5.inference import prediction
 from ipu_t5.inference.constraints import constraint_of
@@ -86,6 +86,11 @@ if TYPE_CHECKING:
     from ipu_t5.attributes.judges import Judges
     from ipu_t5.core.tensorflow import seqio
     from ipu_t5.inference.loading import ModelSpec
+
+
+def _as_trained(network: T5, settings: RunSettings) -> T5:
+    """The network with what training would add to it: a recipe's modules, and LoRA's adapters."""
+    return with_lora(plugins.planned_network(settings.objective, network), settings.lora)
 
 
 class _Setting:
@@ -539,9 +544,20 @@ class Model:
 
     @configurable_method
     def plan(self) -> str:
-        """Returns how training would be spread over IPUs or processes. It needs neither an IPU nor poptorch."""
+        """Returns how the model would be spread over IPUs or processes. It needs only its config: no weights, no SDK.
+
+        For IPUs, it says whether training and inference are estimated to fit, and if not, why, and with which settings
+        they would. A layout that is far over an IPU's memory raises that as a `UserError`.
+        """
         job = self._planned_job()
-        return str(job.estimator.plan(job.workload(self._starting_network(job.settings)), job.settings.optimizer))
+        with self._loader.pause_pruning():
+            network = _as_trained(weightless_network(self._loader.training_weights()), job.settings)
+
+        def workload(network: T5, lengths: Lengths) -> Workload:
+            rows = job.rows._replace(feature_lengths={**job.rows.feature_lengths, **lengths._asdict()})
+            return dataclasses.replace(job, rows=rows).workload(network)
+
+        return job.estimator.plan_report(PlanRequest(network, job.rows.lengths, job.settings.optimizer, workload))
 
     @configurable_method
     def compile(self, beam_size: int = 1, max_length: int | None = None) -> None:
@@ -552,7 +568,9 @@ class Model:
             max_length: As in `Decoding`.
         """
         job = self._planned_job()
-        network = self._starting_network(job.settings)
+        with self._loader.pause_pruning():
+            network = self._loader.network(self._loader.training_weights(), job.settings.dropout_rate)
+        network = _as_trained(network, job.settings)
         lengths = job.rows.lengths
         options = SearchConfig.of(given_options({"beam_size": beam_size, "max_length": max_length}), lengths.targets)
         job.estimator.compile(job.workload(network), job.settings.optimizer, network, lengths, options)
@@ -560,11 +578,6 @@ class Model:
     def _planned_job(self) -> TrainingJob:
         settings = self._arguments.settings(self._run.saved_settings())
         return self._training_job(settings, self._arguments.saved_lengths(), 0, RunLock())
-
-    def _starting_network(self, settings: RunSettings) -> T5:
-        with self._loader.pause_pruning():
-            network = self._loader.network(self._loader.training_weights(), settings.dropout_rate)
-        return with_lora(plugins.planned_network(settings.objective, network), settings.lora)
 
     def _train(
         self,

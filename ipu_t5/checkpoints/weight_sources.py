@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Hashable, Mapping, Union
 
+import torch
 from torch import Tensor
 
 from ipu_t5.checkpoints import lora_adapters, peft_format, tokenizer_files, weights
@@ -14,7 +16,7 @@ from ipu_t5.checkpoints.mesh.checkpoint import MeshCheckpoint
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
-from ipu_t5.core.meta_tensors import value_of
+from ipu_t5.core.meta_tensors import meta_copy, set_fetch, value_of
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.setting_names import setting
 from ipu_t5.models.architecture import Architecture
@@ -71,6 +73,17 @@ def network_from_source(
     if weights.is_adapter(source.folder):
         return lora_adapters.read_adapter(source.folder, dropout_rate, defer, base)
     return weights.read_network(source.folder, dropout_rate, defer)
+
+
+def weightless_network(source: WeightSource) -> T5:
+    """The source's network from its config alone, for planning. Its parameters are deferred, and fetch as ones."""
+    if isinstance(source, Checkpoint) and not isinstance(source, MeshCheckpoint):
+        source.state()  # Refuses a kind or format that this release doesn't know.
+        weights.check_has_decoder(_base_if_peft(source).folder)
+    network = meta_copy(T5(architecture_of(source)))
+    for parameter in network.parameters():
+        set_fetch(parameter, functools.partial(torch.ones(()).expand, parameter.shape))
+    return network
 
 
 def write_weights(checkpoint: Path, network: T5, max_length: int) -> None:

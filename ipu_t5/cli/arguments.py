@@ -228,7 +228,7 @@ _MODEL_COMMANDS = {
             *_DECODING_FLAGS,
         ],
     ),
-    "plan": ("Print how a model would be spread over IPUs.", []),
+    "plan": ("Print how a model would be spread over IPUs, and whether it would fit.", []),
     "compile": (
         "Fill the IPU executable cache, with no IPU attached.",
         [Flag("beam_size", "the beam to decode with", int), Flag("max_length", "the most tokens to write", int)],

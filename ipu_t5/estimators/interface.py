@@ -65,6 +65,15 @@ class Workload(Protocol):
         """Micro-batches without padding, of `max_rows` each, or if that is None, of about `max_bytes` at most."""
 
 
+class PlanRequest(NamedTuple):
+    """A run that `Model.plan` asks about."""
+
+    network: T5  # It has shapes, and no weights.
+    lengths: Lengths
+    optimizer: Optimizer
+    workload: Callable[[T5, Lengths], Workload]  # The run's workload, for that network and those lengths or for others.
+
+
 class StepResult(NamedTuple):
     """What one optimizer step reports."""
 
@@ -216,6 +225,14 @@ class Estimator(abc.ABC):
             optimizer: The optimizer's settings, since its state takes memory too.
         """
         raise UserError(f"{type(self).__name__} has no pipeline to plan. Use an IPUEstimator, as in ipu/small_4.gin.")
+
+    def plan_report(self, request: PlanRequest) -> str:
+        """What `Model.plan` returns. By default that is `plan`, as text.
+
+        Args:
+            request: The network without its weights, the lengths and the optimizer, and a maker of workloads.
+        """
+        return str(self.plan(request.workload(request.network, request.lengths), request.optimizer))
 
     def compile(
         self, workload: Workload, optimizer: Optimizer, network: T5, lengths: Lengths, options: SearchConfig

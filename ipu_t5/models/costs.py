@@ -143,9 +143,10 @@ def profile_of(network: T5, lengths: Lengths, prefix: str = "") -> ModelProfile:
         ]
 
     # Besides the residual stream, a layer is sent its stack's position bias, and a decoder's the encoder's output.
+    biases = a.num_heads if a.shares_position_bias else 1  # A layer with a bias of its own is sent only the mask.
     embedded = ActivationSizes(in_float32=(inputs + targets) * a.d_model)
-    to_encoder = ActivationSizes(in_float32=embedded.in_float32 + a.num_heads * inputs**2)
-    to_decoder = ActivationSizes(inputs * a.d_model, targets * (a.d_model + a.num_heads * targets + inputs))
+    to_encoder = ActivationSizes(in_float32=embedded.in_float32 + biases * inputs**2)
+    to_decoder = ActivationSizes(inputs * a.d_model, targets * (a.d_model + biases * targets + inputs))
     encoder = stack("encoder", inputs, _layer(a, inputs), to_encoder)
     decoder = stack("decoder", targets, _layer(a, targets, None if a.cut_cross_attention else inputs), to_decoder)
 

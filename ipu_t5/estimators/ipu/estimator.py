@@ -7,31 +7,42 @@ import dataclasses
 import functools
 import math
 import os
-from typing import Mapping
+from typing import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.batch import Batch
 from ipu_t5.core.checks import check_choice, check_float, check_int, check_type
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.errors import DeviceError, Remedy, UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.estimators.distributed_predictor import DistributedPredictor
-from ipu_t5.estimators.interface import MAX_ROWS, Estimator, Predictor, StepBatch, Trainer, TrainerState, Workload
+from ipu_t5.estimators.interface import (
+    MAX_ROWS,
+    Estimator,
+    PlanRequest,
+    Predictor,
+    StepBatch,
+    Trainer,
+    TrainerState,
+    Workload,
+)
 from ipu_t5.estimators.ipu.backend import Backend
 from ipu_t5.estimators.ipu.config import IPUConfig
 from ipu_t5.estimators.ipu.cpu_emulation import CPUEmulation
 from ipu_t5.estimators.ipu.graphs import ForwardGraph, device_copy
 from ipu_t5.estimators.ipu.optimizers import check_optimizer
+from ipu_t5.estimators.ipu.plan_report import plan_report
 from ipu_t5.estimators.ipu.planner import Planner
 from ipu_t5.estimators.ipu.poprun import poprun_process_group
 from ipu_t5.estimators.ipu.poptorch_backend import Poptorch
 from ipu_t5.estimators.ipu.predictor import CompiledGraph, InferenceProgramCache, IPUPredictor, compile_inference
+from ipu_t5.estimators.ipu.remedies import Changes, fields_of
 from ipu_t5.estimators.ipu.trainer import PipelineTrainer, TrainingSetup, free_ipus
-from ipu_t5.estimators.planning.plan import MAX_IPUS, Plan, reserved_ipus
+from ipu_t5.estimators.planning.plan import IPU_BYTES, MAX_IPUS, Plan, megabytes, reserved_ipus
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
 from ipu_t5.models.architecture import Architecture
 from ipu_t5.models.costs import ModelProfile, profile_of
@@ -129,6 +140,22 @@ class IPUEstimator(Estimator):
         rows = math.ceil(workload.batch_size / self.process_group().size)
         return self._planner(workload.profile()).training(rows, check_optimizer(optimizer), self.micro_batch_size)
 
+    def inference_plan(self, profile: ModelProfile, beams: int = 1) -> Plan:
+        """The plan for scoring, and for decoding with so many beams."""
+        return self._planner(profile).inference(beams, self.inference_batch_size)
+
+    def plan_report(self, request: PlanRequest) -> str:
+        def make_plans(changes: Changes, workload: Workload, profile: ModelProfile) -> Iterator[Plan]:
+            config = dataclasses.replace(self.config, **{**self.config.as_given(), **fields_of("IPUConfig", changes)})
+            changed = dataclasses.replace(self, config=config, **fields_of("IPUEstimator", changes))
+            yield changed.plan(workload, request.optimizer)
+            if not poprun_process_group():  # There, inference runs on the hosts' CPUs.
+                yield changed.inference_plan(profile)
+
+        settings = {f"IPUEstimator.{name}": value for name, value in vars(self).items()}
+        settings.update({f"IPUConfig.{name}": value for name, value in self.config.as_given().items()})
+        return plan_report(request, settings, make_plans)
+
     def trainer(self, workload: Workload, optimizer: Optimizer, seed: int, saved: TrainerState | None) -> Trainer:
         self._check_can_run()
         trainer = self._with_saved_choices(saved)._trainer(workload, optimizer, seed)
@@ -180,7 +207,7 @@ class IPUEstimator(Estimator):
             profile: The module's, to plan by.
         """
         backend = self._backend()
-        plan = self._logged(self._planner(profile).inference(1, self.inference_batch_size))
+        plan = self._accepted(self.inference_plan(profile))
         graph = ForwardGraph(device_copy(module, self._dtype), list(features)).requires_grad_(False)
         inputs = [x[:1].repeat_interleave(plan.rows_per_call, 0) for x in features.values()]
         return compile_inference("evaluation", graph, graph.module, plan, backend, inputs)
@@ -188,7 +215,7 @@ class IPUEstimator(Estimator):
     def _trainer(self, workload: Workload, optimizer: Optimizer, seed: int) -> PipelineTrainer:
         backend = self._backend()
         plan = self.plan(workload, optimizer)
-        setup = TrainingSetup(self.config, self._logged(plan), optimizer, self._dtype, self._loss_scaling)
+        setup = TrainingSetup(self.config, self._accepted(plan), optimizer, self._dtype, self._loss_scaling)
         return PipelineTrainer(workload, setup, backend, seed, self.process_group())
 
     def _programs(self, network: T5, lengths: Lengths) -> InferenceProgramCache:
@@ -197,9 +224,8 @@ class IPUEstimator(Estimator):
         if key not in self._cached_programs:
             while self._cached_programs:
                 self._cached_programs.popitem()[1].close()
-            planner = self._planner(profile_of(merged(network), lengths))
-            rows = self.inference_batch_size
-            plan = functools.lru_cache(None)(lambda beams: self._logged(planner.inference(beams, rows)))
+            profile = profile_of(merged(network), lengths)
+            plan = functools.lru_cache(None)(lambda beams: self._accepted(self.inference_plan(profile, beams)))
             self._cached_programs[key] = InferenceProgramCache(network, lengths, self._dtype, self._backend(), plan)
         return self._cached_programs[key]
 
@@ -218,18 +244,30 @@ class IPUEstimator(Estimator):
         scaling = saved.settings["loss_scaling"] if same else self.loss_scaling
         return dataclasses.replace(self, precision=precision, loss_scaling=scaling)
 
-    def _logged(self, plan: Plan) -> Plan:
-        """Logs the plan, warns if it may not fit, and returns it."""
+    def _accepted(self, plan: Plan) -> Plan:
+        """Logs a plan that is about to be compiled, and returns it.
+
+        It is refused if weights and state alone don't fit. An estimate with activations gives only a warning, and
+        leaves the last word to Poplar.
+        """
         training = plan.batch_size is not None
-        log.info(f"The plan for {'training' if training else 'inference'} in {self._precision}:\n{plan}")
-        if not plan.fits:
-            switches = ("optimizer_state_offchip", "recompute_checkpoint_every_layer") if training else ()
-            remedies = ["precision='float16'"] if self._precision == "float32" else []
-            remedies += [f"{name}=True" for name in switches if not getattr(self.config, name)]
-            log.warning(
-                f"The fullest IPU is estimated to need {max(plan.memory) / 1e6:,.0f} MB, so compiling may fail. If so, "
-                f"use {', '.join([*remedies, 'a shorter sequence_length'])} or more IPUs in a replica."
-            )
+        heading = f"The plan for {'training' if training else 'inference'} in {self._precision}"
+        if plan.fits:
+            log.info(f"{heading}:\n{plan}\n{plan.verdict()}")
+            return plan
+        log.info(f"{heading}:\n{plan}")
+        remedies: list[Remedy | str] = [Remedy.FLOAT16] if self._precision == "float32" else []
+        if plan.costs.state_bytes:
+            remedies.append("optimizer_state_offchip=True")
+        if plan.costs.clipping_bytes:
+            remedies.append(Remedy.NO_CLIPPING)
+        remedies.append("more IPUs in a replica")
+        if (resident := max(plan.resident_memory)) > IPU_BYTES:
+            held = "Weights, gradients and optimizer state" if training else "Weights"
+            raise DeviceError.of(f"{plan.verdict()} {held} alone take {megabytes(resident)} on one IPU.", remedies)
+        if training and not plan.costs.checkpoint_layers:
+            remedies.append("recompute_checkpoint_every_layer=True")
+        log.warning(str(DeviceError.of(f"{plan.verdict()} So compiling may fail.", [*remedies, "shorter rows"])))
         return plan
 
     def _check_can_run(self) -> None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Iterable, Iterator, Sequence
 
 import torch
 
-from ipu_t5.core.errors import DeviceError, Remedy, UserError
+from ipu_t5.core.errors import UserError
 from ipu_t5.estimators.ipu.config import IPUConfig, ModeSettings
 from ipu_t5.estimators.ipu.optimizers import IPUOptimizer, clipping_bytes, state_bytes
 from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
 from ipu_t5.estimators.planning.plan import (
-    IPU_BYTES,
     MAX_IPUS,
     TARGET_BYTES,
     MemoryEstimate,
@@ -42,17 +42,18 @@ class Planner:
         mode = self.config.mode(for_inference=False)
         plans: list[Plan] = []
         errors = []
+        placements = functools.lru_cache(None)(lambda costs, width: list(self._placements(mode, costs, width)))
         for width in self._replica_widths(mode):
+            # A replica with more IPUs than parts leaves some idle, which only a lack of memory justifies.
+            if (self.ipus is None or width > len(self.profile.layers) + 1) and any(map(_leaves_room, plans)):
+                break
             for replicas in self._replica_counts(mode, width):
-                costs = self._training_costs(optimizer, replicas)
-                for placement in self._placements(mode, costs, width, replicas):
+                for placement in placements(self._training_costs(optimizer, replicas), width):
+                    replicated = dataclasses.replace(placement, replicas=replicas)
                     try:
-                        self._check_resident(placement, costs)
-                        plans += self._with_batch_sizes(placement, costs, batch_size, micro_batch_size)
+                        plans += self._with_batch_sizes(replicated, batch_size, micro_batch_size)
                     except UserError as error:
                         errors.append(error)
-            if self.ipus is None and any(max(plan.memory) <= TARGET_BYTES for plan in plans):
-                break
         if not plans:
             raise errors[-1]
         return min(plans, key=_training_rank)
@@ -63,14 +64,12 @@ class Planner:
         costs = MemoryEstimate(self._weight_bytes, training=False, beams=beams)
         plans: list[Plan] = []
         for width in self._replica_widths(mode):
-            for placement in self._placements(mode, costs, width, mode.replication_factor):
+            for placement in self._placements(mode, costs, width):
                 sizes = [micro_batch_size] if micro_batch_size else _INFERENCE_ROWS
-                plans += [_with_rows(placement, costs, rows) for rows in sizes]
-            if any(max(plan.memory) <= TARGET_BYTES for plan in plans):
+                plans += [_with_rows(placement, rows) for rows in sizes]
+            if any(map(_leaves_room, plans)):
                 break
-        best = min(plans, key=lambda plan: (max(*plan.memory, TARGET_BYTES), -plan.micro_batch_size, max(plan.memory)))
-        self._check_resident(best, costs)
-        return best
+        return min(plans, key=lambda plan: (max(*plan.memory, TARGET_BYTES), -plan.micro_batch_size, max(plan.memory)))
 
     def _replica_widths(self, mode: ModeSettings) -> list[int]:
         """The numbers of IPUs that a replica might have, fewest first."""
@@ -90,7 +89,7 @@ class Planner:
         has_lists = list(mode.layers_per_ipu) != [-1] or splits or isinstance(mode.matmul_proportion, list)
         if width > 1 or has_lists:  # The config has settled it.
             return [width]
-        most = min(limit // replicas, len(self.profile.layers) + 1)
+        most = min(limit // replicas, reserved_ipus(len(self.profile.layers) + 1))
         return [2**power for power in range(most.bit_length())]
 
     def _replica_counts(self, mode: ModeSettings, width: int) -> list[int]:
@@ -110,7 +109,7 @@ class Planner:
     def _weight_bytes(self) -> int:
         return torch.finfo(self.dtype).bits // 8
 
-    def _placements(self, mode: ModeSettings, costs: MemoryEstimate, width: int, replicas: int) -> Iterator[Plan]:
+    def _placements(self, mode: ModeSettings, costs: MemoryEstimate, width: int) -> Iterator[Plan]:
         """Plans for one row, with each place where the head might go."""
         head_ipus, pieces = self._head(mode, width)
         given = mode.matmul_proportion
@@ -120,7 +119,9 @@ class Planner:
             split = requested or balanced_split(self.profile, costs, width, head_ipu)
             stages = assign_stages(self.profile, split, head_ipu)
             memory = costs.memory(stages, width, 1)
-            yield Plan(stages, memory, proportions, pieces, 1, replicas, mode.device_iterations).without()
+            yield Plan(
+                stages, memory, costs, proportions, pieces, 1, mode.replication_factor, mode.device_iterations
+            ).without()
 
     def _head(self, mode: ModeSettings, width: int) -> tuple[list[int], int]:
         """The IPUs that the head may go on, and the pieces that its product is made in."""
@@ -153,25 +154,7 @@ class Planner:
             )
         return ipus, pieces
 
-    def _check_resident(self, plan: Plan, costs: MemoryEstimate) -> None:
-        """Refuses a plan whose weights and state alone don't fit. Unlike activations, those bytes are no estimate."""
-        for ipu in range(plan.ipus_per_replica):
-            needed = costs.resident([part for stage in plan.stages if stage.ipu == ipu for part in stage.parts])
-            if needed > IPU_BYTES:
-                remedies: list[Remedy | str] = [Remedy.FLOAT16] if costs.weight_bytes > 2 else []
-                if costs.state_bytes:
-                    remedies.append("optimizer_state_offchip=True")
-                if costs.clipping_bytes:
-                    remedies.append(Remedy.NO_CLIPPING)
-                held = "weights, gradients and optimizer state" if costs.training else "weights"
-                raise DeviceError.of(
-                    f"IPU {ipu} would need {needed / 1e6:,.0f} MB for {held} alone, and has {IPU_BYTES // 10**6}.",
-                    [*remedies, "more IPUs in a replica"],
-                )
-
-    def _with_batch_sizes(
-        self, placement: Plan, costs: MemoryEstimate, batch_size: int, micro_batch_size: int | None
-    ) -> list[Plan]:
+    def _with_batch_sizes(self, placement: Plan, batch_size: int, micro_batch_size: int | None) -> list[Plan]:
         """The ways to make a step. An accumulation left open is rounded up, and the spare rows stay empty."""
         minimum = minimum_accumulation(placement.stages)
         replicas = placement.replicas
@@ -184,7 +167,7 @@ class Planner:
             sizes = [micro_batch_size] if micro_batch_size else range(1, min(math.ceil(share / minimum), 256) + 1)
             pairs = [(rows, max(minimum, math.ceil(share / rows))) for rows in sizes]
         return [
-            dataclasses.replace(_with_rows(placement, costs, rows), accumulation=count, batch_size=times * batch_size)
+            dataclasses.replace(_with_rows(placement, rows), accumulation=count, batch_size=times * batch_size)
             for rows, count in pairs
         ]
 
@@ -245,8 +228,12 @@ def _micro_batch_rows(
     raise UserError(f"{cause} {remedy} gradient_accumulation_steps to the planner.")
 
 
-def _with_rows(placement: Plan, costs: MemoryEstimate, rows: int) -> Plan:
-    memory = costs.memory(placement.stages, placement.ipus_per_replica, rows)
+def _leaves_room(plan: Plan) -> bool:
+    return max(plan.memory) <= TARGET_BYTES
+
+
+def _with_rows(placement: Plan, rows: int) -> Plan:
+    memory = placement.costs.memory(placement.stages, placement.ipus_per_replica, rows)
     return dataclasses.replace(placement, micro_batch_size=rows, memory=memory)
 
 

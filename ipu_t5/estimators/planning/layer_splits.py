@@ -48,7 +48,7 @@ def balanced_split(
         def best(ipu: int, start: int) -> tuple[float, float, tuple[int, ...]]:
             if ipu == ipus:
                 return 0, 0, ()
-            options = []
+            options: list[tuple[float, float, tuple[int, ...]]] = []
             for end in range(start + min_layers[ipu], len(layers) - sum(min_layers[ipu + 1 :]) + 1):
                 if ipu == ipus - 1 and end < len(layers):
                     continue
@@ -57,6 +57,8 @@ def balanced_split(
                     cost: float = memory
                 else:
                     cost = work if memory <= limit else math.inf
+                if options and (cost == math.inf or cost > min(options)[0]):
+                    break  # Each further layer only adds to this IPU's cost.
                 worst, squares, counts = best(ipu + 1, end)
                 options.append((max(cost, worst), cost**2 + squares, (end - start, *counts)))  # Ties go to the evenest.
             return min(options)

@@ -13,6 +13,7 @@ from ipu_t5.models.costs import LayerCost
 
 IPU_BYTES = 900 * 10**6  # A Mk2's memory.
 TARGET_BYTES = 720 * 10**6  # What the planner stays under if it can. Estimates are rough, and a failed compile is slow.
+FAR_OVER_BYTES = 1125 * 10**6  # A quarter over. Up to here, the estimate's error may be all that is wrong.
 MAX_IPUS = 64  # For one process.
 
 OVERHEAD_BYTES = 100 * 10**6  # An allowance on each IPU for code, exchange buffers and matmul scratch space.
@@ -50,6 +51,7 @@ class Plan:
 
     stages: Sequence[Stage]
     memory: Sequence[int]  # Estimated bytes on each IPU of a replica.
+    costs: MemoryEstimate  # What they were estimated by.
     matmul_proportions: Sequence[float]  # For each IPU of a replica.
     head_pieces: int  # The head's serialization factor.
     micro_batch_size: int
@@ -81,6 +83,37 @@ class Plan:
         """Whether it is estimated to fit. Only Poplar's compiler can tell for sure."""
         return max(self.memory) <= IPU_BYTES
 
+    def verdict(self) -> str:
+        """Whether it is estimated to fit, and if not, what fills the fullest IPU. It is in whole sentences."""
+        purpose = "Inference" if self.batch_size is None else "Training"
+        fullest = max(self.memory)
+        ipu = self.memory.index(fullest)
+        estimate = f"IPU {ipu}, the fullest, is estimated to need {megabytes(fullest)} of its {megabytes(IPU_BYTES)}"
+        if self.fits:
+            return f"{purpose} should fit. {estimate}."
+        shares = self.costs.shares(self.stages, ipu, self.micro_batch_size)
+        uses = [f"{megabytes(shares[use])} for {use}" for use in sorted(shares, key=lambda use: -shares[use])]
+        finding = "doesn't fit" if self.is_far_over else "may not fit"
+        return f"{purpose} {finding}. {estimate}: {', '.join(uses[:-1])} and {uses[-1]}.{self._oversized_part()}"
+
+    @property
+    def is_far_over(self) -> bool:
+        """Whether it is further from fitting than an error in the estimate can explain."""
+        return max(self.memory) > FAR_OVER_BYTES or max(self.resident_memory) > IPU_BYTES
+
+    @property
+    def resident_memory(self) -> list[int]:
+        """Each IPU's bytes of weights, gradients and optimizer state. Unlike activations, those are no estimate."""
+        return [self.costs.resident(_parts_on(self.stages, ipu)) for ipu in range(self.ipus_per_replica)]
+
+    def _oversized_part(self) -> str:
+        """A sentence, led by a space, about a part that no split can find room for, or else ""."""
+        part = max((part for stage in self.stages for part in stage.parts), key=lambda x: self.costs.resident([x]))
+        if (needed := self.costs.resident([part])) <= IPU_BYTES:
+            return ""
+        name = f"The {part.group}" if part.group in ("embedding", "head") else "One layer"
+        return f" {name} alone holds {megabytes(needed)} and can't be divided, so more IPUs alone won't help."
+
     @property
     def ipu_ids(self) -> list[int]:
         """What poptorch is to call each IPU.
@@ -107,7 +140,7 @@ class Plan:
         seen = set()
         for index, stage in enumerate(self.stages):
             parameters = sum(part.parameters for part in stage.parts)
-            memory = "counted above" if stage.ipu in seen else f"{self.memory[stage.ipu] / 1e6:,.0f} MB"
+            memory = "counted above" if stage.ipu in seen else megabytes(self.memory[stage.ipu])
             rows.append(
                 (str(index), str(stage.ipu), stage.describe(), f"{parameters:,}" if parameters else "tied", memory)
             )
@@ -129,7 +162,15 @@ class Plan:
                 f"{self.replicas} replicas = {self.rows_per_step}" + (f", {empty} of them empty" if empty else "")
             )
             lines.append(f"Steps in a call: {self.device_iterations}")
-        return [*lines, f"An IPU has {IPU_BYTES // 10**6} MB. Only Poplar's compiler can tell whether a model fits."]
+        return lines
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def _parts_on(stages: Sequence[Stage], ipu: int) -> list[LayerCost]:
+    return [part for stage in stages if stage.ipu == ipu for part in stage.parts]
 
 
 def _describe(group: str, indices: Sequence[str]) -> str:
@@ -176,3 +217,20 @@ class MemoryEstimate:
             held[ipu] += stage_held
             working[ipu] = max(working[ipu], stage_working)
         return [sum(pair) for pair in zip(held, working)]
+
+    def shares(self, stages: Sequence[Stage], ipu: int, rows: int) -> dict[str, int]:
+        """What `memory` gives for one IPU, by what the bytes are for. Uses that take nothing are left out."""
+        parts = _parts_on(stages, ipu)
+        own = [self.stage(x.parts, len(stages) - 1 - index, rows) for index, x in enumerate(stages) if x.ipu == ipu]
+        held, working = zip(*own)
+        trained = sum(part.trained for part in parts) if self.training else 0
+        kept = "the inputs and position biases of micro-batches in flight" if self.training else "the KV cache"
+        shares = {
+            "weights": self.weight_bytes * sum(part.parameters for part in parts),
+            "gradients": (self.weight_bytes + self.clipping_bytes) * trained,
+            "optimizer state": int(self.state_bytes * trained),
+            f"the activations of {rows} {'rows' if rows > 1 else 'row'}": max(working),
+            kept: sum(held) - self.resident(parts),
+            "code and scratch space": OVERHEAD_BYTES,
+        }
+        return {use: size for use, size in shares.items() if size >= 0.5e6}

@@ -187,6 +187,13 @@ def test_the_check_reports_wrong_updates_and_errors(poptorch, monkeypatch):
     assert all(line.startswith("FAILED  update") for line in report[-3:-1]) and "Traceback" in report[-1]
 
 
+def test_the_check_notices_a_device_that_does_not_clip(poptorch, monkeypatch):
+    ignored = property(lambda self: None, lambda self, value: None)
+    monkeypatch.setattr(poptorch.optim.AdamW, "max_grad_norm", ignored, raising=False)
+    ((passed, finding),) = commands._check_clipping(ipu("float16"))
+    assert not passed and "clipped gradient" in finding
+
+
 def test_the_commands(poptorch, tmp_path, pieces, capsys):
     settings = ["--model_dir", str(tmp_path / "run"), "--sequence_length=8", "--gin_file=ipu/small_4.gin"]
     settings += ["--gin_file=models/random_tiny.gin", f"--gin_param=Model.vocabulary = {str(pieces)!r}"]

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import ipu_t5
 from ipu_t5 import AdamW, Architecture, IPUConfig, IPUEstimator, UserError
 from ipu_t5.core.lengths import Lengths
-from ipu_t5.estimators.planning.plan import IPU_BYTES, TARGET_BYTES
+from ipu_t5.estimators.planning.layer_splits import assign_stages, balanced_split
+from ipu_t5.estimators.planning.plan import IPU_BYTES, TARGET_BYTES, MemoryEstimate
 from ipu_t5.models.t5 import T5
 from tests.estimators.ipu import runs
 
@@ -98,7 +99,6 @@ def test_whatever_is_left_open_can_be_planned(size, batch_size, ipus, length):
         ({"replication_factor": 3}, "replication_factor=2 or 4"),
         ({"replication_factor": 8, "ipus": 16}, "ipus is 16. Use replication_factor=4"),
         ({"replication_factor": 32}, "at most 64. Use replication_factor=16"),
-        ({"size": "large", "layers_per_ipu": [12] * 4}, "alone.*precision='float16' or optimizer_state_offchip=True"),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_can(settings, message):
@@ -122,4 +122,29 @@ def test_presets(tmp_path, size, ipus):
 def test_an_estimate_above_the_limit_is_a_warning(said):
     workload = runs.workload(T5(dataclasses.replace(SIZES["small"], num_layers=1, vocab_size=128)), 1, Lengths(4096, 8))
     IPUEstimator(ipus=1, target="rehearsal").trainer(workload, AdamW(), 0, None).close()
-    assert "estimated to need" in said()
+    assert "for the activations of 1 row" in said() and "So compiling may fail" in said()
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer", "message"),
+    [
+        ("float32", AdamW(), "alone take 1,007 MB.*precision='float16' or optimizer_state_offchip=True"),
+        ("float16", AdamW(max_grad_norm=1.0), "alone take 1,007 MB.*max_grad_norm=None"),
+    ],
+)
+def test_weights_and_state_that_exceed_an_ipu_are_refused_before_compiling(precision, optimizer, message):
+    workload = runs.workload(T5(dataclasses.replace(SIZES["small"], vocab_size=36864)), 1, Lengths(8, 8))
+    with pytest.raises(UserError, match=message):  # 63 million parameters, at 16 bytes.
+        IPUEstimator(ipus=1, precision=precision, target="rehearsal").trainer(workload, optimizer, 0, None)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_search_finds_the_smallest_of_all_splits(training):
+    profile = runs.workload(T5(SIZES["small"]), 1, Lengths(2048, 512)).profile()
+    costs = MemoryEstimate(4, training, 8)
+
+    def fullest(split):
+        return max(costs.memory(assign_stages(profile, split, 0), 3, 1))
+
+    splits = [(first, second, 12 - first - second) for first in range(11) for second in range(1, 12 - first)]
+    assert fullest(balanced_split(profile, costs, 3, 0, target_bytes=0)) == min(map(fullest, splits))
