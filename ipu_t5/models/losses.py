@@ -13,6 +13,7 @@ from ipu_t5.core import gpu_paths
 from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
 from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.models.t5 import T5
+from ipu_t5.nn.kernels import training
 from ipu_t5.nn.kernels.dense import add_product, linear
 from ipu_t5.nn.layouts import FixedShapeLayout, Layout, flat_layouts
 
@@ -157,6 +158,8 @@ class _HeadAndLoss(torch.autograd.Function):
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, z_loss: float, smoothing: float) -> Tensor:
     """Sums the weighted `token_losses`, and overwrites `logits` with the gradient. The others are [tokens, 1]."""
+    if logits.is_contiguous() and (kernels := training.kernels_for(logits)):
+        return training.loss_and_gradient(kernels, logits, targets, weights, z_loss, smoothing)
     target_logit = logits.gather(1, targets)
     log_probabilities = torch.log_softmax(logits, 1, out=logits)
     target_log_prob = log_probabilities.gather(1, targets)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Mapping, NamedTuple, cast
 
 import torch
@@ -14,17 +13,16 @@ from ipu_t5.nn.attention import (
     Attention,
     AttentionBackend,
     FusedAttention,
+    NativeAttention,
     PackedAttention,
     PositionBias,
 )
 from ipu_t5.nn.conditioning import AttributeEmbedding, Bottleneck, Conditions, first_token_encodings
-from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm
-from ipu_t5.nn.layouts import Layout, PackedRowsLayout, UnpaddedLayout
+from ipu_t5.nn.kernels.native import Kernels
+from ipu_t5.nn.kernels.training import kernels_for_training
+from ipu_t5.nn.layers import Dropout, Embedding, FeedForward, Head, RMSNorm, add_with_dropout, no_dropout
+from ipu_t5.nn.layouts import DrawnDropout, Layout, LayoutDropout, PackedRowsLayout, UnpaddedLayout
 from ipu_t5.nn.lora import BaseWeights, LoRA, TrainableEmbeddingRows
-
-
-def no_dropout(x: Tensor) -> Tensor:
-    return x
 
 
 class BlockContext(NamedTuple):
@@ -108,7 +106,7 @@ class Block(nn.Module):
     def run_layers(self, x: Tensor, context: BlockContext) -> Tensor:
         """The part of `forward` that a GPU may compile."""
         for layer in self.layer.values():
-            x = x + context.dropout(layer(x, context))
+            x = add_with_dropout(x, layer(x, context), context.dropout)
         return x
 
     def _with_dropout_drawn(self, context: BlockContext) -> BlockContext:
@@ -116,12 +114,13 @@ class Block(nn.Module):
         own, cross, a = context.self_attention, context.cross_attention, self._architecture
         if not isinstance(own, FusedAttention) or context.dropout is no_dropout:
             return context
+        width = len(self.layer) * a.d_model + a.d_ff
         return context._replace(
             self_attention=own.with_dropout(a.num_heads, a.dropout_rate),
             cross_attention=cross.with_dropout(a.num_heads, a.dropout_rate)
             if isinstance(cross, FusedAttention)
             else None,
-            dropout=own.queries.draw_dropout(own.bias, len(self.layer) * a.d_model + a.d_ff, a.dropout_rate),
+            dropout=DrawnDropout(*own.queries.dropout_masks(own.bias, width, a.dropout_rate)),
         )
 
 
@@ -168,7 +167,13 @@ class Stack(nn.Module):
         """Self-attention for one pass over whole sequences."""
         if isinstance(layout, PackedRowsLayout):
             return FusedAttention.for_self_attention(layout, self.shared_position_bias)
+        if isinstance(layout, UnpaddedLayout) and (kernels := self.attention_kernels(layout)):
+            return NativeAttention(kernels, layout, layout, self.shared_position_bias)
         return PackedAttention.for_self_attention(layout, self.shared_position_bias)
+
+    def attention_kernels(self, layout: UnpaddedLayout) -> Kernels | None:
+        """The native kernels, if they can take this pass's attention."""
+        return kernels_for_training(layout.segment_ids[0].new_empty(1, 1, dtype=self.final_layer_norm.weight.dtype))
 
     def forward(self, x: Tensor, context: BlockContext) -> Tensor:
         x = self.prepare_input(x, context)
@@ -305,12 +310,14 @@ class T5(nn.Module):
             return FusedAttention.for_cross_attention(decoder, encoder, memory)
         # The absorbed form needs each projection as one matrix, which an adapter's dropout rules out.
         has_lora_dropout = self.training and self.lora is not None and self.lora.dropout > 0
-        if isinstance(encoder, UnpaddedLayout) and isinstance(decoder, UnpaddedLayout) and not has_lora_dropout:
-            lengths = zip(encoder.lengths, decoder.lengths)
-            if AbsorbedCrossAttention.is_cheaper(self.architecture.num_heads, self.architecture.d_kv, lengths):
+        if isinstance(encoder, UnpaddedLayout) and isinstance(decoder, UnpaddedLayout):
+            sizes = self.architecture.num_heads, self.architecture.d_kv, zip(encoder.lengths, decoder.lengths)
+            if not has_lora_dropout and AbsorbedCrossAttention.is_cheaper(*sizes):
                 return AbsorbedCrossAttention(decoder, encoder, memory)
+            if kernels := self.decoder.attention_kernels(decoder):
+                return NativeAttention(kernels, decoder, encoder, memory=memory)
         return PackedAttention.for_cross_attention(decoder, encoder, memory)
 
     def _dropout(self, layout: Layout) -> Dropout:
         rate = self.architecture.dropout_rate
-        return functools.partial(layout.dropout, rate=rate) if self.training and rate else no_dropout
+        return LayoutDropout(layout, rate) if self.training and rate else no_dropout

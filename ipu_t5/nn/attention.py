@@ -11,9 +11,11 @@ from torch.nn import functional as F
 
 from ipu_t5.core.torch_defaults import autocast_dtype
 from ipu_t5.nn.dropout import dropout_mask
+from ipu_t5.nn.kernels import training
 from ipu_t5.nn.kernels.dense import SAFE_MASK, dot_product_attention, fused_attention
+from ipu_t5.nn.kernels.native import Kernels
 from ipu_t5.nn.layers import OutputProjection, Projection, project_jointly
-from ipu_t5.nn.layouts import Layout, PackedRowsLayout
+from ipu_t5.nn.layouts import Layout, PackedRowsLayout, UnpaddedLayout
 
 # Finite, because a padding query may see no key at all, and a softmax over -inf gives NaN.
 MASKED = -1e9
@@ -151,6 +153,37 @@ class PackedAttention:
             dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), b) for q, k, v, b in blocks
         ]
         return self._queries.from_blocks([block.transpose(1, 2) for block in attended])
+
+
+class NativeAttention:
+    """`PackedAttention` for training on a CPU: a native kernel takes each example where it lies, with no padding.
+
+    With a `memory` it is cross-attention. In self-attention with no `shared_bias`, each layer computes its own.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        queries: UnpaddedLayout,
+        keys: UnpaddedLayout,
+        shared_bias: PositionBias | None = None,
+        memory: Tensor | None = None,
+    ):
+        self._kernels = kernels
+        self._spans = training.AttentionSpans(queries.lengths, keys.lengths)
+        self._memory = memory
+        self._bias = None if shared_bias is None else self._by_distance(shared_bias)
+
+    def attend(self, attention: Attention, x: Tensor) -> Tensor:
+        keys, values = attention.keys_and_values(x if self._memory is None else self._memory)
+        has_own_bias = self._bias is None and self._memory is None
+        bias = self._by_distance(attention.position_bias) if has_own_bias else self._bias
+        return training.UnpaddedAttention.apply(self._kernels, self._spans, attention.queries(x), keys, values, bias)
+
+    def _by_distance(self, position_bias: PositionBias) -> Tensor:
+        """[heads, 2 * longest - 1], by the key's position less the query's."""
+        longest = self._spans.longest
+        return position_bias(torch.tensor([longest - 1]), torch.arange(2 * longest - 1))[:, 0].contiguous()
 
 
 class FusedAttention(NamedTuple):

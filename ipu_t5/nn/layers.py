@@ -14,8 +14,10 @@ from torch.nn import functional as F
 
 from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.torch_defaults import autocast_dtype
+from ipu_t5.nn.kernels import training
 from ipu_t5.nn.kernels.dense import linear, rms_norm
 from ipu_t5.nn.kernels.sparse import ActiveNeurons, SparseFeedForward, sparse_feed_forward_works
+from ipu_t5.nn.layouts import LayoutDropout, UnpaddedLayout
 from ipu_t5.nn.lora import LoRALayer, TrainableEmbeddingRows
 
 Dropout = Callable[[Tensor], Tensor]
@@ -24,6 +26,27 @@ _FLOAT16_LIMIT = 64512.0  # Just below float16's largest number.
 _HEADROOM = 16.0  # A power of two, so that scaling by it rounds nothing.
 _MAX_FLOAT16_INPUT = 64.0  # A product may then be a thousand times its largest input.
 _MIN_SPARSE_TOKENS = 64  # For fewer, transposing `wo` costs more than skipping zeros saves.
+
+
+def no_dropout(x: Tensor) -> Tensor:
+    return x
+
+
+def add_with_dropout(residual: Tensor, x: Tensor, dropout: Dropout) -> Tensor:
+    """`residual + dropout(x)`"""
+    kernels = None if dropout is no_dropout else training.kernels_for(residual, x)
+    if kernels and (masks := _masks(dropout, x, x.shape[1])):
+        return training.ResidualDropout.apply(kernels, residual, x, *masks)
+    return residual + dropout(x)
+
+
+def _masks(dropout: Dropout, like: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
+    """Draws `dropout`'s masks for [tokens, width], and gives each token's row in them. None if it has no such form."""
+    if dropout is no_dropout:
+        return like.new_ones(1, width), like.new_zeros(len(like), dtype=torch.int64)
+    if isinstance(dropout, LayoutDropout) and isinstance(dropout.layout, UnpaddedLayout):
+        return dropout.layout.dropout_masks(like, width, dropout.rate)
+    return None
 
 
 class Projection(nn.Module):
@@ -159,6 +182,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self._activation = ACTIVATIONS[activation]
         self._gated = gated
+        self._fused_activation = activation if activation in training.GATED_ACTIVATIONS else None
         if self._gated:
             self.wi_0 = Projection(d_model, d_ff)
             self.wi_1 = Projection(d_model, d_ff)
@@ -174,8 +198,13 @@ class FeedForward(nn.Module):
             hidden, gate = project_jointly((self.wi_0, self.wi_1), x).unbind(-2)
         else:
             hidden, gate = self.wi_0(x), self.wi_1(x)
-        if self._may_skip_zeros(hidden) and (active := ActiveNeurons.find(hidden)):
-            dropout_scale = active.gather(dropout(x.new_ones(()).expand(hidden.shape)))
+        d_ff = hidden.shape[-1]
+        kernels = gate is not None and self._fused_activation and training.kernels_for_training(hidden, gate)
+        if kernels and (masks := _masks(dropout, hidden, d_ff)):
+            return self.wo(training.GatedActivation.apply(kernels, self._fused_activation, hidden, gate, *masks))
+        active = ActiveNeurons.find(hidden) if self._may_skip_zeros(hidden) else None
+        if active and (masks := _masks(dropout, x, d_ff)):
+            dropout_scale = active.gather(*masks)
             return SparseFeedForward.apply(x, self.wi.matrix(), self.wo.matrix(), active, dropout_scale)
         if hidden.dtype == torch.float16 and (self._gated or self._activation is not F.relu):
             hidden = hidden.float()  # GELU cubes its input, and a gate multiplies two large numbers.

@@ -7,7 +7,7 @@ Position-wise layers don't care which is in use. Attention asks the layout for p
 from __future__ import annotations
 
 import collections
-from typing import Any, Protocol, Sequence
+from typing import Any, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import torch
@@ -104,8 +104,21 @@ class UnpaddedLayout:
         return per_example.index_select(0, self._example_of_token)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        masks = dropout_mask(x, (len(self.lengths), x.shape[1]), rate)
-        return _ScaleByExample.apply(x, masks, self._example_of_token)
+        return _ScaleByExample.apply(x, *self.dropout_masks(x, x.shape[1], rate))
+
+    def dropout_masks(self, like: Tensor, width: int, rate: float) -> tuple[Tensor, Tensor]:
+        """Draws `dropout`'s masks, [examples, width], in the dtype of `like`. Also returns each token's example."""
+        return dropout_mask(like, (len(self.lengths), width), rate), self._example_of_token
+
+
+class LayoutDropout(NamedTuple):
+    """A layout's dropout at one rate, as a function."""
+
+    layout: Layout
+    rate: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.layout.dropout(x, self.rate)
 
 
 class PackedRowsLayout(UnpaddedLayout):
@@ -139,10 +152,6 @@ class PackedRowsLayout(UnpaddedLayout):
 
     def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
         return blocks[0].flatten(0, 1).index_select(0, self._slot_of_token)
-
-    def draw_dropout(self, like: Tensor, width: int, rate: float) -> DrawnDropout:
-        """`dropout` for tensors whose widths add up to `width`, with masks of the dtype of `like`."""
-        return DrawnDropout(dropout_mask(like, (len(self.lengths), width), rate), self._example_of_token)
 
     def tensors(self) -> list[Tensor]:
         """What `to_blocks` and `from_blocks` read."""

@@ -184,6 +184,9 @@ for is_int8 in (False, True):
         tests.test_logits_are_those_of_pytorch(name, is_int8)
     tests.test_neighbours_drafts_and_threads_change_no_bit("1.1, odd sizes", is_int8, pytest.MonkeyPatch())
 tests.test_of_equal_logits_the_first_are_the_best(64)
+from tests.nn import test_training_kernels
+test_training_kernels.test_a_product_in_any_layout("portable", (103, 515, 131))
+test_training_kernels.test_a_step_is_pytorchs_with_the_same_dropout("portable", "UMT5", pytest.MonkeyPatch())
 print("done")
 """
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}

@@ -28,8 +28,10 @@ def gradients(network, features, seed=0):
     return {"loss": loss.detach(), **trained}
 
 
+@pytest.mark.parametrize("kernels", ["", "none"], ids=["native", "PyTorch's"])
 @pytest.mark.parametrize("frozen", ["nothing", "wi", "wo", "shared", "layer_norm"])
-def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, always_sparse, monkeypatch):
+def test_all_kernels_at_once_give_the_gradients_of_fixed_rows(frozen, kernels, always_sparse, monkeypatch):
+    monkeypatch.setenv("IPU_T5_KERNELS", kernels)
     monkeypatch.setattr(dense, "_MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(versions, "onednn_is_faster", lambda: bool(versions._x86_features()))
     monkeypatch.setattr(losses, "_MAX_CPU_LOGITS", 0)

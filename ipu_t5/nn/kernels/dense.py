@@ -14,18 +14,45 @@ from torch.nn import functional as F
 from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.probes import Results, probe, trial_inputs, with_gradients
 from ipu_t5.core.torch_defaults import autocast_dtype
+from ipu_t5.nn.kernels import training
+from ipu_t5.nn.kernels.native import Kernels
 from ipu_t5.nn.kernels.onednn import linear_works, onednn_linear
 
 # oneDNN compiles a kernel for each new shape, in about a millisecond. A smaller product wouldn't repay that.
 _MIN_MULTIPLICATIONS = 2**24
+_MIN_NATIVE_ROWS = 16  # Fewer don't repay copying the weights into panels.
 # Half of float16's range. Fused attention's backward pass takes exp(score - logsumexp). For a query that sees nothing,
 # a mask of 1e9 would put a rounding error of a hundred or so in that exponent.
 SAFE_MASK = -32752.0
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` with no bias, by oneDNN where that is faster. [..., d_in] and [d_out, d_in] -> [..., d_out]"""
+    """`F.linear` with no bias, by the fastest product at hand. [..., d_in] and [d_out, d_in] -> [..., d_out]"""
+    if kernels := _product_kernels(x, weight):
+        return _NativeLinear.apply(kernels, x, weight)
     return _OneDNNLinear.apply(x, weight) if _can_use_onednn(x, weight) else F.linear(x, weight)
+
+
+def _product_kernels(x: Tensor, other: Tensor) -> Kernels | None:
+    """The native kernels, where their product has been measured to beat MKL's and oneDNN's: on AMD's AVX2."""
+    kernels = training.kernels_for(x, other)
+    is_faster = kernels and kernels.name == "avx2" and versions.onednn_is_faster() and len(x) >= _MIN_NATIVE_ROWS
+    return kernels if is_faster else None
+
+
+class _NativeLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)  # A frozen weight needs no input kept.
+        return training.product(kernels, x, weight.t())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = training.product(ctx.kernels, gradient, weight) if ctx.needs_input_grad[1] else None
+        grad_weight = training.product(ctx.kernels, gradient.t(), x) if ctx.needs_input_grad[2] else None
+        return None, grad_x, grad_weight
 
 
 def _can_use_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -57,6 +84,8 @@ class _OneDNNLinear(torch.autograd.Function):
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """`total + a @ b`, in place, and in float32 whatever `a` and `b` are. None is zero."""
+    if kernels := _product_kernels(a, b):
+        return training.product(kernels, a, b, total)
     if total is None:
         return (a @ b).float()
     return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)
@@ -69,6 +98,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
             return F.rms_norm(x, weight.shape, weight, epsilon)
         if not torch.is_grad_enabled():
             return (x * _inverse_rms(x, epsilon)).mul_(weight)
+        if kernels := training.kernels_for(x, weight[None]):
+            return training.RMSNorm.apply(kernels, x, weight, epsilon)
         if _fused_rms_norm_works(x.device):
             return _RMSNorm.apply(x, weight, epsilon)
     return _plain_rms_norm(x, weight, epsilon)

@@ -11,7 +11,7 @@ import itertools
 import math
 import os
 import sysconfig
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
@@ -99,6 +99,27 @@ class Kernels(NamedTuple):
     def decode(self, decoder: Stack, tokens: Pass, output: Output) -> None:
         _check(self.library.t5_decode(self.address, decoder, tokens, output))
 
+    def run(
+        self,
+        name: str,
+        tasks: int,
+        matrices: Sequence[torch.Tensor | None],
+        numbers: Sequence[float] = (),
+        scratch: int = 0,
+    ) -> None:
+        """Runs a kernel of `csrc/training.h`, which says what it takes. `scratch` is in floats, for each thread."""
+        views = [number for matrix in matrices for number in _view(matrix)]
+        arrays = (c_int64 * len(views))(*views), (c_double * len(numbers))(*numbers)
+        _check(self.library.t5_run(self.address, name.encode(), *arrays, tasks, scratch, torch.get_num_threads()))
+
+
+def _view(matrix: torch.Tensor | None) -> tuple[int, ...]:
+    if matrix is None:
+        return (0,) * 5
+    if not (matrix.is_cpu and matrix.dim() == 2 and matrix.dtype in (torch.float32, torch.int64)):
+        raise TypeError(f"The native kernels take no {matrix.dtype} {list(matrix.shape)} on {matrix.device}.")
+    return (matrix.data_ptr(), *matrix.shape, *matrix.stride())
+
 
 def _check(had_memory: bool) -> None:
     if not had_memory:
@@ -110,17 +131,19 @@ def available(path: Path = LIBRARY) -> dict[str, Kernels]:
     """The kernels that this processor can run, fastest first. There are none if the library wasn't built."""
     try:
         library = ctypes.CDLL(str(path))
-    except OSError as error:
+        run = library.t5_run  # A library from before the source was updated may lack it.
+    except (OSError, AttributeError) as error:
         cause = f"don't load ({first_line(error)})" if path.exists() else "weren't built"
         log.warning(
-            f"Decoding with PyTorch, which is slower, since ipu_t5's native kernels {cause}. "
+            f"Running on PyTorch alone, which is slower, since ipu_t5's native kernels {cause}. "
             "To have them, install a C compiler with OpenMP, such as GCC, and then install ipu_t5 again."
         )
         return {}
     library.t5_kernels.argtypes, library.t5_kernels.restype = [c_int], POINTER(_KernelsHeader)
     library.t5_encode.argtypes = [c_void_p, POINTER(Stack), POINTER(Stack), POINTER(Pass), c_void_p]
     library.t5_decode.argtypes = [c_void_p, POINTER(Stack), POINTER(Pass), POINTER(Output)]
-    library.t5_encode.restype = library.t5_decode.restype = c_bool
+    run.argtypes = [c_void_p, c_char_p, POINTER(c_int64), POINTER(c_double), c_int, c_size_t, c_int]
+    run.restype = library.t5_encode.restype = library.t5_decode.restype = c_bool
     headers = [pointer.contents for pointer in itertools.takewhile(bool, map(library.t5_kernels, itertools.count()))]
     return {h.name.decode(): Kernels(h.name.decode(), h.panel, library, ctypes.addressof(h)) for h in headers}
 

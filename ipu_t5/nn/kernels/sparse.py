@@ -75,9 +75,10 @@ class ActiveNeurons:
         is_active = ~(array <= 0)  # A NaN is active, and so still reaches the loss.
         return cls(array, is_active) if np.count_nonzero(is_active) <= _MAX_ACTIVE_SHARE * is_active.size else None
 
-    def gather(self, dense: Tensor) -> Tensor:
-        """These entries of another [tokens, neurons]."""
-        return dense.flatten().index_select(0, torch.from_numpy(self._flat_indices))
+    def gather(self, table: Tensor, row_of_token: Tensor) -> Tensor:
+        """These entries of `table[row_of_token]`, which is [tokens, neurons]."""
+        indices = row_of_token.numpy()[self._tokens] * self._neurons + self.by_token.columns.numpy()
+        return table.flatten().index_select(0, torch.from_numpy(indices))
 
     def by_neuron(self) -> tuple[CSRIndices, Tensor]:
         """The transposed indices, and the order that they need their values in."""
@@ -120,7 +121,8 @@ def sparse_feed_forward_works() -> Results:
     x[1] = 0  # A token that activates nothing.
     hidden = (x @ wi.t()).numpy()
     active = ActiveNeurons(hidden, hidden > 0)
-    sparse = with_gradients(lambda *inputs: SparseFeedForward.apply(*inputs, active, active.gather(scales)), x, wi, wo)
+    dropout_scale = active.gather(scales, torch.arange(6))
+    sparse = with_gradients(lambda *inputs: SparseFeedForward.apply(*inputs, active, dropout_scale), x, wi, wo)
     return sparse, with_gradients(lambda x, wi, wo: (F.relu(x @ wi.t()) * scales) @ wo.t(), x, wi, wo)
 
 

@@ -351,6 +351,8 @@ static float choose(float *logits, int width, float offset, int best, int32_t *i
     return shift + log_sum;
 }
 
+#include "training.h"
+
 const Kernels KERNELS = {
-    NAME, PANEL, rms_norm, activate, quantize, list_active, product, sparse_product, attend, dot_product, choose,
+    NAME, PANEL, rms_norm, activate, quantize, list_active, product, sparse_product, attend, dot_product, choose, tasks,
 };

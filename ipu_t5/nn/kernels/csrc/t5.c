@@ -1,4 +1,5 @@
-// A whole pass through T5's encoder or decoder, divided among threads. These are the functions that Python calls.
+// A whole pass through T5's encoder or decoder, and training's kernels, divided among threads.
+// These are the functions that Python calls.
 //
 // The threads are OpenMP's, and so the same ones that torch uses. Every thread runs each function below, and takes its
 // share of each loop. A loop ends when all have finished it.
@@ -274,6 +275,24 @@ bool t5_decode(const Kernels *kernels, const Stack *decoder, const Pass *pass, c
     }
     release(s);
     return has_memory;
+}
+
+// Runs the training kernel of this `name`. Each thread has `scratch` floats besides a product's.
+// Returns false if memory has run out.
+bool t5_run(const Kernels *kernels, const char *name, const View *views, const double *numbers, int tasks,
+            size_t scratch, int threads) {
+    const NamedTask *kernel = kernels->tasks;
+    while (strcmp(kernel->name, name)) kernel++;
+    Job job = {views, numbers, tasks};
+    size_t stride = PRODUCT_SCRATCH + (scratch + 15) / 16 * 16;
+    // OpenMP would end and restart its threads for a team of another size, so it is all of them or one.
+    if (tasks == 1) threads = 1;
+    float *memory = allocate(threads * stride, sizeof(float));
+    if (!memory) return false;
+#pragma omp parallel for schedule(guided) num_threads(threads)
+    for (int task = 0; task < tasks; task++) kernel->run(&job, task, memory + omp_get_thread_num() * stride);
+    free(memory);
+    return true;
 }
 
 // The kernels that this processor can run, fastest first. Past the last `index` it returns NULL.

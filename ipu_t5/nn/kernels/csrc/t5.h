@@ -99,6 +99,29 @@ typedef struct {
     bool is_cross;
 } AttentionHead;
 
+// ---- Training ----
+
+// The floats that a thread needs for a product's copies of its matrices.
+#define PRODUCT_SCRATCH (320 * 1024)
+
+// A matrix of float, or of int64 if it holds indices. Strides are in elements. An absent one's data is NULL.
+typedef struct {
+    void *data;
+    int64_t rows, columns, row_stride, column_stride;
+} View;
+
+// One call of a training kernel. Its tasks write to different places, and so can run in any order.
+typedef struct {
+    const View *views;
+    const double *numbers;
+    int tasks;
+} Job;
+
+typedef struct {
+    const char *name;
+    void (*run)(const Job *job, int task, float *scratch);
+} NamedTask;
+
 // The kernels of one instruction set. kernels.h defines and describes them.
 typedef struct {
     const char *name;
@@ -112,6 +135,7 @@ typedef struct {
     void (*attend)(const AttentionHead *head, int first, int count, float *scores, size_t stride);
     float (*dot)(const float *a, const float *b, int width);
     float (*choose)(float *logits, int width, float offset, int best, int32_t *ids, float *log_probs);
+    const NamedTask *tasks;  // The last has no name.
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
