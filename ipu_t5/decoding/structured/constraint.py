@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import string
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class State(NamedTuple):
 
     matcher: Matcher
     place: JsonPlace | None  # None unless it is JSON.
-    written: tuple[int, ...] = ()  # Only `Choices` keeps it.
+    node: int = 0  # In the trie of `Choices`.
 
 
 class Constraint:
@@ -100,10 +100,16 @@ class Constraint:
         text = b"".join(self._spelling.tokens[token] for token in ending)
         return not spans or self._place_after(state, text, spans) is not None
 
-    def ending(self, state: State, spans: Spans | None, limit: int = _MAX_ENDING) -> list[int] | None:
-        """Ids that end the output soon and validly, with EOS, or None if it finds none within `limit` characters."""
+    def ending(
+        self, state: State, spans: Spans | None, limit: int = _MAX_ENDING, check: Callable[[], None] = lambda: None
+    ) -> list[int] | None:
+        """Ids that end the output soon and validly, with EOS, or None if it finds none within `limit` characters.
+
+        It calls `check` for each character, which may raise to stop it.
+        """
         text = b""
         for token in self._ending_characters(state, spans, limit):
+            check()
             if token == self.vocabulary.eos_id:
                 return [*(self._spelling.spell(text) or ()), token]
             text += self._spelling.tokens[token]
@@ -150,29 +156,40 @@ class Choices(Constraint):
     """
 
     def __init__(self, vocabulary: Vocabulary, name: str, value: Any):
-        self._endings: dict[tuple[int, ...], list[list[int]]] = {}  # For each output so far, shortest first.
+        self._children: list[dict[int, int]] = [{}]  # For each node of a trie, the node that each id leads to.
         super().__init__(vocabulary, name, value)
         for ids in sorted(([*self._ids(choice), vocabulary.eos_id] for choice in value), key=len):
-            for end in range(len(ids)):
-                self._endings.setdefault(tuple(ids[:end]), []).append(ids[end:])
-        self._next = {written: {ids[0] for ids in endings} for written, endings in self._endings.items()}
+            node = 0
+            for token in ids:
+                if (node := self._children[node].setdefault(token, len(self._children))) == len(self._children):
+                    self._children.append({})
         self.shortest = self.ending(self.start, None)
 
     def after(self, state: State, token: int, spans: Spans | None) -> State | None:
-        if token not in self._next[state.written]:
+        if (node := self._children[state.node].get(token)) is None:
             return None
-        return state if token == self.vocabulary.eos_id else state._replace(written=(*state.written, token))
+        return state if token == self.vocabulary.eos_id else state._replace(node=node)
 
     def allowed(self, state: State, spans: Spans | None) -> np.ndarray:
         allowed = np.zeros(len(self._spelling.tokens), bool)
-        allowed[list(self._next[state.written])] = True
+        allowed[list(self._children[state.node])] = True
         return allowed
 
     def can_end_with(self, state: State, ending: list[int], spans: Spans | None) -> bool:
-        return ending in self._endings[state.written]
+        node = state.node
+        for token in ending:
+            if not (node := self._children[node].get(token, 0)):
+                return False
+        return not self._children[node]
 
-    def ending(self, state: State, spans: Spans | None, limit: int = _MAX_ENDING) -> list[int] | None:
-        return self._endings.get(state.written, [[]])[0]
+    def ending(
+        self, state: State, spans: Spans | None, limit: int = _MAX_ENDING, check: Callable[[], None] = lambda: None
+    ) -> list[int] | None:
+        ids, node = [], state.node
+        while self._children[node]:  # Choices were added shortest first, so a first child leads to the soonest end.
+            token, node = next(iter(self._children[node].items()))
+            ids.append(token)
+        return ids
 
     def _ids(self, choice: str) -> Sequence[int]:
         """Its usual ids, unless encoding would change it, as it does a run of spaces."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import time
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -49,14 +52,41 @@ class _Progress:
     outputs: dict[tuple[int, ...], _Output | None] = field(default_factory=dict)
 
 
+@dataclass
+class TimeBudget:
+    """The processor time that a constraint may take in steps: so many `seconds`, and some more for each token."""
+
+    seconds: float = math.inf
+    seconds_per_token: float = 0.0
+    _deadline: float = math.inf
+
+    @contextlib.contextmanager
+    def spending(self, tokens: int) -> Iterator[None]:
+        self._deadline = time.thread_time() + self.seconds + tokens * self.seconds_per_token
+        yield
+        self.seconds = self._deadline - time.thread_time()
+        self.check()
+
+    def check(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise UserError(
+                "This constraint takes too long to enforce, as one does whose outputs barely fit the length cap. "
+                "Raise that cap, or simplify the constraint."
+            )
+
+
 class ConstraintProcessor(TokenFilter):
     """Rules out the tokens that a constraint forbids, and near the cap, those after which an output couldn't end.
 
     It must come after any other processor. `texts` are those whose spans an extractive output may copy.
+
+    Attributes:
+        budget: Unlimited, unless a server sets one, since all the other searches in a step wait for this one.
     """
 
     def __init__(self, constraint: Constraint, options: SearchConfig, texts: Sequence[str]):
         self._constraint, self._texts = constraint, texts if options.extractive else None
+        self.budget = TimeBudget()
         self._max_length, self._beam_size = options.max_length, options.beam_size
         self._is_greedy = options.beam_size == 1 and not options.temperature
         self._margin = max(_MIN_MARGIN, options.max_length // 4)
@@ -68,6 +98,14 @@ class ConstraintProcessor(TokenFilter):
         return {**vars(self), "_progress": None}
 
     def allows(self, beam: Sequence[int], token: int) -> bool:
+        with self.budget.spending(tokens=1):
+            return self._allows(beam, token)
+
+    def __call__(self, beams: Tensor, scores: Tensor) -> Tensor:
+        with self.budget.spending(tokens=len(beams)):
+            return self._masked(beams, scores)
+
+    def _allows(self, beam: Sequence[int], token: int) -> bool:
         written, start_ids = self._written(beam), self._constraint.vocabulary.start_ids
         if len(written) < len(start_ids):
             return token == start_ids[len(written)]
@@ -77,7 +115,7 @@ class ConstraintProcessor(TokenFilter):
             return self._fits(output, token, left, spans)
         return bool(output and self._child(output, token, spans))
 
-    def __call__(self, beams: Tensor, scores: Tensor) -> Tensor:
+    def _masked(self, beams: Tensor, scores: Tensor) -> Tensor:
         written = list(map(self._written, beams.tolist()))
         start_ids = self._constraint.vocabulary.start_ids
         if len(written[0]) < len(start_ids):
@@ -162,7 +200,9 @@ class ConstraintProcessor(TokenFilter):
 
     def _ending(self, output: _Output, left: int, spans: Spans | None) -> list[int] | None:
         if output.ending is None:
-            output.ending = self._constraint.ending(output.state, spans, _CHARACTERS_PER_TOKEN * left)
+            output.ending = self._constraint.ending(
+                output.state, spans, _CHARACTERS_PER_TOKEN * left, self.budget.check
+            )
         return output.ending
 
     def _is_near_cap(self, output: _Output, left: int, spans: Spans | None) -> bool:
