@@ -234,6 +234,7 @@ class Scoring(Search):
     Its candidates are the tokens that `forced` gives, [tokens], and not some for each row.
 
     Attributes:
+        trie: The outputs.
         log_probs: One for each of the trie's `tokens`, once it `is_done`.
     """
 
@@ -241,7 +242,7 @@ class Scoring(Search):
         super().__init__(prompt, SearchConfig(max_length=trie.longest), architecture)
         self.max_rows = self.rows_for(trie)
         self.log_probs = np.zeros(len(trie.tokens))
-        self._trie = trie
+        self.trie = trie
         self._node = 0  # The one that its beam ends at.
 
     @classmethod
@@ -262,20 +263,20 @@ class Scoring(Search):
 
     @property
     def max_positions(self) -> int:
-        return self.slots_for(self.prompt, self._trie)
+        return self.slots_for(self.prompt, self.trie)
 
     @property
     def forced(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens to score in the next step: the row that each follows, and its id."""
-        indices = self._trie.following(self._node, self._node + self.rows)
-        return self._trie.nodes[indices] - self._node, self._trie.tokens[indices]
+        indices = self.trie.following(self._node, self._node + self.rows)
+        return self.trie.nodes[indices] - self._node, self.trie.tokens[indices]
 
     def scores(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Each target's summed log-probability, in which each token has its weight, or 1."""
-        return self._trie.totals(self.log_probs if weights is None else self.log_probs * weights)
+        return self.trie.totals(self.log_probs if weights is None else self.log_probs * weights)
 
     def propose(self, spare_rows: int) -> None:
-        trie, first = self._trie, self._node
+        trie, first = self.trie, self._node
         nodes = range(first + 1, min(first + self.max_rows, len(trie)))
         self.draft = [trie.last_token(node) for node in nodes]
         has_branches = bool(nodes) and trie.depths[nodes[-1]] - trie.depths[first] < len(nodes)
@@ -283,12 +284,12 @@ class Scoring(Search):
 
     def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
         end = self._node + self.rows
-        self.log_probs[self._trie.following(self._node, end)] = log_probs
+        self.log_probs[self.trie.following(self._node, end)] = log_probs
         self._node, self.draft, self.draft_positions = end, (), ()
-        if end == len(self._trie):
+        if end == len(self.trie):
             self.beams = []
             return ()
-        self.beams[0][self._start :] = self._trie.prefix(end)
+        self.beams[0][self._start :] = self.trie.prefix(end)
         return (0,)
 
 

@@ -21,9 +21,10 @@ from ipu_t5.estimators.interface import OnProgress
 from ipu_t5.estimators.pytorch.predictor import TorchPredictor
 from ipu_t5.models.costs import slices_within
 
-# A call with more input tokens or outputs than these is a large one.
-_SMALL_TOKENS = 512
+# A call with more of any of these is a large one.
+_SMALL_TOKENS = 512  # To encode or to score.
 _SMALL_ROWS = 16
+_SMALL_OUTPUT_TOKENS = 8192  # If every row ran to its cap.
 _TOKENS_PER_STEP = 2048  # Of new inputs, since running searches wait while the encoder works.
 _IDLE_SECONDS = 1.0
 
@@ -45,6 +46,14 @@ class Progress(NamedTuple):
     tokens: list[int] | None  # The output so far, or None once it is done.
 
 
+class _Event(NamedTuple):
+    """`Progress` with no copy of the tokens, which would pile up behind a slow reader. A lone beam only grows."""
+
+    place: int
+    beam: list[int] | None = None
+    output: slice = slice(0)
+
+
 class Call:
     """One call's searches or passes. A `Batcher` runs them, and the request's thread iterates over their `Progress`.
 
@@ -53,24 +62,29 @@ class Call:
     """
 
     def __init__(self, work: Sequence[Work], follows_steps: bool = False):
-        self.work, self.follows_steps = work, follows_steps
+        self.work, self._follows_steps = work, follows_steps
         self.waiting = collections.deque(sorted(range(len(work)), key=lambda place: -_input_length(work[place])))
         self.unwanted: set[int] = set()
-        self._events: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[_Event | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
 
     def __iter__(self) -> Iterator[Progress]:
         """Yields until each is done or unwanted."""
         while len(self.unwanted) < len(self.work) and (event := self._events.get()):
             if event.place not in self.unwanted:
-                if event.tokens is None:
+                if event.beam is None:
                     self.unwanted.add(event.place)
-                yield event
+                yield Progress(event.place, event.beam and event.beam[event.output])
         if self._error:
             raise self._error
 
-    def report(self, place: int, tokens: list[int] | None = None) -> None:
-        self._events.put(Progress(place, tokens))
+    def report_end(self, place: int) -> None:
+        self._events.put(_Event(place))
+
+    def report_step(self, place: int, search: Search) -> None:
+        beam, start = search.beams[0], 1 + len(search.prompt.prefix)
+        if self._follows_steps and len(beam) > start:
+            self._events.put(_Event(place, beam, slice(start, len(beam))))
 
     def fail(self, error: BaseException) -> None:
         """Ends all of its work, and has its reader raise `error`."""
@@ -147,8 +161,8 @@ class Batcher:
                 continue
             try:
                 work.run()
-                call.report(place)
-            except Exception as error:
+                call.report_end(place)
+            except BaseException as error:
                 call.fail(error)
 
     def _next_in_turn(self) -> tuple[Call, int]:
@@ -162,16 +176,15 @@ class Batcher:
         try:
             with self._predictor.passes():
                 ended = self._scheduler.step()
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library isn't an `Exception`.
             for search in [search for search in self._searches if search.has_failed] or list(self._searches):
                 self._remove(search).fail(error)
             return
         for search in ended:
             call, place = self._searches.pop(search)
-            call.report(place)
+            call.report_end(place)
         for search, (call, place) in self._searches.items():
-            if call.follows_steps and (tokens := search.beams[0][1 + len(search.prompt.prefix) :]):
-                call.report(place, tokens)
+            call.report_step(place, search)
 
     def _remove(self, search: Search) -> Call:
         if search in self._scheduler:
@@ -199,9 +212,7 @@ class Batchers:
         return sum(batcher.searches for batcher in {self.small, self.large})
 
     def submit(self, call: Call) -> None:
-        rows = sum(each.options.beams for each in call.work if isinstance(each, Search))
-        is_small = rows <= _SMALL_ROWS and sum(map(_input_length, call.work)) <= _SMALL_TOKENS
-        (self.small if is_small else self.large).submit(call)
+        (self.small if _is_small(call.work) else self.large).submit(call)
 
     def close(self) -> None:
         self.small.close()
@@ -269,6 +280,16 @@ class RequestPredictor:
 
     def _run(self, work: Sequence[Work]) -> None:
         collections.deque(self.submit(work), maxlen=0)
+
+
+def _is_small(work: Sequence[Work]) -> bool:
+    options = [each.options for each in work if isinstance(each, Search)]
+    scored = sum(len(each.trie) for each in work if isinstance(each, Scoring))
+    return (
+        sum(map(_input_length, work)) + scored <= _SMALL_TOKENS
+        and sum(each.beams for each in options) <= _SMALL_ROWS
+        and sum(each.beams * each.max_length for each in options) <= _SMALL_OUTPUT_TOKENS
+    )
 
 
 def _input_length(work: Work) -> int:

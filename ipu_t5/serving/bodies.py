@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
@@ -13,6 +13,9 @@ from ipu_t5.serving.completions import Completion
 from ipu_t5.serving.limits import Limits
 
 _MAX_BEAMS = 16
+# Bodies are checked in the event loop, and all requests wait for that. So lists stop at their first error.
+_MAX_KEYS = 256  # In an object, other than a schema.
+_MAX_MESSAGES = 64  # And parts in one.
 
 # OpenAI's parameters that we lack, with the value that asks for nothing. Some clients always send those.
 _NEUTRAL: dict[str, Any] = {
@@ -34,10 +37,12 @@ def _must_be(form: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], Field(fail_fast=True)]
 # A model reads only `str`s, which never name a file. Token ids would be another tokenizer's.
-Row = Annotated[dict[str, str | int | float | bool], Field(min_length=1)]
+Row = Annotated[dict[str, str | int | float | bool], Field(min_length=1, max_length=_MAX_KEYS)]
 Texts = Annotated[
-    str | Row | Annotated[list[str] | list[Row], Field(min_length=1)],
+    str | Row | Annotated[ListOf[str] | ListOf[Row], Field(min_length=1)],
     _must_be("a string, an object with the template's fields, or a list of either. Token ids aren't taken"),
 ]
 # Each further field would be another copy of the text.
@@ -58,6 +63,8 @@ class Strict(BaseModel):
     def _without_neutral_values(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MAX_KEYS:
+            raise ValueError(f"It has over {_MAX_KEYS} keys. Leave out those that aren't parameters")
         return {key: x for key, x in given.items() if x is not None and not _is_neutral(key, x)}
 
 
@@ -89,7 +96,7 @@ class TemplatedBody(Body):
 class JsonSchema(Strict):
     value: dict[str, Any] = Field(alias="schema")
     name: str | None = None
-    description: str | None = None
+    description: str | None = Field(None, description="The model sees neither this nor the schema.")
     strict: bool | None = Field(None, description="A schema is always enforced.")
 
 
@@ -122,7 +129,7 @@ class GenerationBody(TemplatedBody):
     n: int = Field(1, ge=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
-        StopSequence | Annotated[list[StopSequence], Field(max_length=16)],
+        StopSequence | Annotated[ListOf[StopSequence], Field(max_length=16)],
         _must_be("a string of 1 to 256 characters, or a list of up to 16 such"),
     ] = []
     stream: bool = False
@@ -138,15 +145,13 @@ class GenerationBody(TemplatedBody):
     min_length: int | None = None
     no_repeat_ngram_size: int | None = None
     repetition_penalty: float | None = None
-    choices: list[str] | None = None
+    choices: ListOf[str] | None = None
     regex: str | None = None
     extractive: bool | None = None
 
     def completion(self, limits: Limits) -> Completion:
         given = {name: getattr(self, name) for name in self.model_fields_set if name in DEFAULT_OPTIONS}
         options = {**given, **self.response_format.options()}
-        if options.get("top_p") == 1 and not options.get("temperature"):  # OpenAI's default, which asks for nothing.
-            del options["top_p"]
         if max_length := self._max_length():
             limits.check_max_length(max_length)
             options["max_length"] = max_length
@@ -173,7 +178,10 @@ class Message(Strict):
         Literal["system", "developer", "user"],
         _must_be("'user', 'system' or 'developer'. T5 has no form for a conversation, so send no earlier answers"),
     ]
-    content: Annotated[str | list[TextPart], _must_be("a string, or a list of text parts")]
+    content: Annotated[
+        str | Annotated[ListOf[TextPart], Field(max_length=_MAX_MESSAGES)],
+        _must_be(f"a string, or a list of up to {_MAX_MESSAGES} text parts"),
+    ]
 
     @property
     def text(self) -> str:
@@ -181,7 +189,7 @@ class Message(Strict):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: ListOf[Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
 
     def prompt(self, takes_instructions: bool) -> str:
@@ -205,7 +213,7 @@ class EmbeddingBody(TemplatedBody):
 
 class ClassifyBody(TemplatedBody):
     input: Texts
-    labels: list[str] | None = Field(None, description="By default, those that the model was trained on.")
+    labels: ListOf[str] | None = Field(None, description="By default, those that the model was trained on.")
 
 
 class Document(Strict):
@@ -214,8 +222,8 @@ class Document(Strict):
 
 class RerankBody(Body):
     query: str = Field(max_length=10_000)  # Each document gets a copy.
-    documents: list[Annotated[str | Document, _must_be("a string, or an object with only a text")]]
+    documents: ListOf[Annotated[str | Document, _must_be("a string, or an object with only a text")]]
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     prompt: TemplateText | None = None
-    words: list[Annotated[str, Field(max_length=256)]] | None = None
+    words: ListOf[Annotated[str, Field(max_length=256)]] | None = None

@@ -7,12 +7,21 @@ import dataclasses
 import secrets
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
+from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.decoding.options import SearchConfig
+from ipu_t5.data.tables.templates import Template
+from ipu_t5.data.truncation import truncate_fields
+from ipu_t5.decoding.options import CONSTRAINTS, DEFAULT_OPTIONS, SearchConfig
+from ipu_t5.decoding.structured.processor import TimeBudget
+from ipu_t5.inference.constraints import processor_of
 from ipu_t5.inference.runner import ModelRunner, settled_text
 from ipu_t5.inference.text_model import TextModel, check_no_rewriting
 from ipu_t5.serving.batching import RequestPredictor
 from ipu_t5.tokenizers.vocabulary import Vocabulary
+
+# The processor time that a request's constraint may take, while other requests wait for the step.
+CONSTRAINT_SECONDS = 2.0
+CONSTRAINT_SECONDS_PER_TOKEN = 0.02
 
 
 class Piece(NamedTuple):
@@ -55,19 +64,24 @@ class Completion:
     def _search_config(self, runner: ModelRunner) -> SearchConfig:
         """The search for one text. OpenAI's API samples by default, so `n` or `top_p` alone means that here too."""
         options = dict(self.options)
-        if not options.keys() & {"temperature", "beam_size"}:
-            own = runner.search_config({})
-            if not own.temperature and (self.n > own.beam_size or options.keys() & {"top_p", "keep_top_k"}):
-                options["temperature"] = 1.0
-        elif options.get("temperature") == 0:  # The likeliest token is in any nucleus.
+        if options.get("temperature") == 0:  # The likeliest token is in any nucleus.
             options = {name: value for name, value in options.items() if name not in ("top_p", "keep_top_k")}
+        elif "temperature" not in options and options.get("beam_size", 1) == 1:
+            own = runner.search_config({})
+            is_narrowed = options.get("top_p", 1) != 1 or options.get("keep_top_k", -1) != -1
+            if not own.temperature and (is_narrowed or self.n > options.get("beam_size", own.beam_size)):
+                options["temperature"] = 1.0
         search = runner.search_config(options)
+        if search.beam_size == 1 and options.get("alpha", DEFAULT_OPTIONS["alpha"]) != DEFAULT_OPTIONS["alpha"]:
+            raise UserError("Only beam search uses alpha. Set a beam_size too, such as 4, or leave it out.")
         return dataclasses.replace(search, n_best=self.n) if search.beam_size > 1 else search
 
     def _outputs(
         self, runner: ModelRunner, predictor: RequestPredictor, texts: Sequence[str], seed: int
     ) -> Iterator[Piece]:
         options, vocabulary = self._search_config(runner), runner.vocabulary
+        if self.options.keys() & set(CONSTRAINTS) and not all(map(str.strip, texts)):
+            raise UserError("A blank prompt gets a blank output, whatever the constraint. Leave that prompt out.")
         _, inputs, _ = runner.tokenize("the prompts", texts)
         choices = [_Choice(number, self.stop, vocabulary) for number in range(len(texts) * self.n)]
         # Beam search finds all of a text's choices. Otherwise each has a search, so that it keeps its number.
@@ -75,6 +89,9 @@ class Completion:
         groups = [group for group in groups if texts[group[0].number // self.n].strip()]
         sources = [group[0].number // self.n for group in groups]
         prompts = runner.prompts([inputs[i] for i in sources], options, seed, [texts[i] for i in sources])
+        budget = TimeBudget(CONSTRAINT_SECONDS, CONSTRAINT_SECONDS_PER_TOKEN)
+        for processor in filter(None, map(processor_of, prompts)):
+            processor.budget = budget
         searches = predictor.searches(prompts, options)
         call = predictor.submit(searches, follows_steps=options.beam_size == 1 and bool(self.streams or self.stop))
         for place, tokens in call:
@@ -93,16 +110,24 @@ class Completion:
     def _rewrites(self, model: TextModel, texts: Sequence[str], seed: int) -> Iterator[Piece]:
         """A rewrite is put together from several searches, so `max_length` cuts the whole, and not those."""
         assert model.rewriter
-        runner, vocabulary = model.runner, model.runner.vocabulary
+        runner = model.runner
         options = {name: value for name, value in self.options.items() if name != "max_length"}
         search = dataclasses.replace(self, options=options)._search_config(runner)
         copies = [text for text in texts for _ in range(self.n // search.n_best)]
         found = model.rewriter.rewrite(runner, copies, search, seed, self.attribute, self.strength)
         for number, (text, _) in enumerate(prediction for best in found for prediction in best):
-            tokens = vocabulary.sequence(vocabulary.encode(text)).tolist()
-            choice, kept = _Choice(number, self.stop, vocabulary), tokens[: self.options.get("max_length")]
-            whole = Piece(number, text, "stop", len(tokens))  # Its spaces might not survive its tokens.
-            yield choice.stopped(kept) or (whole if kept == tokens else choice.ended(kept, was_cut=True))
+            yield self._cut(number, text, runner.vocabulary)
+
+    def _cut(self, number: int, text: str, vocabulary: Vocabulary) -> Piece:
+        """A rewrite up to its cap or stop. It stays text, since its line breaks and emoji might not survive as ids."""
+        (count,), reason = vocabulary.lengths([text]), "stop"
+        if count > (cap := self.options.get("max_length", count)):
+            text = truncate_fields(Template("{0}", "inputs").fill([text]), vocabulary, cap + vocabulary.special_length)
+            count, reason = cap, "length"
+        if (end := _first_stop(text, self.stop)) is not None:
+            text, reason = text[:end], "stop"
+            count = min(count, *vocabulary.lengths([text]))
+        return Piece(number, text, reason, count)
 
 
 class _Choice:
@@ -135,5 +160,8 @@ class _Choice:
         return any(stop.startswith(rest) for stop in self._stop)
 
     def _stop_index(self, tokens: list[int]) -> int | None:
-        text = self._vocabulary.decode(tokens)
-        return min((text.index(stop) for stop in self._stop if stop in text), default=None)
+        return _first_stop(self._vocabulary.decode(tokens), self._stop)
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    return min((text.index(stop) for stop in stops if stop in text), default=None)

@@ -19,7 +19,7 @@ class Limits:
     Args:
         max_body_bytes: The size of a request's body.
         max_inputs: The texts, documents or labels in a request. With `n`, a prompt counts so many times.
-        max_tokens: The tokens in one text, and the most that a request may ask to have written.
+        max_tokens: The tokens in one text or in all the labels, and the most that a request may ask to have written.
         max_schema_bytes: The size of a request's JSON schema, `regex` or `choices`.
         max_queue: The inputs of all requests that are waiting or running.
     """
@@ -38,12 +38,18 @@ class Limits:
         if count > (limit := min(self.max_inputs, self.max_queue)):  # A larger request would never find room.
             raise UserError(f"This request has {count:,} {noun}, and the limit is {limit:,}. Send fewer in each.")
 
-    def check_lengths(self, lengths: Sequence[int], noun: str = "Input") -> None:
+    def check_lengths(self, lengths: Sequence[int]) -> None:
         for index, length in enumerate(lengths):
             if length > self.max_tokens:
                 raise UserError(
-                    f"{noun} {index} has {length:,} tokens, and the limit is {self.max_tokens:,}. Shorten or split it."
+                    f"Input {index} has {length:,} tokens, and the limit is {self.max_tokens:,}. Shorten or split it."
                 )
+
+    def check_label_tokens(self, count: int) -> None:
+        if count > self.max_tokens:  # Each input scores them all, as if it wrote them.
+            raise UserError(
+                f"The labels have {count:,} tokens in all, and the limit is {self.max_tokens:,}. Send fewer or shorter."
+            )
 
     def check_max_length(self, max_length: int) -> None:
         if max_length > self.max_tokens:

@@ -64,13 +64,23 @@ class Guard:
     max_body_bytes: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def begin_and_send(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
         try:
             request = Request(scope, receive)
             self.access.check(scope["path"], request.headers)
             body = await self._read_body(request) if request.method == "POST" else b""
-            await self._answer(scope, body, receive, send)
+            await self._answer(scope, body, receive, begin_and_send)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:  # The drain is over. uvicorn would log a traceback and send a 500.
+            if not has_begun:
+                await error_reply(HTTPException(503, "The server is stopping. Try again."))(scope, receive, send)
         except Exception as error:
             await error_reply(error)(scope, receive, send)
 

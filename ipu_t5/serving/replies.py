@@ -20,7 +20,11 @@ from ipu_t5.serving.completions import Piece
 from ipu_t5.serving.service import ModelRequest, QueueFullError
 
 DONE = b"data: [DONE]\n\n"
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ROUTING_MESSAGES = {
+    404: "There is no such route. /openapi.json lists them, and OpenAI's client needs a base_url that ends in /v1.",
+    405: "This route takes another method. /openapi.json lists them.",
+}
 
 
 def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -77,7 +81,7 @@ def error_content(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
         status, message, parameter = _invalid_body(error.errors()[0])
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status, message = error.status_code, _ROUTING_MESSAGES.get(error.status_code, error.detail)
     elif isinstance(error, (UserError, QueueFullError)):
         status, message = 422 if isinstance(error, UserError) else 429, str(error)
     else:

@@ -60,6 +60,7 @@ async def page() -> Response:
 
 
 @_router.get("/health")
+@_router.head("/health", include_in_schema=False)
 async def health() -> Response:
     return json_reply({"status": "ok"})
 
@@ -112,7 +113,7 @@ async def classify(request: Request, body: bodies.ClassifyBody) -> Response:
     limits.check_inputs(len(body.labels or ()), "labels")
 
     def probabilities(use: ModelRequest) -> dict[str, Any]:
-        limits.check_lengths(use.model.runner.vocabulary.lengths(body.labels or ()), "Label")
+        limits.check_label_tokens(sum(use.model.runner.vocabulary.lengths(body.labels or ())))
         found = use.model.classify(use.read_inputs(texts, body.inputs), body.labels, inputs=None)
         data = [{"index": index, "label": next(iter(each)), "probabilities": each} for index, each in enumerate(found)]
         return {"object": "list", "data": data}

@@ -51,6 +51,25 @@ def test_a_short_request_ends_during_a_long_one_whose_client_then_frees_its_rows
     assert served.metric("ipu_t5_requests_total", status="499") == left + 1
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": "cat", "n": 16, "max_tokens": 4000, "stop": " "}),
+        ("/classify", {"input": "cat", "labels": ["cat " * 300, "dog " * 300]}),
+    ],
+)
+def test_long_outputs_and_labels_stay_out_of_small_requests_way(served, monkeypatch, route, body):
+    monkeypatch.setattr(served.service.batchers.small, "submit", None)
+    assert served.http.post(route, json=body).status_code == 200
+
+
+def test_a_constraint_that_would_hold_up_every_step_is_refused(served, monkeypatch):
+    monkeypatch.setattr("ipu_t5.serving.completions.CONSTRAINT_SECONDS", 0.05)
+    reply = served.complete("cat", regex="[a-z]{1500}", max_tokens=200)
+    assert reply.status_code == 422 and "takes too long to enforce" in reply.text
+    assert text_of(served.complete("cat", regex="cat|dog")) in ("cat", "dog")
+
+
 def test_a_short_request_ends_while_a_long_input_is_being_encoded(served, monkeypatch):
     has_begun, may_end, encode = threading.Event(), threading.Event(), NativeDecoder.encode
 
@@ -101,9 +120,10 @@ def test_a_search_that_fails_in_a_step_fails_alone(served):
     assert "".join(event["choices"][0]["text"] for event in events) == expected
 
 
-def test_a_fault_gives_a_500_that_quotes_nothing_and_the_next_request_works(served, monkeypatch, said):
+@pytest.mark.parametrize("kind", [RuntimeError, type("Panic", (BaseException,), {})])
+def test_a_fault_gives_a_500_that_quotes_nothing_and_the_next_request_works(served, monkeypatch, said, kind):
     def broken(self, prompts, tables):
-        raise RuntimeError(f"{'secret'.upper()} in /home/me")
+        raise kind(f"{'secret'.upper()} in /home/me")
 
     with monkeypatch.context() as patch:
         patch.setattr(NativeDecoder, "encode", broken)

@@ -97,7 +97,9 @@ def test_n_samples_unless_the_request_or_the_model_chose_a_search(served):
     predict = served.model.predict
     assert texts_of(complete(served, TEXTS[0], n=3, seed=1)) == predict(TEXTS[:1] * 3, temperature=1.0, seed=1)
     assert texts_of(complete(served, TEXTS[0], n=2, temperature=0, top_p=0.5)) == predict(TEXTS[:1] * 2)
-    assert texts_of(complete(served, TEXTS, top_p=1)) == predict(TEXTS)
+    assert texts_of(complete(served, TEXTS, top_p=1, extra_body={"keep_top_k": -1})) == predict(TEXTS)
+    unbeamed = complete(served, TEXTS[0], n=3, seed=1, extra_body={"beam_size": 1})
+    assert texts_of(unbeamed) == predict(TEXTS[:1] * 3, temperature=1.0, seed=1)
     beams = complete(served, TEXTS[:2], n=2, stream=True, extra_body={"beam_size": 3})
     assert [text for text, _ in joined(beams)] == [x for two in predict(TEXTS[:2], beam_size=3, n_best=2) for x in two]
 
@@ -180,6 +182,9 @@ def test_an_attribute_model_rewrites_toward_the_attribute(rewriter):
         assert texts_of(complete(served, texts, **toward)) == expected != texts
         (cut,) = complete(served, texts[0], max_tokens=1, **toward).choices
         assert cut.finish_reason == "length" and expected[0].startswith(cut.text)
+        copy = {"extra_body": {"attribute": "green", "strength": 0}}  # The vocabulary loses both of these characters.
+        assert texts_of(complete(served, "red ☃ cat\ndog", stop="\n", **copy)) == ["red ☃ cat"]
+        assert texts_of(complete(served, "red ☃ cat dog cat", max_tokens=4, **copy)) == ["red ☃ cat"]
         assert "'red', 'green'" in served.complete(texts).json()["error"]["message"]
 
 
@@ -195,6 +200,8 @@ def test_an_attribute_model_rewrites_toward_the_attribute(rewriter):
         ({"prompt": [1, 2, 3]}, "Token ids aren't taken"),
         ({"prompt": None}, "lacks prompt"),
         ({"max_tokens": "5"}, "max_tokens isn't valid"),
+        ({"alpha": 1}, "Only beam search uses alpha"),
+        ({"prompt": ["cat", " "], "choices": ["dog"]}, "A blank prompt"),
         ({"stop": ""}, "1 to 256 characters"),
         ({"min_length": 9, "max_tokens": 3}, "raise max_tokens"),
         ({"temperature": 1, "beam_size": 2}, "Beam search doesn't sample"),

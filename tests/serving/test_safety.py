@@ -12,14 +12,15 @@ import sys
 
 import httpx
 import openai
+import pydantic
 import pytest
 
 import ipu_t5
 from ipu_t5.core.errors import UserError
-from ipu_t5.serving import middleware
+from ipu_t5.serving import bodies, middleware
 from ipu_t5.serving.server import Server
 from tests.conftest import PYTHONPATH
-from tests.serving.conftest import TEXTS, serving
+from tests.serving.conftest import ENDLESS, TEXTS, serving
 
 JSON = {"Content-Type": "application/json"}
 
@@ -92,7 +93,9 @@ def test_mistakes_in_the_command_come_before_loading(served, command, monkeypatc
         ("/v1/completions", {"prompt": "cat", "json_schema": __file__}, "doesn't support"),
         ("/v1/embeddings", {"input": "cat", "dimensions": 3}, "32 dimensions"),
         ("/classify", {"input": "cat"}, "Give labels"),
-        ("/classify", {"input": "cat", "labels": ["dog " * 5000]}, "Label 0 has 5,001 tokens"),
+        ("/classify", {"input": "cat", "labels": ["dog " * 3000, "cat " * 3000]}, "6,002 tokens in all"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "cat"}] * 65}, "at most 64 items"),
+        ("/v1/completions", {"prompt": "cat", **dict.fromkeys(map(str, range(300)), 1)}, "over 256 keys"),
         ("/rerank", {"query": "cat", "documents": ["dog"] * 300}, "limit is 256"),
         ("/rerank", {"query": "cat", "documents": ["dog " * 5000], "words": ["cat", "dog"]}, "limit is 4,096"),
     ],
@@ -100,6 +103,21 @@ def test_mistakes_in_the_command_come_before_loading(served, command, monkeypatc
 def test_limits_give_422(served, route, body, words):
     reply = served.http.post(route, json=body)
     assert reply.status_code == 422 and words in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (bodies.RerankBody, {"query": "cat", "documents": [1] * 99, "words": [1] * 99}),
+        (bodies.ChatBody, {"messages": [{}] * 50}),
+        (bodies.CompletionBody, {"prompt": [1] * 99, "choices": [1] * 99}),
+        (bodies.ClassifyBody, {"input": [{}] * 99, "labels": [1] * 99}),
+    ],
+)
+def test_a_list_is_checked_only_up_to_its_first_error(kind, body):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        kind.model_validate(body)
+    assert caught.value.error_count() == 2
 
 
 def test_a_files_name_is_only_text(served, tmp_path):
@@ -168,6 +186,15 @@ def test_logs_and_metrics_hold_no_users_text(served, caplog):
         "other 200",
     ]
     assert not re.search("secret|☃", "".join(ours) + metrics)
+
+
+def test_a_request_that_outlasts_the_drain_gets_a_503(copier, monkeypatch):
+    monkeypatch.setattr("ipu_t5.serving.server._DRAIN_SECONDS", 0.01)
+    with serving(ipu_t5.load(copier, device="cpu")) as served, served.send({"prompt": TEXTS * 9, **ENDLESS}) as sent:
+        served.wait_for("ipu_t5_queue_depth", len(TEXTS) * 9)
+        assert served.http.head("/health").status_code == 200
+        served.server.stop()
+        assert sent.recv(1000).startswith(b"HTTP/1.1 503")
 
 
 @pytest.mark.slow
