@@ -7,7 +7,8 @@ Position-wise layers don't care which is in use. Attention asks the layout for p
 from __future__ import annotations
 
 import collections
-from typing import Any, NamedTuple, Protocol, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Sequence
 
 import numpy as np
 import torch
@@ -111,7 +112,8 @@ class UnpaddedLayout:
         return dropout_mask(like, (len(self.lengths), width), rate), self._example_of_token
 
 
-class LayoutDropout(NamedTuple):
+@dataclass(frozen=True)
+class LayoutDropout:
     """A layout's dropout at one rate, as a function."""
 
     layout: Layout

@@ -1,6 +1,7 @@
 """The native kernels for training, in each instruction set that this processor has, against PyTorch's arithmetic."""
 
 import contextlib
+import ctypes
 import dataclasses
 import itertools
 import os
@@ -103,6 +104,16 @@ def test_threads_change_no_bit_of_a_kernels_result():
     expected = results()
     with threads(4):
         torch.testing.assert_close(results(), expected, atol=0, rtol=0)
+
+
+def test_training_takes_the_kernels_only_on_torchs_own_threads(monkeypatch):
+    kernels = training.kernels_for(torch.ones(1, 1))
+    elsewhere = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: False)  # What another OpenMP would say.
+    assert not kernels.library.t5_shares_threads(elsewhere, 2)
+    with threads(2):
+        assert training.kernels_for(torch.ones(1, 1)) is kernels
+        monkeypatch.setattr(native, "shares_threads", lambda *_: False)
+        assert training.kernels_for(torch.ones(1, 1)) is None
 
 
 @every_instruction_set

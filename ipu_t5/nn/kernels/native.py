@@ -131,7 +131,7 @@ def available(path: Path = LIBRARY) -> dict[str, Kernels]:
     """The kernels that this processor can run, fastest first. There are none if the library wasn't built."""
     try:
         library = ctypes.CDLL(str(path))
-        run = library.t5_run  # A library from before the source was updated may lack it.
+        run, shares = library.t5_run, library.t5_shares_threads  # One built from older source lacks them.
     except (OSError, AttributeError) as error:
         cause = f"don't load ({first_line(error)})" if path.exists() else "weren't built"
         log.warning(
@@ -143,9 +143,22 @@ def available(path: Path = LIBRARY) -> dict[str, Kernels]:
     library.t5_encode.argtypes = [c_void_p, POINTER(Stack), POINTER(Stack), POINTER(Pass), c_void_p]
     library.t5_decode.argtypes = [c_void_p, POINTER(Stack), POINTER(Pass), POINTER(Output)]
     run.argtypes = [c_void_p, c_char_p, POINTER(c_int64), POINTER(c_double), c_int, c_size_t, c_int]
-    run.restype = library.t5_encode.restype = library.t5_decode.restype = c_bool
+    shares.argtypes = [c_void_p, c_int]
+    run.restype = shares.restype = library.t5_encode.restype = library.t5_decode.restype = c_bool
     headers = [pointer.contents for pointer in itertools.takewhile(bool, map(library.t5_kernels, itertools.count()))]
     return {h.name.decode(): Kernels(h.name.decode(), h.panel, library, ctypes.addressof(h)) for h in headers}
+
+
+@functools.lru_cache(maxsize=None)
+def shares_threads(kernels: Kernels, threads: int) -> bool:
+    """Whether the kernels run on torch's own threads. With another OpenMP than torch's, such as Clang's, they don't."""
+    if threads == 1:
+        return True
+    try:
+        is_in_parallel_region = ctypes.CDLL(torch._C.__file__)._ZN2at18in_parallel_regionEv  # at::in_parallel_region()
+    except (OSError, AttributeError):
+        return False
+    return bool(kernels.library.t5_shares_threads(is_in_parallel_region, threads))
 
 
 def candidates() -> list[Kernels]:

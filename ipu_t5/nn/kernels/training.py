@@ -32,7 +32,9 @@ def kernels_for(*matrices: Tensor) -> Kernels | None:
             return None
         if type(x) not in (Tensor, torch.nn.Parameter) or not x.numel():  # A subclass may have no memory of its own.
             return None
-    return None if autocast_dtype(matrices[0].device) else next(filter(_kernels_work, native.candidates()), None)
+    kernels = None if autocast_dtype(matrices[0].device) else next(filter(_kernels_work, native.candidates()), None)
+    # A step goes back and forth between these and torch's, so two pools of threads would spin on each other's cores.
+    return kernels if kernels and native.shares_threads(kernels, torch.get_num_threads()) else None
 
 
 def kernels_for_training(*matrices: Tensor) -> Kernels | None:

@@ -295,6 +295,15 @@ bool t5_run(const Kernels *kernels, const char *name, const View *views, const d
     return true;
 }
 
+// Whether another library's function says that it is in a parallel region when this one is, and so has the same threads.
+bool t5_shares_threads(bool (*is_in_parallel_region)(void), int threads) {
+    bool is_shared = false;
+#pragma omp parallel num_threads(threads)
+#pragma omp master
+    is_shared = is_in_parallel_region();
+    return is_shared;
+}
+
 // The kernels that this processor can run, fastest first. Past the last `index` it returns NULL.
 const Kernels *t5_kernels(int index) {
     const Kernels *usable[3];
