@@ -76,9 +76,9 @@ from ipu_t5.training.loop import StepRecord
 from ipu_t5.training.objective import Objective, VariableFilter
 from ipu_t5.training.open_tasks import TaskOrName, open_all_splits, open_tasks
 from ipu_t5.training.run_settings import RunSettings
-from ipu_t5.training.task_metadata import lengths_to_check, with_inference_config
+from ipu_t5.training.task_metadata import lengths_to_check, suggest_prefix_lm, with_inference_config
 from ipu_t5.training.validation import Validation
-from ipu_t5.training.vocabulary_repair import with_repaired_vocabulary
+from ipu_t5.training.vocabulary_repair import with_normalizer_of_tasks, with_repaired_vocabulary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -638,6 +638,8 @@ class Model:
         """Suits the model to the Tasks: its vocabulary, its lengths, any recipe, and last the parameters to train."""
         processes = self._process_group
         rows = settings.rows(Lengths())
+        suggest_prefix_lm(state, tasks)
+        state = with_normalizer_of_tasks(state, tasks)
         state = with_repaired_vocabulary(state, tasks, rows, settings.text_policy, processes, settings.seed)
         state = with_inference_config(state, tasks, settings.sequence_length, processes)
         job = self._training_job(settings, state.inference.lengths, state.origin.get("first_step", 0), run_lock)

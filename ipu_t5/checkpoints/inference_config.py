@@ -28,6 +28,7 @@ class InferenceConfig:
         sequence_length: The lengths that the user gave, which cut longer text. With None, nothing is cut.
         lengths: The numbers that training used, given or not.
         decoding: Its decoding settings. Those that Transformers has too are stored in `generation_config.json`.
+        without_eos: Those of "inputs" and "targets" that its seqio Tasks didn't end with EOS.
     """
 
     templates: Sequence[str | int | None] = ()
@@ -36,6 +37,7 @@ class InferenceConfig:
     sequence_length: Mapping[str, int] | None = None
     lengths: Lengths = dataclasses.field(default_factory=Lengths)
     decoding: DecodingDefaults = dataclasses.field(default_factory=DecodingDefaults)
+    without_eos: Sequence[str] = ()
 
     @classmethod
     def of(cls, source: object) -> InferenceConfig:
@@ -79,4 +81,6 @@ class InferenceConfig:
             "lengths": self.lengths._asdict(),
             "decoding": self.decoding.write(folder),
         }
+        if not self.without_eos:
+            del fields["without_eos"]
         write_json(folder / INFERENCE_FILE, {"format_version": FORMAT_VERSION, **fields})

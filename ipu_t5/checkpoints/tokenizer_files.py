@@ -21,6 +21,7 @@ from ipu_t5.tokenizers.vocabulary import (
     T5_SENTINELS,
     AddedToken,
     ByteVocabulary,
+    IdVocabulary,
     ModelProto,
     PieceVocabulary,
     SentencePieceVocabulary,
@@ -48,6 +49,7 @@ _PATH_FIELDS = ("input", "model_prefix", "seed_sentencepieces_file", "normalizat
 # The arguments of `from_pretrained` that some release of Transformers has saved in the config.
 _LOADING_KEY = re.compile(r".*(_file|_dir|_path)|(use_auth_)?token|proxies|is_local|local_files_only|auto_map")
 _CUSTOM_KEY = "ipu_t5_custom_vocabulary"
+_IDS_KEY = "ipu_t5_ready_made_ids"
 _ADDED_PIECES_KEY = "ipu_t5_added_pieces"  # It also says that the tokenizer.json is the one that was run.
 _REMEDY = "Restore the model's own tokenizer files, or pass another as vocabulary."
 
@@ -116,6 +118,8 @@ def write_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
         config = {"tokenizer_class": _BYTE_CLASS, "extra_ids": 0}
         if vocabulary.added_tokens:
             config["added_tokens_decoder"] = vocabulary.added_tokens
+    elif isinstance(vocabulary, IdVocabulary):
+        config = {_IDS_KEY: {"size": vocabulary.size, "eos_id": vocabulary.eos_id}}
     else:
         config = {_CUSTOM_KEY: str(vocabulary)}
     write_json(folder / TOKENIZER_CONFIG_FILE, config)
@@ -150,6 +154,8 @@ def _read_vocabulary(folder: Path, versions: object) -> Vocabulary | None:
     if _CUSTOM_KEY in config or not (has_vocabulary(folder) or name == _BYTE_CLASS):
         return None
     with _naming_errors(folder):
+        if _IDS_KEY in config:
+            return IdVocabulary(**config[_IDS_KEY])
         if name == _BYTE_CLASS:
             return _read_bytes(folder, config, model_config)
         is_bare = not (config or model_config or (folder / TOKENIZER_FILE).is_file())

@@ -8,7 +8,7 @@ import gin
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
-from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.core.tensorflow import no_autograph, seqio, tf
 from ipu_t5.data.seqio import span_denoising
 from ipu_t5.data.vocabularies import from_seqio
 from ipu_t5.tokenizers.vocabulary import PieceVocabulary
@@ -94,7 +94,7 @@ def select_random_chunk(
             raise UserError("select_random_chunk needs max_length or sequence_length.")
         max_length = _length_without_eos(feature_key, sequence_length, output_features)
     keys, kept = _cut_and_kept(feature_key, additional_feature_keys, passthrough_feature_keys)
-    filled = dataset.filter(lambda features: tf.size(features[feature_key]) > 0)
+    filled = dataset.filter(no_autograph(lambda features: tf.size(features[feature_key]) > 0))
     return span_denoising.select_random_chunk(filled, max_length, keys, kept, min_length, uniform_random_start)
 
 
@@ -142,19 +142,24 @@ def denoise(
 ) -> tf.data.Dataset:
     """Hides tokens by `noise_mask_fn`, and makes inputs and targets. With no `targets_fn`, they are the whole text."""
     vocabulary = output_features["targets"].vocabulary
-    corrupted = span_denoising.denoise(
-        dataset,
-        lambda length, seeds: noise_mask_fn(length, noise_density, seeds=seeds),
-        lambda tokens, mask, seeds: inputs_fn(tokens, mask, vocabulary, seeds=seeds),
-        lambda tokens, mask, seeds: targets_fn(tokens, mask, vocabulary, seeds=seeds) if targets_fn else tokens,
-        passthrough_feature_keys or (),
-    )
+
+    # Named functions, which AutoGraph can read. The user's own, which these call, may need it.
+    def make_mask(length: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
+        return noise_mask_fn(length, noise_density, seeds=seeds)
+
+    def make_inputs(tokens: tf.Tensor, mask: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
+        return inputs_fn(tokens, mask, vocabulary, seeds=seeds)
+
+    def make_targets(tokens: tf.Tensor, mask: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
+        return targets_fn(tokens, mask, vocabulary, seeds=seeds) if targets_fn else tokens
+
+    corrupted = span_denoising.denoise(dataset, make_mask, make_inputs, make_targets, passthrough_feature_keys or ())
     return _inputs_named(corrupted, input_feature_key)
 
 
 @_configurable
-def iid_noise_mask(length: tf.Tensor, noise_density: float, seeds: tf.Tensor) -> tf.Tensor:
-    return span_denoising.iid_noise_mask(length, seeds, noise_density)
+def iid_noise_mask(length: tf.Tensor, noise_density: float, seeds: tf.Tensor | None = None) -> tf.Tensor:
+    return span_denoising.iid_noise_mask(length, _given_or_new(seeds), noise_density)
 
 
 @_configurable
@@ -191,9 +196,42 @@ def nonnoise_span_to_unique_sentinel(
 
 @_configurable
 def noise_token_to_sentinel(
-    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor
+    tokens: tf.Tensor, noise_mask: tf.Tensor, vocabulary: seqio.Vocabulary, seeds: tf.Tensor | None = None
 ) -> tf.Tensor:
     return tf.where(noise_mask, tf.constant(_sentinels(vocabulary)[0], tokens.dtype), tokens)
+
+
+@_configurable
+def noise_token_to_random_token(
+    tokens: tf.Tensor,
+    noise_mask: tf.Tensor,
+    vocabulary: seqio.Vocabulary,
+    seeds: tf.Tensor | None = None,
+    num_reserved_tokens: int = 3,
+) -> tf.Tensor:
+    """Replaces each masked token with any id from `num_reserved_tokens` up."""
+    seed = _given_or_new(seeds)[0]
+    noise = tf.random.stateless_uniform(
+        tf.shape(tokens), seed, num_reserved_tokens, vocabulary.vocab_size, tokens.dtype
+    )
+    return tf.where(noise_mask, noise, tokens)
+
+
+@_configurable
+def noise_token_to_random_token_or_sentinel(
+    tokens: tf.Tensor,
+    noise_mask: tf.Tensor,
+    vocabulary: seqio.Vocabulary,
+    seeds: tf.Tensor | None = None,
+    random_prob: float = 0.1,
+) -> tf.Tensor:
+    """BERT's noise, and CAE-T5's: a masked token becomes a random one by the chance `random_prob`, or else a mask."""
+    seeds = _given_or_new(seeds)
+    return tf.where(
+        tf.random.stateless_uniform(tf.shape(tokens), seeds[0]) < random_prob,
+        noise_token_to_random_token(tokens, noise_mask, vocabulary, seeds=seeds[1:]),
+        noise_token_to_sentinel(tokens, noise_mask, vocabulary),
+    )
 
 
 @_configurable
@@ -233,6 +271,11 @@ def random_spans_targets_length() -> int:
     return random_spans_helper()[1]
 
 
+def _given_or_new(seeds: tf.Tensor | None) -> tf.Tensor:
+    """A pair of seeds, [2, 2]. Code for the T5 library's early releases, such as CAE-T5, passes none."""
+    return tf.random.uniform([2, 2], maxval=tf.int32.max, dtype=tf.int32) if seeds is None else seeds
+
+
 def _own_sentinels(vocabulary: seqio.Vocabulary) -> Sequence[int]:
     own = from_seqio(vocabulary)
     return own.sentinel_ids if isinstance(own, PieceVocabulary) else []
@@ -257,4 +300,4 @@ def _cut_and_kept(key: str, additional: Keys | None, passthrough: Keys | None) -
 def _inputs_named(dataset: tf.data.Dataset, key: str) -> tf.data.Dataset:
     if key == "inputs":
         return dataset
-    return dataset.map(lambda features: {key if name == "inputs" else name: x for name, x in features.items()})
+    return dataset.map(no_autograph(lambda row: {key if name == "inputs" else name: x for name, x in row.items()}))

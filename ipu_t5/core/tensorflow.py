@@ -17,7 +17,7 @@ import numpy as np
 
 from ipu_t5.core.errors import NotInstalledError, UserError
 
-__all__ = ["building_dataset", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
+__all__ = ["building_dataset", "eagerly", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
 
 _IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 _IS_BUILDING = contextvars.ContextVar("is_building", default=False)
@@ -53,13 +53,39 @@ def quiet_seqio() -> Iterator[None]:
         yield
 
 
+class _EagerBlocks(threading.local):
+    """A thread's open `eagerly` blocks. Generators leave theirs in any order, so the last one out restores the mode."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mode = contextlib.ExitStack()
+
+
+_EAGER_BLOCKS = _EagerBlocks()
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Runs TensorFlow eagerly in this thread, even after `tf.disable_v2_behavior()`, and then as the user had it."""
+    if not (tf.executing_eagerly() or tf.inside_function()):
+        _EAGER_BLOCKS.mode.enter_context(context.eager_mode())
+    blocks, thread = vars(_EAGER_BLOCKS), threading.get_ident()  # The garbage collector may end it in another thread.
+    blocks["count"] += 1
+    try:
+        yield
+    finally:
+        blocks["count"] -= 1
+        if not blocks["count"] and threading.get_ident() == thread:
+            blocks["mode"].close()
+
+
 @contextlib.contextmanager
 def building_dataset() -> Iterator[None]:
     """The context for building a dataset, quietly, whose order then depends only on the seeds that it is given.
 
     seqio counts out its seeds in a global variable, so threads take turns. Read the dataset after the block.
     """
-    with _BUILDING_LOCK, _turned_on(_IS_BUILDING), quiet_seqio():
+    with _BUILDING_LOCK, _turned_on(_IS_BUILDING), quiet_seqio(), eagerly():
         yield
 
 
@@ -84,17 +110,19 @@ def _seeds_of_op(op_seed: Any) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def iterating(dataset: tf.data.Dataset) -> Iterator[tf.data.Iterator]:
-    """An iterator that can be left half read.
+    """An iterator that can be left half read. Read it `eagerly`.
 
     Garbage collection waits for an iterator's threads while holding the GIL, and so hangs for good if one of them
     is running a Python generator. Pointing it at an empty dataset stops them inside an op, where the GIL is free.
     """
-    iterator = iter(dataset)
+    with eagerly():
+        iterator = iter(dataset)
     try:
         yield iterator
     finally:
-        resource = tf.nest.flatten(iterator, expand_composites=True)[0]
-        tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset.take(0)), iterator=resource)
+        with eagerly():
+            resource = tf.nest.flatten(iterator, expand_composites=True)[0]
+            tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(dataset.take(0)), iterator=resource)
 
 
 @contextlib.contextmanager
@@ -144,6 +172,7 @@ def _series(version: str) -> str:
 
 with _explaining_absence(), _hide_stderr(), _keeping_random_state():
     import tensorflow as tf
+    from tensorflow.python.eager import context
     from tensorflow.python.framework import random_seed
 
     _check_tensorflow_text()

@@ -34,12 +34,14 @@ class EvalSet(abc.ABC):
         lengths: The `sequence_length`, or without one, numbers that hold every example.
         is_sample: Whether a limit left any example out.
         has_original_text: Whether the inputs and targets can be had as they were before tokenizing.
+        writes_ids: Whether its postprocessor and metrics take ids, and not text.
         also_in_train: How many of the examples have an input that is trained on.
     """
 
     is_benchmark = False
     is_sample = False
     has_original_text = True
+    writes_ids = False
     also_in_train = 0
 
     def __init__(
@@ -94,7 +96,14 @@ class EvalSet(abc.ABC):
     @functools.cached_property
     def targets(self) -> list[Any]:
         """The postprocessed targets, as the metrics take them."""
-        return self.postprocess(self.texts("targets"), is_target=True)
+        return self.postprocess(self._references(), is_target=True)
+
+    def predictions(self, texts: Sequence[str], ids: Sequence[Sequence[int]]) -> list[Any]:
+        """The postprocessed outputs, as the metrics take them. Each is given as text and as ids."""
+        return self.postprocess(texts)
+
+    def _references(self) -> list[Any]:
+        return self.texts("targets")
 
     def check_labels(self, of_model: Sequence[str], needs_labels: bool) -> None:  # noqa: B027
         """Refuses targets that no model which was trained on the Task's labels, or else on these, could match."""

@@ -78,6 +78,7 @@ class Task(abc.ABC):
     Attributes:
         is_benchmark: Whether it is built in, so that its figures depend on the published vocabulary and lengths.
         takes_lengths: Whether it makes its examples to fit the lengths that it is told, as span corruption does.
+        hides_spans: Whether its targets are hidden spans, each after a sentinel, as in T5's pretraining.
         template: The `inputs` that its texts were made with.
         label_words: Its possible targets, if it declares them. Empty declares that they aren't labels.
         attribute_splits: Its texts by attribute, if it is for attribute transfer.
@@ -88,6 +89,7 @@ class Task(abc.ABC):
     has_metrics: bool
     is_benchmark = False
     takes_lengths = False
+    hides_spans = False
     template: Column | None = None
     label_words: Sequence[str] | None = None
     attribute_splits: AttributeSplits | None = None
@@ -95,6 +97,10 @@ class Task(abc.ABC):
     def own_vocabulary(self) -> Vocabulary | None:
         """The vocabulary that it was written for, unless it takes the model's."""
         return None
+
+    def features_without_eos(self, split: str, vocabulary: Vocabulary) -> list[str]:
+        """Those of "inputs" and "targets" that it doesn't end with EOS."""
+        return []
 
     @abc.abstractmethod
     def hold_out(self) -> None:
@@ -189,6 +195,7 @@ class MixtureProvider(abc.ABC):
     """The definition of a Mixture."""
 
     name: str
+    has_own_reader = False  # Whether it has its own way to draw from its Tasks, and not just rates.
 
     @property
     @abc.abstractmethod
@@ -211,9 +218,9 @@ class MixtureProvider(abc.ABC):
         split: str,
         vocabulary: Vocabulary,
         lengths: Mapping[str, int],
-    ) -> OpenReader | None:
-        """One reader of all its Tasks, if it has its own way to draw from them."""
-        return None
+    ) -> OpenReader:
+        """One reader of all its Tasks, if it `has_own_reader`."""
+        raise NotImplementedError
 
 
 Provider = Union[TaskProvider, MixtureProvider]

@@ -11,7 +11,7 @@ from ipu_t5.data.attribute_splits import AttributeSplits
 from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.mixture import Shares, tasks_of
 from ipu_t5.data.protocol import MixtureProvider, OpenReader, Provider, Task, TaskProvider
-from ipu_t5.tokenizers.vocabulary import Vocabulary
+from ipu_t5.tokenizers.vocabulary import IdVocabulary, Vocabulary
 
 
 class TaskSet:
@@ -97,15 +97,16 @@ class TaskSet:
 
     def own_vocabulary(self) -> Vocabulary | None:
         """The vocabulary that the Tasks were written for, unless they take the model's."""
-        return next(filter(None, (task.own_vocabulary() for task in self.members)), None)
+        found = list(filter(None, (task.own_vocabulary() for task in self.members)))
+        if all(isinstance(own, IdVocabulary) for own in found):  # Ready-made ids suit any that is large enough.
+            return max(found, key=lambda own: own.size) if len(found) == len(self.members) else None
+        return next(own for own in found if not isinstance(own, IdVocabulary))
 
     def readers(self, vocabulary: Vocabulary, lengths: Mapping[str, int]) -> list[tuple[OpenReader, float]]:
         """What training draws from, each with its share of the examples."""
         arguments = self.split, vocabulary, lengths
-        provider = self.provider
-        own = isinstance(provider, MixtureProvider) and provider.own_reader(self.members, self.rates, *arguments)
-        if own:
-            return [(own, 1.0)]
+        if isinstance(self.provider, MixtureProvider) and self.provider.has_own_reader:
+            return [(self.provider.own_reader(self.members, self.rates, *arguments), 1.0)]
         return [(functools.partial(task.reader, *arguments), rate) for task, rate in self.drawn]
 
     def attribute_splits(self) -> dict[str, AttributeSplits]:

@@ -101,10 +101,13 @@ class LongestTexts(NamedTuple):
         for chunk in chunks(texts.originals()):
             sides = (list(filter(_may_be_long, side)) for side in zip(*chunk))
             longest = Lengths(*map(max, longest, (max(texts.vocabulary.lengths(side), default=0) for side in sides)))
-        if for_attributes:
-            length = max(longest) + _CONTROL_CODE_TOKENS
-            longest = Lengths(length, length)
-        return cls(longest, texts.is_sample)
+        found = cls(longest, texts.is_sample)
+        return found.with_control_codes() if for_attributes else found
+
+    def with_control_codes(self) -> LongestTexts:
+        """The lengths that an attribute Task's recipe needs for these texts."""
+        length = max(self.lengths) + _CONTROL_CODE_TOKENS
+        return self._replace(lengths=Lengths(length, length))
 
 
 def _may_be_long(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import types
@@ -14,7 +15,13 @@ from ipu_t5.core import hub
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.tensorflow import seqio, tf
 from ipu_t5.tokenizers.json_vocabulary import JsonVocabulary
-from ipu_t5.tokenizers.vocabulary import ByteVocabulary, CustomVocabulary, SentencePieceVocabulary, Vocabulary
+from ipu_t5.tokenizers.vocabulary import (
+    ByteVocabulary,
+    CustomVocabulary,
+    IdVocabulary,
+    SentencePieceVocabulary,
+    Vocabulary,
+)
 
 
 class _SharingVocabulary(seqio.SentencePieceVocabulary):
@@ -25,6 +32,8 @@ class _SharingVocabulary(seqio.SentencePieceVocabulary):
 
     @property
     def tf_tokenizer(self) -> Any:
+        if not tf.compat.v1.executing_eagerly_outside_functions():  # In TensorFlow 1's mode, one belongs to its graph.
+            return super().tf_tokenizer
         return _tf_tokenizer(self.sp_model)
 
 
@@ -187,12 +196,21 @@ def with_shared_tokenizer(vocabulary: seqio.Vocabulary) -> seqio.Vocabulary:
     return sharing
 
 
+def with_meaning(ids: seqio.PassThroughVocabulary, vocabulary: Vocabulary) -> seqio.PassThroughVocabulary:
+    """A copy of a Task's pass-through vocabulary, whose ids `from_seqio` takes for those of the model's."""
+    bound = copy.copy(ids)
+    bound.models_vocabulary = vocabulary
+    return bound
+
+
 def from_seqio(vocabulary: seqio.Vocabulary) -> Vocabulary:
     """The `Vocabulary` that gives the same ids as seqio's."""
     if isinstance(vocabulary, (_InMemoryVocabulary, _PythonVocabulary)):
         return vocabulary._vocabulary
     if type(vocabulary) in (seqio.SentencePieceVocabulary, _SharingVocabulary):
         return _parse_sentencepiece(vocabulary.sp_model)
+    if isinstance(vocabulary, seqio.PassThroughVocabulary):
+        return getattr(vocabulary, "models_vocabulary", None) or IdVocabulary(vocabulary.vocab_size, vocabulary.eos_id)
     if type(vocabulary) is seqio.ByteVocabulary:
         return ByteVocabulary()
     if not isinstance(vocabulary, seqio.Vocabulary):

@@ -87,7 +87,9 @@ class ModelOutputs(NamedTuple):
 
     def error_analysis(self, data: EvalSet, known_labels: Sequence[str]) -> dict[str, Any]:
         scores = [hypothesis.score for hypothesis in self.hypotheses]
-        rows = zip(data.texts("inputs"), data.texts("targets"), self.texts, scores, data.targets, self.predictions)
+        texts = data.texts("targets"), self.texts
+        values = texts if data.writes_ids else (data.targets, self.predictions)
+        rows = zip(data.texts("inputs"), *texts, scores, *values)
         return analyze_errors([EvalCase(*row) for row in rows], known_labels)
 
 
@@ -107,7 +109,7 @@ def model_outputs(
     else:
         hypotheses = [best for best, *_ in model.generate(inputs, options, seed, data.texts("inputs"), data.name)]
         texts = [model.vocabulary.decode(hypothesis.tokens) for hypothesis in hypotheses]
-    return ModelOutputs(texts, hypotheses, data.postprocess(texts), scores)
+    return ModelOutputs(texts, hypotheses, data.predictions(texts, [each.tokens for each in hypotheses]), scores)
 
 
 def summary_folder_name(split: str) -> str:

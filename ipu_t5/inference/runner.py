@@ -30,7 +30,7 @@ _QUIET_SECONDS = 2  # A quick call shows no bar.
 
 
 class Tokenized(NamedTuple):
-    """Texts as ids that end in EOS, with the model whose lengths they fit."""
+    """Texts as ids that end as the model's training examples did, with the model whose lengths they fit."""
 
     model: ModelRunner
     inputs: list[np.ndarray]
@@ -94,8 +94,8 @@ class ModelRunner:
         """
         input_ids = [self.vocabulary.encode(text) for text in inputs]
         target_ids = [self.vocabulary.encode(text) for text in targets]
-        input_lengths = [len(ids) + self.vocabulary.special_length for ids in input_ids]
-        target_lengths = [len(ids) + self.vocabulary.special_length for ids in target_ids]
+        input_lengths = [len(ids) + self._special_length("inputs") for ids in input_ids]
+        target_lengths = [len(ids) + self._special_length("targets") for ids in target_ids]
         lengths = self.lengths
         if not self.config.sequence_length:
             lengths = lengths.grown_to_fit(
@@ -110,8 +110,8 @@ class ModelRunner:
 
         return Tokenized(
             self.with_lengths(lengths),
-            [self._truncate(text, ids, lengths.inputs) for text, ids in zip(inputs, input_ids)],
-            [self._truncate(text, ids, lengths.targets) for text, ids in zip(targets, target_ids)],
+            [self._truncate(text, ids, lengths.inputs, "inputs") for text, ids in zip(inputs, input_ids)],
+            [self._truncate(text, ids, lengths.targets, "targets") for text, ids in zip(targets, target_ids)],
         )
 
     def prompts(
@@ -172,7 +172,7 @@ class ModelRunner:
     def label_ids(self, labels: Sequence[str], argument: str) -> list[np.ndarray]:
         """Each label's ids, cut as targets are. Two with the same ids are refused. `argument` is what gives labels."""
         length = self.lengths.targets if self.config.sequence_length else None
-        targets = [self.vocabulary.sequence(self.vocabulary.encode(label), length) for label in labels]
+        targets = [self._sequence(self.vocabulary.encode(label), length, "targets") for label in labels]
         seen: dict[bytes, str] = {}
         for label, ids in zip(labels, targets):
             if (other := seen.setdefault(ids.tobytes(), label)) != label:
@@ -219,11 +219,20 @@ class ModelRunner:
                 remedy = self.auditor.once(f" Raise {setting('max_length')}, or train for longer.")
                 log.warning(f"{cut} of {len(outputs)} {problem}.{remedy}")
 
-    def _truncate(self, text: str, ids: list[int], length: int) -> np.ndarray:
-        """The text's `ids` within `length`, with EOS. A template keeps its own words, and its fields are cut."""
-        is_long = len(ids) + self.vocabulary.special_length > length
+    def _truncate(self, text: str, ids: list[int], length: int, feature: str) -> np.ndarray:
+        """The text's `ids` within `length`, with any EOS. A template keeps its own words, and its fields are cut."""
+        is_long = len(ids) + self._special_length(feature) > length
         if is_long and isinstance(text, FilledText) and not text.template.ends_in_its_field:
             ids = self.vocabulary.encode(truncate_fields(text, self.vocabulary, length))
+        return self._sequence(ids, length, feature)
+
+    def _special_length(self, feature: str) -> int:
+        return self.vocabulary.special_length - (feature in self.config.without_eos)
+
+    def _sequence(self, ids: list[int], length: int | None, feature: str) -> np.ndarray:
+        """As `Vocabulary.sequence`, with no EOS if the model's Tasks had none. An empty text needs it all the same."""
+        if ids and feature in self.config.without_eos:
+            return self.vocabulary.sequence(ids)[:-1][:length]
         return self.vocabulary.sequence(ids, length)
 
 

@@ -317,6 +317,41 @@ class ByteVocabulary(Vocabulary):
         return isinstance(other, ByteVocabulary) and all(a == b for a, b in zip(self._bytes, other._bytes))
 
 
+class IdVocabulary(Vocabulary):
+    """seqio's `PassThroughVocabulary`, for ids that come ready-made. Its text is the ids, as in "5 6 7"."""
+
+    pad_id = 0
+
+    def __init__(self, size: int, eos_id: int | None = None):
+        self._size = int(size)
+        self.eos_id = 1 if eos_id is None else int(eos_id)  # Without one, Mesh takes T5's.
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def encode(self, text: str) -> list[int]:
+        words = text.split()
+        if not all(word.isdecimal() and int(word) < self.size for word in words):
+            raise UserError(
+                f"This model was trained on ready-made ids, and can't read {text!r:.80}. "
+                f"Give it ids below {self.size:,} with spaces between them, as in '5 6 7'."
+            )
+        return list(map(int, words))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(str(index) for index in ids if index not in self.control_ids)
+
+    def keeps(self, character: str) -> bool:
+        return True
+
+    def lowercases(self, character: str) -> bool:
+        return False
+
+    def agrees_with(self, other: Vocabulary) -> bool:
+        return isinstance(other, IdVocabulary) and other.eos_id == self.eos_id
+
+
 class CustomVocabulary(Vocabulary):
     """A wrapper of any other `seqio.Vocabulary`. That is code, so a checkpoint can't hold it."""
 

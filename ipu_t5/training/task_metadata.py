@@ -1,4 +1,4 @@
-"""What a run's checkpoints record of its Tasks: their templates, their labels and the lengths that hold their texts."""
+"""What a run learns of its Tasks before it trains: their templates, labels and EOS, and the lengths that hold them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 from typing import Mapping, Sequence
 
 from ipu_t5.checkpoints.inference_config import InferenceConfig
+from ipu_t5.checkpoints.initial_weights import origin_name
 from ipu_t5.core.errors import NotFoundError
 from ipu_t5.core.lengths import MAX_LENGTH, Lengths
 from ipu_t5.core.logging import log
@@ -60,8 +61,22 @@ def with_inference_config(
     templates = list(dict.fromkeys(task.template for task in trained_tasks))
     earlier = [each for each in [*saved.earlier_templates, *saved.templates] if each not in templates]
     named = [each for each in earlier if each is not None]
-    config = InferenceConfig(templates, named, labels, lengths=lengths, decoding=decoding)
+    without_eos = process_group.on_rank_zero(
+        lambda: _without_eos(trained_tasks, tasks.split, initial.vocabulary), no_timeout=True
+    )
+    config = InferenceConfig(templates, named, labels, lengths=lengths, decoding=decoding, without_eos=without_eos)
     return initial._replace(origin=origin, inference=config.with_sequence_length(sequence_length))
+
+
+def suggest_prefix_lm(initial: InitialState, tasks: TaskSet) -> None:
+    """Warns a new run that starts from Flan-T5, by its name, if a Task hides spans."""
+    name = origin_name(initial.origin)
+    is_flan = isinstance(name, str) and re.search(r"flan[-_]?t5", name, re.IGNORECASE)
+    if is_flan and not initial.resumed and (hiding := [task.name for task, _ in tasks.drawn if task.hides_spans]):
+        log.warning(
+            f"{hiding[0]!r} hides spans behind sentinels. Flan-T5 was last trained without those, and starts on them "
+            "at a very high loss. To go on with its pretraining, use the objective 'prefix_lm'."
+        )
 
 
 def lengths_to_check(task_sets: Sequence[TaskSet], vocabulary: Vocabulary) -> Lengths:
@@ -73,6 +88,12 @@ def lengths_to_check(task_sets: Sequence[TaskSet], vocabulary: Vocabulary) -> Le
                 longest = task.longest_texts(tasks.split, vocabulary).lengths
                 lengths = lengths.grown_to_fit(Lengths(*(min(length, MAX_LENGTH) for length in longest)), tasks.name)
     return lengths
+
+
+def _without_eos(tasks: Sequence[Task], split: str, vocabulary: Vocabulary) -> list[str]:
+    """The features that none of the Tasks ends with EOS, so that `predict` and `score` mustn't either."""
+    found = [task.features_without_eos(split, vocabulary) for task in tasks]
+    return [name for name in Lengths._fields if all(name in own for own in found)]
 
 
 def _lengths(tasks: Sequence[Task], split: str, vocabulary: Vocabulary) -> tuple[Lengths, bool]:

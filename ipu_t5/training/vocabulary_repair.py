@@ -13,10 +13,26 @@ from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_piece
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.estimators.interface import TrainerState
 from ipu_t5.models.resizing import with_new_token_embeddings
-from ipu_t5.tokenizers.vocabulary import PieceVocabulary
+from ipu_t5.tokenizers.vocabulary import PieceVocabulary, SentencePieceVocabulary
 from ipu_t5.training.initial_state import ADDED_IDS, InitialState, added_ids
 
+_PROBES = ("Two  Spaces", "one\nline\tmore", "\ufb01ne x\u00b2 \u00c9")  # What normalizers differ on.
 _REPAIRED_FOR = "repaired_for"  # In a run's origin: the data that has been read for its characters.
+
+
+def with_normalizer_of_tasks(initial: InitialState, tasks: TaskSet) -> InitialState:
+    """Takes the Tasks' own vocabulary, if that has the model's pieces but reads text in another way.
+
+    seqio's `normalizer_spec_overrides` makes such a one. The checkpoints then hold it, so `predict` reads text alike.
+    """
+    own, old = tasks.own_vocabulary(), initial.vocabulary
+    if not (isinstance(own, SentencePieceVocabulary) and isinstance(old, PieceVocabulary) and old.agrees_with(own)):
+        return initial
+    new = SentencePieceVocabulary(own.serialized, len(old.sentinel_ids))
+    if old.additions or new.size != old.size or all(new.encode(text) == old.encode(text) for text in _PROBES):
+        return initial
+    log.info(f"Taking the vocabulary of {tasks.name!r}, which normalizes text otherwise than the model's own.")
+    return initial._replace(vocabulary=new)
 
 
 def with_repaired_vocabulary(

@@ -45,7 +45,8 @@ class AttributeRows:
     def read(self) -> dict[Attribute, int]:
         """Reads the Task into the file, and returns the number of rows that each attribute has."""
         name = self._task.name
-        blocks = self._dataset.map(no_autograph(_serialize_row)).batch(_BLOCK_ROWS)
+        with building_dataset():
+            blocks = self._dataset.map(no_autograph(_serialize_row)).batch(_BLOCK_ROWS)
         bar = progress_bar(total=known_size(self._task, self._split), desc=f"Grouping {name}", leave=False, delay=2)
         with reading_errors(name, self._split), iterating(blocks) as iterator, bar:
             for attributes, rows in iterator:

@@ -16,7 +16,7 @@ import numpy as np
 from ipu_t5.core.errors import NotFoundError, UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import shuffled_indices
-from ipu_t5.core.tensorflow import building_dataset, seqio, tf
+from ipu_t5.core.tensorflow import building_dataset, no_autograph, seqio, tf
 from ipu_t5.data.dataset import TableProvider
 from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.passages import Passage, find_passages, find_text_files
@@ -127,9 +127,12 @@ class DatasetSource(RandomAccessSource):
         rows = RowsOnDisk(len(pairs), take_rows)
         names = (*TEXT_FEATURES, ATTRIBUTE_FEATURE) if attributes else TEXT_FEATURES
         dataset = _texts_dataset(rows if isinstance(pairs, RowsOnDisk) else list(rows), order, names)
-        if attributes and not isinstance(attributes[0], str):
-            return dataset.map(lambda row: {**row, names[-1]: tf.strings.to_number(row[names[-1]], tf.int64)})
-        return dataset
+        return dataset.map(_with_numeric_attribute) if attributes and not isinstance(attributes[0], str) else dataset
+
+
+@no_autograph
+def _with_numeric_attribute(row: Columns) -> Columns:
+    return {**row, ATTRIBUTE_FEATURE: tf.strings.to_number(row[ATTRIBUTE_FEATURE], tf.int64)}
 
 
 def _texts_dataset(rows: Sequence[Sequence[str]], order: RowOrder, names: Sequence[str]) -> tf.data.Dataset:
@@ -262,7 +265,7 @@ def _passages_dataset(passages: Sequence[Passage]) -> tf.data.Dataset:
     files = tf.constant([passage.file for passage in passages], tf.string)
     spans = np.array([passage[1:] for passage in passages], np.int64).reshape(-1, 3)
     texts = tf.data.Dataset.from_tensor_slices((files, spans)).flat_map(read)
-    return texts.map(lambda text: {"targets": tf.strings.regex_replace(text, "\r\n?", "\n")})
+    return texts.map(no_autograph(lambda text: {"targets": tf.strings.regex_replace(text, "\r\n?", "\n")}))
 
 
 class PublicSource(RandomAccessSource):
@@ -294,16 +297,16 @@ class PublicSource(RandomAccessSource):
         return self._locations[split].is_available_offline()
 
     def num_input_examples(self, split: str) -> int:
-        return len(self._columns(split)["inputs"])
+        return int(self._columns(split)["inputs"].shape[0])
 
     def _dataset(self, split: str, order: RowOrder) -> tf.data.Dataset:
         columns = self._columns(split)
-        indices = tf.data.Dataset.from_tensor_slices(order.indices(len(columns["inputs"])))
+        indices = tf.data.Dataset.from_tensor_slices(order.indices(int(columns["inputs"].shape[0])))
         return indices.map(functools.partial(_gather_row, columns))
 
     def _columns(self, split: str) -> Columns:
         files = self._locations[split].find()
-        version = files.version()
+        version = f"{files.version()} {tf.executing_eagerly()}"  # A graph's constants are of no use outside it.
         if split not in self._loaded or self._loaded[split][0] != version:
             self._loaded[split] = version, _to_columns(list(self._examples(split, files)))
         return self._loaded[split][1]

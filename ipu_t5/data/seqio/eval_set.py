@@ -11,7 +11,7 @@ import numpy as np
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.eval_set import SEED, EvalSet, FirstRows, sample_indices
-from ipu_t5.data.seqio.reading import is_benchmark, read_task, reading_errors, to_example
+from ipu_t5.data.seqio.reading import has_ready_made_ids, is_benchmark, read_task, reading_errors, to_example
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, SeqioTexts, is_finite, longest_texts, takes_lengths
 from ipu_t5.data.texts import TEXT_FEATURES, UNCUT
 from ipu_t5.tokenizers.vocabulary import Vocabulary
@@ -38,18 +38,22 @@ class SeqioEvalSet(EvalSet):
             sequence_length = Lengths().grown_to_fit(longest, f"the {split!r} split of {task.name!r}")._asdict()
         with reading_errors(task.name, split):
             self._features = self._read(split, sequence_length or UNCUT, limit)
-        examples = [to_example(features, vocabulary) for features in self._features]
-        super().__init__(task.name, split, examples, sequence_length, task.metric_fns)
+            examples = [to_example(features, vocabulary) for features in self._features]
+        has_targets = all(
+            "targets" in features for features in self._features
+        )  # With required=False, it may have none.
+        super().__init__(task.name, split, examples, sequence_length, task.metric_fns if has_targets else ())
+        self.writes_ids = has_ready_made_ids(task.output_features["targets"])
         self.has_original_text = all(
             isinstance(self._features[0].get(f"{name}_pretokenized"), bytes) for name in TEXT_FEATURES
         )
         self._feature_lengths = sequence_length or self.lengths._asdict()
         # seqio lists its wrappers of the plain functions last.
-        self._metric_objects = task.metric_objs[: len(task.metric_objs) - len(task.metric_fns)]
+        self._metric_objects = task.metric_objs[: len(task.metric_objs) - len(task.metric_fns)] if has_targets else ()
 
     @property
     def has_metrics(self) -> bool:
-        return bool(self._task.metric_objs)
+        return bool(self.metric_functions or self._metric_objects)
 
     def label_words(self, given: bool | Sequence[str], of_model: Sequence[str] = ()) -> list[str]:
         declared = getattr(self._task.source, "label_words", None)
@@ -61,6 +65,17 @@ class SeqioEvalSet(EvalSet):
     def postprocess(self, texts: Sequence[Any], is_target: bool = False) -> list[Any]:
         pairs = zip(texts, self._features)
         return [self._task.postprocess_fn(text, example=features, is_target=is_target) for text, features in pairs]
+
+    def predictions(self, texts: Sequence[str], ids: Sequence[Sequence[int]]) -> list[Any]:
+        decode = self._task.output_features["targets"].vocabulary.decode
+        return self.postprocess([decode(each) for each in ids] if self.writes_ids else texts)
+
+    def _references(self) -> list[Any]:
+        if not self.writes_ids:
+            return self.texts("targets")
+        decode = self._task.output_features["targets"].vocabulary.decode
+        given = (features.get("targets_pretokenized") for features in self._features)
+        return [decode(each.targets.tolist()) if ids is None else ids for ids, each in zip(given, self.examples)]
 
     def _training_targets(self) -> Iterator[str] | None:
         if "train" not in self._task.splits:
@@ -111,8 +126,8 @@ class SeqioEvalSet(EvalSet):
 
     def _text(self, features: Features, name: str) -> Any:
         text = features.get(f"{name}_pretokenized")
-        if text is None:
-            return self._vocabulary.decode(features.get(name, ()))
+        if text is None or (isinstance(text, np.ndarray) and text.dtype.kind in "iu"):
+            return self._vocabulary.decode(np.asarray(features.get(name, ())).tolist())
         return text.decode(errors="replace") if isinstance(text, bytes) else text
 
 

@@ -46,18 +46,25 @@ def with_features(task: seqio.Task, output_features: Mapping[str, seqio.Feature]
     return changed
 
 
-def with_preprocessors(task: seqio.Task, preprocessors: Sequence[Preprocessor]) -> seqio.Task:
-    """A copy of the Task with other preprocessors, and so with no offline cache."""
+def with_preprocessors(task: seqio.Task, preprocessors: Sequence[Preprocessor], after: int = 0) -> seqio.Task:
+    """A copy of the Task with other preprocessors `after` so many of its own. It keeps a cache that is among those."""
     changed = copy.copy(task)
-    changed.preprocessors = preprocessors
-    changed._cache_step_idx = None
-    changed._cache_dataset_placerholder = None  # seqio's spelling.
+    steps = (step for step in preprocessors if not isinstance(step, seqio.CacheDatasetPlaceholder))
+    changed.preprocessors = (*task.preprocessors[:after], *steps)
+    if after <= cache_step_index(task):
+        changed._cache_step_idx = None
+        changed._cache_dataset_placerholder = None  # seqio's spelling.
     return changed
 
 
 def postprocessor(task: seqio.Task) -> Callable[..., Any] | None:
     """The `postprocess_fn` that the Task was given."""
     return task._postprocess_fn
+
+
+def metric_functions(task: seqio.Task) -> Sequence[Callable[..., Any]]:
+    """The `metric_fns` that the Task was given, before seqio has checked them."""
+    return task._metric_fn_constructor_args
 
 
 def with_postprocessor(task: seqio.Task, postprocess_fn: Callable[..., Any]) -> seqio.Task:
@@ -71,6 +78,8 @@ def apply_preprocessor(
     task: seqio.Task, preprocessor: Preprocessor, dataset: tf.data.Dataset, lengths: Mapping[str, int]
 ) -> tf.data.Dataset:
     """Runs one preprocessor as the Task would, giving it `sequence_length` and `output_features` if it takes them."""
+    if isinstance(preprocessor, seqio.CacheDatasetPlaceholder):
+        return dataset
     return task._preprocess_dataset(dataset, [preprocessor], sequence_length=dict(lengths))
 
 
@@ -107,6 +116,23 @@ def custom_sample_fn(provider: seqio.Task | seqio.Mixture) -> SampleFn | None:
     default = inspect.signature(seqio.Mixture).parameters["sample_fn"].default
     sample_fn = getattr(provider, "_sample_fn", default)
     return None if sample_fn is default else sample_fn
+
+
+def overrides_mixing(mixture: seqio.Mixture) -> bool:
+    """Whether the Mixture is of a subclass that reads or weighs its Tasks in its own way."""
+    methods = (
+        name for name in ("get_dataset", "get_task_dataset", "_get_all_mixing_rates") if name in vars(seqio.Mixture)
+    )
+    return any(getattr(type(mixture), name) is not getattr(seqio.Mixture, name) for name in methods)
+
+
+def with_tasks(mixture: seqio.Mixture, tasks: Mapping[str, seqio.Task]) -> seqio.Mixture:
+    """A copy of the Mixture that has these Tasks in place of those with their names, however they are nested."""
+    changed = copy.copy(mixture)
+    changed._tasks = [tasks.get(task.name, task) for task in mixture._tasks]
+    changed._sub_mixtures = [with_tasks(inner, tasks) for inner in mixture._sub_mixtures]
+    changed._task_map = {member.name: member for member in (*changed._tasks, *changed._sub_mixtures)}
+    return changed
 
 
 class LazyRateMixture(seqio.Mixture):

@@ -6,15 +6,15 @@ import functools
 from dataclasses import dataclass
 from typing import Callable, Mapping, Sequence
 
-from ipu_t5.core.errors import UserError
-from ipu_t5.core.tensorflow import building_dataset, quiet_seqio, seqio, tf
+from ipu_t5.core.errors import UserError, first_line
+from ipu_t5.core.tensorflow import building_dataset, eagerly, quiet_seqio, seqio, tf
 from ipu_t5.data.dataset import TableProvider
 from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.mixture import Mixture, Shares
 from ipu_t5.data.protocol import DefiningCall, MixtureProvider, OpenReader, Provider, Task, TaskProvider
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.data_sources import DatasetSource, is_registered, replace_registered, text_task
-from ipu_t5.data.seqio.reading import only_tokenizes
+from ipu_t5.data.seqio.reading import is_cached, known_size, missing_cache_error, only_tokenizes
 from ipu_t5.data.seqio.shuffling import TaskShuffler
 from ipu_t5.data.seqio.task import SeqioTask
 from ipu_t5.data.seqio.task_reader import TaskReader
@@ -90,15 +90,35 @@ class SeqioMixture(MixtureProvider):
     original: seqio.Mixture
 
     def __post_init__(self) -> None:
-        vars(self).update(name=self.original.name)
+        mixes = internals.custom_sample_fn(self.original) or internals.overrides_mixing(self.original)
+        vars(self).update(name=self.original.name, has_own_reader=bool(mixes))
 
     @property
     def members(self) -> list[Provider]:
         return [find(_latest(task)) for task in self.original.tasks]
 
     def rates(self, size: Callable[[Provider], int]) -> list[float]:
-        with quiet_seqio():
-            return [self.original.get_rate(task) for task in self.original.tasks]
+        with quiet_seqio(), eagerly():
+            return [self._rate(task) for task in self.original.tasks]
+
+    def _rate(self, task: seqio.Task) -> float:
+        try:
+            return self.original.get_rate(task)
+        except UserError:
+            raise
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            if "train" not in task.splits:  # seqio never asks for the rate of a Task that is only evaluated.
+                return 0.0
+            need = f"The Mixture {self.name!r} needs the size of {task.name!r} for its rate"
+            if "cache" in str(error):
+                raise missing_cache_error(f"{need}, from an offline cache") from error
+            remedy = "Give that Task's source num_input_examples, or the Task a number as its rate."
+            if known_size(task, "train") is None:
+                raise UserError(f"{need}, and it doesn't state one. {remedy}") from error
+            raise UserError(
+                f"The Mixture {self.name!r} can't work out the rate of {task.name!r} ({first_line(error)}). "
+                "Check that the sources of its Tasks have num_input_examples, or give numbers as rates."
+            ) from error
 
     @property
     def defining_call(self) -> None:
@@ -111,10 +131,8 @@ class SeqioMixture(MixtureProvider):
         split: str,
         vocabulary: Vocabulary,
         lengths: Mapping[str, int],
-    ) -> OpenReader | None:
-        """With a `sample_fn` of its own, which takes `tf.data` pipelines, of all its Tasks whatever their rates."""
-        if not (sample_fn := internals.custom_sample_fn(self.original)):
-            return None
+    ) -> OpenReader:
+        """Its `sample_fn` gets `tf.data` pipelines of all its Tasks, whatever their rates. A subclass reads them."""
         originals = {task.name: _latest(task) for task in self.original.tasks}
         shufflers = []
         for task in tasks:
@@ -122,7 +140,16 @@ class SeqioMixture(MixtureProvider):
             assert isinstance(through_seqio, SeqioTask)
             shufflers.append(TaskShuffler(through_seqio.for_model(vocabulary, lengths), split, lengths))
 
+        sample_fn = internals.custom_sample_fn(self.original)
+        if internals.overrides_mixing(self.original):
+            mixture = internals.with_tasks(self.original, {shuffler.task.name: shuffler.task for shuffler in shufflers})
+            use_cached = all(is_cached(each.task) for each in shufflers if each.task.supports_caching)
+            shufflers = []
+
         def open_mixture(seed: int, epochs: int) -> tf.data.Dataset:
+            if not (shufflers and sample_fn):
+                with building_dataset():
+                    return mixture.get_dataset(dict(lengths), split, use_cached=use_cached, shuffle=True, seed=seed)
             datasets = [shuffler.open(seed, None).map(_text_features) for shuffler in shufflers]
             with building_dataset():
                 return sample_fn(datasets, rates, seed)

@@ -14,11 +14,11 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from ipu_t5.core.batch import Example
-from ipu_t5.core.errors import UserError
-from ipu_t5.core.tensorflow import building_dataset, quiet_seqio, seqio, tf
+from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.tensorflow import building_dataset, eagerly, quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.texts import TEXT_FEATURES
-from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio, with_shared_tokenizer
+from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio, with_meaning, with_shared_tokenizer
 from ipu_t5.tokenizers.normalization import comparable_text
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -28,16 +28,43 @@ REPLAY_LIMIT = 5000
 
 
 def is_cached(task: seqio.Task) -> bool:
-    """Whether the Task is read from seqio's offline cache."""
+    """Whether the Task is read from seqio's offline cache. One that requires a cache and has none is refused."""
     with quiet_seqio():
-        return bool(task.requires_caching or (task.supports_caching and task.cache_dir))
+        if task.requires_caching and not task.cache_dir:
+            raise missing_cache_error(f"The Task {task.name!r} requires an offline cache")
+        return bool(task.supports_caching and task.cache_dir)
 
 
-def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int], **options: Any) -> tf.data.Dataset:
+def missing_cache_error(need: str) -> NotFoundError:
+    folders = seqio.utils.get_global_cache_dirs()
+    where = f"there is none in {', '.join(map(str, folders))}" if folders else "no folder of caches has been named"
+    return NotFoundError(
+        f"{need}, and {where}. Make it with seqio_cache_tasks, and name its folder with seqio.add_global_cache_dirs."
+    )
+
+
+def preprocessing_stages(
+    task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int
+) -> Iterator[tuple[int, tf.data.Dataset]]:
+    """The rows of its source or its cache, and then after each preprocessor, with the number of those that have run.
+
+    Use it within `building_dataset` and `seqio.map_seed_manager`.
+    """
+    done = internals.cache_step_index(task) + 1 if is_cached(task) else 0
+    source = internals.cached_source(task, split) if done else task.source
+    dataset = source.get_dataset(split=split, shuffle=False, seed=seed)
+    yield done, dataset
+    for count, step in enumerate(task.preprocessors[done:], done + 1):
+        dataset = internals.apply_preprocessor(task, step, dataset, lengths)
+        yield count, dataset
+
+
+def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int] | None, **options: Any) -> tf.data.Dataset:
     """`task.get_dataset`, from the offline cache if the Task has one."""
     with building_dataset():
         # seqio's in-memory cache would repeat one file order forever, and bloat a saved iterator.
-        dataset = task.get_dataset(dict(lengths), split, use_cached=is_cached(task), try_in_mem_cache=False, **options)
+        given = lengths and dict(lengths)
+        dataset = task.get_dataset(given, split, use_cached=is_cached(task), try_in_mem_cache=False, **options)
     # Its maps already read ahead, and seqio's final prefetch logs "SEVERE STARVATION" whenever a step is slow.
     dataset = internals.without_final_prefetch(dataset)
     no_prefetch = tf.data.Options()
@@ -47,9 +74,10 @@ def read_task(task: seqio.Task, split: str, lengths: Mapping[str, int], **option
 
 @contextlib.contextmanager
 def reading_errors(name: str, split: str) -> Iterator[None]:
-    """Turns a failure of a Task's files or preprocessors into a `UserError` that names the Task."""
+    """The context for reading a Task. A failure of its files or preprocessors becomes a `UserError` that names it."""
     try:
-        yield
+        with eagerly():
+            yield
     except UserError:
         raise
     except (ValueError, tf.errors.OpError) as error:
@@ -72,7 +100,10 @@ def only_tokenizes(task: seqio.Task) -> bool:
 
 
 def known_size(task: seqio.Task, split: str) -> int | None:
-    """The number of rows in a split of a Task's source, if the source states it."""
+    """The number of rows in a split of a Task's cache, or of its source if that states it."""
+    if is_cached(task):
+        with reading_errors(task.name, split), quiet_seqio():
+            return int(task.get_cached_stats(split)["examples"]) or None
     with contextlib.suppress(KeyError):
         return task.num_input_examples(split) or None
     return None
@@ -80,7 +111,13 @@ def known_size(task: seqio.Task, split: str) -> int | None:
 
 def repeats_forever(dataset: tf.data.Dataset) -> bool:
     """Whether TensorFlow knows that it never ends. Of a generator it knows nothing."""
-    return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+    return cardinality(dataset) == tf.data.INFINITE_CARDINALITY
+
+
+def cardinality(dataset: tf.data.Dataset) -> int:
+    """Its number of rows, or one of TensorFlow's negative codes for endless and unknown."""
+    with eagerly():
+        return int(dataset.cardinality())
 
 
 def has_tokens(dataset: tf.data.Dataset) -> bool:
@@ -90,39 +127,85 @@ def has_tokens(dataset: tf.data.Dataset) -> bool:
     return any(text.dtype.is_integer and text.shape.rank != 0 for text in texts)
 
 
+def has_ready_made_ids(feature: seqio.Feature) -> bool:
+    return isinstance(feature.vocabulary, seqio.PassThroughVocabulary)
+
+
 def to_example(features: Mapping[str, Any], vocabulary: Vocabulary) -> Example:
-    """An `Example` from seqio's features. A Task without inputs, such as a language model's, gets a lone EOS."""
-    inputs, targets = features.get("inputs", ()), features["targets"]
-    inputs = inputs if len(inputs) else vocabulary.sequence(())
+    """An `Example` from seqio's features. A Task without inputs, such as a language model's, gets a lone EOS.
+
+    As in seqio's models, the encoder doesn't see padding, and the loss doesn't count it.
+    """
+    inputs, targets = (_checked_ids(features.get(name, ()), name, vocabulary) for name in TEXT_FEATURES)
     padding = vocabulary.pad_id
+    # Some vocabularies pad with an id that has another job too, and there it must count.
+    only_pads = padding not in (None, vocabulary.eos_id, vocabulary.unk_id, *vocabulary.start_ids)
+    inputs = inputs[inputs != padding] if only_pads else inputs
+    inputs = inputs if len(inputs) else vocabulary.sequence(())
     if not len(targets):
         return Example(inputs, np.array([padding or 0]), np.zeros(1, np.float32))
-    # Some vocabularies pad with an id that has another job too, and there it must count.
-    is_padded = (
-        padding not in (None, vocabulary.eos_id, vocabulary.unk_id, *vocabulary.start_ids) and padding in targets
-    )
+    is_padded = only_pads and padding in targets
     return Example(inputs, targets, (targets != padding).astype(np.float32) if is_padded else None)
+
+
+def _checked_ids(values: Any, name: str, vocabulary: Vocabulary) -> np.ndarray:
+    ids = np.asarray(values, np.int64)
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary.size:
+        raise ValueError(
+            f"its {name} have the id {ids.min() if ids.min() < 0 else ids.max()}, "
+            f"and the model's vocabulary is a {vocabulary}."
+        )
+    return ids
+
+
+def check_features(task: seqio.Task) -> None:
+    """Refuses a Task whose inputs or targets aren't one sequence of ids, which is all that a T5 reads or writes."""
+    if "targets" not in task.output_features:
+        raise UserError(f"The Task {task.name!r} has no 'targets'. Add that to its output_features.")
+    for name, feature in task.output_features.items():
+        if name in TEXT_FEATURES and not (feature.rank == 1 and tf.as_dtype(feature.dtype).is_integer):
+            raise UserError(
+                f"The {name} of the Task {task.name!r} have rank {feature.rank} and the type "
+                f"{tf.as_dtype(feature.dtype).name}, and a T5 takes one sequence of ids. "
+                "Flatten or tokenize them, and give their Feature rank=1 and a whole-number dtype."
+            )
 
 
 def prepare_task(original: seqio.Task, vocabulary: Vocabulary) -> seqio.Task:
     """A copy of the Task that tokenizes with `vocabulary`, and whose source accepts a seed."""
     features = dict(original.output_features)
     for name, feature in original.output_features.items():
-        own = getattr(feature, "vocabulary", None)
-        if isinstance(own, ModelsOwnVocabulary):
+        if isinstance(getattr(feature, "vocabulary", None), ModelsOwnVocabulary):
             features[name] = dataclasses.replace(feature, vocabulary=to_seqio(vocabulary))
-        elif name in TEXT_FEATURES and not vocabulary.agrees_with(from_seqio(own)):
-            raise UserError(
-                f"The Task {original.name!r} tokenizes its {name} with another vocabulary (a {from_seqio(own)}) than "
-                f"the model's (a {vocabulary}), so their ids mean different things. "
-                "Give the Task the model's vocabulary, or start from a model that has the Task's."
-            )
         elif name in TEXT_FEATURES:
-            features[name] = dataclasses.replace(feature, vocabulary=with_shared_tokenizer(own))
+            features[name] = dataclasses.replace(feature, vocabulary=_own_for_model(original, name, vocabulary))
     task = internals.with_features(original, features)
     if internals.postprocessor(task) is comparable_text:
         task = internals.with_postprocessor(task, functools.partial(comparable_text, vocabulary=vocabulary))
     return accepting_seed(task)
+
+
+def _own_for_model(task: seqio.Task, name: str, vocabulary: Vocabulary) -> seqio.Vocabulary:
+    """A feature's own vocabulary, provided that its ids can be the model's."""
+    own = task.output_features[name].vocabulary
+    if has_ready_made_ids(task.output_features[name]):
+        if own.eos_id not in (None, vocabulary.eos_id):
+            raise UserError(
+                f"The Task {task.name!r} ends its {name} with the id {own.eos_id}, and the model's EOS is "
+                f"{vocabulary.eos_id}. Give its PassThroughVocabulary that eos_id."
+            )
+        return with_meaning(own, vocabulary)
+    if vocabulary.agrees_with(from_seqio(own)):
+        return with_shared_tokenizer(own)
+    sides = [task.output_features[side] for side in TEXT_FEATURES if side in task.output_features]
+    if any(not has_ready_made_ids(side) and vocabulary.agrees_with(from_seqio(side.vocabulary)) for side in sides):
+        remedy = "A T5 has one embedding table for its inputs and its targets, so give both features one vocabulary."
+    else:
+        remedy = "Give the Task the model's vocabulary, or start from a model that has the Task's."
+    raise UserError(
+        f"The Task {task.name!r} tokenizes its {name} with another vocabulary (a {from_seqio(own)}) than "
+        f"the model's (a {vocabulary}), so their ids mean different things. {remedy}"
+    )
 
 
 def accepting_seed(task: seqio.Task) -> seqio.Task:
@@ -155,7 +238,8 @@ def with_checkpoint_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
 def write_iterator(iterator: tf.data.Iterator, prefix: Path) -> bool:
     """Saves an iterator's state. Returns False, and leaves no file, if TensorFlow can't."""
     try:
-        tf.train.Checkpoint(iterator=iterator).write(str(prefix))
+        with eagerly():
+            tf.train.Checkpoint(iterator=iterator).write(str(prefix))
     except tf.errors.OpError:
         for partial in prefix.parent.glob(f"{prefix.name}[._]*"):
             if partial.is_dir():
@@ -169,7 +253,8 @@ def write_iterator(iterator: tf.data.Iterator, prefix: Path) -> bool:
 def read_iterator(iterator: tf.data.Iterator, prefix: Path) -> bool:
     """Restores an iterator's state. Returns False, with the iterator spoilt, if the files are missing or don't fit."""
     try:
-        tf.train.Checkpoint(iterator=iterator).read(str(prefix)).assert_consumed()
+        with eagerly():
+            tf.train.Checkpoint(iterator=iterator).read(str(prefix)).assert_consumed()
     except (tf.errors.OpError, IndexError, AssertionError):
         return False
     return True

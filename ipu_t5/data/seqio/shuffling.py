@@ -23,7 +23,7 @@ import numpy as np
 from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed
-from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
+from ipu_t5.core.tensorflow import building_dataset, eagerly, iterating, no_autograph, seqio, tf
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.data_sources import RandomAccessSource
 from ipu_t5.data.seqio.reading import (
@@ -284,7 +284,7 @@ class WindowShuffle:
         self._folder.cleanup()
 
     def _block(self, index: int) -> np.ndarray:
-        with self._lock:
+        with self._lock, eagerly():  # This is one of TensorFlow's threads.
             if index < self._start:
                 self._seek(0, None)
             while index >= self._stop and not self.is_last:

@@ -2,6 +2,8 @@
 
 They are seqio preprocessors, under the T5 library's names. Each takes documents whose tokens are in "targets", and
 gives examples with "inputs" and "targets" but no EOS yet.
+
+AutoGraph can't always find a lambda's source, and then warns at length. So none is traced without `no_autograph`.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from typing import Callable, Mapping, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import DEFAULT_LENGTH
-from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.core.tensorflow import no_autograph, seqio, tf
 from ipu_t5.data.vocabularies import from_seqio
 
 FeatureLengths = Mapping[str, int]
@@ -84,7 +86,7 @@ def prefix_lm(
     mask = functools.partial(random_suffix_noise_mask, noise_density=noise_density)
     raw_length = _max_raw_length(sequence_length, lambda n: n - max(1, round((n - 1) * (1 - 2 * noise_density))))
     segments = split_tokens(select_random_chunk(dataset), raw_length)
-    return _corrupt(segments, mask, lambda tokens, hidden: tf.boolean_mask(tokens, ~hidden))
+    return _corrupt(segments, mask, no_autograph(lambda tokens, hidden: tf.boolean_mask(tokens, ~hidden)))
 
 
 OBJECTIVE_PREPROCESSORS: Mapping[str, Callable[..., tf.data.Dataset]] = {
@@ -129,8 +131,8 @@ def reduce_concat_tokens(
     dataset: tf.data.Dataset, batch_size: int = _DOCUMENTS_JOINED, key: str = "targets"
 ) -> tf.data.Dataset:
     """Joins each `batch_size` documents into one, and drops every feature but `key`."""
-    documents = dataset.map(lambda features: features[key]).ragged_batch(batch_size)
-    return documents.map(lambda tokens: {key: tf.reshape(getattr(tokens, "flat_values", tokens), [-1])})
+    documents = dataset.map(no_autograph(lambda features: features[key])).ragged_batch(batch_size)
+    return documents.map(no_autograph(lambda tokens: {key: tf.reshape(getattr(tokens, "flat_values", tokens), [-1])}))
 
 
 def split_tokens(
@@ -151,9 +153,10 @@ def split_tokens(
         cut = {key: tf.RaggedTensor.from_row_starts(features[key], starts, validate=False) for key in keys}
         return {**cut, **{key: tf.repeat(features[key][None], tf.size(starts), axis=0) for key in kept}}
 
-    documents = dataset.filter(lambda features: tf.size(features[keys[0]]) > 0)
+    documents = dataset.filter(no_autograph(lambda features: tf.size(features[keys[0]]) > 0))
     cut = seqio.map_over_dataset(segments, num_seeds=1)(documents) if min_length else documents.map(segments)
-    return cut.unbatch().map(lambda features: dict(features))  # The map makes plain tensors of the ragged ones' rows.
+    # The map makes plain tensors of the ragged ones' rows.
+    return cut.unbatch().map(no_autograph(lambda features: dict(features)))
 
 
 def denoise(
@@ -236,9 +239,10 @@ def _corrupt(
     segments: tf.data.Dataset, make_mask: TensorFn, hide: TensorFn, kept: Sequence[str] = ()
 ) -> tf.data.Dataset:
     """Makes examples whose targets hide just what their inputs show."""
-    segments = segments.filter(lambda features: tf.size(features["targets"]) > 1)
-    # AutoGraph tells the lambdas on one line apart by their arguments' names.
-    return denoise(segments, make_mask, lambda x, mask, _: hide(x, mask), lambda y, mask, _: hide(y, ~mask), kept)
+    segments = segments.filter(no_autograph(lambda features: tf.size(features["targets"]) > 1))
+    make_inputs = no_autograph(lambda tokens, mask, _: hide(tokens, mask))
+    make_targets = no_autograph(lambda tokens, mask, _: hide(tokens, ~mask))
+    return denoise(segments, make_mask, make_inputs, make_targets, kept)
 
 
 def _shared_length(features: Features, keys: Sequence[str]) -> tf.Tensor:

@@ -9,20 +9,31 @@ from typing import Any, Mapping, Sequence
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
-from ipu_t5.core.tensorflow import building_dataset, quiet_seqio, seqio, tf
-from ipu_t5.data.eval_set import EvalSet
+from ipu_t5.core.tensorflow import no_autograph, quiet_seqio, seqio, tf
+from ipu_t5.data.eval_set import EvalSet, metric_parameters
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.protocol import AttributePart, Reader, Task
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.attribute_rows import AttributeRows
 from ipu_t5.data.seqio.data_sources import CorpusSource, DatasetSource, estimate_examples
 from ipu_t5.data.seqio.eval_set import SeqioEvalSet
-from ipu_t5.data.seqio.reading import accepting_seed, is_benchmark, is_cached, known_size, prepare_task, reading_errors
+from ipu_t5.data.seqio.reading import (
+    accepting_seed,
+    cardinality,
+    check_features,
+    has_ready_made_ids,
+    is_benchmark,
+    is_cached,
+    known_size,
+    prepare_task,
+    read_task,
+    reading_errors,
+)
 from ipu_t5.data.seqio.shuffling import TaskShuffler
 from ipu_t5.data.seqio.task_reader import TaskReader
-from ipu_t5.data.seqio.task_texts import SeqioTexts, is_finite, longest_texts, takes_lengths
+from ipu_t5.data.seqio.task_texts import SeqioTexts, features_without_eos, is_finite, longest_texts, takes_lengths
 from ipu_t5.data.table_task import TableTask, fingerprint_of
-from ipu_t5.data.texts import LongestTexts, Pair, TaskTexts
+from ipu_t5.data.texts import TEXT_FEATURES, LongestTexts, Pair, TaskTexts
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -31,8 +42,9 @@ class SeqioTask(Task):
     """A seqio Task, read through `tf.data`. If its source is a `Dataset`, `table` is that as this call reads it."""
 
     def __init__(self, task: seqio.Task, table: TableTask | None = None):
-        if "targets" not in task.output_features:
-            raise UserError(f"The Task {task.name!r} has no 'targets'. Add that to its output_features.")
+        check_features(task)
+        for metric in internals.metric_functions(task):
+            metric_parameters(metric)
         self._task = internals.with_source(task, DatasetSource(task.source.dataset, table)) if table else task
         self._table = table
         self.name = task.name
@@ -40,6 +52,7 @@ class SeqioTask(Task):
         self.has_metrics = bool(task.metric_objs)
         self.is_benchmark = table.is_benchmark if table else is_benchmark(task)
         self.takes_lengths = takes_lengths(task)
+        self.hides_spans = any(_name_of(step) in ("span_corruption", "iid_denoising") for step in task.preprocessors)
         self.label_words = getattr(table or task.source, "label_words", None)
         if table:
             self.template = table.template
@@ -54,8 +67,16 @@ class SeqioTask(Task):
         return task
 
     def own_vocabulary(self) -> Vocabulary | None:
-        own = self._task.output_features["targets"].vocabulary
-        return None if isinstance(own, ModelsOwnVocabulary) else from_seqio(own)
+        features = [
+            self._task.output_features[name] for name in TEXT_FEATURES[::-1] if name in self._task.output_features
+        ]
+        if all(map(has_ready_made_ids, features)):
+            return max((from_seqio(feature.vocabulary) for feature in features), key=lambda own: own.size)
+        own = (feature.vocabulary for feature in features if not has_ready_made_ids(feature))
+        return next((from_seqio(each) for each in own if not isinstance(each, ModelsOwnVocabulary)), None)
+
+    def features_without_eos(self, split: str, vocabulary: Vocabulary) -> list[str]:
+        return features_without_eos(self.for_model(vocabulary), split, vocabulary.eos_id)
 
     def hold_out(self) -> None:
         if self._table:
@@ -88,7 +109,9 @@ class SeqioTask(Task):
         source = self._task.source
         facts: list[Any] = [self.known_size(split)]
         with reading_errors(self.name, split):
-            if (pairs := self.pairs(split)) is not None:
+            if is_cached(self._task):  # Its source may not be on this machine.
+                facts += sorted(self._task.get_cached_stats(split).items())
+            elif (pairs := self.pairs(split)) is not None:
                 stride = 1 if isinstance(pairs, list) else max(1, len(pairs) // 200)  # Those on disk are sampled.
                 facts += [tuple(pairs[index]) for index in range(0, len(pairs), stride)]
             elif hasattr(source, "passages"):
@@ -112,9 +135,7 @@ class SeqioTask(Task):
         task = self.for_model(vocabulary)
         longest = Lengths(0, 0)
         with reading_errors(self.name, split):
-            with building_dataset():
-                dataset = task.get_dataset(None, split, task.requires_caching, shuffle=False, seed=0)
-            for features in dataset.as_numpy_iterator():
+            for features in read_task(task, split, None, shuffle=False, seed=0).as_numpy_iterator():
                 longest = Lengths(*map(max, longest, (len(features.get(name, ())) for name in Lengths._fields)))
         return longest
 
@@ -148,6 +169,10 @@ class SeqioTask(Task):
         return SeqioEvalSet(self.for_model(vocabulary, sequence_length), split, vocabulary, sequence_length, limit)
 
 
+def _name_of(step: internals.Preprocessor) -> str:
+    return getattr(getattr(step, "func", step), "__name__", "")
+
+
 def count_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | None = None) -> int:
     """The rows in one epoch, or 0 without that split. For plain text it is an estimate, by default at length 512."""
     if split not in task.splits:
@@ -156,7 +181,7 @@ def count_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | No
         if isinstance(task.source, CorpusSource):
             return estimate_examples(task, split, lengths)
         if is_cached(task):
-            return int(task.get_cached_stats(split)["examples"])
+            return known_size(task, split) or 0
         with contextlib.suppress(KeyError):  # It was given the sizes of other splits only.
             if (stated := task.num_input_examples(split)) is not None:
                 return int(stated)
@@ -166,10 +191,10 @@ def count_examples(task: seqio.Task, split: str, lengths: Mapping[str, int] | No
 @functools.lru_cache(maxsize=1024)
 def _count_by_reading(task: seqio.Task, split: str) -> int:
     dataset = task.source.get_dataset(split=split, shuffle=False)
-    count = int(dataset.cardinality())
+    count = cardinality(dataset)
     if count == tf.data.INFINITE_CARDINALITY:
         raise UserError(f"{task.name!r} never ends, so it has no size. Give it a rate, as in ({task.name!r}, 1000).")
     if count == tf.data.UNKNOWN_CARDINALITY:
         log.info(f"Counting the rows of {task.name!r}. To skip this, give its source num_input_examples.")
-        count = int(dataset.reduce(tf.constant(0, tf.int64), lambda total, _: total + 1))
+        count = int(dataset.reduce(tf.constant(0, tf.int64), no_autograph(lambda total, _: total + 1)))
     return count

@@ -136,9 +136,11 @@ class TaskReader(Reader):
                 self.epoch_size = max(1, self._offset // self._epochs)
                 self._epochs = max(1, REPLAY_LIMIT // self.epoch_size)
                 self._start_next_pass()
-        return to_example(
-            {name: features[name].numpy() for name in TEXT_FEATURES if name in features}, self._vocabulary
-        )
+            if "targets" not in features:
+                raise ValueError("its examples have no targets to train on.")
+            return to_example(
+                {name: features[name].numpy() for name in TEXT_FEATURES if name in features}, self._vocabulary
+            )
 
     def _open_iterator(self) -> tf.data.Iterator:
         if self._iterator is None:

@@ -9,12 +9,14 @@ import re
 from pathlib import Path
 from typing import Generator, Iterator, Mapping, Sequence
 
-from ipu_t5.core.lengths import Lengths
+from ipu_t5.core.lengths import DEFAULT_LENGTH, Lengths
 from ipu_t5.core.logging import progress_bar
 from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.reading import (
+    cardinality,
     is_benchmark,
+    is_cached,
     known_size,
     only_tokenizes,
     read_task,
@@ -25,6 +27,12 @@ from ipu_t5.data.texts import TEXT_FEATURES, UNCUT, LongestTexts, TaskTexts
 from ipu_t5.data.vocabularies import from_seqio
 
 _TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
+_APPENDING_EOS = (
+    seqio.preprocessors.append_eos,
+    seqio.preprocessors.append_eos_after_trim,
+    seqio.preprocessors.tokenize_and_append_eos,
+)
+_EOS_SAMPLE = 20
 _ROWS_IN_A_PASSAGE = 50  # Roughly, for sizing a sample.
 ENDLESS_ROWS = 100_000  # A source of unknown size may never end, so no more than this is read ahead of using it.
 _BATCH_ROWS = 1000
@@ -43,13 +51,13 @@ def is_finite(
         stages: The source's dataset, and what each of some preprocessors makes of it. By default, only the source's.
         trust_stated_size: Whether a function is taken to end if its source has `num_input_examples`.
     """
-    is_function = isinstance(task.source, seqio.FunctionDataSource)
+    is_function = isinstance(task.source, seqio.FunctionDataSource) and not is_cached(task)
     if is_function and not stages:
         with reading_errors(task.name, split), building_dataset():
             stages = [task.source.get_dataset(split=split, shuffle=False, seed=0)]
     if any(map(repeats_forever, stages)):
         return False
-    if not is_function or any(stage.cardinality() >= 0 for stage in stages):
+    if not is_function or any(cardinality(stage) >= 0 for stage in stages):
         return True
     return trust_stated_size and known_size(task, split) is not None
 
@@ -90,7 +98,7 @@ class SeqioTexts(TaskTexts):
         steps = list(task.preprocessors)
         early = list(itertools.takewhile(lambda step: getattr(step, "func", step) not in _TOKENIZERS, steps))
         max_rows = self._limit or max(ENDLESS_ROWS, self.rows or 0)
-        if early == steps or task.requires_caching:  # Its text can be had only beside its tokens.
+        if early == steps or is_cached(task):  # Its text can be had only beside its tokens.
             pairs = self._through_seqio(max_rows if isinstance(task.source, seqio.FunctionDataSource) else self._limit)
             with contextlib.closing(pairs):
                 yield from itertools.takewhile(lambda _: self.is_original, pairs)
@@ -101,9 +109,9 @@ class SeqioTexts(TaskTexts):
                 stages.append(internals.apply_preprocessor(task, step, stages[-1], self._lengths))
             dataset = stages[-1]
             # `max_rows` already allows for a stated size, so nothing is lost by doubting it.
-            ends = dataset.cardinality() >= 0 or is_finite(task, self._split, stages, trust_stated_size=False)
-        if self._limit or not ends:
-            dataset = dataset.take(max_rows)
+            ends = cardinality(dataset) >= 0 or is_finite(task, self._split, stages, trust_stated_size=False)
+            if self._limit or not ends:
+                dataset = dataset.take(max_rows)
         specs = dataset.element_spec
         names = [name for name in TEXT_FEATURES if name in specs and specs[name].dtype == tf.string]
 
@@ -133,7 +141,7 @@ class SeqioTexts(TaskTexts):
             return ""
         self.is_original = False
         self.generated_lengths[name][len(features[name])] += 1
-        return str(self.vocabulary.decode(features[name].numpy()))
+        return str(self.vocabulary.decode(features[name].numpy().tolist()))
 
 
 def longest_texts(task: seqio.Task, split: str, for_attributes: bool = False) -> LongestTexts:
@@ -142,8 +150,36 @@ def longest_texts(task: seqio.Task, split: str, for_attributes: bool = False) ->
         return LongestTexts(Lengths(0, 0))
     limit = None if is_finite(task, split) else ENDLESS_ROWS
     if not hasattr(task.source, "pairs") and not takes_lengths(task):
-        return _measure_tokens(task, split, limit)
+        longest = _measure_tokens(task, split, limit)
+        return longest.with_control_codes() if for_attributes else longest
     return LongestTexts.of(SeqioTexts(task, split, Lengths()._asdict(), limit), for_attributes)
+
+
+def whole_lengths(task: seqio.Task) -> dict[str, int]:
+    """Lengths for reading a Task apart from any run's: none that cuts, unless it makes its examples to fit them."""
+    if not takes_lengths(task):
+        return UNCUT
+    sequences = [name for name, feature in task.output_features.items() if feature.rank == 1]
+    return dict.fromkeys([*TEXT_FEATURES, *sequences], DEFAULT_LENGTH)
+
+
+def features_without_eos(task: seqio.Task, split: str, eos_id: int) -> list[str]:
+    """Those of "inputs" and "targets" that don't end in EOS.
+
+    A Feature's `add_eos` takes a preprocessor to act on it, and ready-made ids may bring their own. So unless both the
+    setting and the preprocessor are there, the first examples decide.
+    """
+    features = task.output_features
+    appends = any(getattr(step, "func", step) in _APPENDING_EOS for step in task.preprocessors)
+    in_doubt = [name for name in TEXT_FEATURES if name in features and not (appends and features[name].add_eos)]
+    if not in_doubt:
+        return []
+    with reading_errors(task.name, split):
+        dataset = read_task(task, split, whole_lengths(task), shuffle=False, seed=0)
+        with iterating(dataset) as iterator:
+            rows = list(itertools.islice(iterator, _EOS_SAMPLE))
+        given = {name: [row[name].numpy() for row in rows if name in row] for name in in_doubt}
+    return [name for name, own in given.items() if own and not any(eos_id in ids for ids in own)]
 
 
 def takes_lengths(task: seqio.Task) -> bool:
