@@ -135,7 +135,7 @@ class Model:
             The first and last steps are saved too, and the latest every five minutes.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
-        objective: The z-loss and label smoothing, or for an attribute Task a recipe: `Infilling` or `Cycle`.
+        objective: The z-loss and label smoothing, or for rows with attributes a recipe: `Infilling` or `Cycle`.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
         validation: Measures the model as it trains, keeps its best checkpoint, and can stop it early.
         callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.
@@ -606,6 +606,7 @@ class Model:
             state = load_initial_state(self._loader, initial, first_step, tasks.own_vocabulary, settings.dropout_rate)
             remedy = f"Give them one {setting('revision')}."
             self._process_group.check_same("the hub's commit to start from", state.origin.get("commits"), remedy)
+            tasks = plugins.tasks_for_objective(tasks, settings.objective, state.vocabulary)
             job, state = self._prepare_for(tasks, state, settings, run_lock)
             job = dataclasses.replace(job, epochs=epochs)
             resume_pruning()

@@ -12,12 +12,11 @@ import numpy as np
 from ipu_t5.attributes.lexicon import distinct_texts
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.data.attribute_sample import MAX_TEXTS
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
 T = TypeVar("T")
-
-_MAX_TEXTS = 100_000  # Of one attribute. More would slow the classifier's fit without changing which words count.
 
 _MAX_IMBALANCE = 10  # The commonest attribute is drawn at most so many times as often as another.
 _FEW_TEXTS = 5
@@ -40,7 +39,7 @@ class Corpus:
                 merged.setdefault(str(name), (name, []))[1].extend(texts)
         if len(merged) < 2:
             raise UserError(f"There is nothing to transfer between: the only attribute is {[*merged]}. Add another.")
-        samples = [even_sample(texts, _MAX_TEXTS) for _, texts in merged.values()]
+        samples = [even_sample(texts, MAX_TEXTS) for _, texts in merged.values()]
         return cls([name for name, _ in merged.values()], samples, fingerprint)
 
     def usual_max_length(self, vocabulary: Vocabulary) -> int:
@@ -95,15 +94,15 @@ def check_rare_attributes(corpus: Corpus) -> None:
         log.warning(f"The attributes {rare!r:.200} have under {_FEW_TEXTS} texts each, too few to learn them well.")
 
 
-def oversampling_rates(corpus: Corpus, parts: Sequence[tuple[Mapping[Attribute, Sequence[str]], float]]) -> list[float]:
+def oversampling_rates(corpus: Corpus, parts: Sequence[tuple[Mapping[Attribute, int], float]]) -> list[float]:
     """For each attribute, the chance that one of its texts takes an example's place in a step that isn't grouped.
 
-    It brings each up to a tenth of the commonest's share. `parts` has each Task's texts and its share of the examples.
+    It brings each up to a tenth of the commonest's share. `parts` has each Task's counts and its share of the examples.
     """
     shares = dict.fromkeys(map(str, corpus.attributes), 0.0)
-    for texts, rate in parts:
-        for name, group in texts.items():
-            shares[str(name)] += rate * len(group) / sum(map(len, texts.values()))
+    for counts, rate in parts:
+        for name, count in counts.items():
+            shares[str(name)] += rate * count / sum(counts.values())
     shortfall = (max(shares.values()) / _MAX_IMBALANCE - np.array(list(shares.values()))).clip(min=0)
     for index in shortfall.nonzero()[0]:
         if len(distinct_texts(corpus.texts[index])) < _FEW_TEXTS:  # The network would learn so few by heart.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ipu_t5.attributes.corpus import seeded_sample
+from ipu_t5.attributes.corpus import Corpus, seeded_sample
 from ipu_t5.attributes.judges import (
     CharNgramClassifier,
     Classifier,
@@ -24,8 +24,9 @@ from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import file_name
-from ipu_t5.data.attribute_splits import AttributeSplits
+from ipu_t5.data.attribute_splits import Texts
 from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.data.protocol import Task
 from ipu_t5.data.text_files import write_lines, write_table
 from ipu_t5.evaluation.error_analysis import analyze_errors
 from ipu_t5.evaluation.evaluator import EvalRecord, EvalSettings, output_folder
@@ -90,7 +91,8 @@ class RewriteScorer:
         if self._classifier.held_out_accuracy is not None:
             metrics["judge_held_out_accuracy"] = self._classifier.held_out_accuracy
         for direction in dict.fromkeys((row.origin, row.target) for row in rows):
-            in_direction = _scores([row for row in rows if (row.origin, row.target) == direction], tokenizers)
+            own = [row for row in rows if (row.origin, row.target) == direction]
+            in_direction = {"examples": len(own), **_scores(own, tokenizers)}
             metrics.update({f"{'_to_'.join(direction)}/{name}": value for name, value in in_direction.items()})
         return {**metrics, "bleu_tokenizer": "+".join(sorted(set(tokenizers.values())))}
 
@@ -136,12 +138,13 @@ def _bleu(pairs: Sequence[tuple[str, str]], tokenizers: Mapping[str, str]) -> fl
 class TransferEvaluator:
     """The `Evaluator` for attribute Tasks. The settings' `max_examples` is of each attribute's texts."""
 
-    sources: dict[str, AttributeSplits]  # By Task.
+    tasks: Sequence[Task]
     split: str
     settings: EvalSettings
     summary_dir: Path | None  # None writes nothing.
     judges: Judges = field(default_factory=Judges)
     strength: float | None = None
+    mixture: Sequence[Task] = ()  # All the Tasks of the Mixture, if `tasks` are only some.
     _scorers: dict[str, RewriteScorer] = field(default_factory=dict)  # Loaded once, for all checkpoints.
 
     def __post_init__(self) -> None:
@@ -151,17 +154,17 @@ class TransferEvaluator:
         if not isinstance(text_model.rewriter, AttributeRewriter):
             raise UserError(
                 f"The model at step {text_model.runner.step} wasn't trained to rewrite, and "
-                f"{next(iter(self.sources))!r} is an attribute Task. Train on it first."
+                f"{self.tasks[0].name!r} is an attribute Task. Train on it first."
             )
         return self.evaluate(text_model.runner, text_model.rewriter.config, seed)
 
-    def prepare(self, config: RewriterConfig, with_judges: bool = True) -> dict[str, list[Rewrite]]:
+    def prepare(self, config: RewriterConfig, with_judges: bool = True) -> dict[Task, list[Rewrite]]:
         """Reads the texts and loads the judges, which may refuse. Returns each Task's rows, still to be rewritten."""
         return {
             task: self.settings.process_group.on_rank_zero(
                 functools.partial(self._prepare_task, task, config, with_judges)
             )
-            for task in self.sources
+            for task in self.tasks
         }
 
     def evaluate(self, model: ModelRunner, config: RewriterConfig, seed: int) -> list[dict[str, Any]]:
@@ -175,11 +178,14 @@ class TransferEvaluator:
             results.append(self.settings.process_group.on_rank_zero(functools.partial(self._score, task, job, rows)))
         return results
 
-    def _prepare_task(self, task: str, config: RewriterConfig, with_judges: bool) -> list[Rewrite]:
-        source = self.sources[task]
+    def _prepare_task(self, task: Task, config: RewriterConfig, with_judges: bool) -> list[Rewrite]:
+        source = task.attribute_splits
+        assert source
         texts = source.texts(self.split)
         references = source.references(self.split)
         training = source.texts("train") if "train" in source.names else None
+        if training and len(training) == 1:  # A Mixture may have a Task for each attribute.
+            training = self._training_texts_of_all()
         attributes = [str(config.attributes[config.index(name)]) for name in training or config.attributes]
         by_name = {(str(origin), str(target)): group for (origin, target), group in references.items()}
         rows = []
@@ -192,19 +198,30 @@ class TransferEvaluator:
                     for text, reference in seeded_sample(pairs, self.settings.max_examples)
                 ]
         if not rows:
-            raise UserError(f"The {self.split!r} split of {task!r} has no texts. Check its files.")
-        if with_judges and task not in self._scorers:
-            self._scorers[task] = RewriteScorer(self.judges, attributes, training)
+            raise UserError(f"The {self.split!r} split of {task.name!r} has no texts. Check its files.")
+        if with_judges and task.name not in self._scorers:
+            self._scorers[task.name] = RewriteScorer(self.judges, attributes, training)
         return rows
 
-    def _score(self, task: str, job: RewriteJob, rows: Sequence[Rewrite]) -> dict[str, Any]:
-        step = job.model.step
+    def _training_texts_of_all(self) -> Texts | None:
+        splits = (task.attribute_splits for task in self.mixture or self.tasks)
+        parts = [each.texts("train") for each in splits if each and "train" in each.names]
+        if len({str(name) for part in parts for name in part}) < 2:
+            return None
+        corpus = Corpus.of(parts, None)
+        return dict(zip(corpus.attributes, map(list, corpus.texts)))
+
+    def _score(self, opened: Task, job: RewriteJob, rows: Sequence[Rewrite]) -> dict[str, Any]:
+        task, step = opened.name, job.model.step
         sample_size = len(rows) if self.settings.max_examples else None
         folder = output_folder(self.summary_dir, task, sample_size) if self.summary_dir else None
         _write_rewrites(folder, task, step, rows)  # First, so that a judge that fails doesn't cost the rewriting.
         judged = self._scorers[task].judge(rows)
         _write_rewrites(folder, task, step, judged)
         result = {"step": step, "task": task, **self._scorers[task].scores(judged)}
+        origins = [job.config.attributes[job.config.index(row.origin)] for row in rows]
+        own = opened.rewrite_metrics(origins, [row.source for row in rows], [row.rewrite for row in rows])
+        result.update({f"own_{name}" if name in result else name: value for name, value in own.items()})
         if self.settings.on_record and folder:
             strength = {"strength": 1.0 if self.strength is None else self.strength} if job.config.lexicon else {}
             details = {**strength, **self.judges.names()}

@@ -17,6 +17,8 @@ from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.estimators.interface import Predictor
+from ipu_t5.models.resizing import with_cae_changes
+from ipu_t5.models.t5 import T5
 from ipu_t5.tokenizers.vocabulary import PieceVocabulary, Vocabulary
 
 CLASSIFICATION_PREFIX = "attribute: "  # Before a text, asks the model for its attribute.
@@ -62,6 +64,10 @@ class Infilling(Recipe):
         longest = corpus.usual_max_length(vocabulary)
         return RewriterConfig(INFILLING, corpus.attributes, codes, longest, corpus.fingerprint, lexicon)
 
+    def network(self, network: T5, attributes: int, seed: int) -> T5:
+        # Refuses attribute embeddings, which would give away the answer to a classification.
+        return with_cae_changes(network, attribute_embeddings=0)
+
     def examples(
         self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
@@ -92,6 +98,7 @@ class Infilling(Recipe):
                 return Example(
                     context.vocabulary.sequence(inputs, context.lengths.inputs),
                     context.vocabulary.sequence(targets, context.lengths.targets),
+                    attribute=text.attribute,
                 )
             words = words[: len(words) * 9 // 10]
             gaps = tuple((start, min(end, len(words))) for start, end in gaps if start < len(words)) or ((0, 1),)
@@ -103,4 +110,4 @@ def _classification_example(attribute: int, context: RecipeContext, random: np.r
     encode = context.vocabulary.encode
     inputs = context.vocabulary.sequence(encode(CLASSIFICATION_PREFIX + text), context.lengths.inputs)
     answer = context.vocabulary.sequence(encode(str(context.corpus.attributes[attribute])), context.lengths.targets)
-    return Example(inputs, answer, np.full(len(answer), _ANSWER_WEIGHT, np.float32))
+    return Example(inputs, answer, np.full(len(answer), _ANSWER_WEIGHT, np.float32), attribute=attribute)

@@ -53,7 +53,10 @@ class Recipe(Objective, abc.ABC):
     def examples(
         self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
     ) -> list[list[Example]]:
-        """A step's examples: `rows_per_row` lists, each with an example for every text."""
+        """A step's examples: `rows_per_row` lists, each with an example for every text.
+
+        Validation counts an example's loss toward its `attribute`.
+        """
 
 
 @dataclass(frozen=True)

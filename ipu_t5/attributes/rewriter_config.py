@@ -28,6 +28,7 @@ class RewriterConfig:
     longest: int  # In tokens. Training saw few longer texts, so those are rewritten in pieces.
     data: Any  # Changes with the training text.
     lexicon: Lexicon | None = None
+    counts_from_one: bool = False  # CAE-T5's feature is 1 or 2, for what its `|dst_attribute:` calls 0 and 1.
 
     @classmethod
     def read(cls, attachments: Attachments) -> RewriterConfig | None:
@@ -51,6 +52,8 @@ class RewriterConfig:
         """The config and any lexicon as files, for a checkpoint to hold."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         lexicon = fields.pop("lexicon")
+        if not self.counts_from_one:
+            del fields["counts_from_one"]
         text = json.dumps({"format_version": FORMAT_VERSION, **fields}, ensure_ascii=False, indent=2)
         files = {ATTRIBUTES_FILE: text.encode()}
         if lexicon:

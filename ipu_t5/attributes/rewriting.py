@@ -203,7 +203,8 @@ def _parse_requests(
 
 def _marked_attribute(config: RewriterConfig, value: str) -> int:
     """The place of the attribute that a marker gives, by its name or else by its place from 0."""
-    is_place = value.isdecimal() and value not in map(str, config.attributes) and int(value) < len(config.attributes)
+    is_name = value in map(str, config.attributes) and not config.counts_from_one
+    is_place = value.isdecimal() and not is_name and int(value) < len(config.attributes)
     return int(value) if is_place else config.index(value)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from ipu_t5.attributes.evaluation import TransferEvaluator
 from ipu_t5.attributes.infilling import Infilling
 from ipu_t5.attributes.recipe import Recipe, RecipeContext, RecipeObjective, labelled
 from ipu_t5.attributes.rewriter_config import RewriterConfig
+from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
 from ipu_t5.core.seeds import derive_seed
 from ipu_t5.core.setting_names import setting
+from ipu_t5.data.attribute_sample import SampledSplits
 from ipu_t5.data.task_set import TaskSet
 from ipu_t5.decoding.options import options_of
 from ipu_t5.evaluation.evaluator import EvalSettings
@@ -77,7 +79,7 @@ def _recipe_for(objective: Objective, tasks: TaskSet) -> Recipe | None:
     if isinstance(objective, Recipe):
         raise UserError(
             f"{type(objective).__name__} learns from texts with attributes, and {tasks.name!r} isn't such a Task. "
-            "Register it with ipu_t5.add_attribute_task, or pass objective=None."
+            "Give its examples an 'attribute' feature or column, a string or a whole number, or pass objective=None."
         )
     return None
 
@@ -88,8 +90,7 @@ def _fit(
     """Reads the texts, and returns their corpus, the model's config, and the rare attributes' oversampling rates."""
     tasks.check_files()
     splits = tasks.attribute_splits()
-    parts = [(splits[task.name].texts(tasks.split), rate) for task, rate in tasks.drawn]
-    corpus = Corpus.of((texts for texts, _ in parts), tasks.fingerprints())
+    corpus = Corpus.of((splits[task.name].texts(tasks.split) for task, _ in tasks.drawn), tasks.fingerprints())
     corpus.attributes_by_tokens(initial.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
     if not initial.resumed:
         check_rare_attributes(corpus)
@@ -107,7 +108,12 @@ def _fit(
             f"call asks for the {rewriter_config.recipe} recipe for {list(rewriter_config.attributes)}. "
             f"Give the same objective and attributes as before, or use a new {setting('model_dir')}."
         )
-    return corpus, rewriter_config, [] if grouping else oversampling_rates(corpus, parts)
+    if list(corpus.attributes) == [1, 2] and all(isinstance(each, SampledSplits) for each in splits.values()):
+        rewriter_config = dataclasses.replace(rewriter_config, counts_from_one=True)
+    if grouping:
+        return corpus, rewriter_config, []
+    counts = [(task.attribute_counts(tasks.split, initial.vocabulary), rate) for task, rate in tasks.drawn]
+    return corpus, rewriter_config, oversampling_rates(corpus, counts)
 
 
 def transfer_scorers(
@@ -125,15 +131,17 @@ def transfer_scorers(
     The quick classifier is their judge.
     """
     scorers = {}
-    for task, source in tasks.attribute_splits().items():
-        texts = source.texts(tasks.split)
+    tasks = tasks.as_attribute_tasks(initial.vocabulary)
+    splits = tasks.attribute_splits()
+    for task in tasks.members if splits else ():
+        texts = splits[task.name].texts(tasks.split)
         limit = math.ceil(settings.max_examples / max(1, len(texts))) if settings.max_examples else None
         held_out = {context.rewriter_config.index(name): seeded_sample(group, limit) for name, group in texts.items()}
         eval_settings = EvalSettings(options_of(settings.decoding), False, limit, process_group)
-        evaluator = TransferEvaluator({task: source}, tasks.split, eval_settings, None)
+        evaluator = TransferEvaluator([task], tasks.split, eval_settings, None, mixture=tasks.members)
         evaluator.prepare(context.rewriter_config, with_judges=not settings.loss_only)
         measure = functools.partial(_measure, recipe, context, held_out, None if settings.loss_only else evaluator)
-        scorers[task] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
+        scorers[task.name] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
     return scorers or task_scorers(tasks, settings, model, initial, lengths)
 
 
@@ -152,8 +160,16 @@ def _measure(
         [texts[index] for index in random.permutation(len(texts))], context, model.predictor, random
     )
     examples = [example for term in terms for example in term]
-    loss = -sum(model.score(examples)) / sum(example.loss_tokens for example in examples)
-    if evaluator is None:
-        return {"loss": loss}
-    (result,) = evaluator.evaluate(model, context.rewriter_config, 0)
-    return {"loss": loss, **numeric_metrics(result)}
+    scored = list(zip(examples, model.score(examples)))
+    by_attribute: dict[str, float] = {}
+    for index, group in held_out.items():
+        name = context.rewriter_config.attributes[index]
+        by_attribute[f"{name}/examples"] = len(group)
+        if own := [(example, score) for example, score in scored if example.attribute == index]:
+            by_attribute[f"{name}/loss"] = _loss(own)
+    metrics = numeric_metrics(evaluator.evaluate(model, context.rewriter_config, 0)[0]) if evaluator else {}
+    return {"loss": _loss(scored), **metrics, **by_attribute}
+
+
+def _loss(scored: Sequence[tuple[Example, float]]) -> float:
+    return -sum(score for _, score in scored) / sum(example.loss_tokens for example, _ in scored)

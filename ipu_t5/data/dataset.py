@@ -19,8 +19,8 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.logging import log
 from ipu_t5.data.eval_set import empty_split_error, metric_parameters
 from ipu_t5.data.held_out import KeySet, SplitRecord, as_keys, check_validation_size, digest, input_key
-from ipu_t5.data.protocol import DefiningCall, TaskProvider
-from ipu_t5.data.table_task import RowGroups, TableTask, fingerprint_of
+from ipu_t5.data.protocol import DefiningCall, Task, TaskProvider
+from ipu_t5.data.table_task import RowGroups, TableAttributeTask, TableTask, fingerprint_of
 from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
 from ipu_t5.data.tables.row_cache import CachedRows, RowsOnDisk, mapped, take
 from ipu_t5.data.tables.sources import files_of
@@ -50,6 +50,10 @@ class TableProvider(TaskProvider):
 
     @abc.abstractmethod
     def open(self, record: SplitRecord) -> TableTask: ...
+
+    def as_attribute_task(self, opened: Task, split: str, vocabulary: Vocabulary) -> Task | None:
+        assert isinstance(opened, TableTask)
+        return TableAttributeTask(opened) if opened.attributes(split) else None
 
     def renamed(self: Self, name: str, is_named: bool = True) -> Self:
         """A copy with another name."""

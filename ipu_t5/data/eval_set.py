@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copy
 import functools
 import inspect
 import random
@@ -14,6 +15,7 @@ import numpy as np
 from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
+from ipu_t5.data.group_by_attribute import MAX_ATTRIBUTES, Attribute, in_order
 from ipu_t5.metrics import Metric
 
 SEED = 42  # seqio's Evaluator's, so that a noised Task gives the same examples here as there.
@@ -34,6 +36,7 @@ class EvalSet(abc.ABC):
         lengths: The `sequence_length`, or without one, numbers that hold every example.
         is_sample: Whether a limit left any example out.
         has_original_text: Whether the inputs and targets can be had as they were before tokenizing.
+        attributes: Each example's attribute, if they have them.
         writes_ids: Whether its postprocessor and metrics take ids, and not text.
         also_in_train: How many of the examples have an input that is trained on.
     """
@@ -41,6 +44,7 @@ class EvalSet(abc.ABC):
     is_benchmark = False
     is_sample = False
     has_original_text = True
+    attributes: Sequence[Attribute] = ()
     writes_ids = False
     also_in_train = 0
 
@@ -69,6 +73,10 @@ class EvalSet(abc.ABC):
     @abc.abstractmethod
     def postprocess(self, texts: Sequence[Any], is_target: bool = False) -> list[Any]:
         """Applies the Task's postprocessor to a text for each example."""
+
+    @abc.abstractmethod
+    def _keep(self, indices: Sequence[int]) -> None:
+        """Drops what it holds of each example, but for these."""
 
     @abc.abstractmethod
     def _training_targets(self) -> Iterator[str] | None:
@@ -105,6 +113,21 @@ class EvalSet(abc.ABC):
     def _references(self) -> list[Any]:
         return self.texts("targets")
 
+    def by_attribute(self) -> dict[Attribute, tuple[list[int], EvalSet]]:
+        """For each attribute, the places of its examples, and a set of just those. Empty if there are too many."""
+        places = collections.defaultdict(list)
+        for index, name in enumerate(self.attributes):
+            places[name].append(index)
+        parts = {}
+        for name in in_order(places) if len(places) <= MAX_ATTRIBUTES else ():
+            part = copy.copy(self)
+            part.examples = [self.examples[index] for index in places[name]]
+            part.attributes = ()
+            part._keep(places[name])
+            vars(part).pop("targets", None)
+            parts[name] = places[name], part
+        return parts
+
     def check_labels(self, of_model: Sequence[str], needs_labels: bool) -> None:  # noqa: B027
         """Refuses targets that no model which was trained on the Task's labels, or else on these, could match."""
 
@@ -139,9 +162,7 @@ class EvalSet(abc.ABC):
         for name, value in (item for result in self._results(outputs, predictions, scores) for item in result.items()):
             if name in merged or name in ("step", "task"):
                 raise UserError(f"The results for {self.name!r} would have {name!r} twice. Rename that metric.")
-            value = value.value if type(value).__name__ == "Scalar" else value  # seqio's wrapper of a number.
-            value = value.item() if getattr(value, "shape", None) == () else value
-            merged[name] = str(value) if isinstance(value, str) else value  # A tokenizer's name is of a subclass.
+            merged[name] = plain_value(value)
         return merged
 
     def _results(
@@ -162,6 +183,13 @@ class EvalSet(abc.ABC):
     def _takes_scores(self) -> list[bool]:
         """For each metric, whether it takes scores, and not predictions."""
         return ["scores" in metric_parameters(metric) for metric in self.metric_functions]
+
+
+def plain_value(value: Any) -> Any:
+    """A metric's value, as a plain number or string if it is one."""
+    value = value.value if type(value).__name__ == "Scalar" else value  # seqio's wrapper of a number.
+    value = value.item() if getattr(value, "shape", None) == () else value
+    return str(value) if isinstance(value, str) else value  # A tokenizer's name is of a subclass.
 
 
 def metric_parameters(metric: Metric) -> tuple[str, ...]:

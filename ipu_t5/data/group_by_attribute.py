@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Union
+from typing import Any, Iterable, Mapping, Union
 
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError, did_you_mean
@@ -11,6 +11,11 @@ Attribute = Union[str, int]
 Grouping = Union[bool, str, Mapping[Any, float]]
 
 MAX_ATTRIBUTES = 1000
+
+
+def in_order(names: Iterable[Attribute]) -> list[Attribute]:
+    """Sorted, with numbers first."""
+    return sorted(names, key=lambda name: (isinstance(name, str), name))
 
 
 def check_attribute_count(count: int, task: str) -> None:
@@ -36,7 +41,7 @@ def check_grouping(grouping: Grouping) -> Grouping:
 
 def step_shares(grouping: Grouping, sizes: Mapping[Attribute, float]) -> dict[Attribute, float]:
     """Each attribute's share of the steps, in a fixed order. Those that are given no weight are left out."""
-    names = sorted(sizes, key=lambda name: (isinstance(name, str), name))
+    names = in_order(sizes)
     if isinstance(grouping, Mapping):
         for name in grouping:
             if name not in sizes:

@@ -156,6 +156,16 @@ class Task(abc.ABC):
         """A split's examples, cut to `lengths`, in an order that depends only on the seed."""
 
     @abc.abstractmethod
+    def attribute_counts(self, split: str, vocabulary: Vocabulary, limit: int | None = None) -> Mapping[Attribute, int]:
+        """The rows of each attribute, or nothing if rows have none. A Task that can't seek reads at most `limit`."""
+
+    def rewrite_metrics(
+        self, attributes: Sequence[Attribute], sources: Sequence[str], rewrites: Sequence[str]
+    ) -> dict[str, Any]:
+        """An attribute Task's own metrics, of the rewrites of `sources` that have these `attributes`."""
+        return {}
+
+    @abc.abstractmethod
     def by_attribute(
         self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], seed: int, resources: contextlib.ExitStack
     ) -> dict[Attribute, AttributePart]:
@@ -177,6 +187,10 @@ class TaskProvider(abc.ABC):
     @abc.abstractmethod
     def open(self, record: SplitRecord) -> Task:
         """The Task, for one call of the run that has this `record`."""
+
+    @abc.abstractmethod
+    def as_attribute_task(self, opened: Task, split: str, vocabulary: Vocabulary) -> Task | None:
+        """What `open` gave, as an attribute Task whose texts are its targets. None if its rows have no attribute."""
 
     @property
     @abc.abstractmethod

@@ -14,6 +14,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ipu_t5.core.batch import Batch, Example
+from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchShape
 from ipu_t5.core.logging import log, progress_bar
 from ipu_t5.core.seeds import derive_seed
@@ -126,7 +127,16 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def shares(self) -> list[TaskMixingStats]:
-        """What has been drawn from each Task or attribute since the stream began."""
+        """What has been drawn from each Task since the stream began."""
+
+    def attribute_shares(self) -> list[TaskMixingStats]:
+        """Each attribute's share of the steps, and the epochs of its most repeated Task, if steps are grouped."""
+        return []
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """Each Task's share by the Mixture's rates, which grouping may change."""
+        return {task.name: rate for task, rate in self._tasks.drawn}
 
     @abc.abstractmethod
     def _start(self, step: int, saved: Mapping[str, Any] | None, buffers: Path | None) -> bool:
@@ -213,9 +223,25 @@ class GroupedStream(Stream):
         return {"identity": self._identity, "groups": groups}
 
     def shares(self) -> list[TaskMixingStats]:
-        """Each attribute's share of the steps, and the epochs of its most repeated Task."""
+        planned = dict.fromkeys(self.rates, 0.0)
+        read = dict.fromkeys(planned, 0)
+        for name, mixer in self._mixers.items():
+            for part, reader in zip(mixer.shares(), mixer.readers):
+                planned[part.task] += self._shares[name] * part.planned
+                read[part.task] += reader.examples_read
+        total = max(1, sum(read.values()))
+        sizes: dict[str, list[int | None]] = {task: [] for task in planned}
+        for reader in (reader for mixer in self._mixers.values() for reader in mixer.readers):
+            sizes[reader.name].append(reader.epoch_size)
+        epochs = {task: read[task] / sum(filter(None, own)) for task, own in sizes.items() if own and all(own)}
+        return [TaskMixingStats(task, planned[task], read[task] / total, epochs.get(task)) for task in planned]
+
+    def attribute_shares(self) -> list[TaskMixingStats]:
         steps = max(1, sum(self._turns.values()))
-        epochs = {name: max(task.epochs or 0 for task in mixer.shares()) for name, mixer in self._mixers.items()}
+        epochs = {
+            name: max((task.epochs for task in mixer.shares() if task.epochs is not None), default=None)
+            for name, mixer in self._mixers.items()
+        }
         return [
             TaskMixingStats(f"attribute {name!r}", share, self._turns[name] / steps, epochs[name])
             for name, share in self._shares.items()
@@ -244,6 +270,11 @@ class GroupedStream(Stream):
 
     def _divide_by_attribute(self) -> dict[Attribute, list[tuple[OpenReader, float]]]:
         """For each attribute, its part of each Task, with that part's share of all the Mixture's examples."""
+        if getattr(self._tasks.provider, "has_own_reader", False):
+            raise UserError(
+                f"The Mixture {self._tasks.name!r} draws from its Tasks in its own way, which group_by_attribute would "
+                "replace. Make it a plain Mixture with rates and no sample_fn, or leave out group_by_attribute."
+            )
         arguments = self._tasks.split, self._vocabulary, self._shape.feature_lengths
         divided = collections.defaultdict(list)
         for task, rate in self._tasks.drawn:
@@ -276,7 +307,7 @@ class _Mixer:
         self._seed = seed
         self._fingerprints = fingerprints
         self._form = form
-        self._readers: list[Reader] = []
+        self.readers: list[Reader] = []
         self._left_over: Example | None = None  # The last one read, if there was no room for it in its batch.
         self._batch_examples = shape.size  # With packing, those of the last batch.
         # As of the last commit, if anything has been read since: the chooser and the left-over, and each reader read.
@@ -292,7 +323,7 @@ class _Mixer:
         if not (saved and is_same_data and saved["form"] == self._form):
             buffers = None
         for open_reader in self._open_readers:
-            self._readers.append(reader := open_reader(seed))
+            self.readers.append(reader := open_reader(seed))
             reader.start(saved["readers"].get(reader.name) if saved else None, buffers, is_same_data)
         if saved:
             self._chooser.bit_generator.state = saved["chooser"]
@@ -304,7 +335,7 @@ class _Mixer:
 
     @property
     def examples_read(self) -> int:
-        return sum(reader.examples_read for reader in self._readers) - (self._left_over is not None)
+        return sum(reader.examples_read for reader in self.readers) - (self._left_over is not None)
 
     def rows(self, limit: int | None) -> list[list[Example]]:
         """A batch's rows, with at most `limit` examples."""
@@ -317,7 +348,7 @@ class _Mixer:
         return rows
 
     def read_ahead(self) -> None:
-        for reader, rate in zip(self._readers, self._rates):
+        for reader, rate in zip(self.readers, self._rates):
             reader.read_ahead(math.ceil(rate * self._batch_examples))
 
     def commit(self) -> None:
@@ -337,23 +368,23 @@ class _Mixer:
             "form": self._form,
             "chooser": self._chooser.bit_generator.state,
             "left_over": self._left_over is not None,
-            "readers": {each.name: each.save(buffers / f"{prefix}_{i}") for i, each in enumerate(self._readers)},
+            "readers": {each.name: each.save(buffers / f"{prefix}_{i}") for i, each in enumerate(self.readers)},
         }
 
     def shares(self) -> list[TaskMixingStats]:
-        total = max(1, sum(reader.examples_read for reader in self._readers))
+        total = max(1, sum(reader.examples_read for reader in self.readers))
         shares = []
-        for reader, rate in zip(self._readers, self._rates):
+        for reader, rate in zip(self.readers, self._rates):
             epochs = reader.examples_read / reader.epoch_size if reader.epoch_size else None
             shares.append(TaskMixingStats(reader.name, rate, reader.examples_read / total, epochs))
         return shares
 
     def close(self) -> None:
-        for reader in self._readers:
+        for reader in self.readers:
             reader.close()
 
     def _choose(self) -> Reader:
-        return self._readers[np.searchsorted(self._thresholds, self._chooser.random(), side="right")]
+        return self.readers[np.searchsorted(self._thresholds, self._chooser.random(), side="right")]
 
     def _examples(self) -> Iterator[Example]:
         if left_over := self._left_over:

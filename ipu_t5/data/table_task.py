@@ -19,6 +19,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.logging import log
 from ipu_t5.core.seeds import derive_seed, shuffled_indices, splitmix64
+from ipu_t5.data.attribute_sample import SampledSplits
 from ipu_t5.data.eval_set import (
     MAX_LABELS,
     SEED,
@@ -30,7 +31,7 @@ from ipu_t5.data.eval_set import (
 )
 from ipu_t5.data.group_by_attribute import Attribute, check_attribute_count
 from ipu_t5.data.protocol import AttributePart, Reader, Task
-from ipu_t5.data.tables.row_cache import take
+from ipu_t5.data.tables.row_cache import RowsOnDisk, take
 from ipu_t5.data.texts import UNCUT, LongestTexts, Pair, TaskTexts, references_of
 from ipu_t5.metrics import Metric
 from ipu_t5.metrics.references import targets_for
@@ -99,6 +100,9 @@ class TableTask(Task):
             raise empty_split_error(self.name, split)
         groups = self.row_groups(split, range(count))
         return RowReader(self.name, groups, self.example_maker(split, vocabulary, lengths), seed)
+
+    def attribute_counts(self, split: str, vocabulary: Vocabulary, limit: int | None = None) -> Mapping[Attribute, int]:
+        return collections.Counter(self.attributes(split) or ())
 
     def by_attribute(
         self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], seed: int, resources: contextlib.ExitStack
@@ -177,6 +181,51 @@ class TableTask(Task):
             return example
 
         return make_example
+
+
+class TableAttributeTask(TableTask):
+    """A table with a column of attributes, as an attribute Task: its targets, each under its attribute's name."""
+
+    label_words = ()
+
+    def __init__(self, table: TableTask):
+        self.name = table.name
+        self.splits = table.splits
+        self.attribute_splits = SampledSplits(self.name, self.splits, self._rows)
+        self._table = table
+
+    def pairs(self, split: str) -> Sequence[Pair]:
+        pairs, attributes = self._table.pairs(split), self.attributes(split) or ()
+
+        def take_pairs(positions: np.ndarray) -> list[Pair]:
+            rows = zip(take(attributes, positions), take(pairs, positions))
+            return [(str(name), references_of(target)[0]) for name, (_, target) in rows]
+
+        return RowsOnDisk(len(pairs), take_pairs)
+
+    def attributes(self, split: str) -> Sequence[Attribute] | None:
+        return self._table.attributes(split)
+
+    def row_groups(self, split: str, positions: Sequence[int]) -> RowGroups:
+        return self._table.row_groups(split, positions)
+
+    def hold_out(self) -> None:
+        self._table.hold_out()
+
+    def is_mostly_new(self, split: str) -> bool:
+        return self._table.is_mostly_new(split)
+
+    def record_training(self, split: str) -> None:
+        self._table.record_training(split)
+
+    def check(self) -> None:
+        self._table.check()
+
+    def fingerprint(self, split: str) -> str:
+        return fingerprint_of(["by attribute", self._table.fingerprint(split)])
+
+    def _rows(self, split: str) -> Iterator[tuple[Attribute, str]]:
+        return zip(self.attributes(split) or (), (str(text) for _, text in self.pairs(split)))
 
 
 def fingerprint_of(facts: Sequence[Any]) -> str:
@@ -268,6 +317,8 @@ class TableEvalSet(EvalSet):
         self._task = task
         self._vocabulary = vocabulary
         self._pairs: list[Pair] = take(pairs, positions)
+        attributes = task.attributes(split)
+        self.attributes = take(attributes, positions) if attributes else ()
         self._has_references = not all(isinstance(target, str) for _, target in self._pairs)
 
     def texts(self, feature: str) -> list[Any]:
@@ -285,6 +336,9 @@ class TableEvalSet(EvalSet):
                 "isn't a label that is trained on. So it counts as unlabelled."
             )
             self.metric_functions = []
+
+    def _keep(self, indices: Sequence[int]) -> None:
+        self._pairs = [self._pairs[index] for index in indices]
 
     def _training_targets(self) -> Iterator[str] | None:
         return self._task.training_targets()

@@ -109,6 +109,14 @@ class TaskSet:
             return [(self.provider.own_reader(self.members, self.rates, *arguments), 1.0)]
         return [(functools.partial(task.reader, *arguments), rate) for task, rate in self.drawn]
 
+    def as_attribute_tasks(self, vocabulary: Vocabulary) -> TaskSet:
+        """These Tasks, with each whose rows have an attribute read as an attribute Task. Its targets are the texts."""
+        opened = dict(self._opened)
+        for each, task in self._members.items():
+            if not task.attribute_splits:
+                opened[each] = each.as_attribute_task(task, self.split, vocabulary) or task
+        return TaskSet(self.provider, self.split, self.record, quiet=True, was_named=self.was_named, opened=opened)
+
     def attribute_splits(self) -> dict[str, AttributeSplits]:
         """The texts of attribute Tasks, by their Tasks' names. Empty if these are ordinary ones."""
         found = {task.name: task.attribute_splits for task in self.members if task.attribute_splits}
@@ -116,7 +124,8 @@ class TaskSet:
         if found and others:
             raise UserError(
                 f"The Mixture {self.name!r} has both attribute Tasks, such as {next(iter(found))!r}, and ordinary "
-                f"ones, such as {others[0]!r}. A model learns one kind or the other, so give each a Mixture of its own."
+                f"ones, such as {others[0]!r}, whose rows have no attribute. A model learns one kind or the other, so "
+                "give each a Mixture of its own."
             )
         return found
 

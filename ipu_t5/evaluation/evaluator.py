@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 from ipu_t5.core.checks import check_int
-from ipu_t5.core.errors import UserError
+from ipu_t5.core.errors import UserError, first_line
 from ipu_t5.core.escaping import file_name
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import ProcessGroup
@@ -84,6 +85,23 @@ class ModelOutputs(NamedTuple):
 
     def metrics(self, data: EvalSet) -> dict[str, Any]:
         return data.metrics(self.hypotheses, self.predictions, self.scores)
+
+    def loss(self, data: EvalSet) -> float:
+        """The mean over the target tokens."""
+        return -sum(self.scores) / max(1, sum(example.loss_tokens for example in data.examples))
+
+    def by_attribute(self, data: EvalSet, with_metrics: bool = True) -> dict[str, Any]:
+        """Each attribute's count, loss and metrics, under names such as "formal/loss"."""
+        results = {}
+        for attribute, (places, part) in data.by_attribute().items():
+            own = ModelOutputs._make([values[place] for place in places] if values else [] for values in self)
+            found = {"examples": len(places), "loss": own.loss(part)}
+            try:
+                found.update(own.metrics(part) if with_metrics else {})
+            except Exception as error:  # A correlation, say, needs two examples. The whole split's stands all the same.
+                log.warning(f"The metrics of {data.name!r} fail on the attribute {attribute!r}: {first_line(error)}")
+            results.update({f"{attribute}/{name}": x for name, x in found.items() if isinstance(x, numbers.Real)})
+        return results
 
     def error_analysis(self, data: EvalSet, known_labels: Sequence[str]) -> dict[str, Any]:
         scores = [hypothesis.score for hypothesis in self.hypotheses]
@@ -207,7 +225,7 @@ class TaskEvaluator:
     def _evaluate(
         self, model: ModelRunner, data: EvalSet, options: SearchConfig, seed: int, labels: Sequence[str]
     ) -> dict[str, Any]:
-        outputs = model_outputs(model, data, options, seed, labels, data.needs_scores)
+        outputs = model_outputs(model, data, options, seed, labels, data.needs_scores or bool(data.attributes))
         on_rank_zero = self._settings.process_group.on_rank_zero
         columns: dict[str, Sequence[Any]] = {"scores": outputs.scores} if data.needs_scores else {}
         if data.needs_predictions:
@@ -218,7 +236,7 @@ class TaskEvaluator:
         metrics = outputs.metrics(data)
         if not metrics:
             log.warning(f"{data.name!r} gave no metrics for this split. Its predictions are in {folder}.")
-        result = {"step": model.step, "task": data.name, **metrics, **data.overlap}
+        result = {"step": model.step, "task": data.name, **metrics, **data.overlap, **outputs.by_attribute(data)}
         if on_record := self._settings.on_record:
 
             def record() -> None:

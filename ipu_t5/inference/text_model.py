@@ -211,5 +211,5 @@ def check_no_rewriting(attribute: object, strength: object) -> None:
         given = setting("strength" if attribute is None else "attribute")
         raise UserError(
             f"This model wasn't trained to rewrite, so it takes no {given}. "
-            "Train it on an attribute Task, such as add_attribute_task makes, or leave that out."
+            "Train it on rows with attributes and a recipe, such as objective=ipu_t5.Infilling(), or leave that out."
         )

@@ -142,9 +142,13 @@ def _names(folders: Sequence[Path], paths: PathShortener) -> list[str]:
 
 
 def _overall(result: HistoryEntry) -> HistoryEntry:
-    """Leaves out a breakdown, such as "formal_to_casual/accuracy", where there is a total, such as "accuracy"."""
+    """Leaves out a breakdown, such as "formal_to_casual/accuracy", where there is a total, such as "accuracy".
+
+    A part that counts its own examples, as an attribute does, is left out whole.
+    """
     metrics = result["metrics"]
-    is_part = {name for name in metrics if "/" in name and name.rpartition("/")[2] in metrics}
+    names = (name.rpartition("/") for name in metrics if "/" in name)
+    is_part = {f"{part}/{metric}" for part, _, metric in names if metric in metrics or f"{part}/examples" in metrics}
     return {**result, "metrics": {name: value for name, value in metrics.items() if name not in is_part}}
 
 

@@ -10,13 +10,15 @@ from typing import Sequence
 from tqdm import tqdm
 
 from ipu_t5.core.logging import is_interactive, log, progress_bar
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.data.streams import Stream
+from ipu_t5.data.streams import Stream, TaskMixingStats
 from ipu_t5.training.loop import LoopHook, StepRecord
 
 _WINDOW = 20  # Steps that the loss and the speed are averaged over.
 _SECONDS_BETWEEN_LINES = 10
 _MAX_ATTRIBUTES_IN_A_LINE = 6
+_SAME_RATE = 0.02  # A Task's share may move by so much of itself without a warning.
 
 
 class ProgressReporter(LoopHook):
@@ -70,21 +72,40 @@ class ProgressReporter(LoopHook):
 
 
 class MixtureReporter(LoopHook):
-    """The hook that logs the share that each Task of a Mixture, or each attribute, should get, and then has got."""
+    """The hook that logs the share that each Task of a Mixture, and each attribute, should get, and then has got."""
 
     def __init__(self, stream: Stream):
         self._stream = stream
 
     def on_start(self, step: int, last_step: int) -> None:
         self._last_step = last_step
-        if len(shares := self._stream.shares()) > 1:
+        for shares in self._shares():
             log.info("Mixing " + ", ".join(f"{share.task} {share.planned:.1%}" for share in shares) + ".")
+        if self._stream.attribute_shares():
+            self._report_changed_rates()
 
     def on_steps(self, records: Sequence[StepRecord]) -> None:
-        if records[-1]["step"] == self._last_step and len(shares := self._stream.shares()) > 1:
+        if records[-1]["step"] == self._last_step and (shares := [each for kind in self._shares() for each in kind]):
             width = max(len(share.task) for share in shares)
             lines = [f"{'':<{width}}  planned  observed   epochs"]
             for task, planned, observed, epochs in shares:
                 epochs_text = "unknown" if epochs is None else f"{epochs:.2f}"
                 lines.append(f"{task:<{width}}  {planned:7.1%}  {observed:8.1%}  {epochs_text:>7}")
             log.info("\n".join(lines))
+
+    def _shares(self) -> list[list[TaskMixingStats]]:
+        """Those of the Tasks and those of the attributes, where there are several."""
+        return [shares for shares in (self._stream.shares(), self._stream.attribute_shares()) if len(shares) > 1]
+
+    def _report_changed_rates(self) -> None:
+        rates = self._stream.rates
+        changes = [
+            f"{task} from {rates[task]:.1%} to {planned:.1%}"
+            for task, planned, _, _ in self._stream.shares()
+            if not math.isclose(planned, rates[task], rel_tol=_SAME_RATE)
+        ]
+        if changes:
+            log.warning(
+                f"Grouping by attribute changes the Mixture's rates: {', '.join(changes)}. "
+                f"{setting('group_by_attribute', 'proportional')} keeps them."
+            )

@@ -41,6 +41,7 @@ from ipu_t5.training.open_tasks import TaskOrName
 
 _LOWER_IS_BETTER = re.compile(r"(?<![a-z])((log)?loss|perplexity|errors?|ppl|nll|[wct]er|r?mse|mae|distance)(?![a-z])")
 _NOT_METRICS = ("step", "task", "split", "also_in_train")
+_MAX_PARTS_LOGGED = 20
 _ERROR_ANALYSIS = "error analysis"  # What a scorer may return beside its metrics.
 
 
@@ -221,15 +222,29 @@ def _score(data: EvalSet, settings: Validation, labels: Sequence[str], model: Mo
     with_metrics = _wants_metrics(settings, data)
     options = model.search_config(options_of(settings.decoding)) if with_metrics else None
     outputs = model_outputs(model, data, options, 0, labels, with_scores=True)
-    loss = -sum(outputs.scores) / max(1, sum(example.loss_tokens for example in data.examples))
     if not with_metrics:
-        return {"loss": loss, **data.overlap}
+        return {"loss": outputs.loss(data), **data.overlap, **outputs.by_attribute(data, with_metrics=False)}
     return {
-        "loss": loss,
+        "loss": outputs.loss(data),
         **outputs.metrics(data),
         **data.overlap,
+        **outputs.by_attribute(data),
         _ERROR_ANALYSIS: outputs.error_analysis(data, model.config.labels),
     }
+
+
+def _describe(result: Mapping[str, Any]) -> str:
+    """A line of a result's scores, and one for each part that counts its own examples, as an attribute does."""
+    lines: dict[str, list[str]] = {"": []}
+    for name, value in numeric_metrics(result).items():
+        part, _, metric = name.rpartition("/")
+        part, metric = (part, metric) if f"{part}/examples" in result else ("", name)
+        lines.setdefault(part, []).append(f"{metric} {value:.5g}")
+    if overlap := result.get("also_in_train"):
+        lines[""].append(f"({overlap:,} of its inputs are also trained on)")
+    whole, *parts = ("  ".join([f"  {part}:", *scores] if part else scores) for part, scores in lines.items())
+    rest = [f"  and {len(parts) - _MAX_PARTS_LOGGED:,} more"] if len(parts) > _MAX_PARTS_LOGGED else []
+    return "\n".join([whole, *parts[:_MAX_PARTS_LOGGED], *rest])
 
 
 def validation_goal(settings: Validation, scorers: Mapping[str, Scorer]) -> dict[str, Any]:
@@ -303,10 +318,7 @@ class Validator(LoopHook):
             if analysis := metrics.pop(_ERROR_ANALYSIS, None):
                 self._error_analyses[task] = analysis
             results.append({"step": step, "task": task, "split": self.settings.split, **metrics})
-            listed = "  ".join(f"{name} {value:.5g}" for name, value in numeric_metrics(results[-1]).items())
-            if overlap := metrics.get("also_in_train"):
-                listed += f"  ({overlap:,} of its inputs are also trained on)"
-            log.info(f"Validation at step {step} on {task}:  {listed}")
+            log.info(f"Validation at step {step} on {task}:  {_describe(results[-1])}")
         return results
 
     def _update_best(self, step: int, score: float | None, is_due: bool) -> None:

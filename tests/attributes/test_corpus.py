@@ -28,7 +28,7 @@ def test_other_rare_attributes_are_only_reported(common, rare, capsys):
 
 def test_a_rare_attribute_gets_a_tenth_of_the_commonests_share():
     texts = corpus_of(common=1000, enough=100, rare=10, stray=2)
-    chances = oversampling_rates(Corpus.of([texts], None), [(texts, 1.0)])
+    chances = oversampling_rates(Corpus.of([texts], None), [({name: len(own) for name, own in texts.items()}, 1.0)])
     shares = [chance + (1 - sum(chances)) * len(own) / 1112 for chance, own in zip(chances, texts.values())]
     assert [1000 * share / shares[0] for share in shares] == pytest.approx([1000, 100, 100, 2])
 

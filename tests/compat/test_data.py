@@ -103,3 +103,11 @@ def test_released_paths_stand_for_the_hubs(t5, pieces, monkeypatch):
         released_model("gs://t5-data/pretrained_models/base", 5)
     with pytest.raises(UserError, match="Copy it to this machine"):
         released_model("gs://t5-data/experiments/objectives")
+
+
+def test_cae_t5s_noise_masks_nine_in_ten_and_draws_the_rest(t5, vocabulary):
+    tokens, mask = tf.fill([4000], 2), tf.range(4000) < 2000
+    noised = t5.data.preprocessors.noise_token_to_random_token_or_sentinel(tokens, mask, vocabulary, [[1, 2], [3, 4]])
+    hidden, shown = noised.numpy().reshape(2, -1)
+    assert (shown == 2).all() and (hidden == vocabulary.vocab_size - 1).mean() == pytest.approx(0.9, abs=0.02)
+    assert (hidden.min(), hidden.max()) == (3, vocabulary.vocab_size - 1)

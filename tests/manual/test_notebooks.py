@@ -111,6 +111,7 @@ def test_attribute_transfer_on_each_kind_of_data(execute, tiny_hub, tmp_path):
         "runs/transfer": small,
         "own": {**small, "DATA": files, "ATTRIBUTE": "high", "MODEL_DIR": "own"},
         "reviews": {**small, "DATA": "yelp", "MODEL_DIR": "reviews"},
+        "hand": {**small, "DATA": "seqio", "MODEL_DIR": "hand"},
     }
     environment = {**offline(tiny_hub), "IPU_T5_DATA_DIR": str(tmp_path / "data")}
     seen = []  # So many scores turn the table on its side, with step 2 at its head and the Task below.
@@ -123,4 +124,5 @@ def test_attribute_transfer_on_each_kind_of_data(execute, tiny_hub, tmp_path):
         ("my_attributes", "negative", "positive"),
         ("my_attributes", "high", "low"),
         ("yelp", "negative", "positive"),
+        ("by_hand", "negative", "positive"),
     ]

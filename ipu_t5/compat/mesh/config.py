@@ -44,7 +44,7 @@ _SCHEDULES: dict[str, Callable[..., Any]] = {
     "constant": lambda value=1.0: value,
     "product_learning_rate": lambda factors=(): factors,
 }
-_BINDABLE_MODEL_ARGUMENTS = ("Model.estimator", "Model.text_policy")
+_BINDABLE_MODEL_ARGUMENTS = ("Model.estimator", "Model.text_policy", "Model.objective")
 
 
 def is_unknown(binding: Binding) -> bool:
@@ -126,7 +126,7 @@ class MeshConfig:
             "save_checkpoints_steps": self.get("run.save_checkpoints_steps", 5000),
             "keep_checkpoint_max": self.get("run.keep_checkpoint_max") or None,
             "seed": self.get("mesh_train_dataset_fn.seed") or 0,
-            "objective": Objective(**self._arguments("Unitransformer", ["z_loss", "label_smoothing"], "decoder")),
+            "objective": self._objective(),
         }
 
     def decoding(self, **given: Any) -> dict[str, Any]:
@@ -161,6 +161,12 @@ class MeshConfig:
             return _SCHEDULES[item.name](**self._arguments(item.name, arguments, scope, self._schedule), **as_mesh)
 
         return map_leaves(convert, Reference("learning_rate_schedule_noam") if value is None else value)
+
+    def _objective(self) -> Objective:
+        """Any that is bound, such as CAE-T5's recipe, with Mesh's settings of the loss."""
+        bound = gin_internals.evaluate(bindings_of("Model").get("objective"))
+        given = self._arguments("Unitransformer", ["z_loss", "label_smoothing"], "decoder")
+        return dataclasses.replace(bound, **given) if bound else Objective(**given)
 
     def _optimizer(self) -> Any:
         chosen = self._unevaluated("run.optimizer", None)

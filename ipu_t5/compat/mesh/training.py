@@ -27,6 +27,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 from ipu_t5.core.processes import is_first_process
 from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.group_by_attribute import Grouping
 from ipu_t5.data.vocabularies import from_seqio
 from ipu_t5.model import Model
 from ipu_t5.models.architecture import Architecture
@@ -44,6 +45,7 @@ def train(
     initial: PathLike | None,
     split: str,
     vocabulary: seqio.Vocabulary | None = None,
+    grouping: Grouping = False,
 ) -> None:
     """Trains up to `steps` in total, from the checkpoint `initial` if the run is new. Call it in `config.applied`."""
     with pause_pruning(folder, initial):  # `Model.train` ends the pause once it has read its weights.
@@ -64,7 +66,7 @@ def train(
             spec = Architecture(
                 **{**_MESHS_DEFAULT_SIZES, **config.architecture}, vocab_size=_embedding_rows(config, own)
             )
-        model = Model(folder, spec, vocabulary=vocabulary, **config.training_settings())
+        model = Model(folder, spec, vocabulary=vocabulary, group_by_attribute=grouping, **config.training_settings())
         with _saving_bindings(config, folder):
             model.train(task, steps, initial or None, split, first_step=first_step)
 

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import re
 from dataclasses import dataclass
-from typing import Iterable, Iterator, List, NamedTuple, Sequence
+from typing import Iterable, Iterator, List, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ipu_t5.core.logging import log
 from ipu_t5.data.checks.text_policy import Audit, SideAudit, TextPolicy
 from ipu_t5.data.checks.vocabulary_coverage import describe_pieces, needed_pieces, tasks_to_read
 from ipu_t5.data.eval_set import MAX_LABELS, label_spelling
+from ipu_t5.data.group_by_attribute import MAX_ATTRIBUTES, Attribute, in_order
 from ipu_t5.data.packing import pack_rows
 from ipu_t5.data.task_set import TaskSet, splits_of
 from ipu_t5.data.texts import TaskTexts, chunks
@@ -30,6 +31,7 @@ _LOST_SPACES = re.compile(r"\A | \Z|  ")
 
 _WIDTH = 100
 _ITEMS_SHOWN = 10
+_ATTRIBUTES_SHOWN = 50
 
 
 class Finding(NamedTuple):
@@ -69,6 +71,7 @@ class SplitReport:
     examples: list[tuple[str, str]]  # As the model will see them.
     added_pieces: Sequence[str] = ()  # What training will add to the vocabulary. The other fields count on these.
     similar_labels: Sequence[Sequence[str]] = ()  # Groups that differ only by case or spaces, training's included.
+    attributes: Mapping[Attribute, int] | None = None  # The rows of each, if they have one.
 
 
 def check_tasks(
@@ -77,11 +80,13 @@ def check_tasks(
     """A report for each Task in each of `task_sets`, which are the splits of one Task or Mixture."""
     vocabulary, added = _vocabulary_as_trained(task_sets[0], vocabulary, shape, limit, policy)
     by_task: dict[str, dict[str, TaskTexts]] = collections.defaultdict(dict)
+    attributes = {}
     missing = []
     for tasks in task_sets:
         for task in tasks.members:
             try:
                 by_task[task.name][tasks.split] = task.texts(tasks.split, vocabulary, shape.feature_lengths, limit)
+                attributes[task.name, tasks.split] = _in_order(task.attribute_counts(tasks.split, vocabulary, limit))
             except NotFoundError as error:
                 missing.append(error)
     if not any(by_task.values()):
@@ -89,7 +94,16 @@ def check_tasks(
     for absent in missing:
         log.warning(f"Leaving out a split. {absent}")
     reports = [report for name, splits in by_task.items() for report in _report_task(name, splits, shape)]
-    return [dataclasses.replace(report, added_pieces=added.get(report.task, ())) for report in reports]
+    return [
+        dataclasses.replace(
+            each, added_pieces=added.get(each.task, ()), attributes=attributes.get((each.task, each.split))
+        )
+        for each in reports
+    ]
+
+
+def _in_order(counts: Mapping[Attribute, int]) -> dict[Attribute, int] | None:
+    return {name: counts[name] for name in in_order(counts)} if 0 < len(counts) <= MAX_ATTRIBUTES else None
 
 
 def _vocabulary_as_trained(
@@ -263,6 +277,11 @@ def _split_lines(report: SplitReport) -> Iterator[str]:
         shares = [f"{_quoted(label)} {count / report.rows_read:.1%}" for label, count in report.labels.items()]
         rest = f", ... {shares[-1]} ({len(shares)} in all)" if len(shares) > _ITEMS_SHOWN else ""
         yield f"  labels: {', '.join(shares[:_ITEMS_SHOWN])}{rest}"
+    if report.attributes:
+        total = sum(report.attributes.values())
+        counts = [f"{name!r:.60} {count:,} ({count / total:.1%})" for name, count in report.attributes.items()]
+        rest = f", ... ({len(counts)} in all)" if len(counts) > _ATTRIBUTES_SHOWN else ""
+        yield f"  attributes: {', '.join(counts[:_ATTRIBUTES_SHOWN])}{rest}"
     for spellings in report.similar_labels[:_ITEMS_SHOWN]:
         yield f"  ! The labels {' and '.join(map(_quoted, spellings))} differ only by case or spaces."
     yield f"  fixed rows would be {report.packing[0]:.0%} full, or {report.packing[1]:.0%} with pack=True"

@@ -6,7 +6,7 @@ import array
 import collections
 import tempfile
 import threading
-from typing import Mapping
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -17,9 +17,12 @@ from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, se
 from ipu_t5.data.eval_set import empty_split_error
 from ipu_t5.data.group_by_attribute import Attribute, check_attribute_count
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.attribute_feature import as_attribute, attribute_key, attribute_tensor, stage_before_tokenizing
 from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
-from ipu_t5.data.seqio.reading import has_tokens, is_cached, known_size, read_task, reading_errors, repeats_forever
+from ipu_t5.data.seqio.reading import known_size, reading_errors, repeats_forever
+from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS
 
+_MIXED = 10  # Rows count as mixed, and not sorted, once their attribute has changed so many times for each.
 _BLOCK_ROWS = 256  # Rows that cross between TensorFlow and Python at a time.
 
 
@@ -29,13 +32,18 @@ class AttributeRows:
     Filtering would read a thousand rows for each one of a rare attribute. Instead the Task is read once, as far as its
     tokenizer, into a temporary file, and each attribute becomes a Task that fetches just its own rows from there. The
     remaining preprocessors, such as noise, still run afresh in each epoch.
+
+    If it `may_be_endless`, reading stops after `ENDLESS_ROWS`, unless the rows seem to be sorted by attribute and so
+    to end. Then `is_whole` is False, and the counts are all that is of use.
     """
 
-    def __init__(self, task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int):
+    def __init__(self, task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int, may_be_endless: bool):
         self._task = task
         self._split = split
-        with reading_errors(task.name, split):
-            self._dataset, self._remaining = _preprocess_until_tokenizing(task, split, lengths, seed)
+        self._may_be_endless = may_be_endless
+        self.is_whole = True
+        done, self._dataset, _ = stage_before_tokenizing(task, split, lengths, seed)
+        self._remaining = task.preprocessors[done:]
         self._check(self._dataset.element_spec)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()  # TensorFlow calls from its own threads.
@@ -48,13 +56,21 @@ class AttributeRows:
         with building_dataset():
             blocks = self._dataset.map(no_autograph(_serialize_row)).batch(_BLOCK_ROWS)
         bar = progress_bar(total=known_size(self._task, self._split), desc=f"Grouping {name}", leave=False, delay=2)
+        count = changes = 0
+        last = None
         with reading_errors(name, self._split), iterating(blocks) as iterator, bar:
             for attributes, rows in iterator:
                 for value, row in zip(attributes.numpy().tolist(), rows.numpy()):
-                    attribute = value.decode() if isinstance(value, bytes) else int(value)
+                    attribute = as_attribute(value)
+                    changes, last = changes + (attribute != last), attribute
                     self._spans[attribute].extend((self._file.tell(), self._file.write(row)))
                 check_attribute_count(len(self._spans), name)
                 bar.update(len(rows))
+                count += len(rows)
+                is_enough = self._may_be_endless and count >= ENDLESS_ROWS
+                if is_enough and (changes > _MIXED * len(self._spans) or repeats_forever(blocks)):
+                    self.is_whole = False
+                    break
         if not self._spans:
             raise empty_split_error(name, self._split)
         return {attribute: len(spans) // 2 for attribute, spans in self._spans.items()}
@@ -94,44 +110,43 @@ class AttributeRows:
 
     def _check(self, spec: Mapping[str, tf.TypeSpec]) -> None:
         name = self._task.name
-        if not _has_attribute(spec):
+        if ATTRIBUTE_FEATURE not in spec:
             raise UserError(
                 f"group_by_attribute needs a feature named {ATTRIBUTE_FEATURE!r}, and the examples of {name!r} have "
                 f"only {sorted(spec)}. Have its source or a preprocessor add one, or leave out group_by_attribute."
             )
-        kind = spec[ATTRIBUTE_FEATURE].dtype
-        if not (kind.is_integer or kind.is_bool or kind == tf.string):
-            raise UserError(
-                f"The {ATTRIBUTE_FEATURE!r} of {name!r} is a {kind.name}. Make it a string or a whole number."
-            )
-        if repeats_forever(self._dataset):
-            raise UserError(f"{name!r} repeats for ever, so its attributes can't be counted. Take out its repeat().")
+        if not attribute_key(spec):
+            kind = spec[ATTRIBUTE_FEATURE].dtype.name
+            raise UserError(f"The {ATTRIBUTE_FEATURE!r} of {name!r} is a {kind}. Make it a string or a whole number.")
 
 
-def _preprocess_until_tokenizing(
-    task: seqio.Task, split: str, lengths: Mapping[str, int], seed: int
-) -> tuple[tf.data.Dataset, tuple[internals.Preprocessor, ...]]:
-    """The rows while they are still text, or else once they have an attribute, and the preprocessors left to run."""
-    if is_cached(task):
-        return read_task(task, split, lengths, shuffle=False, seed=seed), ()
-    with building_dataset(), seqio.map_seed_manager(seed):
-        dataset = task.source.get_dataset(split=split, shuffle=False, seed=seed)
-        for index, step in enumerate(task.preprocessors):
-            following = internals.apply_preprocessor(task, step, dataset, lengths)
-            if _has_attribute(dataset.element_spec) and has_tokens(following):
-                return dataset, tuple(task.preprocessors[index:])
-            dataset = following
-    return dataset, ()
+def filtered_task(
+    task: seqio.Task, split: str, lengths: Mapping[str, int], attribute: Attribute, known: Sequence[Attribute]
+) -> seqio.Task:
+    """A copy of an endless Task, which skips the other attributes' rows, and fails at one that isn't `known`."""
+    message = (
+        f"a row has an attribute that its first {ENDLESS_ROWS:,} rows lack. If the Task ends, give its source "
+        "num_input_examples. The attribute is"
+    )
 
+    @no_autograph
+    def has_it(row: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        value = attribute_tensor(row)
+        is_known = tf.reduce_any(tf.equal(value, tf.constant(list(known), value.dtype)))
+        with tf.control_dependencies([tf.debugging.Assert(is_known, [message, value])]):
+            return tf.equal(value, tf.constant(attribute, value.dtype))
 
-def _has_attribute(spec: object) -> bool:
-    return isinstance(spec, Mapping) and ATTRIBUTE_FEATURE in spec
+    def keep(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset.filter(has_it)
+
+    done = stage_before_tokenizing(task, split, lengths, 0).done
+    return internals.with_preprocessors(task, [keep, *task.preprocessors[done:]], after=done)
 
 
 def _serialize_row(features: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-    """A row's attribute and its bytes. The feature may be a list that holds it once, or for each token."""
+    """A row's attribute and its bytes."""
     parts = [tf.io.serialize_tensor(part) for part in tf.nest.flatten(features, expand_composites=True)]
-    return tf.reshape(features[ATTRIBUTE_FEATURE], [-1])[0], tf.io.serialize_tensor(tf.stack(parts))
+    return attribute_tensor(features), tf.io.serialize_tensor(tf.stack(parts))
 
 
 def _parse_row(row: tf.Tensor, spec: Mapping[str, tf.TypeSpec]) -> dict[str, tf.Tensor]:

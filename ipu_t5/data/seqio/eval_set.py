@@ -11,6 +11,9 @@ import numpy as np
 from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.eval_set import SEED, EvalSet, FirstRows, sample_indices
+from ipu_t5.data.group_by_attribute import Attribute
+from ipu_t5.data.seqio.attribute_feature import as_attribute
+from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
 from ipu_t5.data.seqio.reading import has_ready_made_ids, is_benchmark, read_task, reading_errors, to_example
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, SeqioTexts, is_finite, longest_texts, takes_lengths
 from ipu_t5.data.texts import TEXT_FEATURES, UNCUT
@@ -43,6 +46,7 @@ class SeqioEvalSet(EvalSet):
             "targets" in features for features in self._features
         )  # With required=False, it may have none.
         super().__init__(task.name, split, examples, sequence_length, task.metric_fns if has_targets else ())
+        self.attributes = _attributes(self._features)
         self.writes_ids = has_ready_made_ids(task.output_features["targets"])
         self.has_original_text = all(
             isinstance(self._features[0].get(f"{name}_pretokenized"), bytes) for name in TEXT_FEATURES
@@ -76,6 +80,9 @@ class SeqioEvalSet(EvalSet):
         decode = self._task.output_features["targets"].vocabulary.decode
         given = (features.get("targets_pretokenized") for features in self._features)
         return [decode(each.targets.tolist()) if ids is None else ids for ids, each in zip(given, self.examples)]
+
+    def _keep(self, indices: Sequence[int]) -> None:
+        self._features = [self._features[index] for index in indices]
 
     def _training_targets(self) -> Iterator[str] | None:
         if "train" not in self._task.splits:
@@ -129,6 +136,18 @@ class SeqioEvalSet(EvalSet):
         if text is None or (isinstance(text, np.ndarray) and text.dtype.kind in "iu"):
             return self._vocabulary.decode(np.asarray(features.get(name, ())).tolist())
         return text.decode(errors="replace") if isinstance(text, bytes) else text
+
+
+def _attributes(rows: Sequence[Features]) -> list[Attribute]:
+    """Each row's attribute, if all have one that is a string or a whole number."""
+    found = []
+    for row in rows:
+        names = np.ravel(row.get(f"{ATTRIBUTE_FEATURE}_pretokenized", ())).tolist()
+        values = names if names and isinstance(names[0], bytes) else np.ravel(row.get(ATTRIBUTE_FEATURE, ())).tolist()
+        if not values or not isinstance(values[0], (bytes, int)):
+            return []
+        found.append(as_attribute(values[0]))
+    return found
 
 
 def _takes_scores(metric: seqio.metrics.Metric) -> bool:

@@ -13,6 +13,8 @@ from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.mixture import Mixture, Shares
 from ipu_t5.data.protocol import DefiningCall, MixtureProvider, OpenReader, Provider, Task, TaskProvider
 from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.attribute_feature import last_stage_with_attribute
+from ipu_t5.data.seqio.attribute_task import SeqioAttributeTask
 from ipu_t5.data.seqio.data_sources import DatasetSource, is_registered, replace_registered, text_task
 from ipu_t5.data.seqio.reading import is_cached, known_size, missing_cache_error, only_tokenizes
 from ipu_t5.data.seqio.shuffling import TaskShuffler
@@ -68,6 +70,11 @@ class SeqioProvider(TaskProvider):
     def open(self, record: SplitRecord) -> Task:
         source = self.original.source
         return SeqioTask(self.original, source.dataset.open(record) if isinstance(source, DatasetSource) else None)
+
+    def as_attribute_task(self, opened: Task, split: str, vocabulary: Vocabulary) -> Task | None:
+        assert isinstance(opened, SeqioTask)
+        stage = last_stage_with_attribute(opened.for_model(vocabulary), split)
+        return stage and SeqioAttributeTask(opened, stage.done, vocabulary)
 
     @property
     def defining_call(self) -> DefiningCall | None:

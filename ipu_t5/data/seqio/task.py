@@ -14,7 +14,8 @@ from ipu_t5.data.eval_set import EvalSet, metric_parameters
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.protocol import AttributePart, Reader, Task
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.attribute_rows import AttributeRows
+from ipu_t5.data.seqio.attribute_feature import count_attributes, stage_before_tokenizing
+from ipu_t5.data.seqio.attribute_rows import AttributeRows, filtered_task
 from ipu_t5.data.seqio.data_sources import CorpusSource, DatasetSource, estimate_examples
 from ipu_t5.data.seqio.eval_set import SeqioEvalSet
 from ipu_t5.data.seqio.reading import (
@@ -143,22 +144,31 @@ class SeqioTask(Task):
         shuffler = TaskShuffler(self.for_model(vocabulary, lengths), split, lengths)
         return TaskReader(self.name, split, shuffler.open, [shuffler], self.known_size(split), seed, vocabulary)
 
+    def attribute_counts(self, split: str, vocabulary: Vocabulary, limit: int | None = None) -> Mapping[Attribute, int]:
+        return count_attributes(self.for_model(vocabulary), split, limit)
+
     def by_attribute(
         self, split: str, vocabulary: Vocabulary, lengths: Mapping[str, int], seed: int, resources: contextlib.ExitStack
     ) -> dict[Attribute, AttributePart]:
-        task = self.for_model(vocabulary, lengths)
+        task = whole = self.for_model(vocabulary, lengths)
         shuffler = TaskShuffler(task, split, lengths)
         resources.callback(shuffler.close)
+        may_be_endless = stage_before_tokenizing(task, split, lengths, seed).may_be_endless
         if task.shuffle_buffer_size is not None and shuffler.shuffles_without_seed():
             with reading_errors(self.name, split):  # An attribute's rows are shuffled by their numbers.
                 task = shuffler.shuffled_task(seed, 1)
-        rows = AttributeRows(task, split, lengths, seed)
+        rows = AttributeRows(task, split, lengths, seed, may_be_endless)
         resources.callback(rows.close)
+        counts = rows.read()
         parts = {}
-        for attribute, count in rows.read().items():
-            open_dataset = TaskShuffler(rows.task_of(attribute), split, lengths).open  # They are shuffled already.
+        for attribute, count in counts.items():
+            own = (
+                rows.task_of(attribute) if rows.is_whole else filtered_task(whole, split, lengths, attribute, [*counts])
+            )
+            shuffler = TaskShuffler(own, split, lengths)
+            shufflers, size = ([], count) if rows.is_whole else ([shuffler], None)  # The file's are shuffled already.
             open_reader = functools.partial(
-                TaskReader, self.name, split, open_dataset, [], count, vocabulary=vocabulary
+                TaskReader, self.name, split, shuffler.open, shufflers, size, vocabulary=vocabulary
             )
             parts[attribute] = AttributePart(open_reader, count)
         return parts

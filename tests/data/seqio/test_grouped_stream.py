@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 
 import pytest
 import seqio
@@ -12,7 +13,7 @@ import torch
 import ipu_t5
 from ipu_t5.checkpoints.weights import read_weights
 from ipu_t5.cli import main
-from ipu_t5.data.seqio import task_reader
+from ipu_t5.data.seqio import attribute_rows, shuffling, task_reader
 from tests import attribute_tasks, seqio_tasks
 from tests.attribute_tasks import MARKS
 
@@ -61,6 +62,42 @@ def test_a_mixture_pools_each_attribute_at_its_rates(open_stream):
     mixture = seqio_tasks.mixture("both", [(first.name, 1), (second.name, 1)])
     batches = take(open_stream(mixture, size=1, grouping="proportional"), 20)
     assert collections.Counter(batch.attribute for batch in batches) == {"calm": 5, "loud": 15}
+
+
+def test_a_grouped_mixture_shows_its_tasks_and_what_became_of_their_rates(make_model, said):
+    sizes = {"big": ("calm", 99), "small": ("loud", 1)}
+    rows = {name: [("red", "cat", attribute)] * size for name, (attribute, size) in sizes.items()}
+    members = [ipu_t5.add_task(name, {"train": own}, inputs=0, targets=1, attribute=2) for name, own in rows.items()]
+    mixture = ipu_t5.add_mixture("uneven", members)
+    make_model("kept", group_by_attribute="proportional").train(mixture, 1)
+    assert "Mixing big 99.0%, small 1.0%." in said() and "changes the Mixture's rates" not in said()
+    make_model("equal", group_by_attribute=True).train(mixture, 2)
+    assert "Mixing big 50.0%, small 50.0%." in said() and "Mixing attribute 'calm' 50.0%" in said()
+    assert "rates: big from 99.0% to 50.0%, small from 1.0% to 50.0%. group_by_attribute='proportional'" in said()
+    assert re.search(r"small +50.0% +50.0% +4.00", said())
+
+
+def test_a_mixtures_own_way_to_draw_is_not_replaced(open_stream):
+    task = attribute_tasks.register("moods", {"calm": 2, "loud": 2})
+    with pytest.raises(ipu_t5.UserError, match="sample_fn"):
+        open_stream(seqio.Mixture("own", [task], 1, sample_fn=lambda datasets, rates, seed: datasets[0]))
+
+
+@pytest.mark.slow
+def test_a_task_without_end_is_grouped_as_it_streams(open_stream, vocabulary, monkeypatch, tmp_path):
+    monkeypatch.setattr(attribute_rows, "ENDLESS_ROWS", 256)
+    monkeypatch.setattr(shuffling, "PYTHON_WINDOW", shuffling.WindowSize(256, 10**6))
+    task = attribute_tasks.register("endless", {"calm": 30, "loud": 3}, before=[lambda rows: rows.repeat()])
+    stream = open_stream(task)
+    batches = take(stream, 4)
+    assert [batch.attribute for batch in batches] == ["calm", "loud"] * 2
+    for attribute, inputs in contents(batches):
+        assert {vocabulary.decode(tokens).split()[0] for tokens in inputs} == {MARKS[attribute]}
+    assert contents(take(open_stream(task, stream.save(tmp_path)), 2)) == contents(take(stream, 2))
+
+    late = attribute_tasks.register("late", {"calm": 300, "loud": 3}, before=[lambda rows: rows.repeat()])
+    with pytest.raises(ipu_t5.UserError, match=r"(?s)first 256 rows lack.*loud"):
+        take(open_stream(late), 100)
 
 
 def test_noise_is_fresh_each_time_that_a_row_is_repeated(open_stream):

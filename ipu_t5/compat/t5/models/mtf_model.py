@@ -24,6 +24,7 @@ from ipu_t5.core.errors import UserError
 from ipu_t5.core.lengths import BatchSize, Lengths, SequenceLength, feature_lengths, rows_per_step
 from ipu_t5.core.logging import log
 from ipu_t5.core.tensorflow import seqio
+from ipu_t5.data.group_by_attribute import Grouping, check_grouping
 from ipu_t5.inference.inputs import Texts
 from ipu_t5.optim.optimizers import Optimizer
 from ipu_t5.schedules import ScheduleSpec
@@ -56,6 +57,7 @@ class MtfModel:
         predict_fn: Must be None, as must `ensemble_inputs`.
         variable_filter: A regular expression or a predicate, on Mesh's names of the variables to train.
         extra_gin_bindings: Bindings that win over gin's own and the model folder's.
+        group_by_attribute: As in CAE-T5, gives each step one value of the `attribute` feature. See `ipu_t5.Model`.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class MtfModel:
         ensemble_inputs: int | None = None,
         iterations_per_loop: int = 100,
         extra_gin_bindings: Sequence[str] | str | None = None,
+        group_by_attribute: Grouping = False,
     ):
         devices = [tpu, tpu_job_name, tpu_zone, gcp_project, mesh_shape, mesh_devices]
         if any(devices) or (tpu_topology, model_parallelism) != ("v2-8", 8):
@@ -101,6 +104,7 @@ class MtfModel:
             "ensemble_inputs": ensemble_inputs,
         }
         self.batch_size = batch_size
+        self.group_by_attribute = check_grouping(group_by_attribute)
         lines = [extra_gin_bindings] if isinstance(extra_gin_bindings, str) else extra_gin_bindings or ()
         self._extra = [binding for line in lines for binding in GinReader().text(line, "extra_gin_bindings")]
         self._config(None)  # Refuses bad settings now.
@@ -267,7 +271,7 @@ class MtfModel:
         name = Binding("", "MIXTURE_NAME", "", getattr(task, "name", task), "MtfModel")
         config = self._config(settings_folder, name, underneath=None if settings_folder else self._own_folder())
         with config.applied(training=True):
-            training.train(config, self._own_folder(), task, steps, initial, split)
+            training.train(config, self._own_folder(), task, steps, initial, split, grouping=self.group_by_attribute)
 
     def _infer(self, job: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         config = self._config(self._model_dir)
