@@ -17,7 +17,7 @@ import numpy as np
 
 from ipu_t5.core.errors import NotInstalledError, UserError
 
-__all__ = ["building_dataset", "eagerly", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
+__all__ = ["building_dataset", "eagerly", "is_graph_mode", "iterating", "no_autograph", "quiet_seqio", "seqio", "tf"]
 
 _IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 _IS_BUILDING = contextvars.ContextVar("is_building", default=False)
@@ -77,6 +77,11 @@ def eagerly() -> Iterator[None]:
         blocks["count"] -= 1
         if not blocks["count"] and threading.get_ident() == thread:
             blocks["mode"].close()
+
+
+def is_graph_mode() -> bool:
+    """Whether the user has turned eager execution off, and this isn't within `eagerly`, traced or not."""
+    return context.default_execution_mode == context.GRAPH_MODE and not _EAGER_BLOCKS.count
 
 
 @contextlib.contextmanager

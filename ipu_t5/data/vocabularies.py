@@ -13,7 +13,7 @@ import sentencepiece
 
 from ipu_t5.core import hub
 from ipu_t5.core.errors import UserError
-from ipu_t5.core.tensorflow import seqio, tf
+from ipu_t5.core.tensorflow import is_graph_mode, seqio, tf
 from ipu_t5.tokenizers.json_vocabulary import JsonVocabulary
 from ipu_t5.tokenizers.vocabulary import (
     ByteVocabulary,
@@ -32,7 +32,7 @@ class _SharingVocabulary(seqio.SentencePieceVocabulary):
 
     @property
     def tf_tokenizer(self) -> Any:
-        if not tf.compat.v1.executing_eagerly_outside_functions():  # In TensorFlow 1's mode, one belongs to its graph.
+        if is_graph_mode():  # A graph can't use an eager one.
             return super().tf_tokenizer
         return _tf_tokenizer(self.sp_model)
 

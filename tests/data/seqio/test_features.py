@@ -179,9 +179,10 @@ def test_span_corruption_of_flan_t5_suggests_prefix_lm(trained, tmp_path, said):
 @pytest.mark.slow
 def test_tensorflow_1_mode_changes_nothing_and_autograph_says_nothing(run_python, pieces, tmp_path):
     program = f"""
-import ipu_t5, tensorflow.compat.v1 as tf1
+import ipu_t5, seqio, tensorflow.compat.v1 as tf1, tensorflow_datasets as tfds
 from ipu_t5.compat import t5
 from ipu_t5.data.seqio import shuffling, task_reader
+from ipu_t5.data.vocabularies import with_shared_tokenizer
 from tests import attribute_tasks, seqio_tasks, tiny
 
 shuffling.WINDOW = shuffling.WindowSize(256, 10**9)  # So that TensorFlow's own threads read the later windows.
@@ -202,5 +203,9 @@ expected = run("eager", [2])
 tf1.disable_v2_behavior()
 assert run("graph", [1, 2]) == expected
 assert not tf1.executing_eagerly()
+own = with_shared_tokenizer(seqio_tasks.t5_style({str(pieces)!r}))
+rows = seqio.get_mixture_or_task("moods").replace(output_features={{"targets": seqio.Feature(own)}})
+(row,) = tfds.as_numpy(rows.get_dataset(shuffle=False).take(1))
+assert own.decode(row["targets"].tolist()) == row["targets_pretokenized"].decode()
 """
     assert "AutoGraph" not in run_python("-c", program).stderr
