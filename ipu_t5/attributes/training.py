@@ -79,7 +79,8 @@ def _recipe_for(objective: Objective, tasks: TaskSet) -> Recipe | None:
     if isinstance(objective, Recipe):
         raise UserError(
             f"{type(objective).__name__} learns from texts with attributes, and {tasks.name!r} isn't such a Task. "
-            "Give its examples an 'attribute' feature or column, a string or a whole number, or pass objective=None."
+            "Give its examples an 'attribute' feature or column, a string or a whole number, or register it with "
+            "ipu_t5.add_attribute_task, or pass objective=None."
         )
     return None
 
