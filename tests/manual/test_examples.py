@@ -40,7 +40,8 @@ NOT_RUN = {
     r"hf auth login|ipu-t5 export .*--push_to_hub": "It needs an account. tests/checkpoints/test_hub.py uses a mock.",
     r"ipu-t5 serve |curl |import openai|\[Unit\]|upstream ": "It needs a server. tests/serving/ starts them.",
     r"tensorboard ": "It serves until it is stopped. tests/checkpoints/test_history.py reads the events.",
-    r"ct2-transformers-converter ": "It is CTranslate2's. tests/reports/test_model_card.py converts an export.",
+    r"python -m venv onnx-env|onnx-env/|from optimum\.onnxruntime ": "It needs an environment with Transformers 4.",
+    r"python convert_hf_to_gguf|llama-completion ": "It needs llama.cpp. test_llama_cpp_files.py checks what it reads.",
     r"python examples/snips": "It trains for 45 minutes. tests/decoding/test_structured.py runs it on a tiny model.",
     r"python examples/": "tests/trainer/test_examples.py runs these scripts, on less data.",
 }
