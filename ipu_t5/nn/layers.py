@@ -107,7 +107,7 @@ class OutputProjection(Projection):
         # The input is shrunk, not the weights, so that neither the optimizer nor a checkpoint sees a change.
         if autocast_dtype(x.device) == torch.float16:  # Each token is shrunk as far as it needs, so none is clamped.
             peaks = torch.linalg.vector_norm(x.detach(), math.inf, dim=-1, keepdim=True).float()
-            scale = (peaks / _MAX_FLOAT16_INPUT).clamp(min=_HEADROOM)  # [..., 1]
+            scale = (peaks / _MAX_FLOAT16_INPUT).clamp(min=1)  # [..., 1]. The gradient grows by as much.
             return super().forward((x / scale).to(torch.float16)) * scale
         if self.weight.dtype != torch.float16:
             return super().forward(x)
