@@ -38,8 +38,9 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app.include_router(_router)
     for kind in (RequestValidationError, HTTPException):  # `Guard` answers any other.
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, access, service.limits.max_body_bytes)
-    app.add_middleware(Recorder, service.metrics, {getattr(route, "path", "") for route in _router.routes})
+    app.add_middleware(Guard, access=access, max_body_bytes=service.limits.max_body_bytes)
+    routes = {getattr(route, "path", "") for route in _router.routes}
+    app.add_middleware(Recorder, metrics=service.metrics, routes=routes)
     return app
 
 

@@ -1,5 +1,6 @@
 """Each route, through OpenAI's and Cohere's own clients, against the model's methods."""
 
+import json
 import math
 from typing import Literal
 
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ipu_t5
+from ipu_t5.tokenizers.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.serving.conftest import TEXTS, serving
 
@@ -131,6 +133,15 @@ def test_the_clients_parse_gives_a_pydantic_object(served_bytes):
     reply = served_bytes.openai.chat.completions.parse(model="any", messages=messages, response_format=Ticket)
     expected = served_bytes.model.predict("My card was charged twice.", json_schema=Ticket)
     assert reply.choices[0].message.parsed == Ticket.model_validate_json(expected)
+
+
+def test_a_models_own_schema_holds_unless_the_request_has_a_constraint(tmp_path):
+    schema = {"type": "object", "properties": {"urgent": {"type": "boolean"}}, "required": ["urgent"]}
+    model = ipu_t5.Model(tmp_path / "run", tiny.BYTES, vocabulary=ByteVocabulary())
+    with serving(ipu_t5.load(model.export(tmp_path / "export", json_schema=schema), device="cpu")) as served:
+        ((text, _),) = joined(complete(served, "x", stream=True))
+        assert text == served.model.predict("x") and set(json.loads(text)) == {"urgent"}
+        assert texts_of(complete(served, "x", extra_body={"choices": ["no"]})) == ["no"]
 
 
 def test_embeddings_in_either_encoding_are_embeds(served):
