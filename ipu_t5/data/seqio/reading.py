@@ -9,13 +9,13 @@ import inspect
 import re
 import shutil
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import NotFoundError, UserError
-from ipu_t5.core.tensorflow import building_dataset, eagerly, quiet_seqio, seqio, tf
+from ipu_t5.core.tensorflow import building_dataset, eagerly, no_autograph, quiet_seqio, seqio, tf
 from ipu_t5.data.seqio import internals
 from ipu_t5.data.texts import TEXT_FEATURES
 from ipu_t5.data.vocabularies import ModelsOwnVocabulary, from_seqio, to_seqio, with_meaning, with_shared_tokenizer
@@ -136,7 +136,7 @@ def to_example(features: Mapping[str, Any], vocabulary: Vocabulary) -> Example:
 
     As in seqio's models, the encoder doesn't see padding, and the loss doesn't count it.
     """
-    inputs, targets = (_checked_ids(features.get(name, ()), name, vocabulary) for name in TEXT_FEATURES)
+    inputs, targets = (np.asarray(features.get(name, ()), np.int64) for name in TEXT_FEATURES)
     padding = vocabulary.pad_id
     # Some vocabularies pad with an id that has another job too, and there it must count.
     only_pads = padding not in (None, vocabulary.eos_id, vocabulary.unk_id, *vocabulary.start_ids)
@@ -146,16 +146,6 @@ def to_example(features: Mapping[str, Any], vocabulary: Vocabulary) -> Example:
         return Example(inputs, np.array([padding or 0]), np.zeros(1, np.float32))
     is_padded = only_pads and padding in targets
     return Example(inputs, targets, (targets != padding).astype(np.float32) if is_padded else None)
-
-
-def _checked_ids(values: Any, name: str, vocabulary: Vocabulary) -> np.ndarray:
-    ids = np.asarray(values, np.int64)
-    if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary.size:
-        raise ValueError(
-            f"its {name} have the id {ids.min() if ids.min() < 0 else ids.max()}, "
-            f"and the model's vocabulary is a {vocabulary}."
-        )
-    return ids
 
 
 def check_features(task: seqio.Task) -> None:
@@ -180,9 +170,32 @@ def prepare_task(original: seqio.Task, vocabulary: Vocabulary) -> seqio.Task:
         elif name in TEXT_FEATURES:
             features[name] = dataclasses.replace(feature, vocabulary=_own_for_model(original, name, vocabulary))
     task = internals.with_features(original, features)
+    if ready_made := [name for name in TEXT_FEATURES if name in features and has_ready_made_ids(features[name])]:
+        check = functools.partial(_checking_ids, names=ready_made, size=vocabulary.size)
+        task = internals.with_preprocessors(task, [check], after=len(task.preprocessors))
     if internals.postprocessor(task) is comparable_text:
         task = internals.with_postprocessor(task, functools.partial(comparable_text, vocabulary=vocabulary))
     return accepting_seed(task)
+
+
+def _checking_ids(dataset: tf.data.Dataset, names: Sequence[str], size: int) -> tf.data.Dataset:
+    """Fails at a row with an id that the model has no embedding for, which no tokenizer has ruled out."""
+
+    @no_autograph
+    def check(row: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        ids = tf.concat(
+            [
+                tf.zeros([0], tf.int64),
+                *(tf.reshape(tf.cast(row[name], tf.int64), [-1]) for name in names if name in row),
+            ],
+            0,
+        )
+        wrong = tf.boolean_mask(ids, tf.logical_or(ids < 0, ids >= size))
+        message = f"the model's vocabulary has {size:,} ids, and a row has these beyond it:"
+        with tf.control_dependencies([tf.debugging.Assert(tf.equal(tf.size(wrong), 0), [message, wrong])]):
+            return {name: tf.identity(value) if name in names else value for name, value in row.items()}
+
+    return dataset.map(check)
 
 
 def _own_for_model(task: seqio.Task, name: str, vocabulary: Vocabulary) -> seqio.Vocabulary:

@@ -114,7 +114,7 @@ def test_what_a_t5_cannot_read_is_refused_before_anything_is_written(make_model,
     cases = {
         "rank 2": ids_task([[5]], seqio.Feature(IDS.vocabulary, rank=2)),
         "float32": ids_task([0.5], seqio.ContinuousFeature(dtype=tf.float32)),
-        "the id 5000": ids_task([5000]),
+        "beyond it.*5000": ids_task([5000]),
         "the model's EOS is 1": ids_task([5], seqio.Feature(seqio.PassThroughVocabulary(40, eos_id=2))),
         "one embedding table": text_task(seqio.Feature(seqio.ByteVocabulary()), feature()),
         r"must be \(targets, predictions\)": text_task(feature(), feature(), metric_fns=[lambda labels, guesses: {}]),
