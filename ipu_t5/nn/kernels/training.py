@@ -155,7 +155,8 @@ class UnpaddedAttention(torch.autograd.Function):
         fits = len(q) == queries and k.shape == v.shape == (keys, *q.shape[1:])
         if not fits or (bias is not None and bias.shape != (heads, 2 * spans.longest - 1)):
             raise ValueError("Attention's tensors don't have the lengths of its layout.")
-        inputs = [*(x.contiguous().flatten(1) for x in (q, k, v)), spans.table, q.new_empty(1, heads * scores)]
+        # Detached, since torch 2.0 can't save a view that was made here when the layer is recomputed.
+        inputs = [*(x.detach().contiguous().flatten(1) for x in (q, k, v)), spans.table, q.new_empty(1, heads * scores)]
         result = _empty_like(q)
         views = [*inputs, None if bias is None else bias.contiguous(), result.flatten(1)]
         kernels.run("attention", len(spans.table) * heads, views, [heads])
