@@ -287,7 +287,9 @@ def _means_add_task(task: Any) -> bool:
     """Whether a Task is `@add_task()`, or has the name bound for it and no module of the user's can have made it."""
     if isinstance(task, str):
         return task == bindings_of("add_task").get("name") and not gin_internals.has_imports()
-    return gin_internals.as_data(task) == Reference("add_task", is_called=True)
+    return gin_internals.as_data(task) in [
+        Reference(name, is_called=True) for name in ("add_task", f"{MODULE}.add_task")
+    ]
 
 
 def _result_lines(command: str, flags: Flags, result: Any) -> Iterable[str]:

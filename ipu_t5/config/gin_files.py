@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import io
 import os
@@ -26,9 +27,17 @@ BUNDLED = Path(__file__).parent.parent / "gin"
 if not BUNDLED.is_dir():  # A checkout without symbolic links.
     BUNDLED = Path(__file__).parent.parent.parent / "gin"
 
+HEADER = "# To repeat this run: ipu-t5"  # Begins each gin file that a run writes.
 NO_FILE = ""  # The source of a binding that was given by itself.
 _GINS_ASIDES = re.compile(r"^malformed node or string.*?(?=Failed to parse)| In bindings string line 1 .*")
 _LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+# A reference's selector, or a binding's. Text and comments are matched first, so that nothing within them is.
+_SELECTOR = re.compile(
+    r"""'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*"""
+    r"|@(?:\w+/)*(?P<reference>[\w.]+)|^(?:\w+/)*(?P<binding>[\w.]+)(?=\.\w+ *=)",
+    re.MULTILINE,
+)
+_OPEN_FILES: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("open_gin_files", default=())
 
 
 @checks_arguments()
@@ -38,14 +47,17 @@ def parse_gin(files: Sequence[PathLike] | PathLike = (), bindings: Sequence[str]
     A model warns of a binding that can have no effect, such as one of an optimizer that it doesn't use.
 
     Args:
-        files: One or several. Each is a path, or a bundled file's name such as "models/small.gin".
+        files: One or several. Each is a path, a name on gin's search path, or a bundled file's name such as
+            "models/small.gin".
         bindings: One or several, such as "Model.batch_size = 64".
     """
     for file in [files] if isinstance(files, (str, os.PathLike)) else files:
-        if find_file(os.fspath(file)) is None:
+        if _reader_for(os.fspath(file)) is None:
             names = [path.relative_to(BUNDLED).as_posix() for path in BUNDLED.glob("*/*.gin")]
             hint = did_you_mean(os.fspath(file), names) or " Check the path."
-            raise NotFoundError(f"There is no gin file {file}, here or among the bundled ones.{hint}")
+            raise NotFoundError(
+                f"There is no gin file {file}, here, on gin's search path or among the bundled ones.{hint}"
+            )
         with gin_errors(str(file)):
             gin.parse_config_file(os.fspath(file))
         _remember(_file_bindings(os.fspath(file)))
@@ -53,6 +65,19 @@ def parse_gin(files: Sequence[PathLike] | PathLike = (), bindings: Sequence[str]
         with gin_errors(repr(binding)):
             gin.parse_config(binding)
         _remember(text_bindings(binding, NO_FILE))
+    gin_internals.check_no_macro_loop()
+
+
+def with_full_selectors(text: str) -> str:
+    """Our own gin text, with `ipu_t5.` before each of our configurables, so that no namesake is taken for one."""
+
+    def qualified(match: re.Match[str]) -> str:
+        selector = match.lastgroup and match[match.lastgroup]
+        if not selector or f"{MODULE}.{selector}" not in gin_internals.matching_selectors(f"{MODULE}.{selector}"):
+            return match[0]
+        return f"{match[0][: -len(selector)]}{MODULE}.{selector}"
+
+    return _SELECTOR.sub(qualified, text)
 
 
 def text_bindings(text: str, source: str) -> list[Binding]:
@@ -101,8 +126,13 @@ def _macro_name(binding: Binding) -> str:
 
 
 def _file_bindings(file: str) -> list[Binding]:
-    path = find_file(file)
-    return text_bindings(read_text(path), file) if path else []
+    if (found := _reader_for(file)) is None:
+        return []
+    with found[0](found[1]) as opened:
+        text = opened.read()
+        return text_bindings(
+            text.decode() if isinstance(text, bytes) else text, file
+        )  # A user's reader may give bytes.
 
 
 def _remember(bindings: Sequence[Binding]) -> None:
@@ -128,9 +158,18 @@ def _loose_by_key() -> dict[tuple[str, str, str], Binding]:
 def gin_errors(source: str) -> Iterator[None]:
     """Turns an error in parsing or evaluating `source` into a `UserError` of one line."""
     try:
-        yield
+        with gin_internals.original_errors(UserError):
+            yield
     except UserError:
         raise
+    except (NameError, AttributeError) as error:
+        cause = " ".join(str(error).split())
+        if not re.search("was not provided by an import statement|Couldn't resolve selector", cause):
+            raise
+        raise UserError(
+            f"gin refused {source}: {cause.rstrip('.')}. With dynamic registration a name is a path from an import, as "
+            "in `import ipu_t5` and then `ipu_t5.Model.batch_size = 8`."
+        ) from error
     except RecursionError:
         raise UserError(f"In {source}, a macro, reference or included file leads back to itself.") from None
     except (ValueError, SyntaxError, KeyError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
@@ -142,7 +181,8 @@ def gin_errors(source: str) -> Iterator[None]:
 
 def is_library_configurable(selector: str) -> bool:
     """Whether a configurable is defined in this package, and not by the user."""
-    return getattr(gin.get_configurable(selector), "__module__", "").partition(".")[0] == MODULE
+    matches = map(gin.get_configurable, gin_internals.matching_selectors(selector))
+    return any(getattr(match, "__module__", "").partition(".")[0] == MODULE for match in matches)
 
 
 def _remedy(error: Exception, cause: str) -> str:
@@ -161,19 +201,67 @@ def _remedy(error: Exception, cause: str) -> str:
     return " Write name = value, and put quotes around text."
 
 
-def find_file(name: str) -> Path | None:
-    """The user's gin file of this name, or else the bundled one, or else None."""
-    candidates = (Path(name).expanduser(), BUNDLED / name, BUNDLED.parent / name, BUNDLED.parent.parent / name)
-    return next((path for path in candidates if path.is_file()), None)
+def users_file(name: str) -> Path | None:
+    """The file on disk that gin's search path has for this name, if any."""
+    return next(filter(None, map(_on_disk, gin_internals.on_search_path(name))), None)
 
 
-def _open(name: str) -> IO[str]:
-    path = find_file(name) or Path(name)
-    file = io.StringIO(read_text(path))
+def _on_disk(place: str) -> Path | None:
+    """The file at this path, or else in the package that the path names."""
+    path = Path(place).expanduser()
+    if not path.is_file():
+        path = Path(gin_internals.package_file(place) or path)
+    return path if path.is_file() else None
+
+
+def _bundled_file(name: str) -> Path | None:
+    """The bundled file of this name, unless the user has one anywhere that gin would look."""
+    candidates = (BUNDLED / name, BUNDLED.parent / name, BUNDLED.parent.parent / name)
+    path = next((path for path in candidates if path.is_file()), None)
+    others = [can_open for _, can_open in gin_internals.file_readers() if can_open is not _can_open]
+    places = gin_internals.on_search_path(name)
+    return None if not path or users_file(name) or any(can(place) for can in others for place in places) else path
+
+
+def _reader_for(name: str) -> tuple[gin_internals.OpenFile, str] | None:
+    """The reader that gin would open this file with, and the place that it would give it."""
+    readers, places = gin_internals.file_readers(), gin_internals.on_search_path(name)
+    return next(((read, place) for place in places for read, can_open in readers if can_open(place)), None)
+
+
+def _can_open(place: str) -> bool:
+    return bool(_on_disk(place) or _bundled_file(place))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The context in which a gin file is parsed. It refuses a file that is being parsed already."""
+    within = _OPEN_FILES.get()
+    if (resolved := path.resolve()) in within:
+        others = [str(each) for each in within[within.index(resolved) + 1 :]]
+        short = f"{path.parent.name}/{path.name}"
+        remedy = f"To build on the bundled one, include '{MODULE}/gin/{short}'" if (BUNDLED / short).is_file() else ""
+        through = f", through {' and '.join(others)}" if others else ""
+        raise UserError(f"The gin file {path} includes itself{through}. {remedy or 'Remove that include'}.")
+    token = _OPEN_FILES.set((*within, resolved))
+    try:
+        yield
+    finally:
+        _OPEN_FILES.reset(token)
+
+
+@contextlib.contextmanager
+def _open(place: str) -> Iterator[IO[str]]:
+    path = _on_disk(place) or _bundled_file(place) or Path(place)
+    text = read_text(path)
+    is_ours = BUNDLED.resolve() in path.resolve().parents or HEADER in text
+    file = io.StringIO(with_full_selectors(text) if is_ours else text)
     file.name = str(path)  # For gin's errors.
-    return file
+    with reading(path):
+        yield file
 
 
-# Ahead of gin's own readers: one decodes by the locale, and the other crashes on `models/small.gin` when the user
-# has a `models` folder.
-gin_internals.add_first_file_reader(_open, lambda name: find_file(name) is not None)
+# Of gin's own readers, one decodes by the locale. The other logs an error for each place that has no such package, and
+# crashes on `models/small.gin` when the user has a `models` folder.
+gin_internals.remove_disk_readers()
+gin_internals.add_first_file_reader(_open, _can_open)

@@ -9,14 +9,18 @@ import contextlib
 import copy
 import functools
 import inspect
+import os
 import threading
-from typing import IO, Any, Callable, Dict, Iterable, Iterator, Tuple
+from typing import IO, Any, Callable, ContextManager, Dict, Iterable, Iterator, Tuple
 
 import gin
+from gin import resource_reader
 
 from ipu_t5.checkpoints.gin_parser import Macro, Reference
+from ipu_t5.core.errors import UserError
 
 GinState = Dict[Tuple[str, str], Dict[str, Any]]  # {(scope, full selector): {argument: unevaluated value}}
+OpenFile = Callable[[str], ContextManager[IO[str]]]
 
 MACRO_SELECTOR = "gin.macro"  # gin keeps `NAME = 1` as `NAME/gin.macro.value = 1`.
 
@@ -70,9 +74,36 @@ def bound_arguments(function: Callable[..., Any]) -> set[str]:
     }
 
 
+def imported_modules() -> list[str]:
+    """The modules that parsed gin has imported, less gin's own switches and this package itself."""
+    modules = {statement.module for statement in gin.config._IMPORTS}
+    return sorted(name for name in modules if name != "ipu_t5" and not name.startswith("__gin__."))
+
+
 def has_imports() -> bool:
-    """Whether any gin that was parsed had an import statement."""
-    return bool(gin.config._IMPORTS)
+    """Whether any gin that was parsed has imported what may be the user's code."""
+    return bool(imported_modules())
+
+
+def check_no_macro_loop() -> None:
+    """Refuses a macro whose value leads back to it, which gin would evaluate until the stack overflows."""
+    uses = {
+        name: [as_data(reference) for reference in gin.config.iterate_references(arguments)]
+        for (name, selector), arguments in gin.config._CONFIG.items()
+        if selector == MACRO_SELECTOR
+    }
+
+    def follow(path: list[str]) -> None:
+        if path[-1] in path[:-1]:
+            loop = " -> ".join(f"%{name}" for name in path[path.index(path[-1]) :])
+            raise UserError(f"The gin macro %{path[-1]} leads back to itself: {loop}. Give one of these a value.")
+        for used in uses.get(path[-1], ()):
+            if isinstance(used, Macro):
+                follow([*path, used.name])
+        uses.pop(path[-1], None)  # No loop passes through it.
+
+    for name in list(uses):
+        follow([name])
 
 
 def calls_made() -> list[tuple[str, str]]:
@@ -129,6 +160,28 @@ def matching_selectors(selector: str) -> list[str]:
     return gin.config._REGISTRY.matching_selectors(selector)
 
 
+def lasting_selector(target: Any) -> str | None:
+    """The shortest selector of a configurable, a reference or a full selector, for a file that is parsed elsewhere.
+
+    None means that importing its module won't register it: it isn't configurable, or only by dynamic registration.
+    """
+    if isinstance(target, gin.config.ConfigurableReference):
+        found = target.configurable
+    elif isinstance(target, str):
+        found = gin.config._REGISTRY[target]
+    else:
+        found = next((each for _, each in gin.config._REGISTRY.items() if each.wrapper is target), None)
+    if found is None or found.import_source:
+        return None
+    matching_selectors(f"ipu_t5.{found.name}")  # Registers any namesake of ours that would come later.
+    return gin.config.ImportManager([]).minimal_selector(found)
+
+
+def register_alias(public: Callable[..., Any], full_selector: str) -> None:
+    """Lets dynamic registration, which goes by objects and not by names, find a configurable through its wrapper."""
+    gin.config._INVERSE_REGISTRY[public] = gin.config._REGISTRY[full_selector]._replace(wrapped=public)
+
+
 def configurable_names() -> set[str]:
     """The last part of each configurable's selector."""
     return {selector.rpartition(".")[2] for selector, _ in gin.config._REGISTRY.items()}
@@ -147,9 +200,34 @@ def on_unknown_selector(register: Callable[[str], None]) -> None:
     registry.matching_selectors = find_or_register
 
 
-def add_first_file_reader(open_file: Callable[[str], IO[str]], can_open: Callable[[str], bool]) -> None:
+def add_first_file_reader(open_file: OpenFile, can_open: Callable[[str], bool]) -> None:
     """As `gin.config.register_file_reader`, but ahead of the readers that gin has."""
     gin.config._FILE_READERS.insert(0, (open_file, can_open))
+
+
+def remove_disk_readers() -> None:
+    """Removes gin's own two readers, of paths and of packages' files, for one that does the work of both."""
+    own = (os.path.isfile, resource_reader.system_path_file_exists)
+    gin.config._FILE_READERS[:] = [reader for reader in gin.config._FILE_READERS if reader[1] not in own]
+
+
+def file_readers() -> list[tuple[OpenFile, Callable[[str], bool]]]:
+    """Each reader's way to open a file, and its test of whether it can, in the order that gin tries them."""
+    return list(gin.config._FILE_READERS)
+
+
+def on_search_path(name: str) -> list[str]:
+    """The places at which gin looks for a file of this name, in order."""
+    # As text, since a `Path` would drop one slash of a user's reader's `scheme://`.
+    places = (os.path.join(prefix, name) for prefix in gin.config._LOCATION_PREFIXES)  # noqa: PTH118
+    return list(dict.fromkeys(places))
+
+
+def package_file(name: str) -> str | None:
+    """The path that gin reads `my_package/configs/run.gin` from, if the name's folder is an importable package."""
+    with contextlib.suppress(ImportError, ValueError, TypeError, AttributeError):  # A plain folder gives a TypeError.
+        return resource_reader._parse_config_path(name)
+    return None
 
 
 def unlock() -> None:
@@ -160,6 +238,9 @@ def unlock() -> None:
 def refresh_references() -> None:
     """Points each bound `@name` at the latest definition of that name."""
     for reference in gin.config.iterate_references(gin.config._CONFIG):
+        if matching_selectors(reference.selector) != [reference.configurable.selector]:
+            # It was an import's alias under dynamic registration, or has since got a namesake.
+            reference._scoped_selector = "/".join([*reference.scopes, reference.configurable.selector])
         reference.initialize()
 
 

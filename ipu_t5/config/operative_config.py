@@ -5,7 +5,7 @@ gin's own operative config leaves out arguments that were passed in Python, and 
 
 from __future__ import annotations
 
-import contextlib
+import ast
 import dataclasses
 import hashlib
 import numbers
@@ -18,15 +18,22 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import gin
 from gin import config_parser
 
-from ipu_t5.checkpoints.gin_parser import OPERATIVE_CONFIG_FILE, OWN_OPERATIVE_CONFIG_FILE, parse_statements, read_text
+from ipu_t5.checkpoints.gin_parser import (
+    OPERATIVE_CONFIG_FILE,
+    OWN_OPERATIVE_CONFIG_FILE,
+    Reference,
+    map_leaves,
+    parse_statements,
+    read_text,
+)
 from ipu_t5.checkpoints.initial_weights import recorded
 from ipu_t5.checkpoints.locate import hub_name
 from ipu_t5.checkpoints.manager import CheckpointManager
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoints
-from ipu_t5.config.gin_files import gin_errors, is_library_configurable
-from ipu_t5.config.gin_internals import bound_arguments, has_imports
+from ipu_t5.config import gin_internals
+from ipu_t5.config.gin_files import HEADER, gin_errors, is_library_configurable, with_full_selectors
 from ipu_t5.config.registry import is_settings_class, is_settings_class_name
-from ipu_t5.config.stages import HEADER, Stage, write_stages
+from ipu_t5.config.stages import Stage, write_stages
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import UserError
 from ipu_t5.data import registry
@@ -109,7 +116,7 @@ class OperativeConfigWriter:
             method,
             gin_bindings(method, self.arguments(), arguments),
             last_step,
-            bool(self.epochs) or depends_on_total(self.settings.rate, bound_arguments),
+            bool(self.epochs) or depends_on_total(self.settings.rate, gin_internals.bound_arguments),
             settings=_hash(gin_bindings("train", self._deciding_settings(), data)),
             task=_hash(gin_bindings("train", {}, data)),
             data=_hash(repr(sorted(self.tasks.fingerprints().items()))),
@@ -162,7 +169,7 @@ def gin_bindings(method: str, settings: Mapping[str, Any], arguments: Mapping[st
 
 def describe_task(provider: Provider, by_name: bool = False) -> str | EvaluatedReference:
     """A Task's name, or the call that makes it, if that can be written down."""
-    if by_name and has_imports():
+    if by_name and gin_internals.has_imports():
         return provider.name  # The file imports the user's modules, and they remain the Task's one definition.
     call = provider.defining_call
     return EvaluatedReference(*call) if call else provider.name
@@ -184,7 +191,7 @@ def parse_operative_config(folder: Path, for_training: bool) -> None:
         lines = [line if _defines_the_task(line) else "" for line in lines]
     _check_runs_no_code("\n".join(lines), path)
     with gin_errors(str(path)):
-        gin.parse_config("\n".join(lines))
+        gin.parse_config(with_full_selectors("\n".join(lines)))
 
 
 def _defines_the_task(line: str) -> bool:
@@ -233,10 +240,8 @@ class _BindingWriter:
         if isinstance(value, (list, tuple)):
             literals = [self._literal(item) for item in value]
             return None if None in literals else "[" + ", ".join(map(str, literals)) + "]"
-        with contextlib.suppress(AttributeError, KeyError, ValueError):
-            if gin.get_configurable(value.__name__) is value:  # The user's own, as in `@my_schedule`.
-                return f"@{value.__name__}"
-        return None
+        selector = gin_internals.lasting_selector(value)  # The user's own, as in `@my_schedule`.
+        return selector and f"@{selector}"
 
     def _reference(self, call: EvaluatedReference) -> str:
         # The first has no scope, so that a user's plain binding replaces the saved one, unless it would inherit one.
@@ -250,20 +255,46 @@ class _BindingWriter:
 
 
 def _users_own_statements() -> Iterator[str]:
-    """The imports, macros and bindings that configure the user's own code, such as a Task's preprocessors."""
-    macros, bindings = [], []
-    for statement in config_parser.ConfigParser(gin.config_str(), gin.config.ParserDelegate()):
-        if isinstance(statement, config_parser.ImportStatement):
-            yield statement.format()
-        elif isinstance(statement, config_parser.BindingStatement):
-            scope, selector, argument, value, _ = statement
-            name = f"{scope}/{selector}" if scope else selector
-            if not argument:
-                macros.append(f"{name} = {value!r}")
-            elif not is_library_configurable(selector):
-                bindings.append(f"{name}.{argument} = {value!r}")
+    """The imports, macros and bindings that configure the user's own code, such as a Task's preprocessors.
+
+    A record can't turn on dynamic registration, which could run anything. So what only that has registered is left as a
+    comment, and a value that refers to it as a placeholder.
+    """
+    yield from (f"import {module}" for module in gin_internals.imported_modules())
+    macros: list[str] = []
+    bindings: list[str] = []
+    for (scope, full_selector), arguments in sorted(gin_internals.current_bindings().items()):
+        is_macro = full_selector == gin_internals.MACRO_SELECTOR
+        if not is_macro and is_library_configurable(full_selector):
+            continue
+        selector = gin_internals.lasting_selector(full_selector)
+        for argument, value in sorted(arguments.items()):
+            if not _is_gin_literal(value):  # Python has bound it, and will again.
+                continue
+            is_lasting = all(map(gin_internals.lasting_selector, gin.config.iterate_references(value)))
+            key = scope if is_macro else f"{scope}/{selector or full_selector}.{argument}".lstrip("/")
+            line = f"{key} = {map_leaves(_with_lasting_selector, value)!r}"
+            if not selector or (is_macro and not is_lasting):
+                line = f"# With dynamic registration: {line}"
+            elif not is_lasting:
+                line = f"{key} = {_PLACEHOLDER}  # Was {value!r}, with dynamic registration."
+            (macros if is_macro else bindings).append(line)
     if bindings:
         yield from macros + bindings
+
+
+def _is_gin_literal(value: Any) -> bool:
+    plain = map_leaves(lambda leaf: None if isinstance(leaf, gin.config.ConfigurableReference) else leaf, value)
+    try:
+        return bool(ast.literal_eval(repr(plain)) == plain) and not isinstance(plain, set)
+    except (ValueError, SyntaxError):
+        return False
+
+
+def _with_lasting_selector(leaf: Any) -> Any:
+    if not isinstance(data := gin_internals.as_data(leaf), Reference):
+        return data
+    return Reference("/".join([*leaf.scopes, gin_internals.lasting_selector(leaf) or leaf.selector]), data.is_called)
 
 
 def _check_runs_no_code(text: str, path: Path) -> None:

@@ -63,6 +63,7 @@ def _wrap_gins_constructor(cls: Any) -> None:
         given = {**dict(zip(parameters, arguments)), **keywords}
         has_decoding = "decoding" in parameters and given.get("decoding") is not None
         masked = DEFAULT_OPTIONS.keys() - given.keys() if has_decoding else ()
+        gin_internals.check_no_macro_loop()  # Plain gin may have parsed one.
         with gin_internals.original_errors(UserError):
             with_bindings(*arguments, **keywords, **dict.fromkeys(masked, UNSET))
 
@@ -96,6 +97,7 @@ def configurable_method(method: Method) -> Method:
         with torch_defaults():
             return checked(self, *arguments, **bound, **keywords)
 
+    gin_internals.register_alias(with_bindings, f"{MODULE}.Model.{name}")
     return cast(Method, with_bindings)
 
 
@@ -222,4 +224,5 @@ _register_reference(EarlierStages, "EarlierStages")
 _register_reference(Dataset, "Dataset")
 for _function in (add_task, add_mixture, add_attribute_task):
     _register_reference(vars(_function)["without_loading_seqio"], _function.__name__)
+    gin_internals.register_alias(_function, f"{MODULE}.{_function.__name__}")
 _register_reference(add_unsupervised_task, "add_unsupervised_task")

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Collection, Sequence
 
 from ipu_t5.checkpoints.manager import CheckpointManager
+from ipu_t5.config.gin_files import HEADER
 from ipu_t5.core.atomic_files import atomic_write
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
 
-HEADER = "# To repeat this run: ipu-t5"
 _STAGES_FILE = ".stages.json"  # The gin files are the user's to edit, so the run keeps its own record of them.
 _STEPS_BINDING = re.compile(r"^(Model\.(train\.|finetune\.finetune_)steps = )(\d+)$", re.MULTILINE)
 

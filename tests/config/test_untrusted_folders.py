@@ -87,3 +87,7 @@ def test_meshs_gin_file_is_only_data(tmp_path, trace):
     Path("operative_config.gin").write_text("import stowaway\ninclude 'other.gin'\nd_model = 8\n")
     for bindings in (GinReader().folder(tmp_path), GinReader().file("operative_config.gin")):
         assert [binding.value for binding in bindings] == [8] and not trace.exists()
+    Path("operative_config.gin").write_text("include 'stowaway/configs/run.gin'\n")  # Looking there would import it.
+    with pytest.raises(UserError, match="no gin file"):
+        GinReader().file("operative_config.gin")
+    assert not trace.exists()

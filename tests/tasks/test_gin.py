@@ -5,8 +5,8 @@ import pytest
 
 import ipu_t5
 from ipu_t5 import tasks
+from ipu_t5.config.gin_files import HEADER
 from ipu_t5.config.operative_config import describe_task, gin_bindings, parse_operative_config
-from ipu_t5.config.stages import HEADER
 from ipu_t5.core.tensorflow import seqio
 from tests.tasks.reading import shares
 

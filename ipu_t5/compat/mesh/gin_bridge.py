@@ -19,7 +19,7 @@ from ipu_t5.compat.mesh import binding_rules, bundled_gin_files
 from ipu_t5.compat.mesh.gin_reader import built_in_text
 from ipu_t5.compat.released_models import is_in_cloud
 from ipu_t5.config import gin_internals
-from ipu_t5.config.gin_files import MODULE, gin_errors
+from ipu_t5.config.gin_files import MODULE, gin_errors, reading, users_file
 from ipu_t5.core.errors import UserError
 
 _TRANSFORMER = "mesh_tensorflow.transformer"
@@ -101,12 +101,14 @@ def evaluate(value: Any) -> Any:
 def _is_meshs_file(name: str) -> bool:
     if Path(name).is_file():
         return bool(re.search(rb"^import +mesh_tensorflow", Path(name).read_bytes(), re.MULTILINE))
-    return name in bundled_gin_files.FILES or name.startswith("gs://t5-data/")
+    return (name in bundled_gin_files.FILES and not users_file(name)) or name.startswith("gs://t5-data/")
 
 
-def _open(name: str) -> IO[str]:
+@contextlib.contextmanager
+def _open(name: str) -> Iterator[IO[str]]:
     is_local = not is_in_cloud(name) and Path(name).is_file()
-    return io.StringIO(_DEAD_IMPORT.sub("", read_text(Path(name))) if is_local else built_in_text(name))
+    with reading(Path(name)):
+        yield io.StringIO(_DEAD_IMPORT.sub("", read_text(Path(name))) if is_local else built_in_text(name))
 
 
 def _register(name: str, module: str) -> None:

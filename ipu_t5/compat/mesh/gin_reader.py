@@ -20,6 +20,8 @@ from ipu_t5.checkpoints.gin_parser import (
 from ipu_t5.checkpoints.mesh.checkpoint import mesh_checkpoint_at, starting_prefix
 from ipu_t5.compat.mesh import bundled_gin_files
 from ipu_t5.compat.released_models import is_in_cloud, released_model
+from ipu_t5.config.gin_files import users_file
+from ipu_t5.config.gin_internals import on_search_path
 from ipu_t5.config.operative_config import is_operative_config
 from ipu_t5.core.checks import PathLike
 from ipu_t5.core.errors import NotFoundError, UserError, did_you_mean, first_line
@@ -37,7 +39,7 @@ _MACRO_USES = {
 
 
 class GinReader:
-    """Reads Mesh's gin files and bindings as data. `prefixes` are further folders in which to look for a file."""
+    """Reads Mesh's gin files and bindings as data. `prefixes` are folders to look in before gin's search path."""
 
     def __init__(self, prefixes: Sequence[str] = ()):
         self._prefixes = prefixes
@@ -46,12 +48,12 @@ class GinReader:
         """The bindings of a file and its includes. `within` is the chain of files that included it."""
         if name in within:
             raise UserError(f"The gin file {name} includes itself. Remove that include.")
-        path = self._find(name)
+        # An operative config lists the modules of the process that wrote it, which are no business of this one.
+        is_saved = any(file.endswith((OPERATIVE_CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
+        path = self._find(name, in_packages=not is_saved)
         if path and is_operative_config(path):
             return _native_run_bindings(path)
         text = read_text(path) if path else built_in_text(name)
-        # An operative config lists the modules of the process that wrote it, which are no business of this one.
-        is_saved = any(file.endswith((OPERATIVE_CONFIG_FILE, SAVED_FILE)) for file in (*within, name))
         return self.text(text, name, (*within, name), run_imports=not is_saved)
 
     def text(self, text: str, source: str, within: tuple[str, ...] = (), run_imports: bool = True) -> list[Binding]:
@@ -62,7 +64,7 @@ class GinReader:
                 bindings += self.file(statement.filename, within)
             elif isinstance(statement, Binding):
                 bindings.append(statement)
-            elif run_imports and statement.module.partition(".")[0] not in ("mesh_tensorflow", "t5"):
+            elif run_imports and statement.module.partition(".")[0] not in ("mesh_tensorflow", "t5", "__gin__"):
                 import_module(statement.module, source)
         keys = {binding.key for binding in bindings}
         for macro, (argument, value) in _MACRO_USES.items():
@@ -80,9 +82,13 @@ class GinReader:
         paths = [each / name for each in folders for name in (OPERATIVE_CONFIG_FILE, SAVED_FILE)]
         return [binding for path in paths if not is_operative_config(path) for binding in read_bindings(path)]
 
-    def _find(self, name: str) -> Path | None:
-        paths = (Path(prefix, name).expanduser() for prefix in ("", *self._prefixes))
-        return None if is_in_cloud(name) else next((path for path in paths if path.is_file()), None)
+    def _find(self, name: str, in_packages: bool) -> Path | None:
+        """The user's file of this name. Looking in a package imports it."""
+        if is_in_cloud(name):
+            return None
+        places = [*(Path(prefix, name) for prefix in ("", *self._prefixes)), *map(Path, on_search_path(name))]
+        found = next((path for place in places if (path := place.expanduser()).is_file()), None)
+        return found or (users_file(name) if in_packages else None)
 
 
 def built_in_text(name: str) -> str:
