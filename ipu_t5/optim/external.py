@@ -85,6 +85,10 @@ def load_state(
         name, slot = key.split("/")
         if (index := indices.get(id(parameters.get(name)))) is not None:
             state[index][theirs.get(slot, slot)] = value
+    for slots in state.values() if kind == "Adafactor" else ():
+        if "exp_avg_sq" in slots and slots["exp_avg_sq"].dim() > 1:  # Ours doesn't factor a convolution's kernel.
+            squares = slots.pop("exp_avg_sq")
+            slots.update(exp_avg_sq_row=squares.mean(-1), exp_avg_sq_col=squares.mean(-2))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": dict(state)})
 
 

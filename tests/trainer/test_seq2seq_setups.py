@@ -234,6 +234,7 @@ def test_both_trainers_agree(setup, tokenizer, tmp_path):
     assert {name: our_files.get(name, {}) for name in their_files} == their_files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup", [adafactor_with_its_own_schedule, rates_by_layer_in_one_cycle, unfreezing, a_plateau_and_the_best_model]
 )
