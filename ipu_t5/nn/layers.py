@@ -79,8 +79,8 @@ class Projection(nn.Module):
 
 def can_join(projections: Sequence[Projection], x: Tensor) -> bool:
     """Whether these projections of `x` should be one product. Only a training pass repays copying their weights."""
-    is_suitable = x.dim() == 2 and torch.is_grad_enabled() and all(each.lora is None for each in projections)
-    return is_suitable and gpu_paths.takes("joined products", x.device)
+    is_suitable = x.dim() == 2 and torch.is_grad_enabled() and gpu_paths.takes("joined products", x.device)
+    return is_suitable and all(each.lora is None for each in projections)
 
 
 def project_jointly(projections: Sequence[Projection], x: Tensor) -> Tensor:

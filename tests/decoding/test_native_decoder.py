@@ -170,6 +170,7 @@ def test_address_sanitizer_finds_no_fault(edits, tmp_path, run_python):
         text = text.replace(old, new)
     (sources / "portable.c").write_text(text)
     flags = ["-O1", "-g", "-fsanitize=address", "-fopenmp", "-fPIC", "-shared", "-Wno-psabi"]
+    flags.append("--param=asan-instrumentation-with-call-threshold=0")  # Inline checks are slow to compile.
     subprocess.run(["gcc", *flags, *sources.glob("*.c"), "-lm", "-o", tmp_path / "libt5.so"], check=True)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}.so"], text=True).strip()
