@@ -191,7 +191,7 @@ class UnsupportedArguments:
     bf16_full_eval: bool = _option(False, "Use bf16.")
     tf32: Optional[bool] = _option(None, "Call torch.set_float32_matmul_precision in the script.")
     full_determinism: bool = _option(False, "Call transformers.enable_full_determinism in the script.")
-    optim_args: Optional[str] = _option(None, "Use the adam_ arguments, or pass optimizers to the trainer.")
+    optim_args: Optional[str] = _option(None, "It is for sgd, rmsprop and adagrad. Pass any other as optimizers=.")
     neftune_noise_alpha: Optional[float] = _option(None, "Leave it out.")
     past_index: int = _option(-1, "Leave it out.")
     debug: str = _option("", "Leave it out.")
@@ -232,7 +232,8 @@ class IPUTrainingArguments(PositionalArguments):
     def __post_init__(self) -> None:
         self._check_types()
         for field in dataclasses.fields(UnsupportedArguments):
-            if (value := getattr(self, field.name)) and value != field.default:
+            is_read = field.name == "optim_args" and self.optim in ("sgd", "rmsprop", "adagrad")
+            if (value := getattr(self, field.name)) and value != field.default and not is_read:
                 raise UserError(f"IPUTrainer doesn't support {field.name}={value!r}. {field.metadata['help']}")
         self.output_dir = str(local_path(self.output_dir or "trainer_output"))
         if self.push_to_hub:

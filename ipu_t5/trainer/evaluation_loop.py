@@ -79,7 +79,7 @@ class EvaluationLoop:
     def _score(self, batch: Features) -> dict[str, Any]:
         if not self._with_logits and self._labels(batch) is None:
             return {}
-        loss, count, logits = self.wrapper.score(batch, self._with_logits, self.ignore_keys)
+        loss, count, logits = self.wrapper.score(batch, self._with_logits, self.ignore_keys, bool(self.generation))
         kept = self._for_metrics(batch, logits) if self._with_logits else {}
         return kept if loss is None else {**kept, "loss": loss, "count": count}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from ipu_t5.trainer.pipelining import registration_of
 
 _PROBED_ROWS = 8  # Enough that a loss with class weights is unlikely to pass for a plain one.
 _NEVER_PREDICTIONS = ("loss", "past_key_values")
+ComputeLoss = Callable[..., Any]  # A script's own `Trainer.compute_loss`.
 
 
 class CollatedBatch(NamedTuple):
@@ -43,14 +44,17 @@ class CollatedBatch(NamedTuple):
 
 
 class _ModelLoss(nn.Module):
-    """The model's mean loss, as a sum."""
+    """The model's mean loss, or the script's own, as a sum."""
 
-    def __init__(self, model: nn.Module):
+    def __init__(self, model: nn.Module, own_loss: ComputeLoss | None):
         super().__init__()
-        self.model = model
+        self.model, self._own_loss = model, own_loss
 
     def forward(self, loss_count: int, **features: Any) -> Tensor:
-        loss = _loss_of(self.model(**features), features)
+        if self._own_loss:
+            loss = self._own_loss(self.model, features, num_items_in_batch=torch.tensor(max(loss_count, 1)))
+        else:
+            loss = loss_of(self.model(**features), features)
         return loss * loss_count if loss_count else loss.nan_to_num() * 0  # A mean over no labels is NaN.
 
 
@@ -85,10 +89,12 @@ class _FormulaLoss(_Logits):
 class GenericWrapper:
     """The `ModelWrapper` for a model that runs its own code."""
 
-    def __init__(self, model: nn.Module, device: Device, args: IPUTrainingArguments, label_names: Sequence[str]):
-        self._model = model
+    def __init__(
+        self, model: Any, device: Device, args: IPUTrainingArguments, labels: list[str], own_loss: ComputeLoss | None
+    ):
+        self._model, self._own_loss = model, own_loss
         self._device = device
-        self._label_names = label_names
+        self._label_names = labels
         self._smoothing = args.label_smoothing_factor
         self._seed = args.seed
         self._on_ipu = isinstance(device, IPUDevice)
@@ -102,9 +108,9 @@ class GenericWrapper:
             getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
 
     def workload(self, batch: Features, rows: int) -> GenericWorkload:
-        formula = self._formula_for(batch)
+        formula = None if self._own_loss else self._formula_for(batch)
         if formula is None:
-            return GenericWorkload(self, _ModelLoss(self._model), batch, rows)
+            return GenericWorkload(self, _ModelLoss(self._model, self._own_loss), batch, rows)
         model = self._trainable_copy(batch) if self._on_ipu else self._model
         return GenericWorkload(self, _FormulaLoss(model, self._on_ipu, formula, self._smoothing), batch, rows)
 
@@ -113,21 +119,29 @@ class GenericWrapper:
 
     def features(self, batch: Features) -> Features:
         """The keyword arguments of the workload's module."""
-        if self._formula is None:
+        if self._formula is None or self._own_loss:
             return {**cast_floats(batch, torch.float32), "loss_count": self._count(batch)}
         is_real = torch.ones(count_rows(batch), dtype=torch.float32)
         return {**self._inputs(batch), "labels": self._labels(batch), "is_real": is_real}
 
-    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
+    def score(
+        self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None, generates: bool
+    ) -> BatchScore:
         has_labels = any(name in batch for name in self._label_names)
-        formula = self._formula_for(batch) if has_labels else None
+        own_loss = self._own_loss if has_labels and not generates else None
+        formula = self._formula_for(batch) if has_labels and not own_loss else None
         predictions: Any
         if isinstance(self._device, IPUDevice):
             logits = self._device.forward(self._logits, self._inputs(batch), lambda: self.profile(batch)).float()
             loss, predictions = None, logits
         else:
-            outputs = self._device.forward(self._model, cast_floats(batch, torch.float32))
-            loss = float(_loss_of(outputs, batch)) * self._count(batch) if has_labels and self._count(batch) else None
+            count, features = self._count(batch), cast_floats(batch, torch.float32)
+            options = {"return_outputs": True, "num_items_in_batch": torch.tensor(max(count, 1))}
+            result = self._device.forward(
+                self._model, features, own_loss and (lambda **inputs: own_loss(self._model, inputs, **options))
+            )
+            outputs = result[1] if own_loss else result
+            loss = float(loss_of(result, batch)) * count if has_labels and count else None
             logits = _logits_of(outputs, after_loss=True).cpu() if formula else torch.empty(0, dtype=torch.float32)
             predictions = self._predictions(outputs, has_labels, ignore_keys) if with_logits else None
         if formula:
@@ -174,7 +188,7 @@ class GenericWrapper:
             return self._formula
         rows = cast_floats(take_rows(batch, slice(_PROBED_ROWS)), torch.float32)
         outputs = TorchDevice(str(next(self._model.parameters()).device), "float32").forward(self._model, rows)
-        loss = _loss_of(outputs, rows)
+        loss = loss_of(outputs, rows)
         logits = _logits_of(outputs, after_loss=True)
         formula = matching_formula(loss, logits.cpu(), rows["labels"]) if "labels" in rows else None
         name = type(self._model).__name__
@@ -243,7 +257,7 @@ class GenericWorkload:
             yield self._wrapper.features(take_rows(batch.features, slice(start, start + size)))
 
 
-def _loss_of(outputs: Any, features: Features) -> Tensor:
+def loss_of(outputs: Any, features: Features) -> Tensor:
     if isinstance(outputs, Mapping):
         loss = outputs.get("loss")
     elif torch.is_tensor(outputs):

@@ -32,12 +32,10 @@ class IPUConfig(estimator_config.IPUConfig):
 
     @classmethod
     def from_pretrained(cls, name_or_path: PathLike, **overrides: Any) -> IPUConfig:
-        """Reads an `ipu_config.json`.
+        """Reads an `ipu_config.json`, given as `name_or_path`: the file itself, its folder or a hub repository.
 
-        Args:
-            name_or_path: The file itself, its folder or a hub repository.
-            **overrides: Fields that replace the file's. The hub's `cache_dir`, `revision`, `token` or
-                `use_auth_token`, `force_download` and `local_files_only` go to the download instead.
+        `overrides` are fields that replace the file's. The hub's `cache_dir`, `revision`, `token` or `use_auth_token`,
+        `force_download` and `local_files_only` go to the download instead.
         """
         overrides.setdefault("token", overrides.pop("use_auth_token", None))
         options = {name: value for name in _HUB_OPTIONS if (value := overrides.pop(name, None)) is not None}
@@ -46,11 +44,7 @@ class IPUConfig(estimator_config.IPUConfig):
         return cls(**super().from_pretrained(name_or_path, **overrides).as_given())
 
     def update(self, changes: dict[str, Any]) -> None:
-        """Changes several fields in place, and checks them together.
-
-        Args:
-            changes: The new values, by field.
-        """
+        """Makes several `changes` in place, which are new values by field, and checks them together."""
         for name in changes.keys() - _FIELDS.keys():
             raise UserError(f"IPUConfig has no field {name!r}.{did_you_mean(name, _FIELDS) or ' Remove it.'}")
         values = {**self.as_given(), **changes}
@@ -61,11 +55,7 @@ class IPUConfig(estimator_config.IPUConfig):
         vars(self).update(vars(estimator_config.IPUConfig(**values)))
 
     def update_from_string(self, update_str: str) -> None:
-        """Changes fields in place, as a command line gives them.
-
-        Args:
-            update_str: Changes such as "device_iterations=4,layers_per_ipu=[3 3 3 3]".
-        """
+        """Changes fields in place, by an `update_str` such as "device_iterations=4,layers_per_ipu=[3 3 3 3]"."""
         self.update(parse_overrides(update_str))
 
 

@@ -28,8 +28,10 @@ class ModelWrapper(Protocol):
     def step_batch(self, batch: Features) -> StepBatch:
         """The batch as the workload takes it."""
 
-    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
-        """The batch's loss, and its logits if they are asked for."""
+    def score(
+        self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None, generates: bool
+    ) -> BatchScore:
+        """The batch's loss, and perhaps its logits. As in `Seq2SeqTrainer`, what `generates` skips `compute_loss`."""
 
     def generate(self, batches: Mapping[int, Features], generation: Generation) -> list[Tensor]:
         """Tokens, [rows, length] for each batch, as Transformers' `generate` would give them. A key is a first row."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import re
 import warnings
 from typing import Any, Callable, Iterator, Sequence
 
@@ -22,6 +23,7 @@ from ipu_t5.estimators.interface import LookingAhead, StepBatch, StepResult, Tra
 from ipu_t5.optim import external, optimizers
 from ipu_t5.trainer.arguments import IPUTrainingArguments
 from ipu_t5.trainer.devices import Device, IPUDevice, training_estimator
+from ipu_t5.trainer.t5_wrapper import is_plain_t5
 
 _OFF_ON_AN_IPU = ("amsgrad", "maximize", "nesterov", "dampening", "max_momentum")
 _SHARED_ON_AN_IPU = ("lr", "initial_lr", "betas", "eps", "momentum")
@@ -48,13 +50,13 @@ def default_optimizer(
     ]
     if not kind_and_options and args.optim.startswith("adamw"):
         betas, groups = (args.adam_beta1, args.adam_beta2), [{**group, "lr": args.learning_rate} for group in groups]
-        optimizer: Any = LAMB(groups, {"betas": betas, "eps": args.adam_epsilon}) if args.lamb else None
-        optimizer = optimizer or optimizers.AdamW(betas, args.adam_epsilon).build(
-            groups
-        )  # torch's, fused if it can be.
+        adamw = optimizers.AdamW(betas, args.adam_epsilon)  # It builds torch's, fused if it can be.
+        optimizer = LAMB(groups, {"betas": betas, "eps": args.adam_epsilon}) if args.lamb else adamw.build(groups)
         optimizer.defaults.update(lr=args.learning_rate, weight_decay=0.01)  # For a group that a callback adds.
         return optimizer
     kind, options = kind_and_options or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+    for name in set(re.findall(r"(\w+) *=", args.optim_args or "")) - options.keys():
+        raise UserError(f"Transformers doesn't give {kind.__name__} optim_args' {name}. Pass optimizers= instead.")
     return kind(**{"params": groups, **options})
 
 
@@ -116,6 +118,8 @@ def ipu_optimizer(optimizer: Any, model: nn.Module, max_grad_norm: float | None)
     for name in (name for name in _OFF_ON_AN_IPU if any(group.get(name) for group in groups)):
         remedy = "Give the scheduler cycle_momentum=False" if name == "max_momentum" else "Turn it off"
         raise UserError(f"An IPU's optimizers have no {name}. {remedy}, or set use_cpu=True.")
+    if any(parameter._backward_hooks for parameter in model.parameters()):
+        raise UserError("An IPU can't call a hook on a weight's gradient. Remove it, or set use_cpu=True.")
     differing = [name for name in _SHARED_ON_AN_IPU if any(x.get(name) != groups[0].get(name) for x in groups)]
     if differing or set(named.values()) - {0, decay}:
         name = differing[0] if differing else "weight_decay"
@@ -156,6 +160,7 @@ class ScriptTrainer:
     optimizer: torch.optim.Optimizer
     args: IPUTrainingArguments
     before_update: Callable[[], None]
+    is_on_our_network: bool
     _has_run = _is_in_device = False
 
     def open(self, saved: TrainerState | None, last_update: int) -> None:
@@ -169,6 +174,11 @@ class ScriptTrainer:
 
     def run(self, steps_made: int, batches: Sequence[StepBatch], learning_rates: Sequence[float]) -> list[StepResult]:
         self._is_in_device = False
+        if self.is_on_our_network and not is_plain_t5(self.model):
+            raise UserError(
+                "A callback has changed the T5's layers, hooks or dropout, which this library's network can't follow. "
+                "Make that change, or register any hook, before calling train: Transformers' own code then runs."
+            )
         if self._setup() != self._built_for:
             self._rebuild()
         self._has_run = self._is_in_device = True

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
 
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.errors import UserError
@@ -38,14 +39,16 @@ def is_plain_t5(model: Any) -> bool:
     forward_owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
     if forward_owner.__name__ not in CLASS_NAMES.values():
         return False
-    code = [
-        model.generate,
-        *(hook for x in model.modules() if x is not model for hook in x._forward_pre_hooks.values()),
-    ]
-    code += [each for x in model.modules() for each in (x.forward, *x._forward_hooks.values())]
-    rates = {module.p for module in model.modules() if isinstance(module, nn.Dropout)}
-    is_theirs = all(str(getattr(each, "__module__", "")).startswith(("transformers.", "torch.")) for each in code)
-    return is_theirs and rates == {model.config.dropout_rate} and not any("forward" in vars(x) for x in model.modules())
+    layers = list(model.modules())
+    kinds = {type(x) for x in layers[1:] if type(x).__module__ != forward_owner.__module__}
+    hooks = (table for x in layers for table in (x._forward_pre_hooks, x._forward_hooks, x._backward_hooks))
+    code = [model.generate, *(x.forward for x in layers), *(hook for table in hooks for hook in table.values())]
+    return (
+        kinds == {nn.Linear, nn.Embedding, nn.Dropout, nn.ModuleList, type(ACT2FN[model.config.dense_act_fn])}
+        and all(str(getattr(each, "__module__", "")).startswith(("transformers.", "torch.")) for each in code)
+        and {x.p for x in layers if isinstance(x, nn.Dropout)} == {model.config.dropout_rate}
+        and not any("forward" in vars(x) or x._backward_pre_hooks for x in layers)
+    )
 
 
 def network_sharing_weights(model: PreTrainedModel) -> T5 | None:
@@ -98,7 +101,9 @@ class T5Wrapper:
     def step_batch(self, batch: Features) -> Batch:
         return Batch([[example] for example in _examples(batch, self._network.architecture)])
 
-    def score(self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None) -> BatchScore:
+    def score(
+        self, batch: Features, with_logits: bool, ignore_keys: Sequence[str] | None, generates: bool
+    ) -> BatchScore:
         if "labels" not in batch and not with_logits:
             return BatchScore(None, 0, None)
         module, features = self._scoring(batch, with_logits)

@@ -34,7 +34,7 @@ from ipu_t5.trainer.checkpoints import Checkpoint, OutputFolder, RunState
 from ipu_t5.trainer.devices import Device, IPUDevice, choose_device, trainer_remedies
 from ipu_t5.trainer.evaluation_loop import EvaluationLoop
 from ipu_t5.trainer.generation import Generation, set_generation_config
-from ipu_t5.trainer.generic_wrapper import GenericWrapper
+from ipu_t5.trainer.generic_wrapper import ComputeLoss, GenericWrapper, loss_of
 from ipu_t5.trainer.ipu_config import IPUConfig, resolve_config, single_ipu_config
 from ipu_t5.trainer.model_card import card_hyperparameters, model_card
 from ipu_t5.trainer.model_wrapper import ModelWrapper
@@ -69,6 +69,7 @@ class IPUTrainer:
         force_to_pipelined: Puts a model that `register_model` doesn't know whole on one IPU, instead of refusing it.
         processing_class: The tokenizer or processor, which is saved with the model. None saves the collator's.
         optimizer_cls_and_kwargs: The optimizer's class and its arguments, in place of `args.optim`.
+        compute_loss_func: Takes the model's outputs, the labels and `num_items_in_batch`, and returns the loss.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class IPUTrainer:
         *,
         processing_class: Any = None,
         optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        compute_loss_func: Callable[..., torch.Tensor] | None = None,
     ):
         self.args = self._check_arguments(args, ipu_config)
         transformers.logging.set_verbosity(self.args.get_process_log_level())
@@ -105,10 +107,12 @@ class IPUTrainer:
         pads = isinstance(self.processing_class, (transformers.PreTrainedTokenizerBase, SequenceFeatureExtractor))
         usual = transformers.DataCollatorWithPadding(self.processing_class) if pads else default_data_collator
         self.data_collator = data_collator or usual
-        self.eval_data_collator = eval_data_collator or self.data_collator
+        self.eval_data_collator = eval_data_collator
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
-        self.compute_metrics = compute_metrics
+        self.compute_metrics, self.compute_loss_func = compute_metrics, compute_loss_func
+        smoothing = self.args.label_smoothing_factor
+        self.label_smoother = trainer_pt_utils.LabelSmoother(smoothing) if smoothing else None
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.optimizer, self.lr_scheduler = optimizers
         if self.lr_scheduler and not self.optimizer:
@@ -198,9 +202,8 @@ class IPUTrainer:
             raise UserError("There is nothing to evaluate. Give an eval_dataset, here or to the trainer.")
         metrics: dict[str, float] = {}
         for suffix, each in _by_suffix(dataset).items():
-            own = self._predict(
-                each, self._evaluation_loop(ignore_keys, evaluating=True), metric_key_prefix + suffix
-            ).metrics
+            loop = self._evaluation_loop(ignore_keys, evaluating=True)
+            own = self._predict(each, loop, metric_key_prefix + suffix).metrics
             self.log(own)
             metrics.update(own)
         self.fire("on_evaluate", metrics)
@@ -210,12 +213,10 @@ class IPUTrainer:
     def predict(
         self, test_dataset: Any, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "test"
     ) -> trainer_utils.PredictionOutput:
-        """Returns predictions, labels and metrics, with a row for each example, in order.
+        """Returns predictions, labels and metrics, with a row for each example of `test_dataset`, in order.
 
-        Args:
-            test_dataset: The data set. Without labels, there is no loss, and `compute_metrics` isn't called.
-            ignore_keys: Outputs of the model to leave out of the predictions.
-            metric_key_prefix: What the metrics' names begin with.
+        Without labels, there is no loss, and `compute_metrics` isn't called. `ignore_keys` and `metric_key_prefix` are
+        as in `evaluate`.
         """
         output = self._predict(test_dataset, self._evaluation_loop(ignore_keys, evaluating=False), metric_key_prefix)
         self.fire("on_predict", output.metrics)
@@ -224,10 +225,8 @@ class IPUTrainer:
     def save_model(self, output_dir: str | None = None) -> None:
         """Writes the model, its tokenizer or processor, the IPU config and the arguments, with no absolute path.
 
-        It replaces only files that ipu_t5 wrote, unless the arguments have `overwrite_output_dir`.
-
-        Args:
-            output_dir: The folder. None means that of the arguments, and if they have `push_to_hub`, the hub too.
+        It replaces only files that ipu_t5 wrote, unless the arguments have `overwrite_output_dir`. With no
+        `output_dir` it takes theirs, and if they have `push_to_hub`, it uploads too.
         """
         if not self.args.should_save:
             return
@@ -276,24 +275,15 @@ class IPUTrainer:
             with output_file(Path(self.args.output_dir) / saving.TRAINER_STATE_FILE) as path:
                 saving.write_values(path, vars(self.state))
 
-    def log(self, logs: dict[str, Any]) -> None:
-        """Adds an entry to `state.log_history`, and gives it to the callbacks.
-
-        Args:
-            logs: The values, by name. The epoch is added.
-        """
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        """Adds `logs` and the epoch to `state.log_history`, and gives them to the callbacks. `start_time` is unused."""
         if self.state.epoch is not None:
             logs["epoch"] = self.state.epoch
         self.state.log_history.append({**logs, "step": self.state.global_step})
         self.fire("on_log", dict(logs))
 
     def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
-        """Prints metrics as a table.
-
-        Args:
-            split: The heading, such as "eval".
-            metrics: The values, by name.
-        """
+        """Prints `metrics` as a table, under a heading that names the `split`."""
         with contextlib.suppress(OSError, ValueError):  # The stream is closed, and the script has more to save.
             shown = {
                 printable(name): x if isinstance(x, (int, float)) else printable(str(x)) for name, x in metrics.items()
@@ -302,13 +292,7 @@ class IPUTrainer:
 
     @checks_arguments(is_trainers=True)
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
-        """Writes `<split>_results.json` in `output_dir`.
-
-        Args:
-            split: The start of the file's name, such as "eval".
-            metrics: The values, by name.
-            combined: Whether to add them to `all_results.json` too.
-        """
+        """Writes `metrics` to `<split>_results.json`, as named by `split`, and if `combined` to `all_results.json`."""
         if not self.args.should_save:
             return
         folder = Path(self.args.output_dir)
@@ -356,6 +340,24 @@ class IPUTrainer:
                 Path(self.args.output_dir), model_card(self.model, self.args, self.state, details, hyperparameters)
             )
 
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Returns `model`'s mean loss on `inputs`, which have `num_items_in_batch` labels. A subclass may replace it.
+
+        With `return_outputs`, the model's outputs follow the loss.
+        """
+        labels = inputs.pop("labels", None) if self.compute_loss_func or self.label_smoother else None
+        outputs = model(**inputs)
+        if self.compute_loss_func:
+            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=num_items_in_batch)
+        elif self.label_smoother and labels is not None:
+            is_causal = model.can_generate() and not model.config.is_encoder_decoder
+            loss = self.label_smoother(outputs, labels, shift_labels=is_causal)
+        else:
+            loss = loss_of(outputs, inputs)
+        return (loss, outputs) if return_outputs else loss
+
     def create_optimizer(self) -> torch.optim.Optimizer:
         """Returns the torch optimizer, by default from the arguments. A subclass may set `self.optimizer`."""
         self.optimizer = self.optimizer or optimization.default_optimizer(
@@ -366,12 +368,7 @@ class IPUTrainer:
     def create_scheduler(
         self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
     ) -> torch.optim.lr_scheduler.LRScheduler:
-        """Returns the learning rate scheduler, which is made from the arguments if none was given.
-
-        Args:
-            num_training_steps: The length of the schedule.
-            optimizer: The optimizer to schedule. None means the trainer's.
-        """
+        """Returns the given scheduler, or makes one of `num_training_steps` for `optimizer` or the trainer's own."""
         if self.lr_scheduler is None:
             self.lr_scheduler = optimization.default_scheduler(
                 self.args, optimizer or self.optimizer, num_training_steps
@@ -379,27 +376,15 @@ class IPUTrainer:
         return self.lr_scheduler
 
     def add_callback(self, callback: _Callback) -> None:
-        """Adds a callback.
-
-        Args:
-            callback: A `TrainerCallback`, or its class.
-        """
+        """Adds a `callback`, or one of that class."""
         self.callback_handler.add_callback(callback)
 
     def pop_callback(self, callback: _Callback) -> transformers.TrainerCallback | None:
-        """Removes a callback and returns it, or None if it isn't there.
-
-        Args:
-            callback: A `TrainerCallback`, or its class for the first of that class.
-        """
+        """Removes a `callback`, or the first of that class, and returns it, or None if it isn't there."""
         return self.callback_handler.pop_callback(callback)
 
     def remove_callback(self, callback: _Callback) -> None:
-        """Removes a callback.
-
-        Args:
-            callback: A `TrainerCallback`, or its class for the first of that class.
-        """
+        """Removes a `callback`, or the first of that class."""
         self.callback_handler.remove_callback(callback)
 
     def fire(self, event: str, *details: Any) -> None:
@@ -430,7 +415,7 @@ class IPUTrainer:
         if defined := [name for name in added if callable(getattr(transformers.Seq2SeqTrainer, name, None))]:
             raise UserError(
                 f"{type(self).__name__} defines {defined[0]}, which IPUTrainer never calls. Put a loss of your own in "
-                "the model's forward, and other changes in the data set, the collator, a callback or optimizers=."
+                "compute_loss, and other changes in the data set, the collator, a callback or optimizers=."
             )
         return args or IPUTrainingArguments("tmp_trainer")
 
@@ -443,7 +428,9 @@ class IPUTrainer:
     def _prepare_model(self) -> None:
         """Chooses a device and wraps the model, again if the script has since changed its layers or weights."""
         self.model = model = getattr(self.model, "_orig_mod", self.model)  # `torch.compile` hides names and arguments.
-        wrapped = [id(model), is_plain_t5(model), *((id(x), x.shape, x.dtype) for x in model.parameters())]
+        is_usual = getattr(self.compute_loss, "__func__", None) is IPUTrainer.compute_loss
+        own_loss = None if is_usual and not self.compute_loss_func else self.compute_loss
+        wrapped = [id(model), is_plain_t5(model), own_loss, *((id(x), x.shape, x.dtype) for x in model.parameters())]
         if self._wrapped == wrapped:
             return
         if not self._wrapped or self._wrapped[0] != id(model):  # As Transformers' Trainer does, once for a model.
@@ -451,16 +438,13 @@ class IPUTrainer:
             self.label_names = self.args.label_names or names or ["labels"]
             if given := getattr(self.args, "generation_config", None):
                 set_generation_config(model, given)
-            if (
-                hasattr(transformers.TrainingArguments, "use_cache")
-                and hasattr(model, "config")
-                and not self.model_init
-            ):
+            sets_cache = hasattr(transformers.TrainingArguments, "use_cache") and not self.model_init
+            if sets_cache and hasattr(model, "config"):
                 model.config.use_cache = self.args.use_cache
         self._device, self._wrapper = _wrap_model(
-            model, self.ipu_config, self.args, self.label_names, self._force_to_pipelined
+            model, self.ipu_config, self.args, self.label_names, self._force_to_pipelined, own_loss
         )
-        self._wrapped = [*wrapped[:2], *((id(x), x.shape, x.dtype) for x in model.parameters())]
+        self._wrapped = [*wrapped[:3], *((id(x), x.shape, x.dtype) for x in model.parameters())]
 
     def _on_first_process(self, job: Callable[[], T]) -> T:
         return self.args.process_group.on_rank_zero(job, no_timeout=True)
@@ -490,7 +474,7 @@ class IPUTrainer:
     def _evaluation_batches(self, dataset: Any) -> BatchLoader:
         """`dataloader_drop_last` is for training: every example is evaluated."""
         rows = self.args.eval_batch_size * self.ipu_config.batch_size_factor(for_inference=True)
-        return self._batches(dataset, self.eval_data_collator, rows)
+        return self._batches(dataset, self.eval_data_collator or self.data_collator, rows)
 
     def _train(
         self, output: OutputFolder, checkpoint: Checkpoint | None, ignore_keys: Sequence[str] | None
@@ -515,8 +499,9 @@ class IPUTrainer:
             resuming.note_first_examples(run, first, self.args)
         workload = functools.partial(self._wrapper.workload, first, batches.rows // batches.parts)
         before_update = functools.partial(self.fire, "on_pre_optimizer_step")
+        is_ours = isinstance(self._wrapper, T5Wrapper)
         training = optimization.ScriptTrainer(
-            self._device, workload, self.model, self.optimizer, self.args, before_update
+            self._device, workload, self.model, self.optimizer, self.args, before_update, is_ours
         )
         training.open(saved, self.state.max_steps * batches.parts)
         with contextlib.closing(training):
@@ -671,14 +656,9 @@ class IPUSeq2SeqTrainer(IPUTrainer):
         metric_key_prefix: str = "eval",
         **gen_kwargs: Any,
     ) -> dict[str, float]:
-        """Evaluates as `IPUTrainer.evaluate` does, with options for generation.
+        """Evaluates as `IPUTrainer.evaluate` does with `eval_dataset`, `ignore_keys` and `metric_key_prefix`.
 
-        Args:
-            eval_dataset: A data set, a dictionary of them, or the name of one of the trainer's. None means the
-                trainer's own.
-            ignore_keys: Outputs of the model to leave out of the predictions.
-            metric_key_prefix: What the metrics' names begin with.
-            **gen_kwargs: Arguments of `generate`, such as `max_length` and `num_beams`.
+        `gen_kwargs` are arguments of `generate`, such as `max_length` and `num_beams`.
         """
         with self._generating_with(gen_kwargs):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
@@ -690,13 +670,9 @@ class IPUSeq2SeqTrainer(IPUTrainer):
         metric_key_prefix: str = "test",
         **gen_kwargs: Any,
     ) -> trainer_utils.PredictionOutput:
-        """Predicts as `IPUTrainer.predict` does, with options for generation.
+        """Predicts as `IPUTrainer.predict` does with `test_dataset`, `ignore_keys` and `metric_key_prefix`.
 
-        Args:
-            test_dataset: The data set. Without labels, there is no loss, and `compute_metrics` isn't called.
-            ignore_keys: Outputs of the model to leave out of the predictions.
-            metric_key_prefix: What the metrics' names begin with.
-            **gen_kwargs: Arguments of `generate`, such as `max_length` and `num_beams`.
+        `gen_kwargs` are arguments of `generate`, such as `max_length` and `num_beams`.
         """
         with self._generating_with(gen_kwargs):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
@@ -721,22 +697,24 @@ class IPUSeq2SeqTrainer(IPUTrainer):
 
 
 def _wrap_model(
-    model: nn.Module, config: IPUConfig, args: IPUTrainingArguments, label_names: Sequence[str], force: bool
+    model: Any, config: IPUConfig, args: IPUTrainingArguments, labels: list[str], force: bool, loss: ComputeLoss | None
 ) -> tuple[Device, ModelWrapper]:
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise UserError("IPUTrainer can't train quantized weights. Load the model that they were made from.")
-    network = network_sharing_weights(model)
+    network = None if loss else network_sharing_weights(model)
     recomputes = any(
         vars(x).get(f"{name}_checkpointing") for x in model.modules() for name in ("gradient", "activation")
     )
     device = choose_device(args, config, is_t5=network is not None, recompute=recomputes)
+    if isinstance(device, IPUDevice) and loss:
+        raise UserError("An IPU can't run a compute_loss or compute_loss_func. Leave it out, or set use_cpu=True.")
     if isinstance(device, IPUDevice) and network is None and registration_of(model) is None:
         device = choose_device(args, single_ipu_config(config, type(model).__name__, force), is_t5=False)
     # The host's weights are float32 on every device. An IPU has a copy in its own precision.
     model.float().to("cpu" if isinstance(device, IPUDevice) else args.device)
     log.info(f"Running on {device.describe()}.")
     if network is None:
-        return device, GenericWrapper(model, device, args, label_names)
+        return device, GenericWrapper(model, device, args, labels, loss)
     return device, T5Wrapper(network, device, args)
 
 

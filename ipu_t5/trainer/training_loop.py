@@ -323,7 +323,7 @@ class TrainingLoop(LoopHook):
 
     def _has_diverged(self) -> bool:
         def loss_on_last_batch() -> float:
-            score = self._wrapper.score(self._recent_batches[0], False, None)
+            score = self._wrapper.score(self._recent_batches[0], False, None, False)
             return (score.loss or 0.0) / max(score.labels, 1)
 
         return has_diverged(self._owner.model.parameters(), loss_on_last_batch, self.losses)

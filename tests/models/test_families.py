@@ -81,7 +81,7 @@ def test_layers_with_their_own_bias_train_alike_recomputed_and_pipelined(lora, p
 
 @pytest.mark.parametrize("on_ipu", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["cpu", "ipu"])
 @each_family
-def test_the_trainer_runs_it_on_our_network(family, on_ipu, tmp_path, request):
+def test_the_trainer_runs_it_on_our_network(family, on_ipu, tmp_path, request, monkeypatch):
     if on_ipu:
         request.getfixturevalue("poptorch")
     model, data = families.save_model(family, tmp_path / "model"), tiny_models.dataset("t5", 6)
@@ -89,7 +89,7 @@ def test_the_trainer_runs_it_on_our_network(family, on_ipu, tmp_path, request):
     batch = transformers.default_data_collator(data)
     loss = model(**batch).loss.item()
     tokens = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_length=6)
-    model.register_forward_pre_hook(lambda *_: pytest.fail("Transformers' own network ran"))
+    tiny_models.forbid_transformers_network(monkeypatch)
     settings = {"max_steps": 1, "predict_with_generate": True, "config": {"layers_per_ipu": [2, 2]}}
     settings.update(gradient_accumulation_steps=6, per_device_train_batch_size=1)
     trainer = tiny_models.trainer("t5", tmp_path / "run", model=model, train_dataset=data, **settings)

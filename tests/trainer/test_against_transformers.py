@@ -94,13 +94,13 @@ def test_sgd_spares_biases_in_a_pipeline(make, poptorch):
 
 
 @pytest.mark.parametrize("changes", [{}, {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}])
-def test_t5_runs_on_our_network_with_ragged_labels(make, changes):
+def test_t5_runs_on_our_network_with_ragged_labels(make, monkeypatch, changes):
     model, data = tiny_models.model("t5", **changes), tiny_models.dataset("t5", 6)
     data[0]["labels"], data[1]["labels"] = torch.tensor([5, -100, 7, 8, 1]), torch.full((5,), -100)
     data[2] = {**data[2], **{name: data[2][name].flip(0) for name in ("input_ids", "attention_mask")}}
     expected = model(**transformers.default_data_collator(data)).loss.item()
     before = weights(model)
-    model.register_forward_pre_hook(lambda *_: pytest.fail("Transformers' T5 ran"))
+    tiny_models.forbid_transformers_network(monkeypatch)
     assert make(
         "t5", model=model, train_dataset=data, max_steps=1, warmup_steps=0
     ).train().training_loss == pytest.approx(expected)
@@ -147,7 +147,7 @@ def test_generation(make, request, on_ipu, options):
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"num_beams": 2, "length_penalty": 2.0}])
-def test_beam_search(make, options):
+def test_beam_search(make, monkeypatch, options):
     if "length_penalty" in options and transformers.__version__.startswith("4."):
         pytest.skip("We stop as Transformers 5 does. 4.46 also counts a beam that has just ended as able to improve.")
     trainer = make("t5", predict_with_generate=True, learning_rate=0.03)
@@ -157,7 +157,7 @@ def test_beam_search(make, options):
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     expected = copy.deepcopy(trainer.model).cpu().eval().generate(**inputs, max_length=9, **options)
     expected = expected.masked_fill((expected == 1).cumsum(1).cumsum(1) > 1, 0)  # Some releases pad with EOS.
-    trainer.model.register_forward_pre_hook(lambda *_: pytest.fail("Transformers' T5 ran"))
+    tiny_models.forbid_transformers_network(monkeypatch)
     np.testing.assert_array_equal(
         trainer.predict(data, max_length=9, **options).predictions[:, : expected.shape[1]], expected
     )

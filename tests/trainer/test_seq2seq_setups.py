@@ -53,7 +53,7 @@ class AtStep(transformers.TrainerCallback):
 
 
 # Each set-up takes a new model and a tokenizer. It returns training arguments as "args", `predict`'s as "predict",
-# and the trainer's own.
+# a subclass's "methods", and the trainer's own.
 
 
 def plain(model, tokenizer):
@@ -113,6 +113,11 @@ def unfreezing(model, tokenizer):
     return {"optimizers": (optimizer, None), "callbacks": [AtStep(2, lambda model, _: model.requires_grad_(True))]}
 
 
+def unfreezing_what_the_default_optimizer_lacks(model, tokenizer):
+    model.encoder.block.requires_grad_(False)
+    return {"callbacks": [AtStep(2, lambda model, _: model.requires_grad_(True))]}
+
+
 def freezing(model, tokenizer):
     return {"callbacks": [AtStep(3, lambda model, _: model.decoder.requires_grad_(False))]}
 
@@ -150,6 +155,54 @@ def a_hook_and_checkpointing(model, tokenizer):
     return {"args": {"gradient_checkpointing": True}}
 
 
+def a_hook_on_the_model_itself(model, tokenizer):
+    def hide_first(module, arguments, keywords):
+        return arguments, {**keywords, "labels": keywords["labels"][:, 1:].clone(), "decoder_input_ids": None}
+
+    model.register_forward_pre_hook(lambda *call: hide_first(*call) if model.training else None, with_kwargs=True)
+    return {}
+
+
+def a_backward_hook(model, tokenizer):
+    model.decoder.final_layer_norm.register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
+    return {}
+
+
+def a_hook_on_a_gradient(model, tokenizer):
+    model.shared.weight.register_hook(lambda gradient: gradient * (torch.arange(40) > 20)[:, None])
+    return {}
+
+
+def another_activation(model, tokenizer):
+    model.encoder.block[0].layer[1].DenseReluDense.act = torch.nn.Tanh()
+    return {}
+
+
+def sgd_by_its_arguments(model, tokenizer):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("It gives SGD no optim_args.")
+    return {"args": {"optim": "sgd", "optim_args": "momentum=0.9, nesterov=true", "learning_rate": 0.03}}
+
+
+def a_subclass_with_its_own_loss(model, tokenizer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super(type(self), self).compute_loss(model, inputs, return_outputs=True)
+        loss = loss + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+    return {"methods": {"compute_loss": compute_loss}, "args": {"label_smoothing_factor": 0.1, **EACH_EPOCH}}
+
+
+def a_loss_function_with_accumulation(model, tokenizer):
+    def weighted(outputs, labels, num_items_in_batch):
+        scores = outputs.logits.transpose(1, 2)
+        total = torch.nn.functional.cross_entropy(scores, labels, torch.linspace(0.5, 2, 40), reduction="sum")
+        return total / (num_items_in_batch or (labels != -100).sum())
+
+    batches = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
+    return {"compute_loss_func": weighted, "args": batches}
+
+
 def model_init(model, tokenizer):
     return {"model": None, "model_init": lambda trial: copy.deepcopy(model)}
 
@@ -157,12 +210,13 @@ def model_init(model, tokenizer):
 SETUPS = [
     *(plain, beams_and_smoothing, a_generation_config, the_models_own_settings, the_calls_length, constraints),
     *(adafactor_with_its_own_schedule, rates_by_layer_in_one_cycle, unfreezing, freezing, lora),
-    a_plateau_and_the_best_model,
+    *(a_plateau_and_the_best_model, a_subclass_with_its_own_loss, a_hook_on_the_model_itself),
     *(
         pytest.param(each, marks=pytest.mark.slow)
         for each in (
             *(several_outputs, adafactor_by_name, sgd_with_momentum, adding_a_group, early_stopping_by_a_metric),
-            *(a_hook_and_checkpointing, model_init),
+            *(a_hook_and_checkpointing, model_init, a_backward_hook, a_hook_on_a_gradient, another_activation),
+            *(sgd_by_its_arguments, a_loss_function_with_accumulation, unfreezing_what_the_default_optimizer_lacks),
         )
     ),
 ]
@@ -188,7 +242,8 @@ def build(is_ours, setup, tokenizer, folder, **arguments):
         args = transformers.Seq2SeqTrainingArguments(str(folder), **arguments)
     data = {"train_dataset": rows(14), "eval_dataset": rows(4)}
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
-    return (IPUSeq2SeqTrainer if is_ours else InOrder)(args=args, data_collator=collator, **data, **given), options
+    kind = type("Script", (IPUSeq2SeqTrainer if is_ours else InOrder,), given.pop("methods", {}))
+    return kind(args=args, data_collator=collator, **data, **given), options
 
 
 def texts(predictions):
@@ -223,6 +278,9 @@ def test_both_trainers_agree(setup, tokenizer, tmp_path):
     (theirs, their_output, their_files), (ours, our_output, our_files) = results
 
     assert losses(ours) == pytest.approx(losses(theirs), abs=2e-4)
+    scores = [[x["eval_loss"] for x in each.state.log_history if "eval_loss" in x] for each in (ours, theirs)]
+    assert scores[0] == pytest.approx(scores[1], abs=2e-4)
+    assert our_output.metrics["test_loss"] == pytest.approx(their_output.metrics["test_loss"], abs=0.05)  # Of means.
     rates = [[x["learning_rate"] for x in each.state.log_history if "loss" in x] for each in (ours, theirs)]
     if not transformers.__version__.startswith("4."):  # 4.46 logs the next step's.
         assert rates[0] == pytest.approx(rates[1], rel=1e-3)
@@ -272,6 +330,30 @@ def test_unfreezing_what_the_optimizer_lacks_is_reported(make, said):
     frozen = weights(trainer.model.encoder.requires_grad_(False))
     trainer.train()
     assert torch.equal(weights(trainer.model.encoder), frozen) and "the optimizer doesn't hold" in said()
+
+
+def test_what_would_be_dropped_is_refused(make):
+    def hook(model, _):
+        model.lm_head.register_forward_hook(lambda *_: None)
+
+    hooked = tiny_models.model("t5")
+    hooked.shared.weight.register_hook(torch.neg)
+    calls = {
+        "A callback has changed": make("t5", "late", callbacks=[AtStep(1, hook)]).train,
+        "optim_args' momentun": make("t5", optim="sgd", optim_args="momentun=0.9").train,
+        "hook on a weight's gradient": make("t5", model=hooked, ipu_target="rehearsal").train,
+        "can't run a compute_loss": lambda: make("t5", compute_loss_func=print, ipu_target="rehearsal"),
+    }
+    for message, call in calls.items():
+        with pytest.raises(UserError, match=message):
+            call()
+
+
+def test_a_collator_and_a_loss_that_are_assigned_later_are_used(make):
+    trainer = make("t5")
+    trainer.data_collator = lambda rows: {**transformers.default_data_collator(rows), "weight": torch.tensor(3.0)}
+    trainer.compute_loss = lambda model, inputs, **_: (inputs.pop("weight"), model(**inputs))
+    assert trainer.evaluate()["eval_loss"] == 3
 
 
 @pytest.mark.parametrize("kind", ["t5", "bert"])

@@ -241,12 +241,12 @@ def test_a_plain_module(tmp_path):
 
 
 def test_misuse_is_refused(make):
-    class OwnLoss(IPUTrainer):
-        def compute_loss(self, model, inputs): ...
+    class OwnStep(IPUTrainer):
+        def training_step(self, model, inputs): ...
 
     t5 = tiny_models.dataset("t5")
     calls = {
-        "never calls": lambda: OwnLoss(tiny_models.model("vit")),
+        "never calls": lambda: OwnStep(tiny_models.model("vit")),
         "second argument": lambda: IPUTrainer(tiny_models.model("vit"), IPUTrainingArguments()),
         "train_dataset": make("vit", train_dataset=None).train,
         "eval_dataset": make("vit", eval_dataset=None, eval_strategy="epoch").train,

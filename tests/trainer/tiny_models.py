@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -96,6 +97,13 @@ def trainer(kind, folder, config=None, **settings):
     args = IPUSeq2SeqTrainingArguments(str(folder), **{**ARGUMENTS, "fp32": True, **arguments})
     defaults = {"model": model(kind), "train_dataset": dataset(kind), "eval_dataset": dataset(kind, 7)}
     return IPUSeq2SeqTrainer(ipu_config=IPUConfig(**config or {}), args=args, **{**defaults, **settings})
+
+
+def forbid_transformers_network(monkeypatch):
+    """A hook wouldn't do: the trainer runs Transformers' own code for a T5 that has one."""
+    for name in ("T5", "MT5", "UMT5"):
+        kind = getattr(transformers, f"{name}ForConditionalGeneration")
+        monkeypatch.setattr(kind, "__call__", lambda *_, **__: pytest.fail("Transformers' own network ran"))
 
 
 def losses(trainer):
