@@ -79,6 +79,22 @@ def test_a_task_by_hand_trains_a_rewriter_with_results_for_each_attribute(make_m
 
 
 @pytest.mark.slow
+def test_a_tokenized_name_is_read_whole_without_its_text(make_model, pieces):
+    def dataset_fn(split, shuffle_files):
+        columns = {"inputs": ["cat", "dog"], "targets": ["cat", "dog"], "attribute": ["red cat", "red dog"]}
+        return tf.data.Dataset.from_tensor_slices(columns)
+
+    features = dict.fromkeys(("inputs", "targets", "attribute"), seqio.Feature(seqio_tasks.t5_style(pieces)))
+    steps = [functools.partial(seqio.preprocessors.tokenize_and_append_eos, copy_pretokenized=False)]
+    task = seqio.Task("names", seqio.FunctionDataSource(dataset_fn, ["train", "validation"]), features, steps)
+    plain, rewriter = make_model("plain"), make_model("rewriter", objective=ipu_t5.Cycle(), group_by_attribute=True)
+    plain.train(task, 1)
+    (result,) = plain.eval(task, max_length=2)
+    assert result["red cat/examples"] == result["red dog/examples"] == 1
+    assert [record["attribute"] for record in rewriter.train(task, 2)] == ["red cat", "red dog"]
+
+
+@pytest.mark.slow
 def test_a_mixture_may_have_a_task_of_any_kind_for_each_attribute(make_model, pieces):
     mixture = ipu_t5.add_mixture("both", [by_hand(pieces, names=["cold"]), table(["warm"])])
     settings = {"objective": ipu_t5.Cycle(), "validation": ipu_t5.Validation(max_length=3)}

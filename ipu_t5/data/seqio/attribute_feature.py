@@ -11,6 +11,7 @@ from ipu_t5.data.seqio import internals
 from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
 from ipu_t5.data.seqio.reading import (
     cardinality,
+    has_ready_made_ids,
     has_tokens,
     known_size,
     preprocessing_stages,
@@ -68,6 +69,30 @@ def last_stage_with_attribute(task: seqio.Task, split: str) -> Stage | None:
     stages = _stages(task, split, whole_lengths(task), 0)
     found = [stage for stage in stages if attribute_key(stage.rows.element_spec) and has_tokens(stage.rows)]
     return found[-1] if found and "targets" in found[-1].rows.element_spec else None
+
+
+def steps_that_restore_names(task: seqio.Task, split: str) -> list[internals.Preprocessor]:
+    """What must follow the preprocessors of a Task that tokenizes its attribute's name, and may drop the text."""
+    feature = task.output_features.get(ATTRIBUTE_FEATURE)
+    if not hasattr(feature, "vocabulary") or has_ready_made_ids(feature):
+        return []
+    specs = (stage.rows.element_spec for stage in _stages(task, split, whole_lengths(task), 0))
+    was_text = any(spec[key].dtype == tf.string for spec in specs if (key := attribute_key(spec)))
+    return [_decode_names] if was_text else []
+
+
+def _decode_names(dataset: tf.data.Dataset, output_features: Mapping[str, seqio.Feature]) -> tf.data.Dataset:
+    spec = dataset.element_spec
+    if attribute_key(spec) != ATTRIBUTE_FEATURE or spec[ATTRIBUTE_FEATURE].dtype == tf.string:
+        return dataset
+    decode = output_features[ATTRIBUTE_FEATURE].vocabulary.decode_tf
+
+    @no_autograph
+    def with_name(row: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        name = tf.reshape(decode(tf.cast(row[ATTRIBUTE_FEATURE], tf.int32)), [])
+        return {**row, f"{ATTRIBUTE_FEATURE}_pretokenized": name}
+
+    return dataset.map(with_name)
 
 
 def count_attributes(task: seqio.Task, split: str, limit: int | None) -> dict[Attribute, int]:

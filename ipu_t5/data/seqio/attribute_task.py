@@ -28,14 +28,15 @@ _BLOCK_ROWS = 1000
 class SeqioAttributeTask(SeqioTask):
     """A Task's targets, each under its attribute's name. Training streams them, and only a sample is held in memory.
 
-    `done` is the number of its preprocessors that keep the attribute. `vocabulary` reads targets that have no text.
+    `done` is the number of its preprocessors that keep the attribute, and the steps `then` follow those. `vocabulary`
+    reads targets that have no text.
     """
 
     attribute_splits: SampledSplits
 
-    def __init__(self, task: SeqioTask, done: int, vocabulary: Vocabulary):
+    def __init__(self, task: SeqioTask, done: int, then: Sequence[internals.Preprocessor], vocabulary: Vocabulary):
         vars(self).update(vars(task))
-        self._task = internals.with_preprocessors(task._task, (), after=done)
+        self._task = internals.with_preprocessors(task._task, then, after=done)
         self._vocabulary = vocabulary
         self.attribute_splits = SampledSplits(self.name, self.splits, self._rows)
         self.template = None

@@ -12,7 +12,8 @@ from ipu_t5.core.lengths import Lengths
 from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.eval_set import SEED, EvalSet, FirstRows, sample_indices
 from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.data.seqio.attribute_feature import as_attribute
+from ipu_t5.data.seqio import internals
+from ipu_t5.data.seqio.attribute_feature import as_attribute, steps_that_restore_names
 from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
 from ipu_t5.data.seqio.reading import has_ready_made_ids, is_benchmark, read_task, reading_errors, to_example
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, SeqioTexts, is_finite, longest_texts, takes_lengths
@@ -99,7 +100,10 @@ class SeqioEvalSet(EvalSet):
         return [*super()._takes_scores(), *map(_takes_scores, self._metric_objects)]
 
     def _read(self, split: str, lengths: Mapping[str, int], limit: int | None) -> list[Features]:
-        dataset = read_task(self._task, split, lengths, shuffle=False, seed=SEED, num_epochs=1)
+        task = self._task
+        if steps := steps_that_restore_names(task, split):
+            task = internals.with_preprocessors(task, steps, after=len(task.preprocessors))
+        dataset = read_task(task, split, lengths, shuffle=False, seed=SEED, num_epochs=1)
         if limit is None or isinstance(limit, FirstRows):
             features = list(dataset.take(-1 if limit is None else int(limit)).as_numpy_iterator())
             self.is_sample = len(features) == limit

@@ -13,7 +13,7 @@ from ipu_t5.data.held_out import SplitRecord
 from ipu_t5.data.mixture import Mixture, Shares
 from ipu_t5.data.protocol import DefiningCall, MixtureProvider, OpenReader, Provider, Task, TaskProvider
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.attribute_feature import last_stage_with_attribute
+from ipu_t5.data.seqio.attribute_feature import last_stage_with_attribute, steps_that_restore_names
 from ipu_t5.data.seqio.attribute_task import SeqioAttributeTask
 from ipu_t5.data.seqio.data_sources import DatasetSource, is_registered, replace_registered, text_task
 from ipu_t5.data.seqio.reading import is_cached, known_size, missing_cache_error, only_tokenizes
@@ -73,8 +73,9 @@ class SeqioProvider(TaskProvider):
 
     def as_attribute_task(self, opened: Task, split: str, vocabulary: Vocabulary) -> Task | None:
         assert isinstance(opened, SeqioTask)
-        stage = last_stage_with_attribute(opened.for_model(vocabulary), split)
-        return stage and SeqioAttributeTask(opened, stage.done, vocabulary)
+        task = opened.for_model(vocabulary)
+        stage = last_stage_with_attribute(task, split)
+        return stage and SeqioAttributeTask(opened, stage.done, steps_that_restore_names(task, split), vocabulary)
 
     @property
     def defining_call(self) -> DefiningCall | None:
