@@ -348,6 +348,7 @@ def _add_gin_flags(command: argparse.ArgumentParser) -> None:
     for flag, meaning in {
         "--gin_file": "a gin file, or a bundled one such as models/small.gin",
         "--gin_param": "a binding, such as 'Model.pack = True'",
+        "--gin_search_paths": "folders to look for gin files in, with commas between",
         "--module_import": "a Python module that registers Tasks",
     }.items():
         command.add_argument(flag, action="append", default=[], help=meaning)

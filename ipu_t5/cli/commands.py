@@ -113,6 +113,8 @@ def _output_lines(arguments: argparse.Namespace) -> Iterable[str]:
 
 
 def _parse_users_gin(arguments: argparse.Namespace) -> None:
+    for folder in (folder for folders in arguments.gin_search_paths for folder in folders.split(",")):
+        gin.add_config_file_search_path(folder)
     for module in arguments.module_import:
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
             raise UserError(f"--module_import takes a module's name, such as my_tasks for my_tasks.py, not {module!r}.")
@@ -143,6 +145,8 @@ def _make_earlier_stages(arguments: argparse.Namespace, flags: Flags) -> None:
 def _call_model(command: str, flags: Flags) -> Iterable[str]:
     """Calls the method that has the command's name, and returns its result as lines."""
     model_dir = _model_dir(command, flags)
+    if model_dir is gin.REQUIRED:
+        unused_bindings.check_no_placeholders(command)
     scores_a_task = command == "score" and _argument(flags, "Model.score", "inputs") is None
     takes_task = command in ("check", "train", "finetune", "eval") or scores_a_task
     is_whole_stage = bool(bindings_of("EarlierStages"))  # What the stage before it bound mustn't show through.

@@ -75,9 +75,9 @@ def bound_arguments(function: Callable[..., Any]) -> set[str]:
 
 
 def imported_modules() -> list[str]:
-    """The modules that parsed gin has imported, less gin's own switches and this package itself."""
+    """The modules that parsed gin has imported, less gin's switches, this package and whichever script is running."""
     modules = {statement.module for statement in gin.config._IMPORTS}
-    return sorted(name for name in modules if name != "ipu_t5" and not name.startswith("__gin__."))
+    return sorted(name for name in modules if name not in ("ipu_t5", "__main__") and not name.startswith("__gin__."))
 
 
 def has_imports() -> bool:

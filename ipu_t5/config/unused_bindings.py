@@ -75,6 +75,8 @@ def check_no_placeholders(method: str) -> None:
         for argument, value in arguments.items():
             if gin_internals.as_data(value) == _PLACEHOLDER:
                 key = scope if is_macro else f"{scope}/{name}.{argument}".lstrip("/")
+                if is_macro:  # T5X's files mark what each run must set in this way.
+                    raise UserError(f"The gin macro {key} needs a value. Give it with --gin_param '{key} = ...'.")
                 flag = setting(key) if setting(key) != key else "--gin_param"
                 raise UserError(
                     f"{key} needs a value. A run's operative config leaves one open where it was a Python object. "

@@ -169,3 +169,13 @@ def test_a_short_name_under_dynamic_registration_is_explained():
     write("run.gin", f"{HEADER}Model.batch_size = 1")
     with pytest.raises(UserError, match=r"import ipu_t5.*ipu_t5\.Model\.batch_size"):
         ipu_t5.parse_gin("run.gin")
+
+
+def test_a_t5x_style_file_on_the_search_path_names_the_macro_that_it_lacks(capsys):
+    lines = (
+        "import __main__ as train_script\nimport ipu_t5\nMODEL_DIR = %gin.REQUIRED\nipu_t5.Model.model_dir = %MODEL_DIR"
+    )
+    write("configs/run.gin", HEADER + lines)
+    assert main(["train", "--gin_search_paths=other,configs", "--gin_file=run.gin"]) == 2
+    assert "macro MODEL_DIR needs a value" in capsys.readouterr().err
+    assert not gin_internals.has_imports()  # Another script, or the command line, wouldn't find its Tasks there.
