@@ -71,6 +71,7 @@ class SimulatedGPU:
     total_bytes: int = 2**33
     free_bytes: int = 2**33
     recordings: int = 0
+    has_workspace: bool = False  # Whether cuBLAS has one for the recording stream.
     graphs: weakref.WeakSet = dataclasses.field(default_factory=weakref.WeakSet)  # Those that are still alive.
 
     @property
@@ -78,8 +79,17 @@ class SimulatedGPU:
         return sum(graph.replays for graph in self.graphs)
 
     @contextlib.contextmanager
+    def on_stream(self, stream):
+        self.has_workspace = True
+        yield
+
+    def clear_workspaces(self):
+        self.has_workspace = False
+
+    @contextlib.contextmanager
     def record(self, graph, pool=None, stream=None, capture_error_mode="global"):
         assert pool is None or pool.graphs, "torch refuses a pool whose graphs have all been destroyed."
+        assert not self.has_workspace, "torch would free this graph's workspace along with any other graph."
         with graph:
             yield
         graph.own_pool = pool or _Pool()
@@ -97,7 +107,7 @@ def simulated_gpu(**memory):
     cuda = {
         "CUDAGraph": _Graph,
         "graph": gpu.record,
-        "stream": contextlib.nullcontext,
+        "stream": gpu.on_stream,
         "device": contextlib.nullcontext,
         "current_stream": lambda: stream,
         "current_device": lambda: 0,
@@ -111,6 +121,9 @@ def simulated_gpu(**memory):
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.object(Placement, "is_gpu", True))
         stack.enter_context(mock.patch.object(cuda_graphs, "_recording_stream", lambda index: stream))
+        stack.enter_context(
+            mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", gpu.clear_workspaces, create=True)
+        )
         yield gpu
 
 

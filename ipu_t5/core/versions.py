@@ -82,6 +82,12 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
         yield
 
 
+def clear_cublas_workspaces() -> None:
+    """Makes the next product on each stream allocate a new workspace, as `torch.compile` does before it records."""
+    if clear := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
+        clear()
+
+
 def check_float16(device: torch.device) -> None:
     """Refuses float16 on a CPU where torch is too old for it."""
     if device.type == "cpu" and _TORCH < (2, 3):

@@ -16,7 +16,7 @@ from ipu_t5.core.lengths import BatchShape, Lengths
 from ipu_t5.decoding.options import SearchConfig
 from ipu_t5.decoding.search import Prompt
 from ipu_t5.estimators.pytorch.cuda_graphs import GraphRecorder
-from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights
+from ipu_t5.estimators.pytorch.inference_weights import clear_inference_weights, take_idle_decoder
 from ipu_t5.models.lora_adapters import tunable_parameters, with_lora
 from ipu_t5.models.resizing import with_new_token_embeddings
 from ipu_t5.models.t5 import T5
@@ -101,19 +101,6 @@ def test_each_fast_path_gives_what_its_plain_form_does(off, said):
     with gpu_paths.overridden("cuda", [off]):
         torch.testing.assert_close(train(network_of(tiny.T5_1_1), on("cuda")), expected, atol=1e-4, rtol=1e-4)
     assert "Doing without" not in said()
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not versions.TORCH_COMPILES_BLOCKS, reason="needs torch 2.8")
-def test_compiled_blocks_follow_plain_ones_over_batches_of_other_sizes(said):
-    def trained(compile_blocks):
-        network = network_of(dataclasses.replace(tiny.T5_1_1, d_kv=64), dropout=0.1)
-        with trainer_of(network, on("cuda", compile_blocks=compile_blocks)) as trainer:
-            losses = [trainer.run(step, [batch(step, LENGTHS[0] * (3 + step))], [0.01])[0].loss for step in range(4)]
-        return losses, network.state_dict()
-
-    torch.testing.assert_close(trained(True), trained(False), atol=1e-3, rtol=1e-3)
-    assert "Compiling" in said() and "without torch.compile" not in said()
 
 
 def test_dropout_follows_the_seed_even_when_layers_are_recomputed():
@@ -249,6 +236,19 @@ def test_graphs_are_recorded_once_and_serve_later_calls_and_streams(monkeypatch,
         litter.zero_()
 
 
+def test_a_models_graphs_outlive_another_models(said):
+    networks = [T5.random(ipu_t5.Architecture(vocab_size=192, num_layers=1), 0) for _ in range(2)]
+    predictors = [on("cuda", precision="float16").predictor(network, Lengths(64, 64)) for network in networks]
+    options = SearchConfig(max_length=40)
+    *_, expected = (tokens_of(predictor.generate(PROMPTS, options)) for predictor in predictors * 2)
+    take_idle_decoder(networks[0])
+    gc.collect()
+    torch.cuda.empty_cache()
+    litter = torch.zeros(2**26, dtype=torch.uint8, device="cuda")  # In the place of anything that was wrongly freed.
+    assert tokens_of(predictors[1].generate(PROMPTS, options)) == expected
+    assert not litter.any() and "without CUDA graphs" not in said()
+
+
 @pytest.mark.parametrize("place", OVERFLOWS)
 def test_float16_trains_decodes_and_scores_beyond_its_range(place):
     network, examples = overflowing(network_of(tiny.T5_1_1), place)[0], batch(0).examples
@@ -301,3 +301,18 @@ def test_a_model_predicts_scores_and_exports_as_on_a_cpu(make_model, tmp_path):
     found.export(tmp_path / "of_gpu")
     expected.export(tmp_path / "of_cpu")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("of_gpu", "of_cpu")}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not versions.TORCH_COMPILES_BLOCKS, reason="needs torch 2.8")
+def test_compiled_blocks_follow_plain_ones_over_batches_of_other_sizes(said):
+    """It comes last, since `make gpu-check` may have to stop it."""
+
+    def trained(compile_blocks):
+        network = network_of(dataclasses.replace(tiny.T5_1_1, d_kv=64), dropout=0.1)
+        with trainer_of(network, on("cuda", compile_blocks=compile_blocks)) as trainer:
+            losses = [trainer.run(step, [batch(step, LENGTHS[0] * (3 + step))], [0.01])[0].loss for step in range(4)]
+        return losses, network.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False), atol=1e-3, rtol=1e-3)
+    assert "Compiling" in said() and "without torch.compile" not in said()

@@ -53,7 +53,10 @@ class GraphRecorder:
         try:
             # When a recording fails, torch's own context leaves its stream as the current one. This one puts it back.
             with torch.cuda.stream(stream), _without_garbage_collection():
-                step()  # cuBLAS sets up a stream at its first use, which must not be part of a graph.
+                step()  # cuBLAS sets itself up at its first use, which must not be part of a graph.
+                # The workspace must come from this graph's pool. When any graph is destroyed, a recent torch frees its
+                # stream's workspace, though other graphs still write to it (pytorch/pytorch#193402).
+                versions.clear_cublas_workspaces()
                 recording = torch.cuda.graph(graph, pool=pool, stream=stream, **versions.CUDA_GRAPH_OPTIONS)
                 # As it begins, torch makes tensors that all graphs in the process update, in inference mode or not.
                 with torch.inference_mode(False), recording, torch.inference_mode():
