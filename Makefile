@@ -40,8 +40,9 @@ benchmark: install-dev
 	$(BIN)/python benchmarks/drafts.py --model_dir runs/disfl_qa
 	$(BIN)/python benchmarks/latency.py
 
-gpu-check: install-dev
-	$(BIN)/python benchmarks/gpu_check.py $(OPTIONS)
+# It installs nothing, since a machine with a GPU often has its own torch and no network.
+gpu-check:
+	$(if $(wildcard $(VENV)/installed-for-development),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take a CPU build: one that pip
 # already knows of, or else the one on PyTorch's own index.

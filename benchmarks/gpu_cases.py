@@ -6,11 +6,13 @@ The weights and the tokens are random, and the lengths are drawn to resemble MRP
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import json
+import logging
 import time
 import traceback
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 import ipu_t5
 from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import first_line
+from ipu_t5.core.logging import log
 
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 MODELS = {
@@ -61,6 +64,24 @@ def measure(case: str, setting: str, job: ContextManager[Job], arguments: argpar
     if arguments.device == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def refusing_fallbacks() -> Iterator[None]:
+    """Makes a setting fail if ipu_t5 has fallen back from it, since its speed would be another setting's."""
+    messages: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return True
+
+    log.addFilter(note)
+    try:
+        yield
+    finally:
+        log.removeFilter(note)
+    if fallbacks := [message for message in messages if " without " in message]:
+        raise RuntimeError(fallbacks[0])
 
 
 def _timed(job: Job, device: str) -> tuple[int, float]:

@@ -2,13 +2,16 @@
 
     make gpu-check
 
-It needs no network, seqio, data or pretrained weights. Each part runs in a process of its own, which is stopped when
-its share of the time is up, so a crash or a slow compiler costs only that part's remaining rows.
+It runs from a checkout, installed or not, and needs no network, seqio, data or pretrained weights. Each part runs in a
+process of its own, which is stopped when its share of the time is up, so a crash or a slow compiler costs only that
+part's remaining rows.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -21,10 +24,14 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ["tests/estimators/test_cuda.py", "tests/estimators/pytorch/test_trainer.py", "tests/nn/test_dropout.py"]
+# The last file ends with the one test that compiles, so that a slow compiler costs no other.
+TESTS = ["tests/nn/test_dropout.py", "tests/estimators/pytorch/test_trainer.py", "tests/estimators/test_cuda.py"]
+# What the tests and the scripts import, besides what these bring with them.
+PACKAGES = ("gin-config", "hypothesis", "pytest", "sentencepiece", "torch", "transformers")
 # Each script, and its share of the time for each model. `gpu_cases.py` says what a script takes and prints.
 SCRIPTS = {"Decoding": ("gpu_decoding.py", 1), "Training": ("gpu_training.py", 3)}
-TESTS_SHARE = 2
+TESTS_SHARE = 3
+SECONDS_TO_STOP = 5  # For an interrupted pytest to report the failures so far.
 PEER = "Transformers"  # How the names of its settings begin.
 DESCRIBE = (
     "import sys, torch, transformers, ipu_t5; "
@@ -43,20 +50,30 @@ class Outcome(NamedTuple):
 
 def run(arguments: Sequence[Any], seconds: float) -> Outcome:
     """Runs Python with these arguments, and stops it and its compilers after so many `seconds`."""
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=output, stderr=errors, start_new_session=True
+            command,
+            cwd=ROOT,
+            env=environment,
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
         )
         try:
             status = process.wait(seconds)
         except subprocess.TimeoutExpired:
             status = None
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_TO_STOP)
         finally:
-            if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.wait()
         output.seek(0)
         errors.seek(0)
         return Outcome(output.read().splitlines(), errors.read().splitlines(), status)
@@ -83,14 +100,14 @@ def table(results: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def section(title: str, outcome: Outcome) -> tuple[list[str], bool]:
     """A part's lines in the file, and whether nothing of ipu_t5's failed in it."""
-    if title == "Tests":
-        lines, has_failed = ["```", *outcome.lines[-80:], "```"], False
+    if title == "Tests":  # Those that didn't run haven't passed.
+        lines, has_failed = ["```", *outcome.lines[-300:], "```"], outcome.status is None
     else:
         results = [json.loads(line) for line in outcome.lines if line.startswith('{"case"')]
         lines = table(results)
         has_failed = any("error" in result and not result["setting"].startswith(PEER) for result in results)
     if outcome.status is None:
-        lines += ["", "Its time ran out here. `--minutes` gives it more."]
+        lines += ["", "Its time ran out here, so it is incomplete. `--minutes` gives it more."]
     elif outcome.status or has_failed:
         lines += ["", f"It ended with status {outcome.status}.", "", "```", *outcome.errors[-40:], "```"]
     return ["", f"## {title}", "", *lines], not (outcome.status or has_failed)
@@ -107,6 +124,8 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline = time.monotonic() + 60 * arguments.minutes
 
+    if missing := [name for name in PACKAGES if not any(importlib.metadata.distributions(name=name))]:
+        sys.exit(f"{sys.executable} lacks some packages. Run `make install-dev`, or: pip install {' '.join(missing)}")
     machine = run(["-c", DESCRIBE, arguments.device], 120)
     if machine.status != 0:
         sys.exit(machine.errors[-1] if machine.errors else "torch didn't start.")

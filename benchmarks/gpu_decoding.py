@@ -12,7 +12,18 @@ from typing import Any, ContextManager, Iterator
 from unittest import mock
 
 import torch
-from gpu_cases import MODELS, PAD_ID, Job, measure, padded, parse_arguments, peer_model, peer_name, random_examples
+from gpu_cases import (
+    MODELS,
+    PAD_ID,
+    Job,
+    measure,
+    padded,
+    parse_arguments,
+    peer_model,
+    peer_name,
+    random_examples,
+    refusing_fallbacks,
+)
 
 import ipu_t5
 from ipu_t5.core.batch import Example
@@ -53,7 +64,7 @@ def ours(network: T5, examples: list[Example], beams: int, device: str, change: 
     )
     prompts, options = [Prompt(example.inputs) for example in examples], SearchConfig(beams, max_length=OUTPUT_TOKENS)
     try:
-        with change:
+        with change, refusing_fallbacks():
             yield lambda: sum(len(outputs[0].tokens) for outputs in generate(prompts, options))
     finally:
         clear_inference_weights(network)

@@ -9,18 +9,27 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import logging
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 import transformers
-from gpu_cases import MODELS, PAD_ID, Job, measure, padded, parse_arguments, peer_model, peer_name, random_examples
+from gpu_cases import (
+    MODELS,
+    PAD_ID,
+    Job,
+    measure,
+    padded,
+    parse_arguments,
+    peer_model,
+    peer_name,
+    random_examples,
+    refusing_fallbacks,
+)
 
 import ipu_t5
 from ipu_t5.core import gpu_paths, versions
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import BatchShape
-from ipu_t5.core.logging import log
 from ipu_t5.models.t5 import T5
 from ipu_t5.training.objective import T5Workload
 
@@ -41,24 +50,6 @@ class Case(NamedTuple):
     @property
     def tokens(self) -> int:
         return sum(len(example.inputs) + len(example.targets) for example in self.examples)
-
-
-@contextlib.contextmanager
-def refusing_fallbacks() -> Iterator[None]:
-    """Makes a setting fail if ipu_t5 has fallen back from it, since its speed would be another setting's."""
-    messages: list[str] = []
-
-    def note(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage())
-        return True
-
-    log.addFilter(note)
-    try:
-        yield
-    finally:
-        log.removeFilter(note)
-    if fallbacks := [message for message in messages if " without " in message]:
-        raise RuntimeError(fallbacks[0])
 
 
 @contextlib.contextmanager

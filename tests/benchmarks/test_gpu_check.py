@@ -42,3 +42,20 @@ def test_a_part_that_hangs_or_crashes_keeps_its_rows_so_far(ending, seconds, is_
     lines, found = check["section"]("Training", check["run"](["-S", "-c", f"print({result!r}); {ending}"], seconds))
     assert rows_of("\n".join(lines)) == [["WMT", "ipu_t5", "1,000 (1,000 to 1,000)", "", "1.0"]]
     assert found == is_sound and words in "\n".join(lines)
+
+
+@pytest.mark.slow
+def test_tests_that_are_stopped_havent_passed_and_report_their_failures_so_far(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "test_two.py").write_text(
+        "import time\ndef test_wrong():\n    raise KeyError('why')\ndef test_endless():\n    time.sleep(600)\n"
+    )
+    check = runpy.run_path(str(SCRIPT))
+    outcome = check["run"](["-m", "pytest", "--rootdir", tmp_path, tmp_path], 8)
+    lines, is_sound = check["section"]("Tests", outcome)
+    assert not is_sound and "KeyError: 'why'" in "\n".join(lines) and "time ran out" in lines[-1]
+
+
+def test_it_names_the_packages_that_are_missing(run_python):
+    finished = run_python("-S", SCRIPT, check=False)
+    assert finished.returncode == 1 and "pip install gin-config hypothesis" in finished.stderr
