@@ -141,7 +141,8 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         name = operation.overloadpacket.__name__
-        self.waits += name in self.WAITING
+        indices = arguments[1] if name in ("index", "index_put", "index_put_") else ()
+        self.waits += name in self.WAITING or any(each is not None and each.dtype == torch.bool for each in indices)
         if name.startswith("_foreach") and not takes_cudas_fast_path(arguments):
             self.counts[name] += len(arguments[0])
         elif not (operation.is_view or name in self.NO_KERNEL or operation.namespace == "profiler"):
@@ -183,7 +184,11 @@ def test_a_step_of_t5_small_has_at_most_2300_launches_18_attention_calls_and_one
         with Launches():
             trainer.run(0, [like_wmt(0, rows=2)], [1e-3])  # The probes run, and the optimizer makes its state.
         monkeypatch.setattr(F, "scaled_dot_product_attention", counting("attention", F.scaled_dot_product_attention))
-        for name in ("tolist", "numpy"):  # These reach no dispatcher. The step counts, in float64, stay on the host.
+        for name in (
+            "tolist",
+            "numpy",
+            "cpu",
+        ):  # These reach no dispatcher. The step counts, in float64, stay on the host.
             read = counting("read", getattr(torch.Tensor, name), lambda tensor: tensor.dtype != torch.float64)
             monkeypatch.setattr(torch.Tensor, name, read)
         with Launches() as launches:

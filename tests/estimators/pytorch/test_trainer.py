@@ -108,11 +108,12 @@ def test_a_gpu_makes_a_cpus_step_and_waits_only_for_its_loss(precision, toleranc
         T5.random(tiny.T5_1_0, seed=0), Objective(), BatchShape(4, {"inputs": 64, "targets": 4}, False)
     )
     trainer = TorchEstimator("cuda", precision).trainer(workload, optimizer, 0, None)
+    trainer.run(0, [Batch([[example] for example in LABELLED])], [0.1])  # A probe waits, once in a process.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            trainer.run(0, [Batch([[example] for example in LABELLED])], [0.1])
+            trainer.run(1, [Batch([[example] for example in LABELLED])], [0.1])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
