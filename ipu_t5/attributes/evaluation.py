@@ -59,17 +59,21 @@ class RewriteScorer:
     """Loads the judges, and computes the metrics of rewrites. `training_texts` are for the quick classifier."""
 
     def __init__(
-        self, judges: Judges, attributes: Sequence[Attribute], training_texts: Mapping[Attribute, Sequence[str]] | None
+        self,
+        judges: Judges,
+        attributes: Sequence[Attribute],
+        training_texts: Mapping[Attribute, Sequence[str]] | None,
+        device: str = "cpu",
     ):
         self._classifier: Classifier
         if judges.classifier is not None:
-            self._classifier = HubClassifier(judges.classifier, attributes, judges.labels)
+            self._classifier = HubClassifier(judges.classifier, attributes, judges.labels, device)
         elif training_texts:
             self._classifier = CharNgramClassifier(training_texts)
         else:
             raise UserError("With no 'train' split to fit a judge on, name one: judges=ipu_t5.Judges(classifier=...).")
-        self._language_model = None if judges.language_model is None else LanguageModel(judges.language_model)
-        self._encoder = None if judges.similarity is None else SentenceEncoder(judges.similarity)
+        self._language_model = None if judges.language_model is None else LanguageModel(judges.language_model, device)
+        self._encoder = None if judges.similarity is None else SentenceEncoder(judges.similarity, device)
 
     def judge(self, rows: Sequence[Rewrite]) -> list[Rewrite]:
         """The rows, with the judges' fields filled in."""
@@ -158,11 +162,13 @@ class TransferEvaluator:
             )
         return self.evaluate(text_model.runner, text_model.rewriter.config, seed)
 
-    def prepare(self, config: RewriterConfig, with_judges: bool = True) -> dict[Task, list[Rewrite]]:
+    def prepare(
+        self, config: RewriterConfig, with_judges: bool = True, device: str = "cpu"
+    ) -> dict[Task, list[Rewrite]]:
         """Reads the texts and loads the judges, which may refuse. Returns each Task's rows, still to be rewritten."""
         return {
             task: self.settings.process_group.on_rank_zero(
-                functools.partial(self._prepare_task, task, config, with_judges)
+                functools.partial(self._prepare_task, task, config, with_judges, device)
             )
             for task in self.tasks
         }
@@ -172,13 +178,13 @@ class TransferEvaluator:
         options = model.search_config(self.settings.options)
         job = RewriteJob(model, config, options, seed, self.strength)
         results = []
-        for task, rows in self.prepare(config).items():
+        for task, rows in self.prepare(config, device=str(model.predictor.device)).items():
             rewrites = job.rewrite([row.source for row in rows], [config.index(row.target) for row in rows])
             rows = [row._replace(rewrite=best.text) for row, (best, *_) in zip(rows, rewrites)]
             results.append(self.settings.process_group.on_rank_zero(functools.partial(self._score, task, job, rows)))
         return results
 
-    def _prepare_task(self, task: Task, config: RewriterConfig, with_judges: bool) -> list[Rewrite]:
+    def _prepare_task(self, task: Task, config: RewriterConfig, with_judges: bool, device: str) -> list[Rewrite]:
         source = task.attribute_splits
         assert source
         texts = source.texts(self.split)
@@ -200,7 +206,7 @@ class TransferEvaluator:
         if not rows:
             raise UserError(f"The {self.split!r} split of {task.name!r} has no texts. Check its files.")
         if with_judges and task.name not in self._scorers:
-            self._scorers[task.name] = RewriteScorer(self.judges, attributes, training)
+            self._scorers[task.name] = RewriteScorer(self.judges, attributes, training, device)
         return rows
 
     def _training_texts_of_all(self) -> Texts | None:

@@ -100,8 +100,10 @@ class HubClassifier:
 
     held_out_accuracy: float | None = None
 
-    def __init__(self, name: PathLike, attributes: Sequence[Attribute], labels: Mapping[Attribute, str] | None):
-        self._judge = _Judge(name, "AutoModelForSequenceClassification", "classifier")
+    def __init__(
+        self, name: PathLike, attributes: Sequence[Attribute], labels: Mapping[Attribute, str] | None, device: str
+    ):
+        self._judge = _Judge(name, "AutoModelForSequenceClassification", "classifier", device)
         indices = {str(label).casefold(): int(index) for index, label in self._judge.model.config.id2label.items()}
         given = {str(attribute): label for attribute, label in (labels or {}).items()}
         self._attributes: dict[int, str] = {}
@@ -126,8 +128,8 @@ class HubClassifier:
 class LanguageModel:
     """A causal language model, which judges fluency."""
 
-    def __init__(self, name: PathLike):
-        self._judge = _Judge(name, "AutoModelForCausalLM", "language_model")
+    def __init__(self, name: PathLike, device: str):
+        self._judge = _Judge(name, "AutoModelForCausalLM", "language_model", device)
 
     def perplexities(self, texts: Sequence[str]) -> np.ndarray:
         """Each text's perplexity. It is read after a start token, so that its first word counts. A blank's is inf."""
@@ -147,8 +149,8 @@ class LanguageModel:
 class SentenceEncoder:
     """A sentence encoder, which judges whether the meaning is kept."""
 
-    def __init__(self, name: PathLike):
-        self._judge = _Judge(name, "AutoModel", "similarity")
+    def __init__(self, name: PathLike, device: str):
+        self._judge = _Judge(name, "AutoModel", "similarity", device)
 
     def similarities(self, first: Sequence[str], second: Sequence[str]) -> np.ndarray:
         """The cosine similarity of each pair's mean-pooled embeddings."""
@@ -162,7 +164,7 @@ class SentenceEncoder:
 class _Judge:
     """A Transformers model and its tokenizer. `kind` names the Auto class that loads it."""
 
-    def __init__(self, name: PathLike, kind: str, role: str):
+    def __init__(self, name: PathLike, kind: str, role: str, device: str):
         import transformers
 
         # Transformers 4 would use torch's default dtype. Later versions use the checkpoint's own.
@@ -179,7 +181,7 @@ class _Judge:
             ) from None
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise UserError(f"{name} isn't a trained {role}: it has no {missing[0]}. Name one that is.")
-        self.model = model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        self.model = model.eval().to(device)
         self._role = role
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.tokenizer.padding_side = "right"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Callable, Iterator, Sequence, TypeVar
 
 import numpy as np
+import torch
 
 from ipu_t5.core.batch import Example
 from ipu_t5.core.lengths import Lengths
@@ -18,7 +19,7 @@ from ipu_t5.decoding.trie import Trie
 from ipu_t5.estimators.interface import OnProgress, Predictor
 from ipu_t5.estimators.pytorch.device_weights import gathered_copy
 from ipu_t5.estimators.pytorch.estimator import TorchEstimator
-from ipu_t5.estimators.pytorch.placement import Placement
+from ipu_t5.estimators.pytorch.placement import Placement, find_device
 from ipu_t5.models.t5 import T5
 
 Item = TypeVar("Item", Prompt, Example)
@@ -36,6 +37,10 @@ class DistributedPredictor:
     local: TorchEstimator
     network: T5
     lengths: Lengths
+
+    @property
+    def device(self) -> torch.device:
+        return find_device(self.local.device)
 
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None

@@ -6,6 +6,7 @@ import abc
 from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple, Protocol, Sequence, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ipu_t5.core.batch import Example
@@ -130,6 +131,10 @@ class LookingAhead(Protocol):
 
 class Predictor(Protocol):
     """Runs a network with its current weights, without dropout. Results are in the order given."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where this process runs PyTorch's work for it. For IPUs, that is the host's CPU."""
 
     def generate(
         self, prompts: Sequence[Prompt], options: SearchConfig, on_progress: OnProgress | None = None

@@ -224,6 +224,7 @@ class RequestPredictor:
 
     def __init__(self, batchers: Batchers):
         self._batchers, self._architecture = batchers, batchers.predictor.architecture
+        self.device = batchers.predictor.device
         self._lock = threading.Lock()
         self._call: Call | None = None
         self._is_cancelled = False

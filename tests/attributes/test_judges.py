@@ -1,12 +1,14 @@
 """The judges of rewrites, and the metrics that come from them."""
 
 import math
+from unittest import mock
 
 import pytest
 import sacrebleu
 import torch
 import transformers
 
+import ipu_t5
 from ipu_t5 import Judges, UserError
 from ipu_t5.attributes.evaluation import Rewrite, RewriteScorer
 from ipu_t5.attributes.judges import CharNgramClassifier
@@ -54,6 +56,18 @@ def test_named_judges_agree_with_transformers():
         RewriteScorer(Judges(SST_2), list(labels), None)
     with pytest.raises(UserError, match="isn't a trained classifier"):
         RewriteScorer(Judges(MINI_LM), [0, 1], None)
+
+
+@pytest.mark.slow
+def test_judges_go_to_the_estimators_device(trained, three_colours, monkeypatch):
+    judge = mock.Mock()
+    judge.eval().to.side_effect = InterruptedError
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", mock.Mock())
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: (judge, {"missing_keys": []}))
+    model = ipu_t5.Model(trained.model_dir, estimator=ipu_t5.TorchEstimator("cpu:0"))
+    with pytest.raises(InterruptedError):
+        model.eval(three_colours, judges=Judges(similarity="encoder"))
+    judge.eval().to.assert_called_once_with("cpu:0")
 
 
 def test_a_judge_that_isnt_there_is_named(tmp_path):

@@ -147,6 +147,8 @@ class InferenceProgramCache:
 class IPUPredictor:
     """The `Predictor` for IPUs. Each call sends the network's current weights."""
 
+    device = torch.device("cpu")
+
     def __init__(self, network: T5, programs: Callable[[], InferenceProgramCache]):
         self._network = network
         self._programs = programs
