@@ -194,6 +194,9 @@ def a_subclass_with_its_own_loss(model, tokenizer):
 
 
 def a_loss_function_with_accumulation(model, tokenizer):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("Its Seq2SeqTrainer has no compute_loss_func.")
+
     def weighted(outputs, labels, num_items_in_batch):
         scores = outputs.logits.transpose(1, 2)
         total = torch.nn.functional.cross_entropy(scores, labels, torch.linspace(0.5, 2, 40), reduction="sum")
