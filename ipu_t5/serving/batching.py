@@ -128,9 +128,10 @@ class Batcher:
     def run(self) -> None:
         """Makes steps until it is closed, or unless it is resident, until it has been idle for a while."""
         while self._wait_for_work():
-            self._admit()
-            if self._searches:
-                self._step()
+            with self._predictor.passes():
+                while (self._calls or self._searches) and not self._is_closed:
+                    self._admit()
+                    self._step()
 
     def close(self) -> None:
         with self._changed:
@@ -140,7 +141,7 @@ class Batcher:
     def _wait_for_work(self) -> bool:
         with self._changed:
             timeout = None if self._resident else _IDLE_SECONDS
-            has_work = self._changed.wait_for(lambda: self._calls or self._searches or self._is_closed, timeout)
+            has_work = self._changed.wait_for(lambda: self._calls or self._is_closed, timeout)
             self._has_thread = bool(has_work)
             return bool(has_work) and not self._is_closed
 
@@ -174,8 +175,7 @@ class Batcher:
 
     def _step(self) -> None:
         try:
-            with self._predictor.passes():
-                ended = self._scheduler.step()
+            ended = self._scheduler.step()
         except BaseException as error:  # A panic in a Rust library isn't an `Exception`.
             for search in [search for search in self._searches if search.has_failed] or list(self._searches):
                 self._remove(search).fail(error)
