@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ipu_t5.data import dates, registry
-from ipu_t5.tasks import yelp
+from ipu_t5.tasks import paradetox, yelp
 
 
 def register() -> None:
@@ -12,7 +12,7 @@ def register() -> None:
     Without seqio, there are only those that don't need it.
     """
     is_missing = registry.load_seqio()
-    for name, make in ((dates.NAME, dates.Dates), (yelp.NAME, yelp.Yelp)):
+    for name, make in ((dates.NAME, dates.Dates), (yelp.NAME, yelp.Yelp), (paradetox.NAME, paradetox.ParaDetox)):
         if not registry.is_registered(name):
             registry.register(make())
     if not is_missing:

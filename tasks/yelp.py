@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ipu_t5.core.errors import NotFoundError, UserError
+from ipu_t5.core.input_files import UNDECODED, InputFile
 from ipu_t5.data import public_datasets
 from ipu_t5.data.attribute_dataset import AttributeDataset
 from ipu_t5.data.attribute_splits import References, Texts
@@ -48,8 +49,25 @@ class _Splits:
             rows = [line.partition("\t") for line in _lines(path)]
             if [text.strip() for text, _, _ in rows] != texts[source]:
                 raise UserError(f"The first column of {path} isn't the test file's text. Use both as published.")
-            found[source, target] = [rewrite for _, _, rewrite in rows]
+            more = _more_references(path.suffix, len(rows))
+            found[source, target] = list(zip((rewrite for _, _, rewrite in rows), *more))
         return found
+
+
+def _more_references(suffix: str, count: int) -> list[list[str]]:
+    """Luo et al.'s (2019) three further rewrites of each test sentence, if their folder is there."""
+    folder = _paths("reference")[0].with_name("more_references")
+    found = []
+    for number in (1, 2, 3) if folder.is_dir() else ():
+        path = folder / f"reference{number}{suffix}"
+        if not path.is_file():
+            raise NotFoundError(f"Found no {path}. Put it there, from references/yelp in github.com/luofuli/DualRL.")
+        # One published line has bytes that aren't UTF-8.
+        lines = [UNDECODED.sub("", line).strip() for line in InputFile(path, "utf-8").lines(strict=False)]
+        found.append(list(filter(None, lines)))
+        if len(found[-1]) != count:
+            raise UserError(f"{path} has {len(found[-1])} rewrites for {count} sentences. Use it as published.")
+    return found
 
 
 def _has_files(stem: str) -> bool:

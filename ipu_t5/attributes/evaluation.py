@@ -21,6 +21,7 @@ from ipu_t5.attributes.judges import (
 )
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
+from ipu_t5.attributes.words import split_clauses
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.escaping import file_name
@@ -37,7 +38,7 @@ from ipu_t5.metrics.tokenization import UNICODE, bleu_tokenizers, word_tokenizer
 
 _CLITIC = re.compile(r" (n't|'s|'re|'ve|'ll|'d|'m)\b", re.IGNORECASE)
 
-_COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "perplexity", "similarity")
+_COLUMNS = ("origin", "target", "source", "rewrite", "reference", "judged", "clause_error", "perplexity", "similarity")
 
 
 class Rewrite(NamedTuple):
@@ -47,12 +48,19 @@ class Rewrite(NamedTuple):
     target: str
     source: str
     rewrite: str
-    reference: str | None = None
+    references: tuple[str, ...] = ()
     judged: str | None = None  # The attribute that the classifier finds in the rewrite.
+    clause_error: bool | None = None  # Whether it finds `origin` in the rewrite, or in any clause of it.
     perplexity: float | None = None
     similarity: float | None = None
     source_judged: str | None = None
+    source_clause_error: bool | None = None
     source_perplexity: float | None = None
+    reference_clause_error: bool | None = None
+
+    @property
+    def reference(self) -> str | None:
+        return self.references[0] if self.references else None
 
 
 class RewriteScorer:
@@ -79,8 +87,24 @@ class RewriteScorer:
         """The rows, with the judges' fields filled in."""
         sources = [_join_clitics(row.source) for row in rows]
         rewrites = [_join_clitics(row.rewrite) for row in rows]
-        classify = self._classifier.attributes
-        columns: dict[str, Any] = {"judged": classify(rewrites), "source_judged": classify(sources)}
+        references = [row.reference and _join_clitics(row.reference) for row in rows]
+        parts = {text: [text, *split_clauses(text)] for text in (*sources, *rewrites, *references) if text is not None}
+        distinct = list(dict.fromkeys(itertools.chain.from_iterable(parts.values())))
+        judged = dict(zip(distinct, self._classifier.attributes(distinct)))
+
+        def clause_errors(texts: Sequence[str | None]) -> list[bool | None]:
+            return [
+                None if text is None else any(judged[part] == row.origin for part in parts[text])
+                for row, text in zip(rows, texts)
+            ]
+
+        columns: dict[str, Any] = {
+            "judged": [judged[text] for text in rewrites],
+            "source_judged": [judged[text] for text in sources],
+            "clause_error": clause_errors(rewrites),
+            "source_clause_error": clause_errors(sources),
+            "reference_clause_error": clause_errors(references),
+        }
         if self._language_model:
             columns["perplexity"] = self._language_model.perplexities(rewrites).tolist()
             columns["source_perplexity"] = self._language_model.perplexities(sources).tolist()
@@ -114,28 +138,54 @@ def _tokenizers(rows: Sequence[Rewrite]) -> dict[str, str]:
 
 
 def _scores(rows: Sequence[Any], tokenizers: Mapping[str, str]) -> dict[str, float]:
+    """The rewrites' metrics, each followed by what copying the sources would score, unless that goes without saying."""
+    copies = [
+        row._replace(
+            rewrite=row.source,
+            judged=row.source_judged,
+            clause_error=row.source_clause_error,
+            perplexity=row.source_perplexity,
+            similarity=None if row.similarity is None else 1.0,
+        )
+        for row in rows
+    ]
+    copying = _own_scores(copies, tokenizers)
+    metrics = {}
+    for name, value in _own_scores(rows, tokenizers).items():
+        metrics[name] = value
+        if name not in ("self_bleu", "similarity"):
+            metrics["source_perplexity" if name == "perplexity" else f"copy_{name}"] = copying[name]
+    if referenced := [row.reference_clause_error for row in rows if row.references]:
+        metrics["reference_clause_errors"] = 100 * statistics.fmean(referenced)
+    return metrics
+
+
+def _own_scores(rows: Sequence[Any], tokenizers: Mapping[str, str]) -> dict[str, float]:
     metrics = {
         "accuracy": 100 * statistics.fmean(row.judged == row.target for row in rows),
-        "copy_accuracy": 100 * statistics.fmean(row.source_judged == row.target for row in rows),
-        "self_bleu": _bleu([(row.source, row.rewrite) for row in rows], tokenizers),
+        "clause_errors": 100 * statistics.fmean(row.clause_error for row in rows),
+        "self_bleu": _bleu([([row.source], row.rewrite) for row in rows], tokenizers),
     }
-    if referenced := [(row.reference, row.rewrite) for row in rows if row.reference is not None]:
-        metrics["reference_bleu"] = _bleu(referenced, tokenizers)
-    for name in ("perplexity", "source_perplexity"):
-        if getattr(rows[0], name) is not None:
-            metrics[name] = statistics.median(getattr(row, name) for row in rows)
+    if referenced := [(row.references, row.rewrite) for row in rows if row.references]:
+        metrics["reference_bleu"] = _bleu([(texts[:1], rewrite) for texts, rewrite in referenced], tokenizers)
+        if any(len(texts) > 1 for texts, _ in referenced):
+            metrics["multi_reference_bleu"] = _bleu(referenced, tokenizers)
+    if rows[0].perplexity is not None:
+        metrics["perplexity"] = statistics.median(row.perplexity for row in rows)
     if rows[0].similarity is not None:
         metrics["similarity"] = 100 * statistics.fmean(row.similarity for row in rows)
     metrics["geometric_mean"] = (metrics["accuracy"] * metrics["self_bleu"]) ** 0.5
     if "perplexity" in metrics and "similarity" in metrics:
-        fluency = 100 * min(1.0, metrics["source_perplexity"] / metrics["perplexity"])
+        fluency = 100 * min(1.0, statistics.median(row.source_perplexity for row in rows) / metrics["perplexity"])
         metrics["judges_geometric_mean"] = (metrics["accuracy"] * max(0.0, metrics["similarity"]) * fluency) ** (1 / 3)
     return metrics
 
 
-def _bleu(pairs: Sequence[tuple[str, str]], tokenizers: Mapping[str, str]) -> float:
-    references, rewrites = ([_join_clitics(text).lower() for text in texts] for texts in zip(*pairs))
-    return corpus_bleu([references], rewrites, [tokenizers[reference] for reference, _ in pairs])
+def _bleu(rows: Sequence[tuple[Sequence[str], str]], tokenizers: Mapping[str, str]) -> float:
+    """Corpus BLEU, of rows that each have one or more references, and a rewrite."""
+    references = itertools.zip_longest(*([_join_clitics(text).lower() for text in texts] for texts, _ in rows))
+    rewrites = [_join_clitics(rewrite).lower() for _, rewrite in rows]
+    return corpus_bleu(list(references), rewrites, [tokenizers[texts[0]] for texts, _ in rows])
 
 
 @dataclass(frozen=True)
@@ -200,8 +250,8 @@ class TransferEvaluator:
             for direction in ((str(origin), target) for target in attributes if target != str(origin)):
                 pairs = list(itertools.zip_longest(group, by_name.get(direction, ())))
                 rows += [
-                    Rewrite(*direction, text, "", reference)
-                    for text, reference in seeded_sample(pairs, self.settings.max_examples)
+                    Rewrite(*direction, text, "", rewrites or ())
+                    for text, rewrites in seeded_sample(pairs, self.settings.max_examples)
                 ]
         if not rows:
             raise UserError(f"The {self.split!r} split of {task.name!r} has no texts. Check its files.")

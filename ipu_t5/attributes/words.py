@@ -14,12 +14,30 @@ _WORD = re.compile(rf"\s*(?:(?<=\s)['\u2019])?(?:<extra_id_\d+>|{_LETTERS}(?:['\
 _SENTENCE_END = re.compile(
     r"(?:(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)\.|[!?\u2026\u3002\uff01\uff1f\u0964])[\"')\u201d\u2019]?\Z"
 )
+_CLAUSE_BREAK = re.compile(
+    r"(?<=[,;:.!?\u2026])\s+|(?<=[\u2014\u3002\uff01\uff0c\uff1b\uff1f])|\s+(?=(?:and|but|yet|(?:al)?though)\s)", re.I
+)
+_MIN_CLAUSE = 3  # In words.
 _SENTINEL = re.compile(r" ?<extra_id_(\d+)>")
 
 
 def split_words(text: str) -> list[str]:
     """Words and punctuation marks, each with the space before it. Joined, they are `text.rstrip()`."""
     return _WORD.findall(text.rstrip())
+
+
+def split_clauses(text: str) -> list[str]:
+    """A text's clauses, roughly: it is cut after punctuation, and before an English conjunction.
+
+    A piece that is too short to judge, such as the start of "fish and chips were fine", stays with its neighbour.
+    """
+    clauses, rest = [], ""
+    for piece in _CLAUSE_BREAK.split(text):
+        rest = f"{rest} {piece}".strip()
+        if sum(any(map(str.isalnum, word)) for word in split_words(rest)) >= _MIN_CLAUSE:
+            clauses.append(rest)
+            rest = ""
+    return [*clauses[:-1], " ".join([*clauses[-1:], rest]).strip()]
 
 
 def spans_from_indices(places: Iterable[int]) -> Gaps:

@@ -6,7 +6,7 @@ import copy
 import numbers
 import os
 import re
-from typing import Any, Dict, Hashable, List, Mapping, Optional, Protocol, Sequence, Tuple
+from typing import Any, Dict, Hashable, List, Mapping, Protocol, Sequence, Tuple
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
@@ -14,7 +14,7 @@ from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, So
 
 Texts = Dict[Attribute, List[str]]
 Direction = Tuple[Attribute, Attribute]
-References = Dict[Direction, Sequence[Optional[str]]]  # A rewrite, or None, for each text of the first attribute.
+References = Dict[Direction, Sequence[Tuple[str, ...]]]  # Any rewrites of each text of the first attribute.
 
 _FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
 _MAX_FILES_CHECKED = 100
@@ -115,7 +115,7 @@ class UserAttributeSplits:
 
     def _align_references(
         self, split: str, name: Attribute, texts: Sequence[str], rewrites: Sequence[str]
-    ) -> list[str | None]:
+    ) -> list[tuple[str, ...]]:
         """Pairs references with texts, line by line, or else text by text. A blank reference stands for none."""
         subject = self._subject(split)
         lines = (
@@ -128,7 +128,7 @@ class UserAttributeSplits:
                 f"{name!r} has {len(texts):,} texts in {subject}, and {len(rewrites):,} references. "
                 "Give one for each text, in the same order."
             )
-        return [rewrite if rewrite.strip() else None for rewrite in rewrites]
+        return [(rewrite,) if rewrite.strip() else () for rewrite in rewrites]
 
     def _texts_of_table(self, split: str) -> Texts:
         subject = self._subject(split)

@@ -124,5 +124,5 @@ def test_eval_scores_all_six_directions_and_writes_them_side_by_side(trained):
     assert [result[f"{direction}/accuracy"] for direction in directions] == [100] * 6
     assert (result["accuracy"], result["copy_accuracy"], result["judge_held_out_accuracy"]) == (100, 0, 100)
     header, *rows = (trained.model_dir / "validation_eval" / "three_150_rewrites.tsv").read_text().splitlines()
-    assert header.split("\t") == ["origin", "target", "source", "rewrite", "judged"]
+    assert header.split("\t") == ["origin", "target", "source", "rewrite", "judged", "clause_error"]
     assert len(rows) == 36

@@ -62,7 +62,7 @@ def test_references_have_a_column_of_their_own(tmp_path):
             "test"
         )
 
-    assert references("cold.txt") == references("cold.csv", reference="rewrite") == {("cold", "warm"): ["pink"]}
+    assert references("cold.txt") == references("cold.csv", reference="rewrite") == {("cold", "warm"): [("pink",)]}
     with pytest.raises(UserError, match="reference"):
         references("cold.csv")
     with pytest.raises(UserError, match="leave it out"):
@@ -75,7 +75,7 @@ def test_blank_lines_dont_shift_the_references():
         task = ipu_t5.add_attribute_task("mine", given, references={"test": {"cold": rewrites}})
         return opened(task, "test").references("test")["cold", "warm"]
 
-    assert references(["A", "B", "", "D"]) == references(["A", "", "D"]) == ["A", None, "D"]
+    assert references(["A", "B", "", "D"]) == references(["A", "", "D"]) == [("A",), (), ("D",)]
     with pytest.raises(UserError, match=r"3 texts.* 2 references"):
         references(["A", "D"])
 
@@ -156,4 +156,5 @@ def test_yelp_trains_on_no_sentence_that_it_is_tested_on(data_dir):
     assert held_out.isdisjoint(train["negative"] + train["positive"])
     assert len(train["negative"]) > 45_000
     assert [len(texts) for texts in (*test.values(), *references.values())] == [500] * 4
-    assert references["negative", "positive"][4] == "This pharmacy is really considerate."
+    assert references["negative", "positive"][4][0] == "This pharmacy is really considerate."
+    assert {len(rewrites) for group in references.values() for rewrites in group} == {4}

@@ -169,7 +169,7 @@ def test_a_mean_over_groups_names_their_tokenizers():
 )
 def test_the_bleu_of_rewrites(source, rewrite, name):
     panel = RewriteScorer(Judges(), ["bad", "good"], {"bad": [source] * 9, "good": [rewrite] * 9})
-    found = panel.scores(panel.judge([Rewrite("bad", "good", source, rewrite, rewrite)]))
+    found = panel.scores(panel.judge([Rewrite("bad", "good", source, rewrite, (rewrite,))]))
     expected = sacrebleu.corpus_bleu([rewrite], [[source]], tokenize=name).score
     assert found["self_bleu"] == found["bad_to_good/self_bleu"] == approx(expected)
     assert (found["reference_bleu"], found["bleu_tokenizer"]) == (approx(100), name)
