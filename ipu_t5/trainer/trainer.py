@@ -282,6 +282,8 @@ class IPUTrainer:
         self.state.log_history.append({**logs, "step": self.state.global_step})
         self.fire("on_log", dict(logs))
 
+    metrics_format = trainer_pt_utils.metrics_format  # Transformers 4's `log_metrics` calls it.
+
     def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
         """Prints `metrics` as a table, under a heading that names the `split`."""
         with contextlib.suppress(OSError, ValueError):  # The stream is closed, and the script has more to save.
