@@ -57,7 +57,7 @@ def test_each_sentence_of_a_short_text_is_rewritten(trained, monkeypatch):
 
 def test_a_long_text_is_rewritten_whole(trained):
     assert trained.predict(["\n".join([SOURCE] * 12)], attribute="leafy") == ["\n".join([IN_GREEN] * 12)]
-    (unbroken,) = trained.predict([" ".join(["the red cat"] * 40)], attribute="leafy")
+    (unbroken,) = trained.predict([" ".join(["the red cat runs here"] * 40)], attribute="leafy")
     assert unbroken.count("cat") > 30 and "green" in unbroken
 
 
