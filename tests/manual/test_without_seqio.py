@@ -62,7 +62,8 @@ SMALL = "\nSTEPS = 2\nBATCH_SIZE = 4\nVALIDATION_SIZE = 3"
 def test_the_spreadsheet_commands_the_demo_and_the_notebook(run_python, tiny_hub, tmp_path, is_installed):
     inputs.write_readers_files(tmp_path)
     lines = [each.code for each in examples("README.md") if each.language == "sh" and "runs/reviews" in each.code]
-    assert [line.split()[1] for line in lines] == ["train", "eval", "predict", "report"]
+    assert [line.split()[1] for line in lines] == ["train", "serve", "eval", "predict", "report"]
+    del lines[1]  # It runs until it is stopped. tests/serving/ starts it.
     commands = [line.replace("--steps 200", "--steps 2") for line in lines]
     commands += ["ipu-t5 train --gin_file runs/reviews/operative_config.gin --model_dir runs/again", "ipu-t5 demo"]
     notebook = json.loads(text_of("notebooks/your_own_csv.ipynb"))
