@@ -51,6 +51,7 @@ class Search(abc.ABC):
 
     Attributes:
         beams: The decoder's tokens for each open output: the start token, the prefix, and the output so far.
+        output_start: Where the output begins in a beam.
         draft: Tokens that may follow a lone beam, for the next step to check.
         draft_positions: The position of each, if the draft is a tree. See `Feed`.
         finished: The best outputs so far, best first. Once it `is_done`, they are its result.
@@ -68,7 +69,7 @@ class Search(abc.ABC):
         self.max_rows = options.beams
         self.candidates = 1
         self.has_failed = False
-        self._start = len(self.beams[0])  # The output's place in a beam.
+        self.output_start = len(self.beams[0])
         self._eos_id = architecture.eos_token_id
 
     @property
@@ -83,7 +84,7 @@ class Search(abc.ABC):
     @property
     def max_positions(self) -> int:
         """The most tokens that the decoder is given for a beam."""
-        return self._start + self.options.max_length - 1
+        return self.output_start + self.options.max_length - 1
 
     def propose(self, spare_rows: int) -> None:  # noqa: B027
         """May set `draft`. The step has `spare_rows` that cost little."""
@@ -94,10 +95,10 @@ class Search(abc.ABC):
 
     def _ends(self, token: int, length: int) -> bool:
         """Whether `token` ends an output, as a beam's `length`th."""
-        return token == self._eos_id or length - self._start == self.options.max_length
+        return token == self._eos_id or length - self.output_start == self.options.max_length
 
     def _finish(self, beam: list[int], score: float, keep: int) -> None:
-        found = [*self.finished, Hypothesis(beam[self._start :], score)]
+        found = [*self.finished, Hypothesis(beam[self.output_start :], score)]
         self.finished = sorted(found, key=lambda hypothesis: -hypothesis.score)[:keep]
 
 
@@ -120,7 +121,7 @@ class GreedySearch(Search):
         limit = min(limit, self.max_positions - len(self.beams[0]))
         if mode == "none" or limit <= 0 or self.prompt.processors:  # A processor sees only tokens that were chosen.
             return
-        output = self.beams[0][self._start :]
+        output = self.beams[0][self.output_start :]
         if mode == "input" or self._drafter.is_copying(output):
             self.draft = self._drafter.propose(output, limit)
 
@@ -189,13 +190,13 @@ class BeamSearch(Search):
         for rank, (total, parent, token) in enumerate(self._best_extensions(ids, log_probs)):
             if self._ends(token, length):
                 if rank < may_finish:
-                    score = total / self._length_penalty(length - self._start)
+                    score = total / self._length_penalty(length - self.output_start)
                     self._finish([*self.beams[parent], token], score, wanted)
             elif len(beams) < options.beam_size:
                 beams.append([*self.beams[parent], token])
                 totals.append(total)
                 parents.append(parent)
-        if not (beams and self._can_improve(totals[0], length - self._start)):
+        if not (beams and self._can_improve(totals[0], length - self.output_start)):
             beams, parents = [], []
             del self.finished[options.n_best :]
         self.beams, self._totals = beams, totals
@@ -280,7 +281,7 @@ class Scoring(Search):
         nodes = range(first + 1, min(first + self.max_rows, len(trie)))
         self.draft = [trie.last_token(node) for node in nodes]
         has_branches = bool(nodes) and trie.depths[nodes[-1]] - trie.depths[first] < len(nodes)
-        self.draft_positions = [self._start - 1 + trie.depths[node] for node in nodes] if has_branches else ()
+        self.draft_positions = [self.output_start - 1 + trie.depths[node] for node in nodes] if has_branches else ()
 
     def advance(self, ids: np.ndarray, log_probs: np.ndarray) -> Sequence[int]:
         end = self._node + self.rows
@@ -289,7 +290,7 @@ class Scoring(Search):
         if end == len(self.trie):
             self.beams = []
             return ()
-        self.beams[0][self._start :] = self.trie.prefix(end)
+        self.beams[0][self.output_start :] = self.trie.prefix(end)
         return (0,)
 
 

@@ -82,9 +82,9 @@ class Call:
         self._events.put(_Event(place))
 
     def report_step(self, place: int, search: Search) -> None:
-        beam, start = search.beams[0], 1 + len(search.prompt.prefix)
-        if self._follows_steps and len(beam) > start:
-            self._events.put(_Event(place, beam, slice(start, len(beam))))
+        beam = search.beams[0]
+        if self._follows_steps and len(beam) > search.output_start:
+            self._events.put(_Event(place, beam, slice(search.output_start, len(beam))))
 
     def fail(self, error: BaseException) -> None:
         """Ends all of its work, and has its reader raise `error`."""

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, AsyncIterator, Callable, Iterable, Sequence, TypeVar
 
 from ipu_t5.core.checks import UNSET
@@ -91,7 +92,7 @@ class Service:
         self._threads = ThreadPoolExecutor(limits.max_queue, "ipu_t5 request")
         self._queued = 0
 
-    @property
+    @cached_property
     def templates(self) -> list[Template]:
         """The forms of the model's inputs. Plain text is "{0}"."""
         columns = self.model.runner.config.templates or [None]

@@ -99,7 +99,7 @@ class TorchPredictor:
         while scheduler:
             with self.passes():  # The caller's code runs between steps, and mustn't inherit it.
                 scheduler.step()
-            yield search.finished[0].tokens if search.is_done else search.beams[0][1 + len(prompt.prefix) :]
+            yield search.finished[0].tokens if search.is_done else search.beams[0][search.output_start :]
         self._keep(batching.decoder)
         limit_idle_memory(self._network, self._placement)
 
