@@ -1,4 +1,4 @@
-"""Attribute transfer among three authors, with the default recipe and the quick classifier as its judge.
+"""Attribute transfer among three authors, with the infilling recipe and the quick classifier as its judge.
 
     IPU_T5_DATA_DIR=... python benchmarks/books.py runs/books
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ipu_t5.attributes.cycle import Cycle
     from ipu_t5.attributes.infilling import Infilling
     from ipu_t5.attributes.judges import Judges
+    from ipu_t5.attributes.rewriting import Rewriting
     from ipu_t5.data.add_task import add_attribute_task, add_task, add_unsupervised_task
     from ipu_t5.data.checks.text_policy import TextPolicy
     from ipu_t5.data.dataset import Dataset
@@ -65,6 +66,7 @@ __all__ = [
     "Model",
     "Objective",
     "Prediction",
+    "Rewriting",
     "TextModel",
     "TextPolicy",
     "TorchEstimator",
@@ -96,6 +98,7 @@ _MODULE_OF = {
     "IPUConfig": "ipu_t5.estimators.ipu.config",
     "IPUEstimator": "ipu_t5.estimators.ipu.estimator",
     "Infilling": "ipu_t5.attributes.infilling",
+    "Rewriting": "ipu_t5.attributes.rewriting",
     "Judges": "ipu_t5.attributes.judges",
     "LAMB": "ipu_t5.optim.optimizers",
     "LoRA": "ipu_t5.nn.lora",

@@ -135,7 +135,7 @@ class Model:
             The first and last steps are saved too, and the latest every five minutes.
         keep_checkpoint_max: How many of the newest checkpoints to keep. None keeps all.
         seed: Decides the initial weights, the order of the data, dropout and sampling. The default is 0.
-        objective: The z-loss and label smoothing, or for rows with attributes a recipe: `Infilling` or `Cycle`.
+        objective: The z-loss and label smoothing, or for rows with attributes a recipe, such as `Rewriting`.
         text_policy: Whether to refuse text that is cut or lost, and whether to repair the vocabulary.
         validation: Measures the model as it trains, keeps its best checkpoint, and can stop it early.
         callbacks: `Callback` objects, which hear of each step, validation and save, and can stop the run.

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Callable
+
 from ipu_t5.data import dates, registry
+from ipu_t5.data.dataset import TableProvider
 from ipu_t5.tasks import paradetox, yelp
 
 
@@ -12,7 +16,9 @@ def register() -> None:
     Without seqio, there are only those that don't need it.
     """
     is_missing = registry.load_seqio()
-    for name, make in ((dates.NAME, dates.Dates), (yelp.NAME, yelp.Yelp), (paradetox.NAME, paradetox.ParaDetox)):
+    makers: dict[str, Callable[[], TableProvider]] = {dates.NAME: dates.Dates, yelp.NAME: yelp.Yelp}
+    makers.update({name: functools.partial(paradetox.ParaDetox, name) for name in paradetox.NAMES})
+    for name, make in makers.items():
         if not registry.is_registered(name):
             registry.register(make())
     if not is_missing:

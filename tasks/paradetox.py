@@ -12,21 +12,22 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.input_files import InputFile
 from ipu_t5.data import public_datasets
 from ipu_t5.data.attribute_dataset import AttributeDataset
-from ipu_t5.data.attribute_splits import References, Texts
+from ipu_t5.data.attribute_splits import Pairs, References, Texts
 
-NAME = "paradetox"
+NAMES = {"paradetox": 0, "paradetox_200_pairs": 200, "paradetox_paired": None}  # With the pairs that each trains on.
+
 _FILE = "paradetox/paradetox.tsv"
 _COLUMNS = ("toxic", "neutral1", "neutral2", "neutral3")
 _SPLITS = {"train": range(15, 100), "validation": range(5), "test": range(5, 15)}  # Of a source's hash, modulo 100.
 
 
 class ParaDetox(AttributeDataset):
-    """The built-in Task `paradetox`, which trains on unpaired text."""
+    """The built-in Task of one of the `NAMES`. All have the same held-out splits."""
 
     is_benchmark = True
 
-    def __init__(self) -> None:
-        super().__init__(NAME, lambda lenient: _Splits())
+    def __init__(self, name: str):
+        super().__init__(name, lambda lenient: _Splits(NAMES[name]))
 
     def is_available_offline(self, split: str) -> bool:
         return _path() is not None
@@ -40,15 +41,26 @@ class _Row(NamedTuple):
 class _Splits:
     names = tuple(_SPLITS)
 
+    def __init__(self, pairs: int | None):
+        self._pairs = pairs  # None means all.
+
     def texts(self, split: str) -> Texts:
-        """Held-out splits have only toxic texts. Training's two sides come from different rows."""
+        """Held-out splits have only toxic texts. Unless all pairs are given, training's two sides share no row."""
         rows = self._rows[split]
         if split != "train":
             return {"toxic": [row.source for row in rows]}
-        return {"neutral": [row.rewrites[0] for row in rows[1::2]], "toxic": [row.source for row in rows[::2]]}
+        toxic, neutral = (rows, rows) if self._pairs is None else (rows[::2], rows[1::2])
+        return {"neutral": [row.rewrites[0] for row in neutral], "toxic": [row.source for row in toxic]}
 
     def references(self, split: str) -> References:
         return {} if split == "train" else {("toxic", "neutral"): [row.rewrites for row in self._rows[split]]}
+
+    def pairs(self) -> Pairs:
+        rows = self._rows["train"]
+        if self._pairs is None:
+            return {("toxic", "neutral"): [(row.source, rewrite) for row in rows for rewrite in row.rewrites]}
+        pairs = [(row.source, row.rewrites[0]) for row in rows[::2][: self._pairs]]
+        return {("toxic", "neutral"): pairs} if pairs else {}
 
     @functools.cached_property
     def _rows(self) -> dict[str, list[_Row]]:

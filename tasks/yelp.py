@@ -8,7 +8,7 @@ from ipu_t5.core.errors import NotFoundError, UserError
 from ipu_t5.core.input_files import UNDECODED, InputFile
 from ipu_t5.data import public_datasets
 from ipu_t5.data.attribute_dataset import AttributeDataset
-from ipu_t5.data.attribute_splits import References, Texts
+from ipu_t5.data.attribute_splits import Pairs, References, Texts
 from ipu_t5.data.text_files import read_lines
 
 NAME = "yelp"
@@ -52,6 +52,9 @@ class _Splits:
             more = _more_references(path.suffix, len(rows))
             found[source, target] = list(zip((rewrite for _, _, rewrite in rows), *more))
         return found
+
+    def pairs(self) -> Pairs:
+        return {}
 
 
 def _more_references(suffix: str, count: int) -> list[list[str]]:

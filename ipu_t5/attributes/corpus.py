@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
 from ipu_t5.attributes.lexicon import distinct_texts
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
+from ipu_t5.core.setting_names import setting
 from ipu_t5.data.attribute_sample import MAX_TEXTS
+from ipu_t5.data.attribute_splits import Pairs
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.tokenizers.vocabulary import Vocabulary
 
@@ -22,6 +24,14 @@ _MAX_IMBALANCE = 10  # The commonest attribute is drawn at most so many times as
 _FEW_TEXTS = 5
 
 
+class RewritePair(NamedTuple):
+    """A text, and a rewrite of it toward some attribute."""
+
+    source: str
+    rewrite: str
+    target: int  # The place of that attribute.
+
+
 @dataclass(frozen=True)
 class Corpus:
     """The texts of each attribute."""
@@ -29,10 +39,13 @@ class Corpus:
     attributes: Sequence[Attribute]
     texts: Sequence[Sequence[str]]  # For each attribute, all of its texts or an even sample.
     fingerprint: Any  # A JSON value that changes with the texts.
+    pairs: Mapping[int, Sequence[RewritePair]] = field(default_factory=dict)  # People's, by the place of the target.
 
     @classmethod
-    def of(cls, parts: Iterable[Mapping[Attribute, Sequence[str]]], fingerprint: Any) -> Corpus:
-        """Joins the texts of several Tasks, by the attributes' names."""
+    def of(
+        cls, parts: Iterable[Mapping[Attribute, Sequence[str]]], fingerprint: Any, pairs: Iterable[Pairs] = ()
+    ) -> Corpus:
+        """Joins the texts of several Tasks, by the attributes' names. A pair also serves the other way round."""
         merged: dict[str, tuple[Attribute, list[str]]] = {}
         for part in parts:
             for name, texts in part.items():
@@ -40,7 +53,29 @@ class Corpus:
         if len(merged) < 2:
             raise UserError(f"There is nothing to transfer between: the only attribute is {[*merged]}. Add another.")
         samples = [even_sample(texts, MAX_TEXTS) for _, texts in merged.values()]
-        return cls([name for name, _ in merged.values()], samples, fingerprint)
+        by_target: dict[int, list[RewritePair]] = {}
+        for direction, given in (item for part in pairs for item in part.items()):
+            origin, target = (list(merged).index(str(name)) for name in direction)
+            for source, rewrite in given:
+                by_target.setdefault(target, []).append(RewritePair(source, rewrite, target))
+                by_target.setdefault(origin, []).append(RewritePair(rewrite, source, origin))
+        return cls([name for name, _ in merged.values()], samples, fingerprint, by_target)
+
+    def with_pairs_within(self, vocabulary: Vocabulary, length: int) -> Corpus:
+        """The corpus, less the pairs with a longer text. There is no telling where to cut both sides alike."""
+        kept = {
+            target: [pair for pair in pairs if max(len(vocabulary.encode(text)) for text in pair[:2]) < length]
+            for target, pairs in self.pairs.items()
+        }
+        given, fitting = (sum(map(len, each.values())) // 2 for each in (self.pairs, kept))
+        if fitting < given:
+            log.warning(
+                f"Leaving out {given - fitting:,} of {given:,} pairs, which are over {length} tokens. "
+                f"Raise {setting('sequence_length')} to keep them."
+            )
+        elif given:
+            log.info(f"Training on {given:,} pairs too.")
+        return replace(self, pairs={target: pairs for target, pairs in kept.items() if pairs})
 
     def usual_max_length(self, vocabulary: Vocabulary) -> int:
         """The length in tokens that all but a hundredth of the texts keep within."""

@@ -19,8 +19,8 @@ from ipu_t5.attributes.judges import (
     LanguageModel,
     SentenceEncoder,
 )
-from ipu_t5.attributes.rewriter_config import RewriterConfig
-from ipu_t5.attributes.rewriting import AttributeRewriter, RewriteJob
+from ipu_t5.attributes.rewriter import AttributeRewriter, RewriteJob
+from ipu_t5.attributes.rewriter_config import CYCLE, RewriterConfig
 from ipu_t5.attributes.words import split_clauses
 from ipu_t5.core.checks import check_type
 from ipu_t5.core.errors import UserError
@@ -279,7 +279,7 @@ class TransferEvaluator:
         own = opened.rewrite_metrics(origins, [row.source for row in rows], [row.rewrite for row in rows])
         result.update({f"own_{name}" if name in result else name: value for name, value in own.items()})
         if self.settings.on_record and folder:
-            strength = {"strength": 1.0 if self.strength is None else self.strength} if job.config.lexicon else {}
+            strength = {} if job.config.recipe == CYCLE else {"strength": job.given_strength}
             details = {**strength, **self.judges.names()}
             self.settings.on_record(EvalRecord(result, folder, len(rows), job.options, details, analyze_errors([])))
         return result

@@ -1,4 +1,4 @@
-"""The default recipe: T5's own span infilling under an attribute's name, of the words that give the attribute away."""
+"""The infilling recipe: T5's own span infilling, under an attribute's name, of the words that give it away."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ANSWER_WEIGHT = 2  # An answer has fewer tokens than a fill.
 
 @dataclass(frozen=True)
 class Infilling(Recipe):
-    """The default recipe for attribute Tasks: it masks the words that give a text's attribute away, and fills them in.
+    """The recipe that masks the words that give a text's attribute away, and fills them in. It changes nothing else.
 
     Args:
         z_loss: As in `Objective`.

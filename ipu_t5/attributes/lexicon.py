@@ -1,6 +1,6 @@
-"""The lexicon: a word classifier and n-gram counts for each attribute, which the infilling recipe ranks words by.
+"""The lexicon: a word classifier and n-gram counts for each attribute, which the recipes rank words by.
 
-It is exported with the model. To keep training text out of it, it knows only phrases that several distinct texts share.
+Infilling exports it. To keep training text out of that, it knows only phrases that several distinct texts share.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ MIN_TEXTS = 3  # A lexicon knows a phrase only if so many distinct texts have it
 
 _BUCKETS = 2**19  # The word classifier's features are hashed into so many.
 _SMOOTHING = 20  # A context seen fewer times than this says little about what may follow it.
+_PRIOR_COUNT = 2  # Added to both sides of a ratio, so that a rare phrase says little.
 
 
 def distinct_texts(texts: Sequence[str]) -> dict[str, str]:
@@ -36,13 +37,13 @@ def letters_and_digits(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
 
 
-def shared_phrases(phrases_by_text: Iterable[Iterable[str]]) -> set[str]:
-    """The phrases that `MIN_TEXTS` of the texts have. It counts them as text, since rare ones can share a hash."""
+def shared_phrases(phrases_by_text: Iterable[Iterable[str]], min_texts: int) -> set[str]:
+    """The phrases that `min_texts` of the texts have. It counts them as text, since rare ones can share a hash."""
     counts = collections.Counter(phrase for phrases in phrases_by_text for phrase in set(phrases))
-    return {phrase for phrase, count in counts.items() if count >= MIN_TEXTS}
+    return {phrase for phrase, count in counts.items() if count >= min_texts}
 
 
-def _normalized(words: Sequence[str]) -> list[str]:
+def normalized(words: Sequence[str]) -> list[str]:
     return [word.strip().casefold() for word in words]
 
 
@@ -63,7 +64,7 @@ class WordClassifier:
         return cls(np.zeros((_BUCKETS, attributes), np.float16), np.zeros(attributes, np.float32))
 
     @classmethod
-    def fit(cls, texts: Sequence[Sequence[str]]) -> WordClassifier:
+    def fit(cls, texts: Sequence[Sequence[str]], min_texts: int = MIN_TEXTS) -> WordClassifier:
         """Fits it to a list of texts for each attribute. All attributes count equally, however many texts they have.
 
         Only the words and pairs that several texts share are fitted. A weight for any other would give its text away.
@@ -75,8 +76,11 @@ class WordClassifier:
         distinct = [distinct_texts(group) for group in texts]
         # A text that has several attributes is a row for each, and still only one text.
         shared = shared_phrases(
-            [feature for group in distinct if key in group for feature in _features(split_words(group[key]))]
-            for key in {key for group in distinct for key in group}
+            (
+                [feature for group in distinct if key in group for feature in _features(split_words(group[key]))]
+                for key in {key for group in distinct for key in group}
+            ),
+            min_texts,
         )
         if not shared:
             return cls.empty(len(texts))
@@ -115,7 +119,7 @@ class WordClassifier:
 
 def _features(words: Sequence[str]) -> list[str]:
     """Each word, and then each pair. The text's two edges count in the pairs."""
-    tokens = _normalized(words)
+    tokens = normalized(words)
     return [*tokens, *(f"{first} {second}" for first, second in zip(["", *tokens], [*tokens, ""]))]
 
 
@@ -137,13 +141,13 @@ class NgramCounts:
     totals: np.ndarray  # [attributes]: words
 
     @classmethod
-    def count(cls, texts: Sequence[Sequence[str]]) -> NgramCounts:
+    def count(cls, texts: Sequence[Sequence[str]], min_texts: int = MIN_TEXTS) -> NgramCounts:
         """Counts a list of texts for each attribute. An n-gram is kept if several of one attribute's texts share it."""
         counts: collections.Counter[str] = collections.Counter()
         totals = []
         for attribute, group in enumerate(texts):
             split = [split_words(text) for text in distinct_texts(group).values()]
-            shared = shared_phrases(_ngrams(words, attribute) for words in split)
+            shared = shared_phrases((_ngrams(words, attribute) for words in split), min_texts)
             counts.update(ngram for words in split for ngram in _ngrams(words, attribute) if ngram in shared)
             totals.append(sum(len(words) + 2 for words in split))
         keys, places = np.unique(_hashed(counts), return_inverse=True)
@@ -159,12 +163,33 @@ class NgramCounts:
             return 0.0
         ngrams = _ngram_hashes(rewrite, attribute)
         ngrams = ngrams[:, ~np.isin(ngrams[2], _ngram_hashes(source, attribute)[2])]
-        places = np.searchsorted(self.keys, ngrams).clip(max=len(self.keys) - 1)
-        word, pair, triple, before, two_before = np.where(self.keys[places] == ngrams, self.counts[places], 0)
+        word, pair, triple, before, two_before = self._counts_of(ngrams)
         alone = (word + 1) / self.totals[attribute]
         after_one = (pair + _SMOOTHING * alone) / (before + _SMOOTHING)
         after_two = (triple + _SMOOTHING * after_one) / (two_before + _SMOOTHING)
         return float(np.log(alone / after_two).clip(min=0).sum())
+
+    def salience(self, words: Sequence[str], attribute: int) -> list[np.ndarray]:
+        """The log-ratio of each n-gram's frequency in an attribute to that in the others (Li et al. 2018).
+
+        It is [words], then [words - 1] for the pairs, and [words - 2] for the triples.
+        """
+        hashes = np.array([_hashed(_ngrams(words, each)) for each in range(len(self.totals))])
+        counts = self._counts_of(hashes).reshape(len(self.totals), 3, -1)  # [attributes, 3, words + 2]
+        own, others = counts[attribute], counts.sum(0) - counts[attribute]
+        share = self.totals[attribute] / self.totals.sum()
+        ratios = np.log((own / (2 * share) + _PRIOR_COUNT) / (others / (2 - 2 * share) + _PRIOR_COUNT))
+        return [ratios[size, size : len(words)] for size in range(3)]
+
+    def frequencies(self, words: Sequence[str], attribute: int) -> np.ndarray:
+        """[words]: each one's share of the attribute's words."""
+        return self._counts_of(_hashed(_ngrams(words, attribute)[: len(words)])) / self.totals[attribute]
+
+    def _counts_of(self, hashes: np.ndarray) -> np.ndarray:
+        if not len(self.keys):
+            return np.zeros(hashes.shape, np.int32)
+        places = np.searchsorted(self.keys, hashes).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == hashes, self.counts[places], 0)
 
 
 def _ngram_hashes(words: Sequence[str], attribute: int) -> np.ndarray:
@@ -175,23 +200,23 @@ def _ngram_hashes(words: Sequence[str], attribute: int) -> np.ndarray:
 
 def _ngrams(words: Sequence[str], attribute: int) -> list[str]:
     """The word that ends at each place, then each pair, then each triple. The text's edges count as empty words."""
-    padded = ["", "", *_normalized(words), "", ""]
+    padded = ["", "", *normalized(words), "", ""]
     return [
         f"{attribute} {' '.join(padded[end - size : end])}" for size in (1, 2, 3) for end in range(3, len(padded) + 1)
     ]
 
 
 class Lexicon(NamedTuple):
-    """What the infilling recipe knows of each attribute's words."""
+    """What a recipe knows of each attribute's words."""
 
     classifier: WordClassifier
     ngrams: NgramCounts
     min_texts: int = MIN_TEXTS  # So many distinct training texts have each word and phrase that it knows.
 
     @classmethod
-    def fit(cls, texts: Sequence[Sequence[str]]) -> Lexicon:
+    def fit(cls, texts: Sequence[Sequence[str]], min_texts: int = MIN_TEXTS) -> Lexicon:
         """Fits one to a list of texts for each attribute."""
-        return cls(WordClassifier.fit(texts), NgramCounts.count(texts))
+        return cls(WordClassifier.fit(texts, min_texts), NgramCounts.count(texts, min_texts), min_texts)
 
     @classmethod
     def empty(cls, attributes: int) -> Lexicon:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import abc
 import zlib
 from dataclasses import dataclass
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, ClassVar, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.phrase_table import PhraseTable
 from ipu_t5.attributes.rewriter_config import RewriterConfig
 from ipu_t5.core.batch import Batch, Example
 from ipu_t5.core.lengths import Lengths
@@ -33,6 +34,7 @@ class RecipeContext(NamedTuple):
     corpus: Corpus
     vocabulary: Vocabulary
     lengths: Lengths
+    phrases: PhraseTable | None = None
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,19 @@ class Recipe(Objective, abc.ABC):
     """An objective for attribute Tasks."""
 
     is_recipe = True
+    takes_pairs: ClassVar[bool] = False
 
     @abc.abstractmethod
     def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
         """What the model will need to rewrite. `saved` is that of the checkpoint that the run resumes from."""
+
+    def phrase_table(self, corpus: Corpus) -> PhraseTable | None:
+        """The table that `examples` needs, if any. It is made again for each call to `train`, and never saved."""
+        return None
+
+    def for_validation(self) -> Recipe:
+        """The recipe whose examples give the loss on held-out texts."""
+        return self
 
     def network(self, network: T5, attributes: int, seed: int) -> T5:
         """The network to train for so many attributes: the same one, unless the recipe changes its architecture."""

@@ -15,6 +15,7 @@ from ipu_t5.data.group_by_attribute import Attribute
 
 FORMAT_VERSION = 1
 INFILLING = "infilling"
+REWRITING = "rewriting"
 CYCLE = "cycle"
 
 
@@ -22,7 +23,7 @@ CYCLE = "cycle"
 class RewriterConfig:
     """A rewriting model's recipe, attributes and lexicon. The fields' names are the keys of its JSON file."""
 
-    recipe: str  # INFILLING or CYCLE.
+    recipe: str  # INFILLING, REWRITING or CYCLE.
     attributes: Sequence[Attribute]
     codes: Sequence[str]  # The text that asks the model for each attribute.
     longest: int  # In tokens. Training saw few longer texts, so those are rewritten in pieces.

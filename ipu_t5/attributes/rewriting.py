@@ -1,361 +1,187 @@
-"""`predict` for a model that rewrites: the attribute that each text asks for, its pieces, and their rewrites."""
+"""The default recipe: the model writes a whole rewrite, and learns from pairs that are made as it trains."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
-import functools
-import math
-import re
-from typing import Iterable, Iterator, NamedTuple, Sequence
+import difflib
+import itertools
+from dataclasses import dataclass, replace
+from typing import Callable, Sequence
 
 import numpy as np
 
-from ipu_t5.attributes.infilling import CLASSIFICATION_PREFIX, MAX_GAPS
-from ipu_t5.attributes.lexicon import Lexicon
-from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
-from ipu_t5.attributes.words import (
-    Gaps,
-    ends_sentence,
-    fill_gaps,
-    infilling_input,
-    leading_space,
-    match_case,
-    parse_fills,
-    spans_from_indices,
-    split_words,
-)
-from ipu_t5.checkpoints.attachments import Attachments
+from ipu_t5.attributes.corpus import Corpus, RewritePair
+from ipu_t5.attributes.guided_rewrites import Request, guided_rewrites
+from ipu_t5.attributes.lexicon import normalized
+from ipu_t5.attributes.phrase_table import PhraseTable
+from ipu_t5.attributes.recipe import LabelledText, Recipe, RecipeContext
+from ipu_t5.attributes.rewriter_config import REWRITING, RewriterConfig
+from ipu_t5.attributes.words import split_words
 from ipu_t5.core.batch import Example
 from ipu_t5.core.checks import check_float
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
-from ipu_t5.core.seeds import derive_seed
-from ipu_t5.core.setting_names import setting
-from ipu_t5.data.group_by_attribute import Attribute
-from ipu_t5.decoding.options import SearchConfig
-from ipu_t5.decoding.search import Prompt
-from ipu_t5.inference.prediction import Prediction
-from ipu_t5.inference.runner import ModelRunner
+from ipu_t5.estimators.interface import Predictor
+from ipu_t5.models.resizing import with_cae_changes
+from ipu_t5.models.t5 import T5
+from ipu_t5.tokenizers.vocabulary import Vocabulary
 
-_MARKER = re.compile(r"\|dst_attribute:\s*([^|]*?)\s*\Z")
-_SENTENCE_LENGTH = 64  # In tokens. A model that saw only shorter texts is given one sentence at a time.
-_INFILLING_LENGTH_SHARE = 0.8  # A sentinel may stand for less than a token's worth of text.
-
-_NUM_FILLS = 4  # For each choice of gaps, unless the user asks for more beams.
-_NUM_FINALISTS = 10  # The candidates for a text that the network is asked to classify.
-
-# The weights in a rewrite's cost, chosen on Yelp's development sentences. `strength` multiplies the first two.
-_CLASSIFIER_WEIGHT = 12.0  # -log p(attribute), by the network and the word classifier together.
-_LEFTOVER_WEIGHT = 0.4  # The log-odds of the words still against the attribute, so that none is left.
-_LIKELIHOOD_WEIGHT = 0.5  # -log p(fills)
-_NGRAM_WEIGHT = 0.4  # `NgramCounts.penalty`
-_CHANGE_WEIGHT = 0.3  # Each word, pair or triple that comes or goes, averaged over those three sizes.
-_DELETION_WEIGHT = 0.7  # Each word that goes.
-
-_NETWORK_SHARE = 0.75  # Of the log-odds. The word classifier chose the gaps, and so is easily satisfied.
-_LEFTOVER_MARGIN = 0.5  # A word may go against the attribute by these log-odds without counting as left over.
+_HALF_SHARE_PAIRS = 800  # With so many of people's pairs toward an attribute, they are half of its examples.
+_COPIES = 0.03  # The share of the table's examples in which a text has the attribute already.
+_FORWARD = 0.85  # The chance that a good rewrite is learnt as the target, and not as the source.
+_TRIES = 10  # The texts that are tried for one example.
+_CONTENDERS = 3  # The most marked of so many texts is taken.
+_SHORT = 8  # In words. A shorter text has no second clause to learn from, and counts as less marked.
+_MOST_CHANGED = 0.5  # Of a text's words.
 
 
-@dataclasses.dataclass(frozen=True)
-class AttributeRewriter:
-    """The `Rewriter` of a model that was trained on an attribute Task."""
+@dataclass(frozen=True)
+class Rewriting(Recipe):
+    """The default recipe for attribute Tasks. Its model writes the whole rewrite in one pass.
 
-    attachments: Attachments
+    It learns from pairs that are made as it trains, each of a real text and a version with another attribute. A Task's
+    `pairs` take a further share, which grows with their number.
 
-    @functools.cached_property
-    def config(self) -> RewriterConfig:
-        config = RewriterConfig.read(self.attachments)
-        assert config is not None
-        return config
+    Args:
+        z_loss: As in `Objective`.
+        label_smoothing: As in `Objective`.
+        own_rewrites: The share of texts for which the model tries to write that version. A table of phrases makes the
+            rest. With 0, training decodes nothing.
+        edit_weight: In the loss, of the first token of each change. Other tokens have 1.
+    """
 
-    @property
-    def attributes(self) -> Sequence[Attribute]:
-        return self.config.attributes
+    own_rewrites: float = 0.7
+    edit_weight: float = 4.0
 
-    def rewrite(
-        self,
-        model: ModelRunner,
-        texts: Sequence[str],
-        options: SearchConfig,
-        seed: int,
-        attribute: Attribute | Sequence[Attribute] | None,
-        strength: float | None,
-    ) -> list[list[Prediction]]:
-        plain, targets = _parse_requests(self.config, texts, attribute)
-        return RewriteJob(model, self.config, options, seed, strength).rewrite(plain, targets)
-
-
-@dataclasses.dataclass(frozen=True)
-class RewriteJob:
-    """Rewrites texts with one model and one set of options, a sentence or so at a time."""
-
-    model: ModelRunner
-    config: RewriterConfig
-    options: SearchConfig
-    seed: int
-    strength: float | None = None
+    takes_pairs = True
 
     def __post_init__(self) -> None:
-        if name := self.options.constraint:
-            raise UserError(f"A rewrite is put together from several outputs, so it takes no {name}. Leave that out.")
-        if self.strength is not None:
-            check_float("strength", self.strength)
-            if self.config.recipe != INFILLING:
-                raise UserError("CAE-T5's recipe has no strength. Leave it out, or train with the default recipe.")
+        super().__post_init__()
+        if check_float("own_rewrites", self.own_rewrites) > 1:
+            raise UserError(f"own_rewrites is a share, so it must be at most 1, not {self.own_rewrites}.")
+        if not check_float("edit_weight", self.edit_weight):
+            raise UserError("edit_weight must be above 0. Leave it out for its default.")
 
-    def rewrite(self, texts: Sequence[str], targets: Sequence[int]) -> list[list[Prediction]]:
-        """The `n_best` for each text. A blank text has no pieces, and so keeps its place."""
-        pieces = [list(self._pieces(text)) for text in texts]
-        requests = [(piece, target) for text_pieces, target in zip(pieces, targets) for piece in text_pieces]
-        stripped = [piece.strip() for piece, _ in requests]
-        # A single huge word can't be split, and may need longer rows.
-        job = dataclasses.replace(self, model=self.model.tokenize("the texts to rewrite", stripped).model)
-        rewritten = iter(job._edit(requests) if self.config.recipe == INFILLING else job._decode(requests))
-        results = []
-        for text, text_pieces in zip(texts, pieces):
-            tail = text[len(text.rstrip()) :] if text_pieces else ""
-            bests = [next(rewritten) for _ in text_pieces]
-            ranks = [[best[min(rank, len(best) - 1)] for best in bests] for rank in range(self.options.n_best)]
-            results.append(
-                [Prediction("".join(p.text for p in rank) + tail, sum((p.score for p in rank), 0.0)) for rank in ranks]
-            )
-        return results
+    def rewriter_config(self, corpus: Corpus, vocabulary: Vocabulary, saved: RewriterConfig | None) -> RewriterConfig:
+        codes = [f"{name}: " for name in corpus.attributes]
+        longest = corpus.usual_max_length(vocabulary)
+        return RewriterConfig(REWRITING, corpus.attributes, codes, longest, corpus.fingerprint)
 
-    def _edit(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
-        strength = 1.0 if self.strength is None else self.strength
-        return InfillingEditor(self.model, self.config, self.options, self.seed, strength).edit(requests)
-
-    def _decode(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
-        """CAE-T5's way: the decoder is given the attribute's code, and writes the whole text."""
-        vocabulary = self.model.vocabulary
-        codes = [vocabulary.encode(code) for code in self.config.codes]
-        prompts = [
-            Prompt(
-                vocabulary.sequence(vocabulary.encode(text.strip()), self.model.lengths.inputs),
-                codes[target],
-                derive_seed(self.seed, "sample", index),
-                target,
-            )
-            for index, (text, target) in enumerate(requests)
-        ]
-        max_length = max(1, self.model.lengths.targets - max(map(len, codes)))
-        options = self.options
-        if options.max_length == self.model.lengths.targets:  # The code takes some of it, as it did in training.
-            options = dataclasses.replace(options, max_length=max_length)
-        return [
-            [Prediction(leading_space(text) + vocabulary.decode(tokens), score) for tokens, score in best]
-            for (text, _), best in zip(requests, self.model.search(prompts, options))
-        ]
-
-    def _pieces(self, text: str) -> Iterator[str]:
-        """Splits a text into pieces as long as the training texts, at the ends of sentences, or else of words."""
-        vocabulary = self.model.vocabulary
-        words = split_words(text)
-        max_length = min(self.model.lengths) - max(vocabulary.lengths(self.config.codes))
-        usable = _INFILLING_LENGTH_SHARE * max_length if self.config.recipe == INFILLING else max_length
-        max_size = max(1, int(min(2 * self.config.longest, usable)))
-        sizes = [length - vocabulary.special_length for length in vocabulary.lengths(words)]
-        is_long = len(vocabulary.encode(text)) > min(1.5 * self.config.longest, max_size)
-        trained_on_sentences = self.config.longest <= _SENTENCE_LENGTH
-        start = size = 0
-        for place, word in enumerate(words):
-            is_sentence_end = word[0].isspace() and ends_sentence(words[max(start, place - 3) : place])
-            is_clear_end = is_sentence_end and trained_on_sentences and word.lstrip()[0].isupper()
-            is_full = size + sizes[place] > max_size or (is_sentence_end and 4 * size > self.config.longest)
-            if place > start and (is_clear_end or (is_long and is_full)):
-                yield "".join(words[start:place])
-                start = place
-                size = 0
-            size += sizes[place]
-        if words:
-            yield "".join(words[start:])
-
-
-def _parse_requests(
-    config: RewriterConfig, texts: Sequence[str], attribute: Attribute | Sequence[Attribute] | None
-) -> tuple[list[str], list[int]]:
-    """Each text without CAE-T5's marker, and the place of the attribute that it asks for."""
-    given: list[Attribute | None]
-    if isinstance(attribute, Iterable) and not isinstance(attribute, str):
-        given = list(attribute)
-    else:
-        given = [attribute] * len(texts)
-        if not texts and attribute is not None:
-            config.index(attribute)  # Refuses an unknown one, even with nothing to rewrite.
-    if len(given) != len(texts):
-        raise UserError(f"There are {len(texts)} texts and {len(given)} attributes. Give one, or one for each text.")
-    plain, targets = [], []
-    for number, (text, name) in enumerate(zip(texts, given), start=1):
-        target = None if name is None else config.index(name)
-        if marker := _MARKER.search(text):
-            text = text[: marker.start()].rstrip()
-            target = _marked_attribute(config, marker[1])
-        if target is None and text.strip():
+    def phrase_table(self, corpus: Corpus) -> PhraseTable:
+        log.info("Finding the phrases that mark each attribute.")
+        table = PhraseTable(corpus.texts)
+        if not table.is_usable and not corpus.pairs:
             raise UserError(
-                f"This model rewrites toward an attribute, and text {number} asks for none. Pass attribute, one of "
-                f"{list(config.attributes)}, or end each text with |dst_attribute:N."
+                f"No words set the texts of {list(corpus.attributes)} clearly apart, so Rewriting could only learn to "
+                "copy. Give more texts, or some pairs."
             )
-        plain.append(text)
-        targets.append(target or 0)
-    return plain, targets
+        return table
+
+    def for_validation(self) -> Rewriting:
+        # The loss on its own rewrites would say how sure the model is, and not how good.
+        return replace(self, own_rewrites=0.0)
+
+    def network(self, network: T5, attributes: int, seed: int) -> T5:
+        # Refuses attribute embeddings, since the code alone names the target.
+        return with_cae_changes(network, attribute_embeddings=0)
+
+    def examples(
+        self, texts: Sequence[LabelledText], context: RecipeContext, predictor: Predictor, random: np.random.Generator
+    ) -> list[list[Example]]:
+        maker = _PairMaker(context, random)
+        attributes = [text.attribute for text in texts]
+        pairs = [maker.given(attribute) for attribute in attributes]
+        places = [place for place, pair in enumerate(pairs) if not pair and random.random() < self.own_rewrites]
+        for place, pair in zip(places, maker.rewritten([attributes[place] for place in places], predictor)):
+            pairs[place] = pair
+        return [[self._example(pair or maker.swapped(own), own, context) for pair, own in zip(pairs, attributes)]]
+
+    def _example(self, pair: RewritePair, attribute: int, context: RecipeContext) -> Example:
+        vocabulary, lengths = context.vocabulary, context.lengths
+        inputs = vocabulary.encode(context.rewriter_config.codes[pair.target] + pair.source)
+        source, rewrite = vocabulary.encode(pair.source), vocabulary.encode(pair.rewrite)
+        # What is cut off the input mustn't be asked for.
+        cut = max(0, len(inputs) + vocabulary.special_length - lengths.inputs)
+        targets = vocabulary.sequence(rewrite[: max(1, len(rewrite) - cut)], lengths.targets)
+        # A change has many wordings and a copy has one, so greedy search would copy wherever it is in any doubt.
+        weights = np.ones(len(targets), np.float32)
+        matcher = difflib.SequenceMatcher(None, vocabulary.sequence(source).tolist(), targets.tolist(), autojunk=False)
+        edits = [start for kind, _, _, start, _ in matcher.get_opcodes() if kind != "equal" and start < len(targets)]
+        weights[edits] = self.edit_weight
+        return Example(vocabulary.sequence(inputs, lengths.inputs), targets, weights, attribute=attribute)
 
 
-def _marked_attribute(config: RewriterConfig, value: str) -> int:
-    """The place of the attribute that a marker gives, by its name or else by its place from 0."""
-    is_name = value in map(str, config.attributes) and not config.counts_from_one
-    is_place = value.isdecimal() and not is_name and int(value) < len(config.attributes)
-    return int(value) if is_place else config.index(value)
+class _PairMaker:
+    """Makes one step's pairs. It keeps nothing for the next step, so a run resumes exactly."""
 
+    def __init__(self, context: RecipeContext, random: np.random.Generator):
+        assert context.phrases
+        self._context, self._phrases, self._random = context, context.phrases, random
 
-class _Candidate(NamedTuple):
-    text: str
-    cost: float  # Every term but the classifiers'.
-    lexicon_log_odds: float  # The word classifier's log-odds that it has the attribute.
+    def given(self, attribute: int) -> RewritePair | None:
+        """One of people's pairs toward the attribute, as often as their share says."""
+        pairs = self._context.corpus.pairs.get(attribute, ())
+        share = len(pairs) / (len(pairs) + _HALF_SHARE_PAIRS) if self._phrases.is_usable else 1.0
+        return pairs[int(self._random.integers(len(pairs)))] if self._random.random() < share and pairs else None
 
+    def rewritten(self, attributes: Sequence[int], predictor: Predictor) -> list[RewritePair | None]:
+        """For each attribute, a real text and the model's rewrite of it, or None where that failed.
 
-@dataclasses.dataclass(frozen=True)
-class InfillingEditor:
-    """Rewrites by infilling: masks the words that go against the attribute, fills the gaps, and ranks the results."""
+        Learning to undo a rewrite (back-translation) teaches the decoder only what people wrote, so a flawed one will
+        do. Learning to write a good one shows the encoder real sources, and makes the guidance unnecessary.
+        """
+        markers = self._phrases.markers
+        # The model soon knows the commonest markers, and learns most from the others.
+        requests = [Request(self._real_text(own, markers.rare_mark), own, self._other_than(own)) for own in attributes]
+        rewrites = guided_rewrites(requests, markers, self._context, predictor)
+        pairs: list[RewritePair | None] = []
+        for (real, origin, target), rewrite in zip(requests, rewrites):
+            if not rewrite or not _is_close(split_words(real), split_words(rewrite.text)):
+                pairs.append(None)
+            elif rewrite.is_good and self._random.random() < _FORWARD:
+                pairs.append(RewritePair(real, rewrite.text, target))
+            else:
+                pairs.append(RewritePair(rewrite.text, real, origin))
+        return pairs
 
-    model: ModelRunner
-    rewriter_config: RewriterConfig
-    options: SearchConfig
-    seed: int
-    strength: float
+    def swapped(self, attribute: int) -> RewritePair:
+        """A real text as the rewrite, with a source from the phrase table. Now and then it is its own source."""
+        top_mark = self._phrases.markers.top_mark  # A faint mark is more often a subject than an attribute.
+        for _ in range(0 if self._random.random() < _COPIES else _TRIES):
+            real = self._real_text(attribute, top_mark)
+            words = split_words(real)
+            source = self._phrases.turned(words, attribute, self._other_than(attribute), self._random)
+            if source and _is_close(words, source):
+                return RewritePair("".join(source), real, attribute)
+        real = self._real_text(attribute, top_mark)
+        return RewritePair(real, real, attribute)
 
-    def edit(self, requests: Sequence[tuple[str, int]]) -> list[list[Prediction]]:
-        """For each text and attribute, some rewrites, best first. The text itself is among those considered."""
-        candidates = [self._finalists(group) for group in self._candidates(requests)]
-        to_classify = [([each.text for each in group], target) for group, (_, target) in zip(candidates, requests)]
-        results = []
-        for group, log_odds in zip(candidates, self._classify(to_classify)):
-            predictions = [Prediction(each.text, self._score(each, odds)) for each, odds in zip(group, log_odds)]
-            results.append(sorted(predictions, key=lambda prediction: -prediction.score))
-        return results
-
-    def _candidates(self, requests: Sequence[tuple[str, int]]) -> list[list[_Candidate]]:
-        vocabulary = self.model.vocabulary
-        split = [split_words(text) for text, _ in requests]
-        plans = [
-            (index, gaps)
-            for index, importance in enumerate(self._word_importances(split, [target for _, target in requests]))
-            for gaps in _gap_choices(-importance)
-        ]
-        prompts = [
-            Prompt(
-                self._encode(self.rewriter_config.codes[requests[index][1]] + infilling_input(split[index], gaps)),
-                seed=derive_seed(self.seed, "sample", number),
-            )
-            for number, (index, gaps) in enumerate(plans)
-        ]
-        likelihoods = [{text: 0.0} for text, _ in requests]
-        has_filled = False
-        for (index, gaps), found in zip(plans, self.model.search(prompts, self._search_config(), warn_if_cut=False)):
-            for tokens, score in found:
-                fills = parse_fills(vocabulary.decode(tokens), len(gaps)) if tokens[-1] == vocabulary.eos_id else None
-                if fills is not None:
-                    has_filled = True
-                    text = fill_gaps(split[index], gaps, match_case(split[index], gaps, fills))
-                    likelihoods[index][text] = max(score, likelihoods[index].get(text, -math.inf))
-        if plans and not has_filled:
-            log.warning(
-                f"No gap was filled within {setting('max_length')}, so the texts come back unchanged. "
-                "Raise it, or train more."
-            )
-        return [
-            [self._candidate(words, text, target, likelihood) for text, likelihood in found.items() if text.strip()]
-            for words, (_, target), found in zip(split, requests, likelihoods)
-        ]
-
-    def _word_importances(self, texts: Sequence[list[str]], targets: Sequence[int]) -> list[np.ndarray]:
-        """For each text, [words]: how far its target's log-odds would fall without each word."""
-        if self._has_lexicon:
-            return [self._lexicon.classifier.word_importance(words, target) for words, target in zip(texts, targets)]
-        without = [["".join(words[:place] + words[place + 1 :]) for place in range(len(words))] for words in texts]
-        requests = [(["".join(words), *others], target) for words, others, target in zip(texts, without, targets)]
-        return [whole - np.array(others) for whole, *others in self._classify(requests)]
-
-    def _classify(self, requests: Sequence[tuple[Sequence[str], int]]) -> list[list[float]]:
-        """For each list of texts and its attribute, the network's log-odds that each text has it."""
-        examples = [self._classification_example(text, target) for texts, target in requests for text in texts]
-        scores = iter(self.model.score(examples))
-        return [[_log_odds(next(scores)) for _ in texts] for texts, _ in requests]
-
-    def _candidate(self, source: Sequence[str], text: str, target: int, likelihood: float) -> _Candidate:
-        classifier = self._lexicon.classifier
-        words = split_words(text)
-        ngrams = [(_ngram_counts(source, size), _ngram_counts(words, size)) for size in (1, 2, 3)]
-        leftover = float((-classifier.word_importance(words, target) - _LEFTOVER_MARGIN).clip(min=0).sum())
-        cost = (
-            self.strength * _LEFTOVER_WEIGHT * leftover
-            - _LIKELIHOOD_WEIGHT * likelihood
-            + _NGRAM_WEIGHT * self._lexicon.ngrams.penalty(source, words, target)
-            + _CHANGE_WEIGHT * sum(_missing(old, new) + _missing(new, old) for old, new in ngrams) / len(ngrams)
-            + _DELETION_WEIGHT * _missing(*ngrams[0])
+    def _real_text(self, attribute: int, mark: Callable[[Sequence[str], int], float]) -> str:
+        """A random text of the attribute, with a high `mark`. It has the attribute throughout, unless few do."""
+        texts, markers = self._context.corpus.texts[attribute], self._phrases.markers
+        drawn = [self._start_of(texts[index]) for index in self._random.integers(len(texts), size=_TRIES)]
+        clear = (words for words in drawn if markers.is_clear(words, attribute))
+        best = max(
+            itertools.islice(clear, _CONTENDERS),
+            key=lambda words: mark(words, attribute) * min(1, len(words) / _SHORT) ** 2,
+            default=drawn[0],
         )
-        return _Candidate(text, cost, classifier.log_odds(words, target))
+        return "".join(best)
 
-    def _finalists(self, candidates: Sequence[_Candidate]) -> list[_Candidate]:
-        count = max(_NUM_FINALISTS, self.options.n_best) if self._has_lexicon else len(candidates)
-        return sorted(candidates, key=lambda candidate: -self._score(candidate, candidate.lexicon_log_odds))[:count]
+    def _start_of(self, text: str) -> list[str]:
+        """A text's words, as far as they fit in an example. A marker past its end couldn't be learnt."""
+        vocabulary = self._context.vocabulary
+        room = max(1, min(self._context.lengths) - vocabulary.special_length)
+        words = split_words(text.strip())[:room]
+        while len(words) > 1 and len(vocabulary.encode("".join(words))) > room:
+            words = words[: len(words) * 9 // 10]
+        return words
 
-    def _score(self, candidate: _Candidate, network_log_odds: float) -> float:
-        share = _NETWORK_SHARE if self._has_lexicon else 1.0
-        classifier_loss = float(np.logaddexp(0, -(share * network_log_odds + (1 - share) * candidate.lexicon_log_odds)))
-        return -self.strength * _CLASSIFIER_WEIGHT * classifier_loss - candidate.cost
-
-    def _search_config(self) -> SearchConfig:
-        options = self.options
-        cap = min(options.max_length, 2 * self.rewriter_config.longest)
-        count = options.beam_size if options.beam_size > 1 else max(_NUM_FILLS, options.n_best)
-        beams = 1 if options.temperature else count
-        return dataclasses.replace(options, beam_size=beams, n_best=count, alpha=0.0, max_length=cap)
-
-    def _classification_example(self, text: str, target: int) -> Example:
-        return Example(
-            self._encode(CLASSIFICATION_PREFIX + text), self._encode(str(self.rewriter_config.attributes[target]))
-        )
-
-    @property
-    def _lexicon(self) -> Lexicon:
-        assert self.rewriter_config.lexicon
-        return self.rewriter_config.lexicon
-
-    @functools.cached_property
-    def _has_lexicon(self) -> bool:
-        """Whether the lexicon has any word. If not, the network does the word classifier's work too."""
-        return bool(self._lexicon.classifier.weights.any())
-
-    def _encode(self, text: str) -> np.ndarray:
-        return self.model.vocabulary.sequence(self.model.vocabulary.encode(text), self.model.lengths.inputs)
+    def _other_than(self, attribute: int) -> int:
+        count = len(self._context.corpus.texts)
+        return (attribute + int(self._random.integers(1, count))) % count
 
 
-def _gap_choices(against: np.ndarray) -> list[Gaps]:
-    """The sets of gaps to try. `against` is [words]: how far each goes against the attribute."""
-    order = np.argsort(-against, kind="stable").tolist()
-    counts = {1, 2, 3, 4, *(round(share * len(order)) for share in (0.3, 0.45))}
-    choices = [
-        *(order[:count] for count in sorted(counts)),
-        *(order[1:2], order[0:3:2]),  # The most telling word may be fine once another has changed.
-        *([order[0], order[0] + side] for side in (-1, 1)),  # Neighbours give room to mend the grammar.
-        *([place + side for place in order[:count] for side in (-1, 0, 1)] for count in (1, 2)),
-        [place + side for place in order[:2] for side in (-1, 0)],
-    ]
-    gaps = (spans_from_indices(place for place in places if 0 <= place < len(order))[:MAX_GAPS] for places in choices)
-    return list(dict.fromkeys(filter(None, gaps)))
-
-
-def _ngram_counts(words: Sequence[str], size: int) -> collections.Counter[tuple[str, ...]]:
-    """Counts the n-grams of one size. The text's edges count in pairs and triples."""
-    edge = [""] if size > 1 else []
-    padded = [*edge, *(word.strip() for word in words), *edge]
-    return collections.Counter(zip(*(padded[start:] for start in range(size))))
-
-
-def _missing(old: collections.Counter[tuple[str, ...]], new: collections.Counter[tuple[str, ...]]) -> int:
-    return sum((old - new).values())
-
-
-def _log_odds(log_probability: float) -> float:
-    return log_probability - math.log(max(-math.expm1(log_probability), 1e-4))
+def _is_close(real: Sequence[str], made: Sequence[str]) -> bool:
+    old, new = (collections.Counter(normalized(words)) for words in (real, made))
+    return max(sum((old - new).values()), sum((new - old).values())) <= max(2, _MOST_CHANGED * len(real))

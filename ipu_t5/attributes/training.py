@@ -14,7 +14,8 @@ from ipu_t5.attributes.corpus import Corpus, check_rare_attributes, oversampling
 from ipu_t5.attributes.evaluation import TransferEvaluator
 from ipu_t5.attributes.infilling import Infilling
 from ipu_t5.attributes.recipe import Recipe, RecipeContext, RecipeObjective, labelled
-from ipu_t5.attributes.rewriter_config import RewriterConfig
+from ipu_t5.attributes.rewriter_config import INFILLING, RewriterConfig
+from ipu_t5.attributes.rewriting import Rewriting
 from ipu_t5.core.batch import Example
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.processes import ProcessGroup
@@ -37,11 +38,12 @@ def with_recipe(job: TrainingJob, tasks: TaskSet, initial: InitialState) -> tupl
 
     An ordinary Task, or an objective of the user's own, needs none, and leaves a model that doesn't rewrite.
     """
-    recipe = _recipe_for(job.objective, tasks)
+    recipe = _recipe_for(job.objective, tasks, initial)
     if recipe is None:
         return job, initial._replace(attachments={})
     corpus, rewriter_config, rates = job.process_group.on_rank_zero(lambda: _fit(recipe, job, tasks, initial))
-    context = RecipeContext(rewriter_config, corpus, initial.vocabulary, job.rows.lengths)
+    phrases = job.process_group.on_rank_zero(lambda: recipe.phrase_table(corpus))
+    context = RecipeContext(rewriter_config, corpus, initial.vocabulary, job.rows.lengths, phrases)
     scorers = functools.partial(transfer_scorers, recipe, context, job.process_group)
     job = dataclasses.replace(
         job,
@@ -67,14 +69,14 @@ def network_for_planning(objective: Objective, network: T5) -> T5:
     return objective.network(network, network.architecture.attribute_embeddings or 2, seed=0)
 
 
-def _recipe_for(objective: Objective, tasks: TaskSet) -> Recipe | None:
-    """The recipe to train with, if any. For an attribute Task, a plain `Objective` means `Infilling`."""
+def _recipe_for(objective: Objective, tasks: TaskSet, initial: InitialState) -> Recipe | None:
+    """The recipe to train with, if any. On an attribute Task, a plain `Objective` means the run's, or `Rewriting`."""
     if tasks.attribute_splits():
         if type(objective) is Objective:
-            # Passing the defaults too would overwrite those of Infilling's that are bound in gin.
-            return Infilling(
-                **{name: value for name, value in vars(objective).items() if value != getattr(Objective, name)}
-            )
+            saved = RewriterConfig.read(initial.attachments)
+            # Passing the defaults too would overwrite those of the recipe's that are bound in gin.
+            given = {name: value for name, value in vars(objective).items() if value != getattr(Objective, name)}
+            return (Infilling if saved and saved.recipe == INFILLING else Rewriting)(**given)
         return objective if isinstance(objective, Recipe) else None
     if isinstance(objective, Recipe):
         raise UserError(
@@ -91,7 +93,15 @@ def _fit(
     """Reads the texts, and returns their corpus, the model's config, and the rare attributes' oversampling rates."""
     tasks.check_files()
     splits = tasks.attribute_splits()
-    corpus = Corpus.of((splits[task.name].texts(tasks.split) for task, _ in tasks.drawn), tasks.fingerprints())
+    drawn = [splits[task.name] for task, _ in tasks.drawn]
+    pairs = [each.pairs() for each in drawn] if tasks.split == "train" else []
+    corpus = Corpus.of((each.texts(tasks.split) for each in drawn), tasks.fingerprints(), pairs)
+    if corpus.pairs and not recipe.takes_pairs:
+        raise UserError(
+            f"{tasks.name!r} has pairs, which {type(recipe).__name__} can't learn from. "
+            "Train a new run with attributes/rewriting.gin or objective=ipu_t5.Rewriting(), or leave the pairs out."
+        )
+    corpus = corpus.with_pairs_within(initial.vocabulary, min(job.rows.lengths))
     corpus.attributes_by_tokens(initial.vocabulary, job.rows.lengths.inputs)  # Refuses before the classifier's fit.
     if not initial.resumed:
         check_rare_attributes(corpus)
@@ -141,7 +151,9 @@ def transfer_scorers(
         eval_settings = EvalSettings(options_of(settings.decoding), False, limit, process_group)
         evaluator = TransferEvaluator([task], tasks.split, eval_settings, None, mixture=tasks.members)
         evaluator.prepare(context.rewriter_config, with_judges=not settings.loss_only)
-        measure = functools.partial(_measure, recipe, context, held_out, None if settings.loss_only else evaluator)
+        measure = functools.partial(
+            _measure, recipe.for_validation(), context, held_out, None if settings.loss_only else evaluator
+        )
         scorers[task.name] = Scorer(measure, hashlib.sha256(repr(held_out).encode()).hexdigest()[:16])
     return scorers or task_scorers(tasks, settings, model, initial, lengths)
 

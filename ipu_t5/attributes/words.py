@@ -34,7 +34,7 @@ def split_clauses(text: str) -> list[str]:
     clauses, rest = [], ""
     for piece in _CLAUSE_BREAK.split(text):
         rest = f"{rest} {piece}".strip()
-        if sum(any(map(str.isalnum, word)) for word in split_words(rest)) >= _MIN_CLAUSE:
+        if sum(map(is_word, split_words(rest))) >= _MIN_CLAUSE:
             clauses.append(rest)
             rest = ""
     return [*clauses[:-1], " ".join([*clauses[-1:], rest]).strip()]
@@ -100,3 +100,8 @@ def parse_fills(written: str, count: int) -> list[str] | None:
 
 def leading_space(word: str) -> str:
     return word[: len(word) - len(word.lstrip())]
+
+
+def is_word(text: str) -> bool:
+    """Whether it has a letter or a digit, as punctuation doesn't."""
+    return any(map(str.isalnum, text))

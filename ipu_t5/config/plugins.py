@@ -26,7 +26,7 @@ def rewriter_of(attachments: Attachments) -> Rewriter | None:
     """The rewriter that a checkpoint's files name, if any."""
     if ATTRIBUTES_FILE not in attachments:
         return None
-    from ipu_t5.attributes.rewriting import AttributeRewriter
+    from ipu_t5.attributes.rewriter import AttributeRewriter
 
     return AttributeRewriter(attachments)
 

@@ -198,8 +198,9 @@ def _register_attributes() -> None:
     from ipu_t5.attributes.cycle import Cycle
     from ipu_t5.attributes.infilling import Infilling
     from ipu_t5.attributes.judges import Judges
+    from ipu_t5.attributes.rewriting import Rewriting
 
-    _register_settings(Cycle, Infilling, Judges)
+    _register_settings(Cycle, Infilling, Judges, Rewriting)
 
 
 _IPU_CONFIG_READER = "ipu_config_from_pretrained"
@@ -211,6 +212,7 @@ _ON_DEMAND = {
     "Cycle": _register_attributes,
     "Infilling": _register_attributes,
     "Judges": _register_attributes,
+    "Rewriting": _register_attributes,
 }
 _settings_classes: dict[str, type] = {}  # Those that are registered so far, by name.
 

@@ -24,12 +24,12 @@ _PLACEHOLDER = Macro("gin.REQUIRED")
 CHOICES = {
     "optimizer": [cls.__name__ for cls in OPTIMIZERS.values()],
     "learning_rate_schedule": ["Noam", "TruncatedRsqrt", "LinearWarmup", "LinearDecay", "LinearDecayRate"],
-    "objective": ["Objective", "Cycle", "Infilling"],
+    "objective": ["Objective", "Cycle", "Infilling", "Rewriting"],
     "estimator": ["TorchEstimator", "DistributedEstimator", "IPUEstimator", "IPUConfig"],
 }
 TASK_MAKERS = ("Dataset", "add_task", "add_mixture", "add_attribute_task", "add_unsupervised_task")
-# What also takes part where one of those is chosen. An attribute Task turns a plain objective into `Infilling`.
-_IMPLIED = {"Objective": "Infilling", "DistributedEstimator": "TorchEstimator", "IPUEstimator": "IPUConfig"}
+# What also takes part where one of those is chosen. An attribute Task turns a plain objective into `Rewriting`.
+_IMPLIED = {"Objective": "Rewriting", "DistributedEstimator": "TorchEstimator", "IPUEstimator": "IPUConfig"}
 # Those that take bindings only when gin calls them, each with a key that it is a value for.
 _CALLED_BY_GIN = {
     "Architecture": "Model.model_spec",

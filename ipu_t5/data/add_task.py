@@ -147,6 +147,7 @@ def add_attribute_task(
     attribute: Column | None = None,
     references: Mapping[str, Mapping[Attribute | Direction, Source]] | None = None,
     reference: Column | None = None,
+    pairs: Mapping[Direction, Source] | None = None,
     validation_size: float | None = None,
     seed: int = 0,
     **options: Any,
@@ -165,6 +166,8 @@ def add_attribute_task(
         references: People's rewrites, to compare with, as {split: {(from, to): source}} with one for each text of
             `from`. With two attributes, `from` alone will do.
         reference: The references' column, if they are in a table with several.
+        pairs: Rewritten examples for `Rewriting` to train on too, as {(from, to): source}. A source has two columns, a
+            text and then its rewrite, or columns named inputs and targets, or after the two attributes.
         validation_size: Moves this share, or this number, of each attribute's distinct "train" texts into a
             "validation" split.
         seed: Chooses the texts that `validation_size` moves.
@@ -176,7 +179,9 @@ def add_attribute_task(
             "add_attribute_task('tone', {'train': {'formal': 'formal.txt', 'casual': 'casual.txt'}})."
         )
     columns = {"text": text, "attribute": attribute, "reference": reference}
-    given = UserAttributeSplits(name, splits, columns, references or {}, Options.from_keywords(**options))
+    given = UserAttributeSplits(
+        name, splits, columns, references or {}, {} if pairs is None else pairs, Options.from_keywords(**options)
+    )
     size = check_validation_size(validation_size, given.names)
     seed = check_seed(seed)
     if size and "train" in (references or {}):

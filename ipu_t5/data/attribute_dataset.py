@@ -7,7 +7,8 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ipu_t5.core.errors import UserError
-from ipu_t5.data.attribute_splits import AttributeSplits, References, Texts
+from ipu_t5.core.logging import log
+from ipu_t5.data.attribute_splits import AttributeSplits, Pairs, References, Texts
 from ipu_t5.data.dataset import TableProvider, check_name
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.held_out import SplitRecord, as_keys, input_key
@@ -58,11 +59,13 @@ class _OpenedSplits:
         self._record = record
         self._texts: dict[str, Texts] = {}
         self._references: dict[str, References] = {}
+        self._pairs: Pairs | None = None
 
     def texts(self, split: str) -> Texts:
         if split not in self._texts:
             if split == "train" or split not in self._given.names:
                 self._divide(self._given.texts("train"))
+                self._add_pairs()
             else:
                 self._texts[split] = self._given.texts(split)
         return self._texts[split]
@@ -71,6 +74,32 @@ class _OpenedSplits:
         if split not in self._references:
             self._references[split] = self._given.references(split)
         return self._references[split]
+
+    def pairs(self) -> Pairs:
+        if self._pairs is None:
+            self.texts("train")
+        return self._pairs or {}
+
+    def _add_pairs(self) -> None:
+        """Keeps the pairs that share no text with what is held out, and counts their texts as training texts."""
+        self._pairs = given = self._given.pairs()
+        if not given:
+            return
+        held_out = set(self._record.held_out.tolist())
+        for split in set(self.names) - {"train"}:
+            references = [texts for own in self.references(split).values() for texts in own]
+            groups = [*self.texts(split).values(), *references]
+            held_out.update(_keys([text for texts in groups for text in texts]).tolist())
+        self._pairs = {
+            direction: [pair for pair in pairs if held_out.isdisjoint(_keys(pair).tolist())]
+            for direction, pairs in given.items()
+        }
+        if dropped := sum(map(len, given.values())) - sum(map(len, self._pairs.values())):
+            log.warning(f"Leaving out {dropped:,} of {self._dataset.name!r}'s pairs, which have a held-out text.")
+        train = self._texts["train"] = dict(self._texts["train"])
+        for direction, pairs in self._pairs.items():
+            for name, texts in zip(direction, zip(*pairs)):
+                train[name] = [*train[name], *filter(_not_in(train[name]), dict.fromkeys(texts))]
 
     def _divide(self, whole: Texts) -> None:
         dataset, record = self._dataset, self._record
@@ -139,7 +168,8 @@ class AttributeTask(TableTask):
 
     def fingerprint(self, split: str) -> str:
         if split not in self._fingerprints:
-            self._fingerprints[split] = fingerprint_of([self.known_size(split), *self.pairs(split)])
+            rewritten = self.attribute_splits.pairs().items() if split == "train" else ()
+            self._fingerprints[split] = fingerprint_of([self.known_size(split), *self.pairs(split), *rewritten])
         return self._fingerprints[split]
 
 

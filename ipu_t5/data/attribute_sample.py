@@ -8,7 +8,7 @@ from typing import Callable, Iterable, Sequence
 
 from ipu_t5.core.errors import UserError
 from ipu_t5.core.logging import log
-from ipu_t5.data.attribute_splits import MAX_ATTRIBUTES, References, Texts
+from ipu_t5.data.attribute_splits import MAX_ATTRIBUTES, Pairs, References, Texts
 from ipu_t5.data.eval_set import empty_split_error
 from ipu_t5.data.group_by_attribute import Attribute, in_order
 
@@ -36,6 +36,9 @@ class SampledSplits:
         return self._read(split)[1]
 
     def references(self, split: str) -> References:
+        return {}
+
+    def pairs(self) -> Pairs:
         return {}
 
     def _read(self, split: str) -> tuple[Texts, dict[Attribute, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
 import os
@@ -11,10 +12,12 @@ from typing import Any, Dict, Hashable, List, Mapping, Protocol, Sequence, Tuple
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables.templates import is_column_index
 
 Texts = Dict[Attribute, List[str]]
 Direction = Tuple[Attribute, Attribute]
 References = Dict[Direction, Sequence[Tuple[str, ...]]]  # Any rewrites of each text of the first attribute.
+Pairs = Dict[Direction, List[Tuple[str, str]]]  # Texts of the first attribute, each with a rewrite.
 
 _FILE_NAME = re.compile(r"\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", re.IGNORECASE)
 _MAX_FILES_CHECKED = 100
@@ -23,7 +26,7 @@ MAX_ATTRIBUTES = 256  # Each takes a megabyte of every checkpoint, and `eval` re
 
 
 class AttributeSplits(Protocol):
-    """The splits of an attribute Task: each one's texts by attribute, and any references for them."""
+    """The splits of an attribute Task: each one's texts by attribute, any references, and any pairs to train on."""
 
     @property
     def names(self) -> Sequence[str]: ...
@@ -31,6 +34,8 @@ class AttributeSplits(Protocol):
     def texts(self, split: str) -> Texts: ...
 
     def references(self, split: str) -> References: ...
+
+    def pairs(self) -> Pairs: ...
 
 
 class UserAttributeSplits:
@@ -46,6 +51,7 @@ class UserAttributeSplits:
         splits: Mapping[str, Any],
         columns: Mapping[str, Column | None],
         references: Mapping[str, Mapping[Attribute | Direction, Source]],
+        pairs: Mapping[Direction, Source],
         options: Options,
     ):
         self._name = task_name
@@ -68,12 +74,21 @@ class UserAttributeSplits:
         ):
             raise UserError(f"references must be {{split: {{(from, to): source}}}}, with splits from {self.names}.")
         self._references = {split: _resolve_each(own) for split, own in references.items()}
+        if not isinstance(pairs, Mapping) or not all(
+            isinstance(key, tuple) and len(set(map(str, key))) == len(key) == 2 for key in pairs
+        ):
+            raise UserError("pairs must be {(from, to): source}, with two different attributes in each key.")
+        if pairs and "train" not in self.names:
+            raise UserError(f"pairs are trained on, and {task_name!r} has no 'train' split. Give it one.")
+        self._pairs = {direction: resolve_source(source) for direction, source in pairs.items()}
         self._caches: dict[Hashable, RowCache] = {}
         if "train" in self._sources.keys() - self._tables:
             _check_attribute_count(list(self._sources["train"]), self._subject("train"))
-        given = {"splits": self._sources}
+        given: dict[str, Any] = {"splits": self._sources}
         if references:
             given["references"] = self._references
+        if pairs:
+            given["pairs"] = self._pairs
         named = {key: value for key, value in columns.items() if value is not None}
         self.arguments = {**given, **named, **options.given()} if is_on_disk(given) else None
 
@@ -112,6 +127,34 @@ class UserAttributeSplits:
             lines = self._lines((split, key, None), source, "reference", f"The references {key!r} of {subject}")
             found[direction[0], direction[1]] = self._align_references(split, direction[0], texts[direction[0]], lines)
         return found
+
+    def pairs(self) -> Pairs:
+        found: Pairs = {}
+        by_text = {str(name): name for name in (self.texts("train") if self._pairs else ())}
+        for key, source in self._pairs.items():
+            subject = f"the pairs {key!r} of {self._name!r}"
+            origin, target = map(str, key)
+            if not by_text.keys() >= {origin, target}:
+                raise UserError(f"The attributes of {subject} must both be from {list(by_text.values())}.")
+            rows = self._pair_rows(origin, target, source, subject)
+            pairs = [(text, each) for text, given in rows for each in ([given] if isinstance(given, str) else given)]
+            if not pairs or not all(text.strip() for pair in pairs for text in pair):
+                raise UserError(f"Give {subject} at least one row, and every row both a text and its rewrite.")
+            found.setdefault((by_text[origin], by_text[target]), []).extend(pairs)
+        return found
+
+    def _pair_rows(self, origin: str, target: str, source: Source, subject: str) -> Sequence[Row]:
+        """The columns that have the attributes' names, in either order, or else the obvious two."""
+        if not any(map(is_column_index, (origin, target))):
+            with contextlib.suppress(UserError):  # Any fault but a missing name comes up again below.
+                return self._rows(("named", origin, target), source, {"inputs": origin, "targets": target}, subject)
+        try:
+            return self._rows(("pairs", origin, target), source, {"inputs": None, "targets": None}, subject)
+        except UserError as error:
+            raise UserError(
+                f"{error} Options apply to all of a Task's sources, so for pairs it is best to give the file a header "
+                "that names two columns inputs and targets."
+            ) from None
 
     def _align_references(
         self, split: str, name: Attribute, texts: Sequence[str], rewrites: Sequence[str]

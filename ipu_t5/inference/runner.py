@@ -127,9 +127,8 @@ class ModelRunner:
         """The `n_best` outputs for each input, as ids. A `task`'s are counted apart, for the warning of the cap."""
         return self.search(self.prompts(inputs, options, seed, texts), options, task=task)
 
-    def stream(self, inputs: np.ndarray, options: SearchConfig, seed: int, source: str) -> Iterator[str]:
-        """Yields one input's greedy or sampled output, in pieces."""
-        (prompt,) = self.prompts([inputs], options, seed, [source])
+    def stream(self, prompt: Prompt, options: SearchConfig) -> Iterator[str]:
+        """Yields one prompt's greedy or sampled output, in pieces."""
         tokens: list[int] = []
         sent = 0
         for tokens in self.predictor.stream(prompt, options):

@@ -37,6 +37,17 @@ class Rewriter(Protocol):
     ) -> list[list[Prediction]]:
         """As `ModelRunner.predict`. `attribute` and `strength` are the caller's, which nothing else reads."""
 
+    def stream(
+        self,
+        model: ModelRunner,
+        text: str,
+        options: SearchConfig,
+        seed: int,
+        attribute: Attribute | None,
+        strength: float | None,
+    ) -> Iterator[str]:
+        """One text's rewrite, in as many pieces as it can. It refuses a bad request before the first is asked for."""
+
 
 class TextModel:
     """A model in memory, which knows its template, labels, lengths and decoding settings. `load` makes one.
@@ -104,7 +115,7 @@ class TextModel:
     ) -> Iterator[str]:
         """Yields the output for one text or row as it is written, in pieces that join to what `predict` returns.
 
-        It comes in one piece from beam search, a rewriter, an IPU or several processes.
+        It comes in one piece from beam search, `Infilling`, an IPU or several processes.
 
         Args:
             text: A string, or a dict with the template's columns.
@@ -120,12 +131,16 @@ class TextModel:
         search = self.runner.search_config(chosen_options(decoding, options))
         seed = self.seed if seed is None else check_seed(seed)
         (prompt,) = self.read_inputs(text, inputs)
-        if self.rewriter or search.beam_size > 1 or not prompt.strip():
+        if self.rewriter:
+            with torch_defaults():
+                pieces = self.rewriter.stream(self.runner, prompt, search, seed, attribute, strength)
+            return _with_torch_defaults(pieces)
+        if search.beam_size > 1 or not prompt.strip():
             arguments = {"inputs": inputs, "attribute": attribute, "seed": seed, "strength": strength, **options}
             return filter(None, [self.predict(text, decoding, **arguments)])
         check_no_rewriting(attribute, strength)
         runner, (tokens,), _ = self.runner.tokenize("the text to predict from", [prompt])
-        return _with_torch_defaults(runner.stream(tokens, search, seed, prompt))
+        return _with_torch_defaults(runner.stream(runner.prompts([tokens], search, seed, [prompt])[0], search))
 
     @checks_arguments()
     @torch_defaults()
@@ -211,5 +226,5 @@ def check_no_rewriting(attribute: object, strength: object) -> None:
         given = setting("strength" if attribute is None else "attribute")
         raise UserError(
             f"This model wasn't trained to rewrite, so it takes no {given}. "
-            "Train it on rows with attributes and a recipe, such as objective=ipu_t5.Infilling(), or leave that out."
+            "Train it on rows with attributes and a recipe, such as objective=ipu_t5.Rewriting(), or leave that out."
         )

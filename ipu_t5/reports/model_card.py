@@ -104,9 +104,11 @@ def model_card(
     ancestry = _ancestry(start)
     results = _final_results(run, step)
     library = {PLAIN: "transformers", LORA: "peft"}.get(kind, "ipu_t5")
-    attributes = read_json(folder / ATTRIBUTES_FILE)["attributes"] if (folder / ATTRIBUTES_FILE).is_file() else None
+    rewriter = read_json(folder / ATTRIBUTES_FILE) if (folder / ATTRIBUTES_FILE).is_file() else None
+    if rewriter and rewriter["recipe"] != "rewriting":  # Only ipu_t5 can rewrite with the others.
+        library = "ipu_t5"
     metadata = ModelCardData(
-        library_name="ipu_t5" if attributes else library,
+        library_name=library,
         base_model=ancestry.hub_name,
         tags=["text2text-generation", "ipu_t5"],
         metrics=sorted({name for entry in results for name in entry["metrics"]} - {"loss"}) or None,
@@ -117,7 +119,7 @@ def model_card(
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_escape(run.name)}",
         _introduction(run, step, ancestry),
-        *(_rewriter_usage(folder, attributes) if attributes else _usage(run, folder, decoding, library)),
+        *(_rewriter_usage(folder, rewriter, library) if rewriter else _usage(run, folder, decoding, library)),
         *_results(results, step),
         *_training(run),
         *_versions(run),
@@ -180,14 +182,19 @@ def _constraint(decoding: SearchConfig, library: str) -> list[str]:
     return [sentence] if library == "ipu_t5" else [sentence, "`generate` doesn't apply that constraint."]
 
 
-def _rewriter_usage(folder: Path, attributes: Sequence[Any]) -> list[str]:
-    """How to use a model that rewrites. Its inputs aren't plain text, and only ipu_t5 makes them."""
+def _rewriter_usage(folder: Path, rewriter: dict[str, Any], library: str) -> list[str]:
+    """How to use a model that rewrites, whose inputs aren't plain text."""
+    attributes = rewriter["attributes"]
     code = (
         f"import ipu_t5\n\n{_NAME.format(name=folder.absolute().name)}\n"
         f'print(ipu_t5.Model("runs/new", name).predict(["Your text"], attribute={attributes[0]!r}))'
     )
     targets = ", ".join(map(_code, attributes))
     sections = ["## Use", f"It rewrites a text toward one of these attributes: {targets}.", f"```python\n{code}\n```"]
+    if library != "ipu_t5":
+        usage = _USAGE[library].format(name=folder.absolute().name)
+        usage = usage.replace('"Your input"', repr(f"{rewriter['codes'][0]}Your text"))
+        sections += ["Elsewhere, give it the attribute and then one sentence.", f"```python\n{usage}\n```"]
     if (folder / LEXICON_FILE).is_file():
         with safe_open(str(folder / LEXICON_FILE), framework="numpy") as lexicon:
             min_texts = lexicon.get_tensor("min_texts").item()

@@ -113,6 +113,13 @@ class Completion:
         runner = model.runner
         options = {name: value for name, value in self.options.items() if name != "max_length"}
         search = dataclasses.replace(self, options=options)._search_config(runner)
+        if self.streams and len(texts) == self.n == 1 and not self.stop and options == self.options:
+            sent = ""
+            for text in model.rewriter.stream(runner, texts[0], search, seed, self.attribute, self.strength):
+                sent += text
+                yield Piece(0, text)
+            yield Piece(0, "", "stop", runner.vocabulary.lengths([sent])[0])
+            return
         copies = [text for text in texts for _ in range(self.n // search.n_best)]
         found = model.rewriter.rewrite(runner, copies, search, seed, self.attribute, self.strength)
         for number, (text, _) in enumerate(prediction for best in found for prediction in best):

@@ -49,6 +49,6 @@ def three_colours():
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, pieces):
     settings = {"batch_size": 24, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
-    model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, **settings)
+    model = tiny.model(tmp_path_factory.mktemp("colours"), pieces, objective=ipu_t5.Infilling(), **settings)
     model.train(ipu_t5.add_attribute_task("three", varied_splits()), 150)
     return model

@@ -95,6 +95,26 @@ def test_a_tokenized_name_is_read_whole_without_its_text(make_model, pieces):
 
 
 @pytest.mark.slow
+def test_names_that_are_only_ids_never_merge(make_model, pieces):
+    vocabulary = seqio_tasks.t5_style(pieces)
+
+    def dataset_fn(split, shuffle_files):
+        columns = {"inputs": ["cat", "dog"], "targets": ["cat", "dog"], "attribute": ["red cat", "red dog"]}
+        ids = {name: [vocabulary.encode(text) for text in texts] for name, texts in columns.items()}
+        return tf.data.Dataset.from_tensor_slices(ids)
+
+    features = dict.fromkeys(("inputs", "targets", "attribute"), seqio.Feature(vocabulary))
+    source = seqio.FunctionDataSource(dataset_fn, ["train", "validation"])
+    task = seqio.Task("ids", source, features, [seqio.preprocessors.append_eos])
+    for settings in ({"group_by_attribute": True}, {"objective": ipu_t5.Cycle()}):
+        with pytest.raises(ipu_t5.UserError, match=r"several ids.*copy_pretokenized=True"):
+            make_model("refused", **settings).train(task, 1)
+    plain = make_model()
+    plain.train(task, 1)
+    assert not [name for name in plain.eval(task, max_length=2)[0] if "/" in name]
+
+
+@pytest.mark.slow
 def test_a_mixture_may_have_a_task_of_any_kind_for_each_attribute(make_model, pieces):
     mixture = ipu_t5.add_mixture("both", [by_hand(pieces, names=["cold"]), table(["warm"])])
     settings = {"objective": ipu_t5.Cycle(), "validation": ipu_t5.Validation(max_length=3)}

@@ -94,7 +94,7 @@ def test_the_shipped_recipe_learns_to_follow_its_codes(tmp_path, pieces):
 
 def test_a_run_resumes_only_with_its_own_recipe(make_model, colours):
     make_model(objective=ipu_t5.Cycle()).train(colours, 1)
-    with pytest.raises(UserError, match=r"cycle recipe.*infilling recipe"):
+    with pytest.raises(UserError, match=r"cycle recipe.*rewriting recipe"):
         make_model(objective=None).train(colours, 2)
     with pytest.raises(UserError, match="init_checkpoint"):
         make_model(objective=ipu_t5.Cycle(cut_cross_attention=True)).train(colours, 2)

@@ -1,128 +1,258 @@
-"""Rewriting with the default recipe, in `predict` and `eval`."""
+"""The default recipe: its pairs, and what a model that it has trained can do."""
 
 import json
-import shutil
+import types
 
 import numpy as np
 import pytest
+import torch
 
 import ipu_t5
 from ipu_t5 import UserError
-from ipu_t5.attributes.rewriting import InfillingEditor
-from ipu_t5.cli import main
-from ipu_t5.inference.prediction import Prediction
-from tests.attributes.conftest import MARKS, splits
+from ipu_t5.attributes.copy_bias import CopyBias
+from ipu_t5.attributes.corpus import Corpus
+from ipu_t5.attributes.guided_rewrites import Request, guided_rewrites
+from ipu_t5.attributes.markers import Markers
+from ipu_t5.attributes.phrase_table import PhraseTable
+from ipu_t5.attributes.recipe import RecipeContext
+from ipu_t5.attributes.source_spelling import spelt_as_source
+from ipu_t5.attributes.words import split_words
+from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece, read_vocabulary
+from ipu_t5.core import hub
+from ipu_t5.decoding.search import Hypothesis
+from ipu_t5.inference.runner import settled_text
+from tests import tiny
+from tests.attributes.conftest import MARKS, sentences, splits
+from tests.attributes.test_tasks import opened
 
 SOURCE = "the red cat sleeps here ."
 IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
-IN_GREEN = "the green cat sleeps here ."
+SETTINGS = {"batch_size": 16, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
+STEPS = 80
 
 
-@pytest.mark.host
-def test_only_the_telling_word_changes(trained):
-    cold, leafy, warm = trained.predict([SOURCE] * 3, attribute=["cold", "leafy", "warm"])
-    assert cold in IN_BLUE
-    assert (leafy, warm) == (IN_GREEN, SOURCE)
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, pieces):
+    model = tiny.model(tmp_path_factory.mktemp("rewriting"), pieces, **SETTINGS)
+    model.train(ipu_t5.add_attribute_task("two", splits()), STEPS)
+    return model
 
 
-def test_what_the_vocabulary_lacks_survives_outside_the_gaps(trained):
-    assert trained.predict(["the red cat  sleeps here \u2603"], attribute="leafy") == [
-        "the green cat  sleeps here \u2603"
-    ]
+@pytest.fixture(scope="module", params=["spiece.model", "tokenizer.json"])
+def t5_vocabulary(request):
+    path = hub.fetch(hub.T5_SMALL, [request.param])
+    return read_sentencepiece(path) if request.param == "spiece.model" else read_vocabulary(path.parent)
 
 
-def test_a_loaded_model_rewrites(trained, command, tmp_path):
-    model = ipu_t5.load(trained.model_dir)
-    assert [model.predict(SOURCE, attribute="leafy"), *model.stream(SOURCE, attribute="leafy")] == [IN_GREEN] * 2
-    (tmp_path / "in.csv").write_text(f"text\n{SOURCE}\n")
-    printed = command("predict", "--model", trained.model_dir, "--input_file", "in.csv", "--attribute", "leafy")
-    assert printed == f"text,prediction\n{SOURCE},{IN_GREEN}\n"
+@pytest.fixture(scope="module")
+def model(run):
+    return ipu_t5.load(run.model_dir)
 
 
-def test_no_strength_copies(trained):
-    assert trained.predict([SOURCE + "  \n"], attribute=np.array(["leafy"]), strength=0) == [SOURCE + "  \n"]
+def test_the_table_turns_every_clause_and_nothing_else():
+    def texts(name):
+        return [f"{a[:-1].capitalize()}and {b}" for a, b in zip(sentences(name, 300), sentences(name, 300, 1))]
 
-
-def test_fills_that_cant_end_are_reported(trained, capsys):
-    assert trained.predict([SOURCE], attribute="leafy", max_length=1) == [SOURCE]
-    assert "No gap was filled within max_length" in capsys.readouterr().err
-
-
-def test_each_sentence_of_a_short_text_is_rewritten(trained, monkeypatch):
-    monkeypatch.setattr(
-        InfillingEditor, "edit", lambda self, requests: [[Prediction(f"[{text}]", 0.0)] for text, _ in requests]
+    table, random = PhraseTable([texts("warm"), texts("cold")]), np.random.default_rng(0)
+    words = split_words("The red cat runs here and the orange dog sings there .")
+    turned = [table.turned(words, 0, 1, random) for _ in range(40)]
+    assert all(each and not {" red", " orange"} & set(each) for each in turned)
+    assert (
+        sum(
+            [w for w in each if w.strip() not in MARKS["cold"]] == words[:1] + words[2:7] + words[8:] for each in turned
+        )
+        > 20
     )
-    assert trained.predict(["Red! Dr. No", "red ! cat"], attribute="cold") == ["[Red!][ Dr. No]", "[red ! cat]"]
+    assert not table.markers.is_clear(
+        split_words("The red cat runs here and the red dog sings there and the blue dog"), 0
+    )
 
 
-def test_a_long_text_is_rewritten_whole(trained):
-    assert trained.predict(["\n".join([SOURCE] * 12)], attribute="leafy") == ["\n".join([IN_GREEN] * 12)]
-    (unbroken,) = trained.predict([" ".join(["the red cat runs here"] * 40)], attribute="leafy")
-    assert unbroken.count("cat") > 30 and "green" in unbroken
+def test_an_attribute_without_marks_is_turned_by_putting_one_in():
+    marked = [f"{a[:-1]}{b[-7:]}" for a, b in zip(sentences("warm", 400), sentences("warm", 400, 1))]
+    plain = [text.replace("red ", "").replace("orange ", "") for text in marked]
+    table, random = PhraseTable([plain, marked]), np.random.default_rng(0)
+    turned = [table.turned(split_words(text), 0, 1, random) for text in plain[:20]]
+    assert all({" red", " orange"} & set(each) for each in turned if each)
+    assert sum(map(bool, turned)) > 15
 
 
-def test_beams_and_samples(trained):
-    (best,) = trained.predict([SOURCE], attribute="cold", beam_size=6, n_best=2, return_scores=True)
-    assert {prediction.text for prediction in best} == IN_BLUE
-    assert best[0].score >= best[1].score
-    first, again = (trained.predict([SOURCE] * 4, attribute="cold", temperature=1.0, seed=1) for _ in range(2))
-    assert first == again
-    assert set(first) <= IN_BLUE
+def test_it_rewrites_and_strength_decides_how_readily(model):
+    assert model.predict(SOURCE, attribute="cold") in IN_BLUE
+    assert model.predict(f" {SOURCE}\n", attribute="cold", strength=0) == f" {SOURCE}\n"
+    assert model.predict(SOURCE, attribute="cold", strength=1e-6) == SOURCE
+    assert model.predict(SOURCE, attribute="cold", strength=1e6) not in {SOURCE, *IN_BLUE}
 
 
-def test_cae_t5s_lines_and_blank_ones_on_the_command_line(trained, tmp_path, capsys):
-    (tmp_path / "in.txt").write_text(f"{SOURCE}|dst_attribute:2\n\n{IN_GREEN}\n{SOURCE}|dst_attribute:leafy\n")
-    command = ["predict", "--model_dir", str(trained.model_dir), "--input_file", str(tmp_path / "in.txt")]
-    assert main([*command, "--attribute", "leafy", "--strength", "1.5"]) == 0
-    assert capsys.readouterr().out.split("\n") == [IN_GREEN, "", IN_GREEN, IN_GREEN, ""]
+def test_an_idiom_is_marked_though_its_words_are_not():
+    def texts(*endings):
+        return [f"{text[:-1]}{ending}" for text in sorted(set(sentences("leafy", 99))) for ending in endings]
+
+    markers = Markers.fit([texts("at best", "now on"), texts("best now", "on at")])
+    words = split_words("the green cat runs here at best")
+    assert (markers.marks(words, 0) > 1).tolist() == [False] * 4 + [True] * 3
+    assert not markers.marks(words, 1).any()
 
 
-def test_an_export_rewrites_in_a_new_process_without_seqio(trained, tmp_path, run_python):
-    trained.export(tmp_path / "shared")
-    script = f"""
-import sys, ipu_t5
-print(ipu_t5.Model("nowhere", "shared").predict([{SOURCE!r}], attribute="leafy")[0])
-assert "seqio" not in sys.modules and "sklearn" not in sys.modules
-"""
-    assert run_python("-c", script).stdout.strip() == IN_GREEN
+def test_the_models_own_rewrites_are_guided_and_judged(model):
+    texts = splits()["train"]
+    markers, runner = Markers.fit(list(texts.values())), model.runner
+    context = RecipeContext(model.rewriter.config, Corpus.of([texts], None), runner.vocabulary, runner.lengths)
+    warm, cold = map(model.rewriter.config.index, texts)
+    assert (warm, cold) == (0, 1)
+    (rewrite,) = guided_rewrites([Request(SOURCE, warm, cold)], markers, context, runner.predictor)
+    assert rewrite.text in IN_BLUE and rewrite.is_good
+
+    def verdict(source, written):
+        beams = [[Hypothesis(runner.vocabulary.sequence(runner.vocabulary.encode(written)).tolist(), 0.0)]]
+        predictor = types.SimpleNamespace(generate=lambda *_: beams)
+        (found,) = guided_rewrites([Request(source, warm, cold)], markers, context, predictor)
+        return found and found.is_good
+
+    assert verdict("the red cat and the red dog", "the blue cat and the red dog") is None  # Half turned.
+    assert verdict(SOURCE, "blue blue blue") is False
+    assert verdict("the cat sleeps here .", "the blue cat sleeps here .") is False  # It only drops in a marker.
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    ("source", "written", "expected"),
+    [
+        ("Bad soup \U0001f620, bad tea", "Good soup \U0001f620, good tea", "Good soup \U0001f620, good tea"),
+        ("Bad soup \U0001f620 and tea \u2615", "Good soup and tea", "Good soup \U0001f620 and tea \u2615"),
+        ("\u2615So bad\u2026 na\u00efve", "So good... na\u00efve", "\u2615So good... na\u00efve"),
+        ("bad soup\u2026\nrude  staff", "good soup... kind staff", "good soup\u2026\nkind  staff"),
+        ("it was not\tat all good", "it was good", "it was\tgood"),
+        ("a na\u00efve and rude cook", "a kind and calm cook", "a kind and calm cook"),
+        ("Mu\u00f1oz is rude", "Muoz is kind", "Mu\u00f1oz is kind"),
+        ("bad\u2615tea", "very good coffee", "very good coffee\u2615"),
+        ("bad \U0001f926\u200d\u2640\ufe0f tea", "good tea", "good \U0001f926\u200d\u2640\ufe0f tea"),
+        ("bad soup", "good \u2615 soup", "good soup"),
+        ("\u96be\u5403", "", "\u96be\u5403"),
+    ],
+)
+def test_what_t5s_vocabulary_loses_is_put_back(t5_vocabulary, source, written, expected):
+    ids = t5_vocabulary.encode(written)
+    texts = [settled_text(t5_vocabulary, ids[:end]) for end in range(len(ids))] + [t5_vocabulary.decode(ids)]
+    for pieces in (texts[-1:], [new[len(old) :] for old, new in zip(["", *texts], texts)]):
+        assert "".join(spelt_as_source(pieces, source, t5_vocabulary)) == expected
+
+
+def test_the_bias_follows_the_source_past_a_change():
+    bias = CopyBias.of_strength([5, 6, 7, 5, 8, 1], 0.5)
+    for output, expected in (([], [5]), ([5], [6]), ([5, 9], []), ([5, 9, 7], [5]), ([5, 9, 7, 5], [8]), ([8], [1])):
+        (scores,) = bias(torch.tensor([[0, *output]]), torch.zeros(1, 10))
+        assert scores.nonzero().flatten().tolist() == expected
+        assert scores.sum().exp().item() == pytest.approx(4 if expected else 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"strength": 2.0}, {"temperature": 1.5, "seed": 3}])
+def test_a_stream_joins_to_the_prediction(model, options):
+    text = f" {SOURCE}\n" * 4
+    pieces = list(model.stream(text, attribute="cold", **options))
+    assert "".join(pieces) == model.predict(text, attribute="cold", **options) != text
+    assert len(pieces) > 8
+    with pytest.raises(UserError, match="no attribute 'hot'"):
+        model.stream(text, attribute="hot")
+
+
+@pytest.mark.slow
+def test_an_export_is_only_weights_and_gives_the_same_text_in_transformers(run, model, tmp_path):
+    import transformers
+
+    run.export(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+    assert set(json.loads((tmp_path / "attributes.json").read_text())["codes"]) == {"warm: ", "cold: "}
+    assert "'warm: Your text'" in (tmp_path / "README.md").read_text()
+    texts = sentences("warm", 4, "new")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    inputs = tokenizer([f"cold: {text}" for text in texts], return_tensors="pt", padding=True)
+    outputs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path).generate(
+        inputs["input_ids"], attention_mask=inputs["attention_mask"]
+    )
+    found = tokenizer.batch_decode(outputs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    assert found == model.predict(texts, attribute="cold") != texts
+
+
+def test_pairs_teach_what_unpaired_text_cannot(run, make_model, monkeypatch):
+    monkeypatch.setattr("ipu_t5.attributes.rewriting._HALF_SHARE_PAIRS", 5)
+    sources = sorted(set(sentences("warm", 200)))
+    pairs = [(text, "the grey bird " + text.split(" ", 3)[3]) for text in sources if text != SOURCE]
+    task = ipu_t5.add_attribute_task("paired", splits(), pairs={("warm", "cold"): pairs})
+    start = run.model_dir / f"model.ckpt-{STEPS}"
+    paired = ipu_t5.Model(make_model().model_dir, start, objective=ipu_t5.Rewriting(), **SETTINGS)
+    paired.train(task, 20)
+    assert paired.predict([SOURCE], attribute="cold") == ["the grey bird sleeps here ."]
+    with pytest.raises(UserError, match="has pairs, which Cycle can't learn from"):
+        make_model("other", objective=ipu_t5.Cycle()).train(task, 1)
+
+
+def test_pairs_are_training_texts_unless_they_have_a_held_out_one(capsys):
+    texts = {"warm": [f"red {n}" for n in range(10)], "cold": ["grey", "green", "teal"]}
+    pairs = {("warm", "cold"): [(f"red {n}", f"blue {n}") for n in range(14)]}
+    tested = {"references": {"test": {"warm": ["Blue  13"]}}, "pairs": pairs, "validation_size": 2}
+    source = opened(ipu_t5.add_attribute_task("mine", {"train": texts, "test": {"warm": ["RED 12"]}}, **tested))
+    kept = [n for n in range(12) if f"red {n}" not in source.texts("validation")["warm"]]
+    assert source.pairs() == {("warm", "cold"): [(f"red {n}", f"blue {n}") for n in kept]}
+    assert source.texts("train")["warm"] == [f"red {n}" for n in kept]
+    assert source.texts("train")["cold"][1:] == [f"blue {n}" for n in kept]
+    assert len(kept) == 10 and "Leaving out 4 of 'mine'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "message"),
+    ("name", "content"),
     [
-        (SOURCE, {"attribute": "colt"}, r"\['warm', 'cold', 'leafy'\].*Did you mean 'cold'"),
-        (f"{SOURCE}|dst_attribute:3", {}, r"no attribute '3'"),
-        (SOURCE, {}, "text 1 asks for none"),
-        (SOURCE, {"attribute": ["cold", "warm"]}, "1 texts and 2 attributes"),
-        (SOURCE, {"attribute": "cold", "strength": -1}, "strength"),
+        ("pairs.csv", "cold,id,warm\nblue cat,1,red cat\ngrey cat,2,red cat\n"),
+        ("pairs.csv", "targets,inputs\nblue cat,red cat\ngrey cat,red cat\n"),
+        ("pairs.tsv", "red cat\tblue cat\nred cat\tgrey cat\n"),
+        ("pairs.jsonl", '{"cold": ["blue cat", "grey cat"], "warm": "red cat"}\n'),
     ],
 )
-def test_bad_requests_are_refused(trained, text, options, message):
+def test_a_file_of_pairs_is_read_the_right_way_round(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    source = opened(ipu_t5.add_attribute_task("mine", splits(), pairs={("warm", "cold"): tmp_path / name}))
+    assert source.pairs() == {("warm", "cold"): [("red cat", "blue cat"), ("red cat", "grey cat")]}
+
+
+def test_a_pair_that_would_be_cut_is_left_out(model, capsys):
+    pairs = {("warm", "cold"): [("red cat", "blue cat"), ("the red cat runs " * 4, "the blue cat")]}
+    corpus = Corpus.of([splits()["train"]], None, [pairs]).with_pairs_within(model.runner.vocabulary, 12)
+    assert corpus.pairs == {1: [("red cat", "blue cat", 1)], 0: [("blue cat", "red cat", 0)]}
+    assert "Leaving out 1 of 2 pairs" in capsys.readouterr().err
+
+
+def test_each_line_of_a_list_is_rewritten_apart(model):
+    line = SOURCE[:-2]
+    assert model.predict(f"{line}\n{line}\n\n{line}", attribute="cold") == "{0}\n{0}\n\n{0}".format(
+        model.predict(line, attribute="cold")
+    )
+
+
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        ([("red", "blue")], r"pairs must be \{\(from, to\): source\}"),
+        ({("warm", "warm"): [("red", "blue")]}, "two different attributes"),
+        ({("warm", "colt"): [("red", "blue")]}, r"must both be from \['warm', 'cold'\]"),
+        ({("warm", "cold"): []}, "pairs"),
+        ({("warm", "cold"): [("red", " ")]}, "pairs"),
+    ],
+)
+def test_bad_pairs_are_refused_before_anything_is_saved(make_model, pairs, message):
+    model = make_model(objective=ipu_t5.Rewriting())
     with pytest.raises(UserError, match=message):
-        trained.predict([text], **options)
+        model.train(ipu_t5.add_attribute_task("mine", splits(), pairs=pairs), 1)
+    assert not list(model.model_dir.glob("*"))
 
 
-def test_a_plain_model_takes_no_attribute(make_model):
-    with pytest.raises(UserError, match="wasn't trained to rewrite"):
-        make_model().predict([SOURCE], attribute="cold")
+def test_texts_that_nothing_sets_apart_are_refused(make_model):
+    task = ipu_t5.add_attribute_task("mine", {"train": {"warm": ["cat", "dog"], "cold": ["dog", "cat"]}})
+    with pytest.raises(UserError, match=r"No words set the texts of .* clearly apart"):
+        make_model().train(task, 1)
 
 
-def test_damaged_and_newer_files_are_named(trained, tmp_path):
-    folder = tmp_path / "shared"
-    trained.export(folder)
-    shutil.copytree(folder, tmp_path / "newer")
-    (tmp_path / "newer" / "attributes.json").write_text(json.dumps({"format_version": 2}))
-    (folder / "attribute_lexicon.safetensors").write_bytes(b"cut short")
-    for name, message in (("shared", "damaged"), ("newer", "Upgrade")):
-        with pytest.raises(UserError, match=message):
-            ipu_t5.Model(tmp_path / "nowhere", tmp_path / name).predict([SOURCE], attribute="cold")
-
-
-def test_eval_scores_all_six_directions_and_writes_them_side_by_side(trained):
-    (result,) = trained.eval(ipu_t5.add_attribute_task("three", splits(MARKS)))
-    directions = [f"{origin}_to_{target}" for origin in MARKS for target in MARKS if origin != target]
-    assert [result[f"{direction}/accuracy"] for direction in directions] == [100] * 6
-    assert (result["accuracy"], result["copy_accuracy"], result["judge_held_out_accuracy"]) == (100, 0, 100)
-    header, *rows = (trained.model_dir / "validation_eval" / "three_150_rewrites.tsv").read_text().splitlines()
-    assert header.split("\t") == ["origin", "target", "source", "rewrite", "judged", "clause_error"]
-    assert len(rows) == 36
+def test_an_infilling_run_goes_on_as_one_without_being_named(make_model, colours):
+    make_model(objective=ipu_t5.Infilling()).train(colours, 1)
+    model = make_model(objective=None)
+    model.train(colours, 2)
+    assert json.loads((model.model_dir / "model.ckpt-2" / "attributes.json").read_text())["recipe"] == "infilling"

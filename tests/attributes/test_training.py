@@ -7,10 +7,15 @@ from ipu_t5.cli import main
 from tests.attributes.conftest import sentences
 from tests.estimators.ipu.runs import ADAMW, ipu, losses
 
-RECIPES = [ipu_t5.Infilling(), ipu_t5.Cycle(temperature=1.0, cut_cross_attention=True, attribute_embedding=True)]
+RECIPES = [
+    ipu_t5.Infilling(),
+    ipu_t5.Cycle(temperature=1.0, cut_cross_attention=True, attribute_embedding=True),
+    ipu_t5.Rewriting(),
+]
+NAMES = ["infilling", "cycle", "rewriting"]
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
+@pytest.mark.parametrize("recipe", RECIPES, ids=NAMES)
 @pytest.mark.slow
 @pytest.mark.host
 def test_a_packed_and_validated_run_resumes_exactly(make_model, colours, recipe):
@@ -22,7 +27,7 @@ def test_a_packed_and_validated_run_resumes_exactly(make_model, colours, recipe)
     assert all(record["examples"] > 4 * recipe.rows_per_row for record in whole)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
+@pytest.mark.parametrize("recipe", RECIPES, ids=NAMES)
 @pytest.mark.parametrize(("pack", "length"), [(True, 40), (False, 10)])
 def test_examples_fit_fixed_rows(make_model, colours, recipe, pack, length):
     settings = {"objective": recipe, "pack": pack, "sequence_length": length, "dropout_rate": 0.0}
@@ -30,7 +35,7 @@ def test_examples_fit_fixed_rows(make_model, colours, recipe, pack, length):
     assert losses(in_rows.train(colours, 2)) == pytest.approx(losses(make_model(**settings).train(colours, 2)), 1e-4)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=["infilling", "cycle"])
+@pytest.mark.parametrize("recipe", RECIPES, ids=NAMES)
 def test_the_ipus_stand_in_trains_and_rewrites_as_the_cpu_does(poptorch, make_model, colours, recipe):
     settings = {"objective": recipe, "optimizer": ADAMW, "dropout_rate": 0.0, "group_by_attribute": True}
     ours, theirs = make_model("ipu", estimator=ipu(layers_per_ipu=[2, 2]), **settings), make_model(**settings)

@@ -47,7 +47,9 @@ def write_public_sets(folder):
     for (name, rows), split in itertools.product(glue.items(), ("train", "dev")):
         write_table(folder / "glue" / name / f"{split}.tsv", rows, "\t")
     for digit, (texts, others) in enumerate(itertools.permutations(_TEXTS.values())):
-        for split, own in (("train", texts[:-2]), ("dev", texts[-2:-1]), ("test", texts[-1:])):
+        # `Rewriting` refuses a handful of texts, in which no word is clearly a mark.
+        train = [f"{start}{text}" for start in ("", "so ", "and ", "well , ") for text in texts[:-2]]
+        for split, own in (("train", train), ("dev", texts[-2:-1]), ("test", texts[-1:])):
             _write_lines(folder / "yelp" / f"sentiment.{split}.{digit}", own)
         _write_lines(folder / "yelp" / f"reference.{digit}", [f"{texts[-1]}\t{others[-1]}"])
 

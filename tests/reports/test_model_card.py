@@ -155,14 +155,18 @@ def test_an_export_leaves_no_weights_of_another_kind_behind(make_model, tmp_path
     assert card_of(tmp_path / "out").data.library_name == "ipu_t5"
 
 
-def test_a_rewriters_card_has_code_that_runs_and_only_the_overall_scores(make_model, monkeypatch, capsys):
+@pytest.mark.parametrize("recipe", [None, ipu_t5.Infilling()], ids=["rewriting", "infilling"])
+def test_a_rewriters_card_has_code_that_runs_and_only_the_overall_scores(make_model, monkeypatch, capsys, recipe):
     texts = {"cat's": ["red cat runs", "cat sleeps here"] * 4, "dog": ["blue dog sings", "dog runs there"] * 4}
     task = ipu_t5.add_attribute_task("pets", {"train": texts, "validation": texts}).name
-    model = make_model(validation=ipu_t5.Validation(metric="accuracy", max_examples=2, max_length=2))
+    model = make_model(objective=recipe, validation=ipu_t5.Validation(metric="accuracy", max_examples=2, max_length=2))
     model.train(task, 1)
     model.eval(task, strength=2, max_length=2)
     card = card_of(model.export())
-    assert "strength 2, classifier quick" in card.text and "greedy" not in card.text and "3 distinct" in card.text
+    assert "strength 2, classifier quick" in card.text and "greedy" not in card.text
+    assert ("3 distinct" in card.text, card.data.library_name) == (
+        (True, "ipu_t5") if recipe else (False, "transformers")
+    )
     assert any("/" in name for name in lines(model.model_dir, "validation")[0]["metrics"])
     assert "accuracy" in card.data.metrics and not any("/" in name for name in card.data.metrics)
     monkeypatch.chdir(model.model_dir)

@@ -107,6 +107,16 @@ def classifier(tmp_path_factory, pieces):
 
 
 @pytest.fixture(scope="session")
+def one_pass_rewriter(tmp_path_factory, pieces):
+    """The folder of a tiny model that has begun to learn `Rewriting`."""
+    folder = tmp_path_factory.mktemp("served") / "one_pass"
+    texts = {mark: [f"{mark} {source}" for source, _ in tiny.pairs(60)] for mark in ("red", "green")}
+    model = tiny.model(folder, pieces, objective=ipu_t5.Rewriting(), sequence_length=32, learning_rate_schedule=0.03)
+    model.train(ipu_t5.add_attribute_task.without_loading_seqio("served_marks", {"train": texts}).name, 20)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def rewriter(tmp_path_factory, pieces):
     """The folder of a tiny model that rewrites."""
     folder = tmp_path_factory.mktemp("served") / "rewriter"

@@ -199,6 +199,16 @@ def test_an_attribute_model_rewrites_toward_the_attribute(rewriter):
         assert "'red', 'green'" in served.complete(texts).json()["error"]["message"]
 
 
+def test_a_one_pass_rewrite_is_streamed(one_pass_rewriter):
+    text, toward = f"red {TEXTS[0]}", {"extra_body": {"attribute": "green", "min_length": 4}}
+    with serving(ipu_t5.load(one_pass_rewriter, device="cpu")) as served:
+        expected = served.model.predict(text, **toward["extra_body"])
+        assert texts_of(complete(served, text, **toward)) == [expected]
+        chunks = list(complete(served, text, stream=True, **toward))
+        assert joined(chunks) == [(expected, "stop")] and len(chunks) > 1
+        assert "'red', 'green'" in served.complete(text, stream=True).json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [

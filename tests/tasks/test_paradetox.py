@@ -1,8 +1,9 @@
-"""The ParaDetox Task's splits. No assertion may print the real file's text, which is offensive."""
+"""The ParaDetox Tasks' splits. No assertion may print the real file's text, which is offensive."""
 
 import pytest
 
 from ipu_t5 import UserError
+from ipu_t5.tasks.paradetox import NAMES
 from ipu_t5.training.open_tasks import open_tasks
 
 HEADER = "toxic\tneutral1\tneutral2\tneutral3\n"
@@ -24,13 +25,21 @@ def numbers(texts):
     return {int("".join(filter(str.isdigit, text))) for text in texts}
 
 
-def test_each_row_is_in_one_split_and_on_one_side(write):
+def test_the_forms_differ_only_in_what_they_train_on(write):
     write([HEADER, *ROWS])
-    unpaired = opened("paradetox")
+    unpaired, few, paired = map(opened, NAMES)
     held_out = [unpaired.texts(split)["toxic"] for split in ("validation", "test")]
     parts = [*map(numbers, held_out), *map(numbers, unpaired.texts("train").values())]
     assert all(parts)
     assert sorted(number for part in parts for number in part) == list(range(700))
+    assert few.texts("test") == paired.texts("test") == {"toxic": held_out[1]}
+    rewrites = [rewrite for _, rewrite in few.pairs()["toxic", "neutral"]]
+    assert few.texts("train") == {**unpaired.texts("train"), "neutral": unpaired.texts("train")["neutral"] + rewrites}
+    assert unpaired.pairs() == {}
+    assert len(few.pairs()["toxic", "neutral"]) == 200
+    pairs = paired.pairs()["toxic", "neutral"]
+    assert all(len(numbers(pair)) == 1 for pair in pairs)
+    assert len(pairs) == sum(1 + number % 2 for number in parts[2] | parts[3])
     for source, rewrites in zip(held_out[1], unpaired.references("test")["toxic", "neutral"]):
         (number,) = numbers([source, *rewrites])
         assert len(rewrites) == 1 + number % 2
@@ -43,7 +52,7 @@ def test_the_split_goes_by_content_and_a_shared_text_is_kept_once(write):
     assert {split: opened("paradetox").texts(split) for split in before} == before
     (tested, *_), trained = numbers(before["test"]["toxic"]), before["train"]["toxic"][0]
     write([HEADER, *(row.replace("\t\n", f"\tcat {tested} !\n") if trained in row else row for row in ROWS)])
-    assert trained not in opened("paradetox").texts("train")["toxic"]
+    assert trained not in opened("paradetox_paired").texts("train")["toxic"]
 
 
 @pytest.mark.parametrize(

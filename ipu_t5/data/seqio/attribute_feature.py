@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, Mapping, NamedTuple
 
+import numpy as np
+
 from ipu_t5.core.tensorflow import building_dataset, iterating, no_autograph, seqio, tf
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.seqio import internals
@@ -21,6 +23,11 @@ from ipu_t5.data.seqio.reading import (
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, whole_lengths
 
 _BLOCK_ROWS = 1000
+_PAD_ID, _EOS_ID = 0, 1  # As in every vocabulary of seqio's.
+_SEVERAL_IDS = (
+    "a row's attribute is several ids, such as a tokenized name's, and its text is gone. Keep the text, with "
+    "copy_pretokenized=True before the cache, or give each attribute one whole number. The ids are"
+)
 
 
 class Stage(NamedTuple):
@@ -46,9 +53,24 @@ def attribute_key(features: Any) -> str | None:
 
 
 def attribute_tensor(features: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """A row's attribute, as a scalar. The feature may be a list that holds it once, or for each token."""
-    value = tf.reshape(features[attribute_key(features) or ATTRIBUTE_FEATURE], [-1])[0]
-    return value if value.dtype == tf.string else tf.cast(value, tf.int64)
+    """A row's attribute, as a scalar. The feature may be a list that holds it once, or for each token, and then EOS."""
+    values = tf.reshape(features[attribute_key(features) or ATTRIBUTE_FEATURE], [-1])
+    if values.dtype == tf.string:
+        return values[0]
+    values = tf.cast(values, tf.int64)
+    is_one = tf.reduce_all(tf.equal(values, values[0]) | tf.equal(values, _PAD_ID) | tf.equal(values, _EOS_ID))
+    with tf.control_dependencies([tf.debugging.Assert(is_one, [_SEVERAL_IDS, values])]):
+        return tf.identity(values[0])
+
+
+def row_attribute(row: Mapping[str, Any]) -> Attribute | None:
+    """As `attribute_tensor`, for a row of arrays. None if it has no single string or whole number."""
+    names = np.ravel(row.get(f"{ATTRIBUTE_FEATURE}_pretokenized", ())).tolist()
+    values = names if names and isinstance(names[0], bytes) else np.ravel(row.get(ATTRIBUTE_FEATURE, ())).tolist()
+    if not values or not isinstance(values[0], (bytes, int)):
+        return None
+    is_one = isinstance(values[0], bytes) or set(values) <= {values[0], _PAD_ID, _EOS_ID}
+    return as_attribute(values[0]) if is_one else None
 
 
 def as_attribute(value: Any) -> Attribute:

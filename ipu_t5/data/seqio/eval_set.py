@@ -13,8 +13,7 @@ from ipu_t5.core.tensorflow import seqio
 from ipu_t5.data.eval_set import SEED, EvalSet, FirstRows, sample_indices
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.seqio import internals
-from ipu_t5.data.seqio.attribute_feature import as_attribute, steps_that_restore_names
-from ipu_t5.data.seqio.data_sources import ATTRIBUTE_FEATURE
+from ipu_t5.data.seqio.attribute_feature import row_attribute, steps_that_restore_names
 from ipu_t5.data.seqio.reading import has_ready_made_ids, is_benchmark, read_task, reading_errors, to_example
 from ipu_t5.data.seqio.task_texts import ENDLESS_ROWS, SeqioTexts, is_finite, longest_texts, takes_lengths
 from ipu_t5.data.texts import TEXT_FEATURES, UNCUT
@@ -144,14 +143,8 @@ class SeqioEvalSet(EvalSet):
 
 def _attributes(rows: Sequence[Features]) -> list[Attribute]:
     """Each row's attribute, if all have one that is a string or a whole number."""
-    found = []
-    for row in rows:
-        names = np.ravel(row.get(f"{ATTRIBUTE_FEATURE}_pretokenized", ())).tolist()
-        values = names if names and isinstance(names[0], bytes) else np.ravel(row.get(ATTRIBUTE_FEATURE, ())).tolist()
-        if not values or not isinstance(values[0], (bytes, int)):
-            return []
-        found.append(as_attribute(values[0]))
-    return found
+    found = [attribute for attribute in map(row_attribute, rows) if attribute is not None]
+    return found if len(found) == len(rows) else []
 
 
 def _takes_scores(metric: seqio.metrics.Metric) -> bool:
