@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import NamedTuple, Sequence
 
 import numpy as np
@@ -66,9 +67,11 @@ def guided_rewrites(
         is_marked = markers.top_mark(split_words(request.text), request.origin) > _TELLING
         for tokens, score in beams:
             text = "".join(spelt_as_source([vocabulary.decode(tokens)], request.text, vocabulary))
-            if tokens[-1] == vocabulary.eos_id and markers.is_clear(split_words(text), request.target):
-                cost = _cost(request, split_words(text), markers)
-                ranked.append((cost - _LIKELIHOOD_WEIGHT * score, GuidedRewrite(text, is_marked and cost < _MAX_COST)))
+            words = _ended_as_source(split_words(text), request, markers)
+            if tokens[-1] == vocabulary.eos_id and markers.is_clear(words, request.target):
+                cost = _cost(request, words, markers)
+                rewrite = GuidedRewrite("".join(words), is_marked and cost < _MAX_COST)
+                ranked.append((cost - _LIKELIHOOD_WEIGHT * score, rewrite))
         results.append(min(ranked)[1] if ranked else None)
     return results
 
@@ -89,6 +92,18 @@ def _prompt(request: Request, markers: Markers, context: RecipeContext) -> Promp
             penalties[letters[0]] = over
     inputs = vocabulary.encode(context.rewriter_config.codes[request.target] + request.text)
     return Prompt(vocabulary.sequence(inputs, context.lengths.inputs), processors=[CopyBias(source, biases, penalties)])
+
+
+def _ended_as_source(rewrite: list[str], request: Request, markers: Markers) -> list[str]:
+    """The rewrite with its source's closing punctuation in place of its own, unless that is a marker.
+
+    An exclamation mark is a cheap way to seem a little more convincing, and the model would learn to end all with one.
+    """
+    source = split_words(request.text)
+    old, new = (len(list(itertools.dropwhile(lambda w: not is_word(w), words[::-1]))) for words in (source, rewrite))
+    if old == len(source) or normalized(source[old:]) == normalized(rewrite[new:]):
+        return rewrite
+    return rewrite if markers.marks(source, request.origin)[old:].max() > _MARKED else rewrite[:new] + source[old:]
 
 
 def _cost(request: Request, rewrite: Sequence[str], markers: Markers) -> float:

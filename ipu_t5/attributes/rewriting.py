@@ -51,7 +51,7 @@ class Rewriting(Recipe):
     """
 
     own_rewrites: float = 0.7
-    edit_weight: float = 4.0
+    edit_weight: float = 2.5
 
     takes_pairs = True
 

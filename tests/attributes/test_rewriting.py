@@ -103,15 +103,15 @@ def test_the_models_own_rewrites_are_guided_and_judged(model):
     (rewrite,) = guided_rewrites([Request(SOURCE, warm, cold)], markers, context, runner.predictor)
     assert rewrite.text in IN_BLUE and rewrite.is_good
 
-    def verdict(source, written):
+    def judged(source, written):
         beams = [[Hypothesis(runner.vocabulary.sequence(runner.vocabulary.encode(written)).tolist(), 0.0)]]
         predictor = types.SimpleNamespace(generate=lambda *_: beams)
-        (found,) = guided_rewrites([Request(source, warm, cold)], markers, context, predictor)
-        return found and found.is_good
+        return guided_rewrites([Request(source, warm, cold)], markers, context, predictor)[0]
 
-    assert verdict("the red cat and the red dog", "the blue cat and the red dog") is None  # Half turned.
-    assert verdict(SOURCE, "blue blue blue") is False
-    assert verdict("the cat sleeps here .", "the blue cat sleeps here .") is False  # It only drops in a marker.
+    assert judged("the red cat and the red dog", "the blue cat and the red dog") is None  # Half turned.
+    assert not judged(SOURCE, "blue blue blue").is_good
+    assert not judged("the cat sleeps here .", "the blue cat sleeps here .").is_good  # It only drops in a marker.
+    assert judged(SOURCE, "the blue cat sleeps here . . .").text == "the blue cat sleeps here ."
 
 
 @pytest.mark.pretrained
