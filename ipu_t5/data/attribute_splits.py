@@ -12,6 +12,7 @@ from typing import Any, Dict, Hashable, List, Mapping, Protocol, Sequence, Tuple
 from ipu_t5.core.errors import UserError
 from ipu_t5.data.group_by_attribute import Attribute
 from ipu_t5.data.tables import Column, ColumnRequest, Options, Row, RowCache, Source, is_on_disk, resolve_source
+from ipu_t5.data.tables.columns import NoSuchColumnError
 from ipu_t5.data.tables.templates import is_column_index
 
 Texts = Dict[Attribute, List[str]]
@@ -146,7 +147,7 @@ class UserAttributeSplits:
     def _pair_rows(self, origin: str, target: str, source: Source, subject: str) -> Sequence[Row]:
         """The columns that have the attributes' names, in either order, or else the obvious two."""
         if not any(map(is_column_index, (origin, target))):
-            with contextlib.suppress(UserError):  # Any fault but a missing name comes up again below.
+            with contextlib.suppress(NoSuchColumnError):
                 return self._rows(("named", origin, target), source, {"inputs": origin, "targets": target}, subject)
         try:
             return self._rows(("pairs", origin, target), source, {"inputs": None, "targets": None}, subject)

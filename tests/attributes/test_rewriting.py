@@ -214,6 +214,12 @@ def test_a_file_of_pairs_is_read_the_right_way_round(tmp_path, name, content):
     assert source.pairs() == {("warm", "cold"): [("red cat", "blue cat"), ("red cat", "grey cat")]}
 
 
+def test_a_blank_cell_in_named_pairs_is_the_fault_that_is_named(tmp_path):
+    (tmp_path / "pairs.csv").write_text("cold,warm\nblue cat,red cat\n,orange cat\n")
+    with pytest.raises(UserError, match=r"line 3: .*'cold'"):
+        opened(ipu_t5.add_attribute_task("mine", splits(), pairs={("warm", "cold"): tmp_path / "pairs.csv"})).pairs()
+
+
 def test_a_pair_that_would_be_cut_is_left_out(model, capsys):
     pairs = {("warm", "cold"): [("red cat", "blue cat"), ("the red cat runs " * 4, "the blue cat")]}
     corpus = Corpus.of([splits()["train"]], None, [pairs]).with_pairs_within(model.runner.vocabulary, 12)

@@ -29,6 +29,10 @@ _LABEL_CHARACTERS = 40  # At most, on average.
 _SENTENCE_CHARACTERS = 20  # At least, on average.
 
 
+class NoSuchColumnError(UserError):
+    """A name that none of a table's columns has."""
+
+
 def normalize_name(name: str) -> str:
     """A column's name without case or the way that words are set apart: " Review Text" equals "review_text"."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
@@ -56,13 +60,13 @@ def find_column(label: Column, table: Table) -> tuple[int, tuple[str, ...]]:
             return int(label), ()
         raise UserError(f"{table.name} has no column {label}: it has {len(columns)}, and positions count from 0.")
     if not any(columns):
-        raise UserError(
+        raise NoSuchColumnError(
             f"{table.name} has no column names. Give {label!r} as a position, or set {setting('header')} to a list."
         )
     hint = did_you_mean(str(label), columns)
     if table.unit == "line":
         hint += f" If those aren't names, set {setting('header')} to a list of some, or to the header's number."
-    raise UserError(f"{table.name} has no column {label!r}. Use one of {list(columns)!r:.300}.{hint}")
+    raise NoSuchColumnError(f"{table.name} has no column {label!r}. Use one of {list(columns)!r:.300}.{hint}")
 
 
 def choose_templates(table: Table, request: ColumnRequest) -> dict[str, Template]:
