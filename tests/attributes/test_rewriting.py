@@ -21,13 +21,15 @@ from ipu_t5.checkpoints.tokenizer_files import read_sentencepiece, read_vocabula
 from ipu_t5.core import hub
 from ipu_t5.decoding.search import Hypothesis
 from ipu_t5.inference.runner import settled_text
+from ipu_t5.schedules import LinearDecay
 from tests import tiny
 from tests.attributes.conftest import MARKS, sentences, splits
 from tests.attributes.test_tasks import opened
 
 SOURCE = "the red cat sleeps here ."
 IN_BLUE = {"the blue cat sleeps here .", "the grey cat sleeps here ."}
-SETTINGS = {"batch_size": 16, "sequence_length": 32, "learning_rate_schedule": 0.05, "dropout_rate": 0.0}
+RATE = [0.05, LinearDecay(0.5)]  # At a constant rate, what the last steps leave depends on the processor's rounding.
+SETTINGS = {"batch_size": 16, "sequence_length": 32, "learning_rate_schedule": RATE, "dropout_rate": 0.0}
 STEPS = 80
 
 
